@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from jaxcca.deep.dcca_sdl import DCCASDL
     from jaxcca.deep.dccae import DCCAE
     from jaxcca.deep.dpcca import DPCCA
+    from jaxcca.deep.dpcca_online import OnlineDPCCA
     from jaxcca.deep.image_pivot import ImagePivot
     from jaxcca.errors import DivergenceError, InputError, JaxccaWarning
     from jaxcca.linear.canonical import CCA
@@ -67,6 +68,7 @@ __all__ = [
     "ImagePivot",
     "InputError",
     "JaxccaWarning",
+    "OnlineDPCCA",
     "SparseCCA",
     "Stream",
     "TextFeatures",
@@ -101,6 +103,7 @@ _HOMES = {
     "deep.dcca_sdl": ["DCCASDL"],
     "deep.dccae": ["DCCAE"],
     "deep.dpcca": ["DPCCA"],
+    "deep.dpcca_online": ["OnlineDPCCA"],
     "deep.image_pivot": ["ImagePivot"],
     "errors": ["DivergenceError", "InputError", "JaxccaWarning"],
     "linear.canonical": ["CCA"],

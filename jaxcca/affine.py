@@ -29,7 +29,7 @@ class Affine(NamedTuple):
             mapped = x * self.weights[None] if self.weights.ndim == 1 else matmul(x, self.weights)
             return mapped + self.offset[None]
         out = np.empty((x.shape[0], self.weights.shape[-1]), dtype)
-        for rows in _chunks(x):
+        for rows in row_chunks(x):
             out[rows] = self._apply(x[rows]) + self.offset
         return out
 
@@ -56,9 +56,9 @@ def leading_signs(weights: Any) -> Any:
     return 1 - 2 * (weights[leader, np.arange(weights.shape[1])] < 0).astype(weights.dtype)
 
 
-def _chunks(x: Matrix) -> Iterator[slice]:
+def row_chunks(x: Matrix) -> Iterator[slice]:
     """Slices of rows whose float64 copies stay small."""
-    size = 8192 if sparse.issparse(x) else max(16, 2**19 // x.shape[1])
+    size = 8192 if sparse.issparse(x) else max(16, 2**19 // max(x.shape[1], 1))
     return (slice(start, start + size) for start in range(0, x.shape[0], size))
 
 
@@ -74,7 +74,7 @@ def standardizer(x: np.ndarray) -> Affine:
     # Values a few float64 roundings apart, such as 0.1 + 0.2 and 0.3, are one constant.
     live = high - low > 4 * np.finfo(np.float64).eps * np.maximum(np.abs(low), np.abs(high))
     span = np.where(live, high - low, 1)
-    squares = sum(np.square((x[rows] - mean) / span).sum(0) for rows in _chunks(x))
+    squares = sum(np.square((x[rows] - mean) / span).sum(0) for rows in row_chunks(x))
     return Affine(mean, live / (span * np.sqrt(np.where(live, squares / (len(x) - 1), 1))))
 
 
@@ -94,5 +94,5 @@ def regression(target: Matrix, predictors: np.ndarray) -> Affine:
     if sparse.issparse(target):
         products = (target.T @ white).T
     else:
-        products = sum(white[rows].T @ (target[rows] - mean) for rows in _chunks(target))
+        products = sum(white[rows].T @ (target[rows] - mean) for rows in row_chunks(target))
     return Affine(basis.mean, basis.weights @ products / (len(white) - 1), mean)

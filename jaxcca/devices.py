@@ -34,11 +34,9 @@ def replicate(tree: Any, sharding: NamedSharding | None) -> Any:
 
 
 def from_every_process(x: np.ndarray) -> list[np.ndarray]:
-    """Each process's matrix, in float64. The bytes travel as they are, since JAX would round them to float32."""
-    x = np.ascontiguousarray(x, np.float64)
-    shapes = multihost_utils.process_allgather(np.array(x.shape, np.int32))
-    if len(set(shapes[:, 1])) > 1:
-        raise InputError(f"the processes have {shapes[:, 1].tolist()} columns; give each the same ones")
-    padded = np.pad(x, ((0, shapes[:, 0].max() - len(x)), (0, 0)))
-    parts = multihost_utils.process_allgather(padded.view(np.uint32))
-    return [np.ascontiguousarray(part[:rows]).view(np.float64) for part, rows in zip(parts, shapes[:, 0], strict=True)]
+    """Each process's float matrix, of one type and width. It travels as bytes, since JAX would round float64."""
+    x = np.ascontiguousarray(x)
+    counts = multihost_utils.process_allgather(np.int32(len(x)))
+    size = -(-counts.max() // 256) * 256 if counts.max() > 1 else 1  # each new shape is compiled
+    parts = multihost_utils.process_allgather(np.pad(x, ((0, size - len(x)), (0, 0))).view(np.uint32))
+    return [np.ascontiguousarray(part[:rows]).view(x.dtype) for part, rows in zip(parts, counts, strict=True)]

@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxcca.linalg import matmul
-from jaxcca.retrieval import in_blocks
+from jaxcca.retrieval import by_queries
 
 
 class Expansion(NamedTuple):
@@ -25,7 +25,7 @@ class Expansion(NamedTuple):
 
     def __call__(self, x: Any) -> Any:
         function = functools.partial(_expand, *jax.device_put((self.points, self.values)), self.gamma, self.neighbours)
-        return function(x) if isinstance(x, jax.core.Tracer) else in_blocks(function, len(self.points), x)
+        return function(x) if isinstance(x, jax.core.Tracer) else by_queries(function, len(self.points), x)
 
 
 def squared_distances(x: Array, points: Array) -> Array:
@@ -39,7 +39,7 @@ def neighbour_weights(distances: Any, gamma: float) -> Array:
 
 def nearest(x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
     """Each row's squared distances to its nearest rows, itself included, and their indices."""
-    return in_blocks(functools.partial(_nearest, jnp.asarray(x), count), len(x), x)
+    return by_queries(functools.partial(_nearest, jnp.asarray(x), count), len(x), x)
 
 
 @functools.partial(jax.jit, static_argnames="count")

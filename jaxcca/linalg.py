@@ -5,7 +5,7 @@ depend on the units of the data.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import chex
@@ -99,25 +99,31 @@ def inv_sqrt_newton(matrix: ArrayLike, ridge: ArrayLike = 0.0) -> Array:
     holds the spectrum. A short run settles a well-conditioned matrix. Any other gets a second run, which
     reaches eigenvalues of 1e-8 of the Frobenius norm: all that float32 resolves.
     """
-    matrix = add_ridge(matrix, ridge)
-    unit = jax.lax.stop_gradient(jnp.diagonal(matrix).max())  # keeps the norm's squares in range
-    norm = unit * jnp.linalg.norm(matrix / unit)
-    eye = jnp.eye(len(matrix), dtype=matrix.dtype)
+    return _newton(add_ridge(matrix, ridge))
+
+
+def _newton(matrix: Array) -> Array:
+    """Of one matrix, or of a stack. Under vmap both runs would always be made."""
+    unit = jax.lax.stop_gradient(matrix.max((-2, -1), keepdims=True))  # keeps the norm's squares in range
+    norm = unit * jnp.linalg.norm(matrix / unit, axis=(-2, -1), keepdims=True)
+    eye = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=matrix.dtype), matrix.shape)
 
     def refine(pair: Pair, stretch: Array) -> tuple[Pair, None]:
         root, inverse = pair
         correction = stretch * (1.5 * eye - 0.5 * stretch**2 * matmul(inverse, root))
         return (matmul(root, correction), matmul(correction, inverse)), None
 
-    def run(pair: Pair, low: float, tolerance: float) -> Pair:
-        return jax.lax.scan(refine, pair, jnp.array(_stretches(low, tolerance), matrix.dtype))[0]
+    def run(pair: Pair, stretches: list[float], unroll: bool = False) -> Pair:
+        return jax.lax.scan(refine, pair, jnp.array(stretches, matrix.dtype), unroll=unroll)[0]
 
-    root, inverse = run((matrix / norm, eye), low=0.04, tolerance=2e-4)
+    first, *rest = _stretches(low=0.04, tolerance=2e-4)
+    correction = first * (1.5 * eye - 0.5 * first**2 * matrix / norm)  # the inverse starts as I: one product, not three
+    root, inverse = run((matmul(matrix / norm, correction), correction), rest, unroll=True)
     gap = eye - matmul(inverse, root)
     return jax.lax.cond(
         jnp.linalg.norm(gap) < (5e-3 if matrix.dtype == jnp.float32 else 1e-8),
         lambda: inverse + 0.5 * matmul(gap, inverse),  # one plain step squares the error
-        lambda: run((root, inverse), low=0.003, tolerance=1e-12)[1],
+        lambda: run((root, inverse), _stretches(low=0.003, tolerance=1e-12))[1],
     ) / jnp.sqrt(norm)
 
 
@@ -188,6 +194,13 @@ def whiten(x: ArrayLike, covariance: ArrayLike, ridge: ArrayLike = 0.0, method: 
     if method not in roots:
         raise ValueError(f"method={method!r} is not known; use one of {', '.join(map(repr, roots))}")
     return matmul(as_float(x), roots[method](covariance, ridge))
+
+
+def whiten_each(xs: Sequence[Array], covariances: Sequence[Array], ridge: ArrayLike, method: Whitening) -> list[Array]:
+    """`whiten` for outputs of one shape. A GPU spends its time launching small products, so these go together."""
+    if method != "newton":
+        return [whiten(x, covariance, ridge, method) for x, covariance in zip(xs, covariances, strict=True)]
+    return list(matmul(as_float(jnp.stack(xs)), _newton(jnp.stack([add_ridge(c, ridge) for c in covariances]))))
 
 
 @jax.custom_jvp

@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxcca.blocks import in_blocks
+from jaxcca.compiling import compiled
 from jaxcca.errors import InputError, require_choice, require_count
 from jaxcca.linalg import matmul
 
@@ -41,7 +43,7 @@ def top_k(
     q, c, penalty = _prepare(queries, candidates, method, neighbours)
     if k > len(c):
         raise InputError(f"k={k} is more than the {len(c)} candidates; ask for at most {len(c)}")
-    scores, indices = in_blocks(functools.partial(_best, c, penalty, k, method), _cost(c, method), q)
+    scores, indices = _search(q, c, penalty, k, method)
     if method == "csls":
         scores = 2 * scores - _crowding(q, c, neighbours)[:, None]
     return Matches(indices, scores)
@@ -52,7 +54,8 @@ def ranks(queries: ArrayLike, candidates: ArrayLike, *, method: Method = "cosine
     q, c, penalty = _prepare(queries, candidates, method, neighbours)
     if len(q) > len(c):
         raise InputError(f"there are {len(q)} queries but {len(c)} candidates; each query needs its match")
-    return in_blocks(functools.partial(_rank, c, penalty, method), _cost(c, method), q, np.arange(len(q)))
+    rank = functools.partial(compiled(_rank, "method"), c, penalty, method)
+    return by_queries(rank, _cost(c, method), q, np.arange(len(q)))
 
 
 def component_weights(correlations: ArrayLike) -> np.ndarray:
@@ -95,20 +98,19 @@ def _unit_rows(name: str, vectors: ArrayLike) -> np.ndarray:
 
 
 def _crowding(x: Any, others: Any, neighbours: int) -> np.ndarray:
-    count = min(neighbours, len(others))
-    nearest = functools.partial(_best, jnp.asarray(others), jnp.zeros(len(others)), count, "cosine")
-    return in_blocks(nearest, len(others), np.asarray(x))[0].mean(1)
+    count, penalty = min(neighbours, len(others)), jnp.zeros(len(others), jnp.float32)
+    return _search(np.asarray(x), jnp.asarray(others), penalty, count, "cosine")[0].mean(1)
 
 
-def in_blocks(function: Callable[..., Any], n_candidates: int, *arrays: np.ndarray) -> Any:
-    """Apply a function to blocks of rows that all have one size, so that it compiles once."""
-    rows = len(arrays[0])
-    size = max(1, min(1 << (rows - 1).bit_length(), 1024, _BLOCK_SCORES // n_candidates))
-    results = [
-        jax.device_get(function(*(x.take(range(start, start + size), axis=0, mode="clip") for x in arrays)))
-        for start in range(0, rows, size)
-    ]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *results)
+def _search(queries: np.ndarray, candidates: Array, penalty: Array, k: int, method: Method) -> Any:
+    best = functools.partial(compiled(_best, "k", "method"), candidates, penalty, k, method)
+    return by_queries(best, _cost(candidates, method), queries)
+
+
+def by_queries(function: Callable[..., Any], cost: int, *arrays: np.ndarray) -> Any:
+    """Apply a function to blocks of queries that fit in memory, if each needs `cost` numbers."""
+    size = min(1 << (len(arrays[0]) - 1).bit_length(), 1024, _BLOCK_SCORES // cost)
+    return in_blocks(lambda block: function(*block), max(1, size), arrays)
 
 
 def similarity(queries: Array, candidates: Array, method: str) -> Array:
@@ -119,12 +121,10 @@ def similarity(queries: Array, candidates: Array, method: str) -> Array:
     return -jnp.square(jnp.maximum(excess, 0)).sum(-1)
 
 
-@functools.partial(jax.jit, static_argnames=("k", "method"))
 def _best(candidates: Array, penalty: Array, k: int, method: Method, queries: Array) -> tuple[Array, Array]:
     return jax.lax.top_k(similarity(queries, candidates, method) - penalty[None], k)
 
 
-@functools.partial(jax.jit, static_argnames="method")
 def _rank(candidates: Array, penalty: Array, method: Method, queries: Array, match: Array) -> Array:
     scores = similarity(queries, candidates, method) - penalty[None]
     own = jnp.take_along_axis(scores, match[:, None], axis=1)

@@ -9,6 +9,7 @@ from jaxcca.errors import InputError
 from jaxcca.memory import require_memory
 
 NULL = 1e-10  # a direction of standardised data with less variance than this has none
+_QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
 
 
 class Scatter:
@@ -26,20 +27,49 @@ class Scatter:
 
     @classmethod
     def of(cls, parts: Sequence[np.ndarray]) -> "Scatter":
+        """Float32 products take half the time. Large inputs get them, unless they prove too coarse."""
+        rows, width = len(parts[0]), sum(part.shape[1] for part in parts)
+        if width >= _QUICK_WIDTH and rows >= 16 * width:
+            quick = cls(parts)
+            for piece in (slice(4 * width), slice(4 * width, None)):  # most failures show in the first rows
+                quick.add([part[piece] for part in parts], np.float32)
+                if not quick._far_from_singular():
+                    break
+            else:
+                return quick
         scatter = cls(parts)
         scatter.add(parts)
         return scatter
 
-    def add(self, parts: Sequence[np.ndarray]) -> None:
-        size = max(2048, 2**20 // len(self.sums))
-        for start in range(0, len(parts[0]), size):
-            chunk = np.hstack([part[start : start + size] for part in parts], dtype=np.float64)
-            chunk -= self.origin
-            chunk *= self.per_unit
-            self.sums += chunk.sum(0)
-            with np.errstate(over="ignore", invalid="ignore"):
+    def add(self, parts: Sequence[np.ndarray], dtype: type = np.float64) -> None:
+        """`dtype` is that of the products within a chunk."""
+        width = len(self.sums)
+        size, step = max(2048, 2**20 // width), max(1, 2**16 // width)
+        space: np.ndarray = np.empty((min(size, len(parts[0])), width), dtype)
+        with np.errstate(over="ignore", invalid="ignore"):
+            for start in range(0, len(parts[0]), size):
+                chunk = space[: len(parts[0]) - start]
+                for at in range(0, len(chunk), step):  # a few rows at a time stay in the cache
+                    rows = slice(start + at, start + min(at + step, size))
+                    block = np.hstack([part[rows] for part in parts], dtype=np.float64)
+                    block -= self.origin
+                    block *= self.per_unit
+                    self.sums += block.sum(0)
+                    chunk[at : at + step] = block
                 self.products += chunk.T @ chunk
         self.rows += len(parts[0])
+
+    def _far_from_singular(self) -> bool:
+        """Whether every direction keeps a hundredth of its columns' squares. Then float32 errs by under 1e-5."""
+        if not np.isfinite(self.products).all():
+            return False
+        margin = self.products - np.outer(self.sums, self.sums / self.rows)
+        margin[np.diag_indices_from(margin)] -= 0.01 * self.products.diagonal() + 1e-28 * self.rows
+        try:
+            np.linalg.cholesky(margin)
+        except np.linalg.LinAlgError:
+            return False
+        return True
 
     def first(self, count: int) -> "Scatter":
         """That of the first few parts."""

@@ -1,5 +1,6 @@
 """Throughput of the main jobs on the default device, on synthetic data."""
 
+import functools
 import itertools
 import sys
 import time
@@ -15,11 +16,12 @@ from jax import Array
 from jaxcca import caption, retrieval, scenes
 from jaxcca.deep.dcca_noi import DCCANOI
 from jaxcca.deep.dpcca import DPCCA
+from jaxcca.deep.dpcca_online import OnlineDPCCA
 from jaxcca.deep.networks import EncoderModel
 from jaxcca.linear.canonical import CCA
 from jaxcca.protocol import Batch, DeepModel, Params, Stats
 from jaxcca.train.fitting import fit
-from jaxcca.train.update import compiled_epoch, init
+from jaxcca.train.update import compiled_epoch, compiled_init
 
 
 class Result(NamedTuple):
@@ -51,13 +53,14 @@ class Bare(EncoderModel):
         return jnp.square(f - g).mean(), stats
 
 
-def product_rate(size: int = 2048) -> float:
+def product_rate(small: bool = False) -> float:
     """The best FLOP/s on a large float32 product, at the device's default precision."""
-    a = jnp.ones((size, size))
+    size = 256 if small else 2048 if jax.default_backend() == "cpu" else 8192
+    a = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32))
     return 2 * size**3 / min(_seconds(lambda: a @ a) for _ in range(8))
 
 
-def measure(rate: float, small: bool = False, rounds: int = 5) -> Iterator[Result]:
+def measure(rate: float, small: bool = False, rounds: int = 9) -> Iterator[Result]:
     """The jobs of a group take turns, so that a slow spell of the machine falls on all of them."""
     for group in (_steps, _others):
         jobs = list(group(small))
@@ -76,14 +79,16 @@ def _steps(small: bool) -> Iterator[Job]:
         "bare networks": Bare(widths[-1], **settings),
         "dcca-noi step": DCCANOI(widths[-1], rho=0.75, **settings),
         "dpcca-a step": DPCCA(widths[-1], rho=0.75, variant="a", **settings),
+        "dpcca-online step": OnlineDPCCA(widths[-1], rho=0.75, **settings),
         "dpcca-b step": DPCCA(widths[-1], rho=0.75, variant="b", **settings),
     }
     layers, optimizer = [2 * size * a * b for a, b in itertools.pairwise(widths)], optax.adam(1e-4)
+    rows = jnp.arange(len(x)).reshape(steps, size)
     for name, model in models.items():
-        data, rows = Batch((x, x + y), z if model.needs_given else None), np.arange(len(x)).reshape(steps, size)
-        arguments = model, optimizer, (state := init(model, optimizer, jax.random.key(0), data)), data, rows
+        data = Batch((x, x + y), z if model.needs_given else None)
+        state = compiled_init()(model, optimizer, jax.random.key(0), data)
         flops = steps * len(state.params) * (3 * sum(layers) - layers[0])
-        yield Job(name, "steps", lambda arguments=arguments: compiled_epoch()(*arguments), steps, flops)  # type: ignore[misc]
+        yield Job(name, "steps", functools.partial(compiled_epoch(), model, optimizer, state, data, rows), steps, flops)
 
 
 def _others(small: bool) -> Iterator[Job]:

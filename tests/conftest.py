@@ -29,6 +29,13 @@ def strict():
 
 
 @pytest.fixture
+def unrounded():
+    """On a GPU, the networks' products would round to TF32, and could not match a reference."""
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
+@pytest.fixture
 def command(tmp_path, monkeypatch, capsys):
     """Run the command line in an empty folder."""
     monkeypatch.chdir(tmp_path)

@@ -9,10 +9,9 @@ import jaxcca
 
 PACKAGE = Path(jaxcca.__file__).parent
 # A part may import itself and the parts before it.
-ORDER = ["errors", "memory", "devices", "linalg", "stats", "krylov", "retrieval", "metrics", "kernel", "affine"]
-ORDER += ["multivariate"]
-ORDER += ["scatter", "front", "protocol", "data", "scenes", "linear", "deep", "decode", "train", "caption", "words"]
-ORDER += ["inference", "estimators", "plot", "throughput", "cli"]
+ORDER = ["errors", "memory", "devices", "compiling", "blocks", "linalg", "stats", "krylov", "retrieval", "metrics"]
+ORDER += ["kernel", "affine", "multivariate", "scatter", "front", "protocol", "data", "scenes", "linear", "deep"]
+ORDER += ["decode", "train", "caption", "words", "inference", "estimators", "plot", "throughput", "cli"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or not path.name.startswith("__")]
 
 

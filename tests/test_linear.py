@@ -14,6 +14,24 @@ from tests.reference import H
 X, Y, Z = reference.views()
 
 
+@pytest.mark.parametrize("trouble", ["none", "offset", "twins", "late twins", "late and tiny", "late and huge"])
+def test_large_views_are_right_whether_or_not_float32_products_suffice(trouble):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(2, 5000, 130))
+    y[:, :3] += x[:, :3] * [2, 1, 0.5]
+    expected, x = reference.correlations(x, y)[:3], x + 1.7e9 * (trouble == "offset")
+    if trouble == "twins":
+        x[:, 0] = x[:, 5] + 1e-4 * x[:, 0]
+    elif trouble != "none" and trouble != "offset":  # the first rows look harmless
+        late = np.arange(5000) > 2000
+        shared = 1e4 * late * rng.normal(size=5000)
+        x[:, 0] = x[:, 0] + shared if trouble == "late twins" else x[:, 0] * late
+        x[:, 5] += shared * (trouble == "late twins")
+        expected = reference.correlations(x, y)[:3]
+        x[:, 0] *= {"late twins": 1, "late and tiny": 1e-30, "late and huge": 1e30}[trouble]
+    assert_allclose(jaxcca.fit(jaxcca.CCA(3), (x, y)).correlations, expected, atol=2e-6)
+
+
 def test_mmreg_matches_r(data_folder):
     table = pd.read_csv(data_folder / "mmreg" / "mmreg.csv")
     x, y = table.iloc[:, :3], table.iloc[:, 3:]

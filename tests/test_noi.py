@@ -32,7 +32,7 @@ def networks(params):
 
 @pytest.mark.parametrize("whitening", ["newton", "eigh"])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_twenty_steps_match_the_published_algorithm(variant, whitening):
+def test_twenty_steps_match_the_published_algorithm(variant, whitening, unrounded):
     batches, start, end, losses = twenty_steps(variant, optax.sgd(0.02), whitening=whitening)
     expected, expected_losses = algorithm_one.run(variant, start, batches, rho=0.75, eta=0.02, ridge=1e-4)
     assert_allclose(losses, expected_losses, rtol=1e-4)
@@ -43,7 +43,7 @@ def test_twenty_steps_match_the_published_algorithm(variant, whitening):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_pytorch_peer_takes_the_same_steps(variant):
+def test_the_pytorch_peer_takes_the_same_steps(variant, unrounded):
     torch = pytest.importorskip("torch", reason="install the extra 'bench'")
     from benchmarks import torch_noi
 
@@ -68,6 +68,17 @@ def test_early_stopping_does_not_keep_an_epoch_that_leaks(linear_start):
     signal, leak = confound.trial(DPCCA(2, linear_start=linear_start), nonlinear=True, seed=0)
     assert signal >= 0.55
     assert leak <= 0.1
+
+
+@pytest.mark.parametrize(("width", "batch_size"), [(3, 64), (300, 16)])
+def test_online_regression_converges_to_partial_cca_with_a_wide_z_and_rare_categories(width, batch_size):
+    rng = np.random.default_rng(0)
+    z = np.c_[rng.normal(size=(4000, width)) @ rng.normal(size=(width, width)), rng.random((4000, 2)) < 0.002]
+    confound = z @ rng.normal(size=(width + 2, 2))
+    x, y = (np.c_[confound / confound.std(0), np.zeros((4000, 3))] + 0.3 * v[:, :5] for v in reference.views(4000)[:2])
+    model = jaxcca.OnlineDPCCA(2, hidden=(), linear_start=False)
+    fitted = jaxcca.fit(model, (x, y), z, epochs=20, batch_size=batch_size, optimizer=optax.adam(3e-3))
+    assert_allclose(fitted.correlations, reference.correlations(x, y, z)[:2], atol=0.02)
 
 
 def test_without_z_the_confound_wins():

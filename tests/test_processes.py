@@ -15,15 +15,17 @@ from numpy.testing import assert_allclose
 import jaxcca
 from tests import reference
 
-pytestmark = pytest.mark.tiny
+pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
 X, Y, Z = reference.views(400)
 MODEL = jaxcca.DPCCA(2, hidden=(8,), variant="a", linear_start=False)
 OPTIONS = {"epochs": 5, "batch_size": 64, "validation": 0.2}
+STREAMED = {"epochs": 2, "batch_size": 64}
 
 WORKER = """
 import os, signal, sys, jax
 folder, port, me, count, fate = sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8 if count == 1 else 1)
 if count > 1:
     jax.config.update("jax_cpu_collectives_implementation", "gloo")
@@ -45,15 +47,20 @@ loop._train = fatal
 mesh = jax.make_mesh((jax.device_count(),), ("rows",))
 x, y, z = (np.split(v, [170] if count > 1 else 1)[me] for v in (X, Y, Z))
 deep = jaxcca.fit(MODEL, (x, y), z, mesh=mesh, checkpoint=folder, **OPTIONS)
-linear = jaxcca.fit(jaxcca.PCCA(2), jaxcca.Stream([(x, y, z)]), mesh=mesh)
+own = jaxcca.Stream([(x, y, z)])
+linear = jaxcca.fit(jaxcca.PCCA(2), own, mesh=mesh)
+streamed = jaxcca.fit(MODEL, own, mesh=mesh, checkpoint=f"{folder}/streamed", **STREAMED)
 if me == 0:
     jaxcca.save(folder, deep)
-np.save(f"{folder}/linear{me}.npy", linear.correlations)
+np.savez(f"{folder}/results{me}.npz", linear=linear.correlations, streamed=streamed.transform(X))
+if count > 1:
+    with pytest.raises(jaxcca.InputError, match="categories of Z"):
+        jaxcca.fit(jaxcca.PCCA(2), (x, y), np.where(z[:, 0] > 0, "ab"[me], "c"), mesh=mesh)
 """
 
 
-@pytest.fixture(scope="module")
-def expected():
+@pytest.fixture
+def expected(unrounded):
     return jaxcca.fit(MODEL, (X, Y), Z, **OPTIONS).transform(X)
 
 
@@ -81,7 +88,12 @@ def launch(tmp_path):
 def test_the_result_is_that_of_one_device(count, launch, expected, tmp_path):
     assert [worker.wait(240) for worker in launch(count)] == [0] * count
     assert_allclose(jaxcca.load(tmp_path).transform(X), expected, atol=1e-4)
-    assert_allclose(np.load(tmp_path / f"linear{count - 1}.npy"), reference.correlations(X, Y, Z)[:2], atol=1e-6)
+    results, whole = np.load(tmp_path / f"results{count - 1}.npz"), jaxcca.Stream([(X, Y, Z)])
+    assert_allclose(results["linear"], reference.correlations(X, Y, Z)[:2], atol=1e-6)
+    alone = jaxcca.fit(MODEL, whole, **STREAMED)
+    assert_allclose(results["streamed"], alone.transform(X), atol=1e-4)
+    resumed = jaxcca.fit(MODEL, whole, checkpoint=tmp_path / "streamed", **STREAMED)
+    assert_allclose(resumed.transform(X), alone.transform(X), atol=1e-4)
 
 
 def test_after_one_process_is_killed_another_resumes_alone(launch, expected, tmp_path, capsys):

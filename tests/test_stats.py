@@ -59,7 +59,7 @@ def test_partial_statistics_with_awkward_z():
     fx, fy = reference.residuals(X, Z), reference.residuals(Y, Z)
     assert_allclose(stats.residuals(X, z), fx, atol=1e-4)
     assert_allclose(stats.conditional_covariance(X, Y, given=z), fx.T @ fy / 299, atol=1e-4)
-    assert_allclose(stats.center(z) @ stats.regress(X, z), X - X.mean(0) - fx, atol=1e-4)
+    assert_allclose(np.dot(stats.center(z), stats.regress(X, z)), X - X.mean(0) - fx, atol=1e-4)
 
 
 def test_correlation_of_columns():

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -15,19 +16,23 @@ SMALL = DCCANOI(3, hidden=(16,), linear_start=False)
 OPTIONS = {"validation": HELD, "epochs": 6, "batch_size": 50}
 
 
-def test_each_setting_gets_the_result_that_it_gets_alone(monkeypatch):
+@pytest.mark.parametrize("mapped", [False, True])
+def test_each_setting_gets_the_result_that_it_gets_alone(mapped, monkeypatch, unrounded):
+    """With a mesh, or on an accelerator, the settings go through vmap, which rounds differently."""
+    mesh = jax.make_mesh((1,), ("settings",)) if mapped else None
+    exact = not mapped and jax.default_backend() == "cpu"
     widths, train = [], loop._train
     monkeypatch.setattr(loop, "_train", lambda lanes, data: widths.append(len(lanes)) or train(lanes, data))
     model, options = DPCCA(2, hidden=(16,)), OPTIONS | {"validation": (*HELD, Z[300:]), "patience": 2}
     grid = [{"learning_rate": [1e-3, 1e-2], "rho": [0.5, 0.9], "seed": [0, 1]}]
-    result = sweep(model, VIEWS, Z[:300], grid=grid, **options)
+    result = sweep(model, VIEWS, Z[:300], grid=grid, mesh=mesh, **options)
     assert max(widths) >= 4
     for row, chosen in enumerate(sweeping._expand(model, grid)):
         own = {name: chosen.pop(name) for name in ("learning_rate", "seed") if name in chosen}
         alone, together = fit(model.replace(**chosen), VIEWS, Z[:300], **options, **own), result.fitted(row)
         assert (together.model, together.history.best_epoch) == (alone.model, alone.history.best_epoch)
-        assert_allclose(together.history.loss, alone.history.loss, rtol=1e-3)
-        assert_allclose(together.transform(X), alone.transform(X), atol=2e-2)
+        assert_allclose(together.history.loss, alone.history.loss, rtol=0 if exact else 1e-3)
+        assert_allclose(together.transform(X), alone.transform(X), 0, atol=0 if exact else 2e-2)
     assert_array_equal(result.best.transform(X), result.fitted(result.table["score"].idxmax()).transform(X))
 
 

@@ -18,7 +18,7 @@ from jaxcca.decode import tables
 from jaxcca.decode.anneal import Objective, Trace
 from jaxcca.decode.ngrams import Words
 from jaxcca.decode.phrases import PhraseTable
-from jaxcca.decode.search import Pool, choose_starts, in_blocks, search
+from jaxcca.decode.search import Pool, by_inputs, choose_starts, search
 from jaxcca.errors import InputError, require_count, warn
 from jaxcca.memory import require_memory
 
@@ -108,7 +108,7 @@ class Captioner:
             starts = choose_starts(pool, self._objective(u), key, settings.chains, settings.start == "best")
             return search(language, self._objective(u), starts, temperatures, key, n_best, trace)
 
-        best, steps = in_blocks(run, u, settings.chains, sharding)
+        best, steps = by_inputs(run, u, settings.chains, sharding)
         found = [self._ranked(tokens, scores, n_best) for tokens, scores in zip(*best, strict=True)]
         at_limit = np.array([len(next(iter(ranked)).split()) == self.max_length for ranked in found])
         if at_limit.any():
@@ -121,7 +121,7 @@ class Captioner:
     def retrieve(self, inputs: Any) -> list[str]:
         """The training caption that scores best for each input, with no search."""
         pool, key = self._language()[1], jax.random.key(0)
-        best = in_blocks(lambda u: choose_starts(pool, self._objective(u), key, 1, True), self._directions(inputs), 1)
+        best = by_inputs(lambda u: choose_starts(pool, self._objective(u), key, 1, True), self._directions(inputs), 1)
         return [self._table.grams.text(tokens[0]) for tokens in best]
 
     def _objective(self, u: Any) -> Objective:

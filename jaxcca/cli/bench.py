@@ -15,7 +15,7 @@ def bench(
 
     from jaxcca import throughput
 
-    device, rate = jax.devices()[0].device_kind, throughput.product_rate(256 if small else 2048)
+    device, rate = jax.devices()[0].device_kind, throughput.product_rate(small)
     results = throughput.measure(rate, small)
     if as_json:
         jobs = [result._asdict() for result in results]

@@ -3,7 +3,6 @@
 import functools
 import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
+from jaxcca.blocks import in_blocks
 from jaxcca.decode.anneal import Best, Objective, Trace, anneal
 from jaxcca.decode.sentence import parse
 from jaxcca.decode.tables import Tables
@@ -46,10 +46,7 @@ class Pool(NamedTuple):
 
     @classmethod
     def of(cls, tables: Tables, tokens: np.ndarray) -> "Pool":
-        parts = [
-            _describe(tables, tokens.take(range(i, i + 1024), 0, mode="clip")) for i in range(0, len(tokens), 1024)
-        ]
-        return jax.device_put(jax.tree.map(lambda *arrays: np.concatenate(arrays)[: len(tokens)], *parts))
+        return jax.device_put(in_blocks(functools.partial(_describe, tables), 1024, tokens))
 
 
 @jax.jit
@@ -71,17 +68,10 @@ def choose_starts(pool: Pool, objective: Objective, key: Array, chains: int, bes
     return pool.tokens[picks[:, np.arange(chains) % picks.shape[1]]]
 
 
-def in_blocks(function: Callable[[Any], Any], u: np.ndarray, chains: int, sharding: NamedSharding | None = None) -> Any:
+def by_inputs(function: Callable[[Any], Any], u: np.ndarray, chains: int, sharding: NamedSharding | None = None) -> Any:
     """Map over rows of u. One block size means one program, so a row's result is the same in any batch."""
     on_cpu = jax.default_backend() == "cpu"
     size = 8 * max(1, (128 if on_cpu else 4096) // chains // 8) * (sharding.num_devices if sharding else 1)
-
-    def run(start: int) -> Any:
-        block = u.take(range(start, start + size), axis=0, mode="clip")
-        return jax.device_get(function(jax.device_put(block, sharding)))
-
-    first = run(0)  # compiles
     # XLA runs a loop of small steps on one core, so on a CPU the blocks share the cores.
-    with ThreadPoolExecutor(os.cpu_count() if on_cpu and not sharding else 1) as pool:
-        results = [first, *pool.map(run, range(size, len(u), size))]
-    return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(u)], *results)
+    threads = (os.cpu_count() or 1) if on_cpu and not sharding else 1
+    return in_blocks(lambda block: function(jax.device_put(block, sharding)), size, u, threads=threads)

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxcca.deep.noi import NOIModel, Running, track
+from jaxcca.deep.noi import NOIModel, Running, first_rows, track
 from jaxcca.protocol import Batch, Params, register
 
 
@@ -29,7 +29,7 @@ class DCCANOI(NOIModel):
 
     def init(self, key: Array, batch: Batch) -> tuple[Params, NOIStats]:
         params = self.init_encoders(key, batch)
-        return params, NOIStats(*map(Running.of, self.outputs(params, batch)))
+        return params, NOIStats(*map(Running.of, self.outputs(params, first_rows(batch))))
 
     def loss(self, params: Params, stats: NOIStats, batch: Batch, key: Array) -> tuple[Array, NOIStats]:
         f, g = self.outputs(params, batch, key)

@@ -9,9 +9,9 @@ from jax import Array
 from jax.lax import stop_gradient
 
 from jaxcca.deep.networks import init_network, run_network
-from jaxcca.deep.noi import NOIModel, Running, blend, mean_square, track
+from jaxcca.deep.noi import NOIModel, Running, blend, first_rows, mean_square, track
 from jaxcca.errors import InputError, require_choice
-from jaxcca.linalg import matmul, solve
+from jaxcca.linalg import inv_cholesky, matmul, solve
 from jaxcca.protocol import Batch, Params, register, static
 
 
@@ -59,9 +59,9 @@ class DPCCA(NOIModel):
             raise InputError('variant="a" has no network for Z; leave out given_encoder, or use another variant')
 
     def init(self, key: Array, batch: Batch) -> tuple[Params, PartialStats]:
-        assert batch.given is not None
         key, given_key = jax.random.split(key)
-        params = self.init_encoders(key, batch)
+        params, batch = self.init_encoders(key, batch), first_rows(batch)
+        assert batch.given is not None
         if self.variant != "a":
             params["given"] = init_network(self._given_network(), given_key, batch.given)
         f, g = self.outputs(params, batch)
@@ -82,9 +82,14 @@ class DPCCA(NOIModel):
 
         both = jnp.hstack([f, g])
         cross = blend(stats.cross, z, both, rho)
-        coefficients = solve(zz, cross, self.ridge)
+        if self.variant == "a":  # once Z is white, covariances are coefficients, and the gradient needs no solve
+            root = inv_cholesky(zz, self.ridge)
+            z = matmul(z, root)
+            coefficients = covariances = blend(matmul(root.T, stats.cross), z, both, rho)
+        else:
+            coefficients, covariances = solve(zz, cross, self.ridge), cross
         f_rest, g_rest = jnp.hsplit(both - matmul(z, coefficients), 2)
-        (zf, zg), (bf, bg) = jnp.hsplit(cross, 2), jnp.hsplit(coefficients, 2)
+        (zf, zg), (bf, bg) = jnp.hsplit(covariances, 2), jnp.hsplit(coefficients, 2)
         loss = self.noi_loss(
             f_rest, g_rest, f_stats.covariance - matmul(zf.T, bf), g_stats.covariance - matmul(zg.T, bg)
         )

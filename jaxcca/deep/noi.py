@@ -2,14 +2,15 @@
 
 from typing import Any, NamedTuple, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
 from jaxcca.deep.networks import EncoderModel
 from jaxcca.errors import InputError, require_choice, require_range
-from jaxcca.linalg import Whitening, matmul, whiten
-from jaxcca.protocol import Stats, static
+from jaxcca.linalg import Whitening, matmul, whiten_each
+from jaxcca.protocol import Batch, Stats, static
 
 
 class Running(NamedTuple):
@@ -33,6 +34,12 @@ def track(old: Running, x: Array, rho: float) -> tuple[Array, Running]:
     mean = rho * old.mean + (1 - rho) * x.mean(0, keepdims=True)
     centred = x - mean
     return centred, Running(mean, blend(old.covariance, centred, centred, rho))
+
+
+def first_rows(batch: Batch) -> Batch:
+    """Evenly spaced rows, enough for the first statistics, which the steps soon forget."""
+    enough = max(4096, 0 if batch.given is None else 16 * batch.given.shape[1])
+    return jax.tree.map(lambda x: x[:: max(1, len(x) // enough)], batch)
 
 
 def mean_square(x: Array) -> Array:
@@ -74,7 +81,7 @@ class NOIModel(EncoderModel):
         return max((batches - 1) / (batches + 1), 0.75 if self.needs_given else 0.0)
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
-        given = stats.z.mean.shape[-1] if self.needs_given else 0
+        given = stats.z.mean.shape[-1] if hasattr(stats, "z") else 0  # columns whose covariance is a running one
         rho = float(self.memory(batch_size, given))
         rows = batch_size * (1 + rho) / (1 - rho)  # the effective size of an exponential average
         if rows <= self.n_components + given:
@@ -86,6 +93,5 @@ class NOIModel(EncoderModel):
 
     def noi_loss(self, f: Array, g: Array, ff: Array, gg: Array) -> Array:
         """Regress each view on the other's whitened output, which is held fixed."""
-        f_target = whiten(*stop_gradient((g, gg, self.ridge)), self.whitening)
-        g_target = whiten(*stop_gradient((f, ff, self.ridge)), self.whitening)
+        f_target, g_target = whiten_each(*stop_gradient(((g, f), (gg, ff), self.ridge)), self.whitening)
         return mean_square(f - f_target) + mean_square(g - g_target)

@@ -18,7 +18,7 @@ from jaxcca.errors import InputError, RankError
 from jaxcca.front import Front
 from jaxcca.memory import require_memory
 from jaxcca.protocol import Batch, DeepModel, Params
-from jaxcca.train import loop
+from jaxcca.train import loop, validation
 from jaxcca.train.checkpoint import Checkpoint, Snapshot
 from jaxcca.train.feeding import Feed, Resident, Spooled
 from jaxcca.train.fitted import Fitted
@@ -27,8 +27,8 @@ from jaxcca.train.inputs import Inputs
 from jaxcca.train.loop import Lane, Plan
 from jaxcca.train.progress import reporter
 from jaxcca.train.streaming import head_by_chunks
-from jaxcca.train.update import State, init
-from jaxcca.train.validation import HEAD_ROWS, sample, score
+from jaxcca.train.update import State, compiled_init
+from jaxcca.train.validation import HEAD_ROWS, Scorer, sample
 
 TRIAL_STEPS = 200
 DISK_SAMPLE = 20_000
@@ -67,23 +67,23 @@ class Course(NamedTuple):
         require_memory(2.5 * size, "training these networks", "use narrower layers, or reduce the columns first")
 
     def shapes(self, model: DeepModel, plan: Plan) -> State:
-        return init.eval_shape(model, plan.optimizer, jax.random.PRNGKey(plan.seed), self.data)
+        return compiled_init().eval_shape(model, plan.optimizer, jax.random.PRNGKey(plan.seed), self.data)
 
     def lane(self, model: DeepModel, plan: Plan, snapshot: Snapshot | None = None) -> Lane:
         """A run at its first step, or where the snapshot left it."""
         seen = sample(self.data, HEAD_ROWS)
-        scorer = self.held and functools.partial(score, model, train=seen, held=self.held, monitor=plan.monitor)
+        scorer = None if self.held is None else validation.scorer(model, seen, self.held, plan.monitor)
         if scorer and spans_processes(self.feed.sharding):
             scorer = functools.partial(_agreed, scorer)
         if snapshot:
-            return Lane(model, plan, scorer or None, snapshot.run(plan, self.shapes(model, plan)))
-        state = init(model, plan.optimizer, jax.random.PRNGKey(plan.seed), self.data)
+            return Lane(model, plan, scorer, snapshot.run(plan, self.shapes(model, plan)))
+        state = compiled_init()(model, plan.optimizer, jax.random.PRNGKey(plan.seed), self.data)
         if plan.learning_rate is not None:
             rate = jax.device_put(np.float32(plan.learning_rate))
             state = state._replace(opt_state=optax.tree.set(state.opt_state, learning_rate=rate))
         if not scorer:  # find too many components before training, as scoring the start would
             solve_outputs(model, network_outputs(model, state.params, seen))
-        return Lane(model, plan, scorer or None, loop.begin(state, scorer or None))
+        return Lane(model, plan, scorer, loop.begin(state, scorer))
 
     def best_start(self, starts: Sequence[DeepModel], plan: Plan) -> int:
         """Train each briefly. The trial does not depend on `epochs`, so a longer run repeats a shorter one."""
@@ -99,7 +99,7 @@ class Course(NamedTuple):
         return int(np.argmax(scores))
 
 
-def _agreed(scorer: loop.Scorer, *params: Params) -> float:
+def _agreed(scorer: Scorer, *params: Params) -> float:
     """The first process's score. If rounding let one process stop early, the others would wait for ever."""
     return float(from_every_process(np.array([[scorer(*params)]]))[0][0, 0])
 

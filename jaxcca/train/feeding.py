@@ -52,7 +52,9 @@ class Spooled(NamedTuple):
             data = self.inputs.take(rows).batch(self.fronts)
             return devices.replicate(data, self.sharding), places.reshape(part.shape)
 
-        return prefetched(read(batches[start : start + steps]) for start in range(0, len(batches), steps))
+        parts = (read(batches[start : start + steps]) for start in range(0, len(batches), steps))
+        # An exchange of rows on a second thread could cross that of the gradients, and hang.
+        return parts if devices.spans_processes(self.sharding) else prefetched(parts)
 
 
 Feed = Resident | Spooled

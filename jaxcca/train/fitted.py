@@ -1,7 +1,7 @@
 """A fitted model, and what it does with new rows."""
 
 import dataclasses
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +12,7 @@ from jaxcca.errors import InputError, require_choice
 from jaxcca.front import Front
 from jaxcca.protocol import DeepModel, Model, Params
 from jaxcca.retrieval import Method, component_weights
-from jaxcca.train.head import Head, condition, encode
+from jaxcca.train.head import Head, encode
 
 if TYPE_CHECKING:
     from jaxcca.train.summary import Summary
@@ -131,16 +131,16 @@ class Fitted:
             inputs["Z"] = self._schemas[-1].as_rows([given] if np.isscalar(given) else given)[0]
         x, *z = paired(inputs)
 
-        rows, features = schema.read(x), None
+        rows, features = schema.read(x), cast(Any, None)
         if front := self._fronts[view]:
             rows = front(rows, np.float32 if isinstance(self.model, DeepModel) else np.float64)
         if z:
             features, front = self._schemas[-1].read(z[0]), self._fronts[-1]
             features = front(features, np.float64) if front else dense(features)
         if isinstance(self.model, DeepModel):
-            rows = encode(self.model, self.params, rows, view)
-            if features is not None:
-                features = condition(self.model, self.params, features.astype(np.float32))
+            views = (rows if other == view else None for other in range(self.n_views))
+            *outputs, features = encode(self.model, self.params, (*views, features.astype(np.float32) if z else None))
+            rows = outputs[view]
         return rows, features, lone
 
     def __repr__(self) -> str:

@@ -72,15 +72,15 @@ def fit(
     options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "optimizer": optimizer}
     options |= {"learning_rate": learning_rate, "monitor": monitor, "patience": patience}
     sharding = devices.by_rows(mesh)
-    shared, source = devices.spans_processes(sharding), _as_stream(model, views, given)
-
-    def read() -> Inputs:
-        inputs = Inputs.read(model, views, given, text)
-        return inputs.gathered() if shared else inputs
+    shared = devices.spans_processes(sharding)
+    source = _as_stream(model, views, given, shared)
 
     if isinstance(model, LinearModel):
         require_no_training(model, options | {"validation": validation, "checkpoint": checkpoint})
-        return solve_stream(model, source, shared) if source else solve(model, read())
+        if source:
+            return solve_stream(model, source, shared)
+        inputs = Inputs.read(model, views, given, text)
+        return solve(model, inputs.gathered() if shared else inputs)
 
     assert isinstance(model, DeepModel)
     holds_out = validation is not None or epochs is None
@@ -88,15 +88,14 @@ def fit(
         raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs=")
     if source and holds_out and not isinstance(validation, tuple | list):
         raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
-    if source and shared:
-        raise InputError("a deep model cannot stream in several processes; pass each its own rows as arrays")
-    with stored(model, source) if source else contextlib.nullcontext(read()) as inputs:
+    with stored(model, source) if source else contextlib.nullcontext(Inputs.read(model, views, given, text)) as own:
+        inputs = own.gathered() if shared else own
         train, held = planning.split(inputs, validation, seed) if holds_out else (inputs, None)
         plan = planning.plan(model, train, seed=seed, **options)
         return train_deep(model, plan, inputs, train, held, checkpoint, progress, sharding)
 
 
-def _as_stream(model: Model, views: Any, given: Any) -> Stream | None:
+def _as_stream(model: Model, views: Any, given: Any, shared: bool) -> Stream | None:
     """Memory-mapped arrays stream if a copy of them would not fit."""
     if isinstance(views, Stream):
         if given is not None:
@@ -104,6 +103,8 @@ def _as_stream(model: Model, views: Any, given: Any) -> Stream | None:
         return views
     arrays = [*views, *([] if given is None else [given])] if isinstance(views, tuple | list) else []
     size = sum(x.size for x in arrays if isinstance(x, np.ndarray)) * (1 if isinstance(model, JointModel) else 12)
+    if shared:  # each process would get the rows of all
+        size = np.sum(devices.from_every_process(np.array([[size]], np.float64)))
     if any(isinstance(x, np.memmap) for x in arrays) and size > memory.capacity() / 4:
         model.require_inputs(len(views), given is not None and not model.has_pivot)
         return Stream.from_arrays(*arrays)

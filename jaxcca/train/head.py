@@ -1,20 +1,18 @@
 """The last stage of every model: linear maps from its outputs to canonical scores, and on to predictions."""
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax import Array
 
 from jaxcca.affine import Affine, Matrix, regression
+from jaxcca.blocks import in_blocks
+from jaxcca.compiling import compiled
 from jaxcca.errors import InputError, RankError
 from jaxcca.linear.dense import solve_pair, solve_rows
 from jaxcca.linear.joint import Joint
 from jaxcca.protocol import Batch, DeepModel, Params, Solution
-
-_CHUNK = 2048
 
 
 class Head(NamedTuple):
@@ -72,33 +70,23 @@ def solve_outputs(model: DeepModel, outputs: Batch) -> Solution:
 
 def network_outputs(model: DeepModel, params: Params, data: Batch, judge: Params = None) -> Batch:
     """Each view encoded, and the features of Z, for which `judge` may give other parameters."""
-    views = tuple(encode(model, params, x, view) for view, x in enumerate(data.views))
-    return Batch(views, None if data.given is None else condition(model, judge or params, data.given), data.present)
+    *views, given = encode(model, params, (*data.views, data.given), judge)
+    return Batch(tuple(views), given, data.present)
 
 
-def encode(model: DeepModel, params: Params, x: Any, view: int) -> Any:
-    return _in_chunks(functools.partial(_encode, model, params, view), x)
+def encode(model: DeepModel, params: Params, parts: tuple[Any, ...], judge: Params = None) -> tuple[Any, ...]:
+    """`parts` are the views and then Z, with None for any that is not wanted."""
+    arrays, judge = jax.tree.leaves(parts), judge or params
+    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+        return _encode(model, params, judge, parts)
+    # With only three sizes of block, a new number of rows needs no new compilation.
+    size = 64 if len(arrays[0]) <= 64 else 512 if len(arrays[0]) <= 1536 else 2048
+    return in_blocks(functools.partial(compiled(_encode), model, params, judge), size, jax.device_get(parts))
 
 
-def condition(model: DeepModel, params: Params, given: Any) -> Any:
-    return _in_chunks(functools.partial(_condition, model, params), given)
-
-
-@functools.partial(jax.jit, static_argnames="view")
-def _encode(model: DeepModel, params: Params, view: int, x: Array) -> Array:
-    return model.encode(params, x, view)
-
-
-@jax.jit
-def _condition(model: DeepModel, params: Params, given: Array) -> Array:
-    return model.condition(params, given)
-
-
-def _in_chunks(function: Callable[[Any], Array], x: Any) -> Any:
-    """Pad to one of two sizes, so that a new number of rows needs no new compilation."""
-    if isinstance(x, jax.core.Tracer):
-        return function(x)
-    x = np.asarray(x)
-    size = 64 if len(x) <= 64 else _CHUNK
-    chunks = (x.take(range(start, start + size), axis=0, mode="clip") for start in range(0, len(x), size))
-    return np.concatenate([function(chunk) for chunk in chunks])[: len(x)]
+def _encode(model: DeepModel, params: Params, judge: Params, parts: tuple[Any, ...]) -> tuple[Any, ...]:
+    *views, given = parts
+    # Training may round products to TF32 or bfloat16. The head would magnify that, and differently in each batch.
+    with jax.default_matmul_precision("highest"):
+        outputs = [None if x is None else model.encode(params, x, view) for view, x in enumerate(views)]
+        return *outputs, None if given is None else model.condition(judge, given)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
@@ -10,6 +11,7 @@ from jaxcca import devices
 from jaxcca.affine import Matrix
 from jaxcca.data import missing
 from jaxcca.data import views as readers
+from jaxcca.data.pooled import Pooled, require_alike
 from jaxcca.data.text import TextFeatures
 from jaxcca.data.views import Schema
 from jaxcca.errors import InputError, warn
@@ -74,12 +76,14 @@ class Inputs(NamedTuple):
         return self.take(np.random.default_rng(0).permutation(self.rows)[:count])
 
     def gathered(self) -> "Inputs":
-        """The rows of every process, in the order of the processes."""
+        """The rows of every process, in the order of the processes. Those on disk stay where they are."""
         if not self.is_dense or any(map(sparse.issparse, self.matrices)):
             raise InputError("several processes can share dense numbers only; embed text first, or use one process")
-        present = np.ones((self.rows, self.n_views)) if self.present is None else self.present
+        require_alike(self.schemas, self.matrices)
+        if self.on_disk:
+            return self._replace(matrices=tuple(Pooled(x, jax.process_index()) for x in self.matrices))
+        present = np.ones((self.rows, self.n_views), np.float32) * (1 if self.present is None else self.present)
         *matrices, present = (np.vstack(devices.from_every_process(x)) for x in (*self.matrices, present))
-        matrices = [whole.astype(own.dtype, copy=False) for whole, own in zip(matrices, self.matrices, strict=True)]
         return self._replace(matrices=tuple(matrices), present=None if present.all() else present > 0)
 
     def read_validation(self, validation: Sequence[Any]) -> "Inputs":

@@ -1,8 +1,10 @@
 """The loop over epochs, for one run or several in step, with early stopping and a guard against divergence."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -15,10 +17,7 @@ from jaxcca.train.feeding import Feed, Resident
 from jaxcca.train.fitted import History
 from jaxcca.train.optimizer import averaged
 from jaxcca.train.update import Info, State, compiled_epoch
-from jaxcca.train.validation import Monitor
-
-# The validation score of the first parameters, with the second conditioning on Z.
-Scorer = Callable[[Params, Params], float]
+from jaxcca.train.validation import Monitor, Scorer
 
 
 class Plan(NamedTuple):
@@ -71,14 +70,26 @@ def begin(state: State, scorer: Scorer | None) -> Run:
 def epochs(lanes: Sequence[Lane], feed: Feed) -> Iterator[list[Lane]]:
     """Yield the lanes after each epoch, until none is going. They must share their shapes and optimiser."""
     while any(lane.going for lane in lanes):
-        results = _train(lanes, feed)
-        lanes = [_conclude(lane, feed, *got) if lane.going else lane for lane, got in zip(lanes, results, strict=True)]
-        yield lanes
+        yield (lanes := _train(lanes, feed))
 
 
-def _train(lanes: Sequence[Lane], feed: Feed) -> list[tuple[State, Info]]:
+def _train(lanes: Sequence[Lane], feed: Feed) -> list[Lane]:
+    def alone(lane: Lane) -> Lane:
+        if not lane.going:
+            return lane
+        return _conclude(lane, feed, *_advance(lane, lane.run.state, feed, lane.batches(feed.rows)))
+
     if len(lanes) == 1:
-        return [_advance(lanes[0], lanes[0].run.state, feed, lanes[0].batches(feed.rows))]
+        return [alone(lanes[0])]
+    if jax.default_backend() == "cpu" and not feed.sharding:
+        # XLA runs small products on one core, mapped or not, so here a thread for each core beats vmap.
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            return list(pool.map(alone, lanes))
+    results = _advance_together(lanes, feed)
+    return [_conclude(lane, feed, *got) if lane.going else lane for lane, got in zip(lanes, results, strict=True)]
+
+
+def _advance_together(lanes: Sequence[Lane], feed: Feed) -> list[tuple[State, Info]]:
     assert isinstance(feed, Resident)
     # A lane that has stopped rides along, because a narrower vmap would have to compile again.
     each = [(lane.model, lane.run.state, lane.batches(feed.rows)) for lane in lanes]
@@ -100,7 +111,7 @@ def _advance(lane: Lane, state: State, feed: Feed, batches: np.ndarray) -> tuple
 
 
 def _conclude(lane: Lane, feed: Feed, state: State, info: Info) -> Lane:
-    if not _finite((info, state.params, state.stats)):
+    if not np.isfinite(info.loss).all():
         return lane._replace(error=_divergence(lane, feed))
     history = lane.run.history._replace(loss=(*lane.run.history.loss, float(np.asarray(info.loss).mean())))
     run = _select(lane.run._replace(state=state, history=history), lane.scorer, lane.model.needs_given)
@@ -123,16 +134,12 @@ def _select(run: Run, scorer: Scorer | None, partial: bool) -> Run:
     return Run(run.state, params, best_score, history._replace(best_epoch=len(history.loss)))
 
 
-def _finite(tree: Any) -> bool:
-    return all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(jax.device_get(tree)))
-
-
 def _divergence(lane: Lane, feed: Feed) -> DivergenceError:
     """Replay the epoch to find the last finite state. A guard inside the scan would slow every step."""
     state = lane.run.state
     for batch in lane.batches(feed.rows):
         following, info = _advance(lane, state, feed, batch[None])
-        if not _finite((info, following.params, following.stats)):
+        if not np.isfinite(info.loss).all():
             break
         state = following
     step, epoch = int(state.step) + 1, len(lane.run.history.loss) + 1

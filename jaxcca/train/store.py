@@ -17,6 +17,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcca.affine import row_chunks
 from jaxcca.data.lines import StrPath
 from jaxcca.errors import InputError
 
@@ -118,7 +119,9 @@ def damaged(folder: StrPath, kind: str, error: Exception) -> InputError:
 def digest(arrays: Iterable[np.ndarray]) -> str:
     total = hashlib.sha256()
     for array in arrays:
-        total.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+        # Rows on disk, or in other processes, come a few at a time.
+        for part in (array[rows] for rows in row_chunks(array)) if array.ndim == 2 else [array]:
+            total.update(np.ascontiguousarray(part).reshape(-1).view(np.uint8).data)
     return total.hexdigest()
 
 

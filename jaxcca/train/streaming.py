@@ -11,6 +11,7 @@ import numpy as np
 from jaxcca import devices
 from jaxcca.affine import Affine
 from jaxcca.data import stream
+from jaxcca.data.pooled import require_alike
 from jaxcca.data.stream import Stream
 from jaxcca.data.views import Schema
 from jaxcca.errors import InputError
@@ -31,6 +32,8 @@ def solve_stream(model: Model, source: Stream, shared: bool = False) -> Fitted:
     schemas, chunks = stream.read(source, model.needs_given)
     model.require_inputs(len(schemas) - model.needs_given, model.needs_given)
     first = next(chunks)
+    if shared:
+        require_alike(schemas, first)
     scatter = Scatter([devices.from_every_process(x[:256])[0] for x in first] if shared else first)
     for chunk in itertools.chain([first], chunks):
         scatter.add(chunk)

@@ -1,4 +1,4 @@
-"""`sweep`: a grid of settings, of which those with one shape train together under vmap."""
+"""`sweep`: a grid of settings, of which those with one shape train together, under vmap or on a CPU's cores."""
 
 import dataclasses
 import functools

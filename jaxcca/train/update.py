@@ -9,15 +9,10 @@ import optax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxcca.compiling import compiled
 from jaxcca.errors import InputError
 from jaxcca.linalg import as_float
 from jaxcca.protocol import Batch, DeepModel, Params, Stats
-
-_CPU_OPTIONS = {
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step
-}
 
 
 class State(NamedTuple):
@@ -69,7 +64,8 @@ def run_epoch(
     rows: Array,
     sharding: NamedSharding | None = None,
 ) -> tuple[State, Info]:
-    """Take one step for each row of `rows`, which holds the indices of a batch.
+    """Take one step for each row of `rows`, which holds the indices of a batch. If the state ends non-finite, so
+    do the losses.
 
     With a `sharding`, the devices split each batch. The step is the same program, so its covariances are global.
     """
@@ -78,7 +74,9 @@ def run_epoch(
         batch = take(data, picked)
         return step(model, optimizer, state, jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch)
 
-    result = jax.lax.scan(advance, state, rows)
+    state, info = jax.lax.scan(advance, state, rows)
+    leaves = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves((state.params, state.stats))])
+    result = state, Info(jnp.where(jnp.isfinite(leaves).all(), info.loss, jnp.nan))
     return (
         jax.lax.with_sharding_constraint(result, NamedSharding(sharding.mesh, PartitionSpec())) if sharding else result
     )
@@ -91,17 +89,12 @@ def run_epochs(
     return jax.vmap(lambda model, state, own: run_epoch(model, optimizer, state, data, own))(models, states, rows)
 
 
-@functools.cache
+def compiled_init() -> Any:
+    return compiled(init, "optimizer", once=True)
+
+
 def compiled_epoch(mapped: bool = False) -> Any:
-    """Either of those under jit. Compiler options apply to an outermost call only, so `step` cannot carry them."""
-    options: dict[str, Any] | None = _CPU_OPTIONS if jax.default_backend() == "cpu" else None
-    try:
-        jax.jit(jnp.negative, compiler_options=options)(0.0)
-    except jax.errors.JaxRuntimeError:  # this version of XLA does not have them
-        options = None
-    if mapped:
-        return jax.jit(run_epochs, static_argnames="optimizer", compiler_options=options)
-    return jax.jit(run_epoch, static_argnames=("optimizer", "sharding"), compiler_options=options)
+    return compiled(run_epochs, "optimizer") if mapped else compiled(run_epoch, "optimizer", "sharding")
 
 
 def take(data: Batch, rows: Any) -> Batch:

@@ -1,7 +1,9 @@
 """Held-out rows, and the score on them that picks the best epoch."""
 
+from collections.abc import Callable
 from typing import Literal
 
+import jax
 import numpy as np
 
 from jaxcca import retrieval
@@ -15,6 +17,8 @@ from jaxcca.train.head import network_outputs, solve_outputs
 from jaxcca.train.update import take
 
 Monitor = Literal["correlation", "retrieval"]
+# The validation score of the first parameters, with the second conditioning on Z.
+Scorer = Callable[[Params, Params], float]
 
 MIN_ROWS = 5
 HEAD_ROWS = 8192  # enough to fit a trial head
@@ -37,10 +41,17 @@ def sample(data: Batch, count: int) -> Batch:
     return take(data, np.random.default_rng(0).permutation(data.views[0].shape[0])[:count])
 
 
-def score(model: DeepModel, params: Params, judge: Params, train: Batch, held: Batch, monitor: Monitor) -> float:
-    """Fit a head on `train`, and score it on `held`. `judge` has the parameters that condition on Z."""
-    seen, new = (network_outputs(model, params, rows, judge) for rows in (train, held))
-    return score_solution(model, solve_outputs(model, seen), seen, new, monitor)
+def scorer(model: DeepModel, train: Batch, held: Batch, monitor: Monitor) -> Scorer:
+    """It fits a head on `train`, and scores it on `held`."""
+    both = jax.tree.map(lambda a, b: np.concatenate([a, b]), train._replace(present=None), held._replace(present=None))
+    sides = [(slice(len(train.views[0])), train.present), (slice(len(train.views[0]), None), held.present)]
+
+    def score(params: Params, judge: Params) -> float:
+        outputs = network_outputs(model, params, both, judge)
+        seen, new = (take(outputs, rows)._replace(present=present) for rows, present in sides)
+        return score_solution(model, solve_outputs(model, seen), seen, new, monitor)
+
+    return score
 
 
 def score_solution(model: Model, solution: Solution, seen: Batch, new: Batch, monitor: Monitor) -> float:
