@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests marked tiny spend their time compiling. These flags make that three times as fast, if XLA has them.
 QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+# Only what is imported gets compiled, and the tests start Python many times.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint bench
 

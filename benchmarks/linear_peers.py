@@ -15,7 +15,7 @@ from statsmodels.multivariate.cancorr import CanCorr
 import jaxcca
 from benchmarks.common import machine, print_table, seconds
 
-ROWS, WIDTH, COMPONENTS, ROUNDS = 29_000, 500, 10, 4
+ROWS, WIDTH, COMPONENTS, ROUNDS = 29_000, 500, 10, 6
 
 
 def main() -> None:

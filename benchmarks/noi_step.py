@@ -2,7 +2,7 @@
 
 python -m benchmarks.noi_step
 
-Every contender starts from the same weights and takes the same batches. Rounds are interleaved, and a
+Every contender takes the same batches, and all but the online one the same weights. Rounds are interleaved, and a
 ratio is the median over rounds, so that a slow spell of the machine falls on both sides.
 """
 
@@ -18,7 +18,9 @@ import torch
 import jaxcca
 from benchmarks import torch_noi
 from benchmarks.common import machine, print_table, seconds
-from jaxcca.train.update import compiled_epoch
+from benchmarks.torch_noi import DEVICE, tensor, wait
+from jaxcca.throughput import product_rate
+from jaxcca.train.update import compiled_epoch, compiled_init
 
 BATCH, STEPS, WIDTHS = 256, 30, (500, 500, 500, 500, 128)
 COMPONENTS, HELD_OUT = WIDTHS[-1], 4096
@@ -41,18 +43,18 @@ def batches(round_: int) -> list[np.ndarray]:
 class Ours:
     def __init__(self, variant: str, first: list[np.ndarray]) -> None:
         settings = {"hidden": WIDTHS[1:-1]}
-        if variant == "noi":
-            self.model = jaxcca.DCCANOI.published(COMPONENTS, **settings)
-        else:
-            self.model = jaxcca.DPCCA.published(COMPONENTS, variant=variant, **settings)
-        self.state = jaxcca.init(self.model, OPTIMIZER, jax.random.key(0), self.prepare([x[:BATCH] for x in first]))
+        cls = {"noi": jaxcca.DCCANOI, "online": jaxcca.OnlineDPCCA}.get(variant, jaxcca.DPCCA)
+        self.model = cls.published(COMPONENTS, **settings, **({"variant": variant} if cls is jaxcca.DPCCA else {}))
+        start = first if variant == "online" else [x[:BATCH] for x in first]  # it measures Z only once
+        self.state = compiled_init()(self.model, OPTIMIZER, jax.random.key(0), self.prepare(start))
         self.rows = np.arange(BATCH * STEPS).reshape(STEPS, BATCH)
         begun = time.perf_counter()
         self.epoch = compiled_epoch().lower(self.model, OPTIMIZER, self.state, self.prepare(first), self.rows).compile()
         self.compile_seconds = time.perf_counter() - begun
 
     def prepare(self, data: list[np.ndarray]) -> jaxcca.Batch:
-        return jax.device_put(jaxcca.Batch(tuple(data[:2]), data[2] if self.model.needs_given else None))
+        batch = jaxcca.Batch(tuple(data[:2]), data[2] if self.model.needs_given else None)
+        return jax.block_until_ready(jax.device_put(batch))
 
     def train(self, data: jaxcca.Batch) -> None:
         self.state = jax.block_until_ready(self.epoch(self.model, self.state, data, self.rows))[0]
@@ -67,23 +69,16 @@ class Peer:
         self.trainer = torch_noi.twin(variant, params, tuple(x[:BATCH] for x in self.prepare(first)), fused=fused)
 
     def prepare(self, data: list[np.ndarray]) -> list[torch.Tensor]:
-        return [torch.from_numpy(x) for x in data[: self.count]]
+        return [tensor(x) for x in data[: self.count]]
 
     def train(self, data: list[torch.Tensor]) -> None:
-        for rows in torch.arange(BATCH * STEPS).split(BATCH):
+        for rows in torch.arange(BATCH * STEPS, device=DEVICE).split(BATCH):
             self.trainer.step(tuple(x[rows] for x in data))
+        wait()
 
     @torch.no_grad()
     def encode(self, x: np.ndarray, view: int) -> np.ndarray:
-        return self.trainer.networks["fg"[view]](torch.from_numpy(x)).numpy()
-
-
-def product_rate() -> float:
-    """The best float32 FLOP/s that either library reaches on a large product."""
-    a = np.random.default_rng(0).standard_normal((2048, 2048), np.float32)
-    ours, theirs = jax.device_put(a), torch.from_numpy(a)
-    products = [lambda: (ours @ ours).block_until_ready(), lambda: theirs @ theirs] * 8
-    return 2 * 2048**3 / min(map(seconds, products))
+        return self.trainer.networks["fg"[view]](tensor(x)).cpu().numpy()
 
 
 def network_flops(variant: str) -> int:
@@ -103,6 +98,8 @@ def quality(contender: Ours | Peer, variant: str) -> float:
 def compare(variant: str, rounds: int, rate: float, compiled: bool) -> list[list[str]]:
     first = batches(0)
     ours = {"jaxcca": Ours(variant, first)}
+    if variant == "a":
+        ours["jaxcca, online"] = Ours("online", first)
     params = ours["jaxcca"].state.params
     peers = {"PyTorch": Peer(variant, params, first, False), "PyTorch, fused Adam": Peer(variant, params, first, True)}
     if compiled:
@@ -120,7 +117,7 @@ def compare(variant: str, rounds: int, rate: float, compiled: bool) -> list[list
             [
                 variant,
                 name,
-                "{:.1f} ({:.1f} to {:.1f})".format(*1e3 * np.percentile(own, [50, 25, 75])),
+                "{:.3g} ({:.3g} to {:.3g})".format(*1e3 * np.percentile(own, [50, 25, 75])),
                 *(f"{np.median(times[peer][1:] / own):.2f}" for peer in ("PyTorch", "PyTorch, fused Adam")),
                 f"{network_flops(variant) / np.median(own) / rate:.0%}",
                 f"{quality(contender, variant):.3f}",
@@ -136,7 +133,7 @@ def main() -> None:
     parser.add_argument("--compile", action="store_true", help="add torch.compile, which needs a C++ compiler")
     options = parser.parse_args()
     rate = product_rate()
-    print(f"{machine()}; torch {torch.__version__} on the CPU; best product rate {rate / 1e9:.0f} GFLOP/s\n")
+    print(f"{machine()}; torch {torch.__version__} on {DEVICE}; best product rate {rate / 1e9:.0f} GFLOP/s\n")
     header = ["variant", "step", "ms (quartiles)", "× PyTorch", "× fused", "share of rate", "quality", "compile, s"]
     rows = [row for variant in ("noi", "a", "b") for row in compare(variant, options.rounds, rate, options.compile)]
     print_table(header, rows)

@@ -14,6 +14,7 @@ import torch
 import jaxcca
 from benchmarks import torch_noi
 from benchmarks.common import machine, print_table, seconds
+from benchmarks.torch_noi import DEVICE, tensor
 from jaxcca.affine import standardizer
 from jaxcca.train.head import solve_outputs
 from jaxcca.train.validation import score_solution
@@ -25,16 +26,17 @@ GRID = {"learning_rate": [3e-4, 1e-3, 3e-3, 1e-2], "rho": [0.3, 0.75], "seed": [
 
 def peer(train: list, held: list) -> float:
     scalers, best = list(map(standardizer, train)), 0.0
-    train, held = ([torch.from_numpy(s(x)) for s, x in zip(scalers, part, strict=True)] for part in (train, held))
+    train, held = ([tensor(s(x)) for s, x in zip(scalers, part, strict=True)] for part in (train, held))
     for rate, rho, seed in itertools.product(*GRID.values()):
         torch.manual_seed(seed)
         networks = [torch_noi.mlp([32, 64, 64, 8]) for _ in train]
         trainer = torch_noi.TorchNOI("noi", networks, tuple(train), rate, rho, fused=True)
         for _ in range(EPOCHS):
-            for rows in torch.randperm(SPLIT).split(BATCH)[:-1]:
+            for rows in torch.randperm(SPLIT, device=DEVICE).split(BATCH)[:-1]:
                 trainer.step((train[0][rows], train[1][rows]))
             with torch.no_grad():
-                seen, new = (jaxcca.Batch((networks[0](x).numpy(), networks[1](y).numpy())) for x, y in (train, held))
+                outputs = [(networks[0](x).cpu().numpy(), networks[1](y).cpu().numpy()) for x, y in (train, held)]
+            seen, new = map(jaxcca.Batch, outputs)
             best = max(best, score_solution(MODEL, solve_outputs(MODEL, seen), seen, new, "correlation"))
     return best
 

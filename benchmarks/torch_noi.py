@@ -7,8 +7,23 @@ solve where the paper writes an inverse.
 
 import itertools
 
+import jax
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+# The peer runs where jaxcca does, and may round to TF32 there as JAX's networks do.
+DEVICE = "cuda" if jax.default_backend() == "gpu" and torch.cuda.is_available() else "cpu"
+torch.backends.cuda.matmul.allow_tf32 = True
+
+
+def tensor(x: np.ndarray) -> Tensor:
+    return torch.from_numpy(x).to(DEVICE)
+
+
+def wait() -> None:
+    if DEVICE == "cuda":
+        torch.cuda.synchronize()
 
 
 def mlp(widths: list[int]) -> nn.Sequential:
@@ -32,12 +47,14 @@ class TorchNOI:
         fused: bool = False,
     ) -> None:
         self.networks = dict(zip("fgz", [*networks, nn.Identity()][: len(first)], strict=False))
+        for network in networks:
+            network.to(first[0].device)
         self.blocks = ["ff", "gg"] if variant == "noi" else ["ff", "gg", "zz", "zf", "zg"]
         self.rho, self.ridge = rho, ridge
         parameters = [p for network in networks for p in network.parameters()]
         self.optimizer = torch.optim.Adam(parameters, learning_rate, fused=fused or None)
-        self.means: dict[str, Tensor] = dict.fromkeys(self.networks, torch.zeros(()))
-        self.covariances: dict[str, Tensor] = dict.fromkeys(self.blocks, torch.zeros(()))
+        self.means: dict[str, Tensor] = dict.fromkeys(self.networks, first[0].new_zeros(()))
+        self.covariances: dict[str, Tensor] = dict.fromkeys(self.blocks, first[0].new_zeros(()))
         with torch.no_grad():
             self._update(first, rho=0.0)
 
@@ -54,7 +71,7 @@ class TorchNOI:
         return centred, sigma
 
     def _ridged(self, matrix: Tensor) -> Tensor:
-        return matrix + self.ridge * matrix.diagonal().mean() * torch.eye(len(matrix))
+        return matrix + self.ridge * matrix.diagonal().mean() * torch.eye(len(matrix), device=matrix.device)
 
     def _whiten(self, x: Tensor, covariance: Tensor) -> Tensor:
         values, vectors = torch.linalg.eigh(self._ridged(covariance))

@@ -5,35 +5,35 @@ JAX takes options for an outermost call only, so the public pure functions canno
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "cpu": {
+Use = Literal["often", "once", "steps"]
+
+_ON_CPU: dict[Use, dict[str, Any]] = {
+    "often": {},
+    "once": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+    "steps": {
         "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
         "xla_cpu_prefer_vector_width": 512,
         "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step
     },
-    "gpu": {"xla_gpu_enable_triton_gemm": False},  # tuning its kernels takes seconds a product, and gains a tenth
 }
-_RUN_ONCE: dict[str, dict[str, Any]] = {
-    "cpu": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
-    "gpu": _OPTIONS["gpu"],
-}
+_ON_GPU = {"xla_gpu_enable_triton_gemm": False}  # tuning its kernels takes seconds a product, and gains a tenth
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], *static: str, once: bool = False) -> Any:
-    """`static` names arguments. A function that runs only `once` is compiled in haste."""
-    return jax.jit(function, static_argnames=static, compiler_options=_known(once))
+def compiled(function: Callable[..., Any], *static: str, use: Use = "often") -> Any:
+    """`static` names arguments. Compiling is most of the cost of a function that runs "once"."""
+    return jax.jit(function, static_argnames=static, compiler_options=_options(use))
 
 
 @functools.cache
-def _known(once: bool) -> dict[str, Any]:
-    """This backend's options, less any that this version of XLA does not have."""
-    options = dict((_RUN_ONCE if once else _OPTIONS).get(jax.default_backend(), {}))
+def _options(use: Use) -> dict[str, Any]:
+    """This backend's, less any that this version of XLA does not have."""
+    options = dict({"cpu": _ON_CPU[use], "gpu": _ON_GPU}.get(jax.default_backend(), {}))
     while options:
         try:
             jax.jit(jnp.negative).lower(0.0).compile(options)

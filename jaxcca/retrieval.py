@@ -19,7 +19,7 @@ __all__ = ["Matches", "ranks", "top_k"]
 
 Method = Literal["cosine", "csls", "order", "reverse-order"]
 
-_BLOCK_SCORES = 2**25  # 128 MB of float32
+_BLOCK_SCORES = 2**23  # 32 MB of float32: the allocator reuses that, and maps anything larger afresh
 
 
 class Matches(NamedTuple):

@@ -43,19 +43,18 @@ class Scatter:
 
     def add(self, parts: Sequence[np.ndarray], dtype: type = np.float64) -> None:
         """`dtype` is that of the products within a chunk."""
-        width = len(self.sums)
-        size, step = max(2048, 2**20 // width), max(1, 2**16 // width)
-        space: np.ndarray = np.empty((min(size, len(parts[0])), width), dtype)
+        size, edges = max(2048, 2**20 // len(self.sums)), np.cumsum([0, *self.widths])
+        space: np.ndarray = np.empty((min(size, len(parts[0])), len(self.sums)), dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(parts[0]), size):
                 chunk = space[: len(parts[0]) - start]
-                for at in range(0, len(chunk), step):  # a few rows at a time stay in the cache
-                    rows = slice(start + at, start + min(at + step, size))
-                    block = np.hstack([part[rows] for part in parts], dtype=np.float64)
-                    block -= self.origin
-                    block *= self.per_unit
-                    self.sums += block.sum(0)
-                    chunk[at : at + step] = block
+                for part, own in zip(parts, map(slice, edges, edges[1:]), strict=True):
+                    rows, step = part[start : start + size], max(1, 2**15 // max(part.shape[1], 1))
+                    for at in range(0, len(rows), step):  # a few rows at a time stay in the cache
+                        block = rows[at : at + step] - self.origin[own]
+                        block *= self.per_unit[own]
+                        chunk[at : at + step, own] = block
+                self.sums += np.ones(len(chunk), dtype) @ chunk
                 self.products += chunk.T @ chunk
         self.rows += len(parts[0])
 

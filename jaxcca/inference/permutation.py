@@ -1,6 +1,5 @@
 """Permutation inference for CCA (Winkler, Renaud, Smith and Nichols 2020)."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -12,9 +11,10 @@ import scipy.linalg
 from jax import Array
 
 from jaxcca.affine import orthonormalizer
+from jaxcca.compiling import compiled
 from jaxcca.errors import InputError, require_choice, require_count, warn
 from jaxcca.inference.rows import labels
-from jaxcca.linalg import eigh, matmul, unbatched
+from jaxcca.linalg import matmul, unbatched
 from jaxcca.linear.canonical import CCA
 from jaxcca.linear.joint import Joint
 from jaxcca.linear.pls import PLS
@@ -81,7 +81,7 @@ def permutation_test(
     )
 
     orders = _orders(labels(blocks, "blocks", views, inputs.rows)[kept], exchange, permutations, seed)
-    statistics, null = map(np.asarray, _statistics(f, g, orders, wilks=not ridge))
+    statistics, null = map(np.asarray, compiled(_statistics, "wilks")(f, g, orders, wilks=not ridge))
     # A statistic is NaN where a correlation is 1, and nothing is more extreme.
     statistics = np.nan_to_num(statistics[:, :count], nan=1e30)
     p = np.maximum.accumulate((statistics >= statistics[0] * (1 - 1e-5)).mean(0))
@@ -117,7 +117,17 @@ def _orders(blocks: np.ndarray, exchange: str, count: int, seed: int) -> np.ndar
     return orders
 
 
-@functools.partial(jax.jit, static_argnames="wilks")
+def _leading(matrix: Array) -> Array:
+    """The top eigenvector, up to scale, by repeated squaring. For many small matrices that beats eigh."""
+
+    def square(_: int, power: Array) -> Array:
+        power /= jnp.maximum(jnp.trace(power), 1e-30)
+        return matmul(power, power)
+
+    power = jax.lax.fori_loop(0, 12, square, matrix)
+    return power[jnp.diagonal(power).argmax()]
+
+
 def _statistics(f: Array, g: Array, orders: Array, wilks: bool) -> tuple[Array, Array]:
     """For each order of f's rows: the statistic without the first 0, 1, ... components, and the first correlation."""
     p, q = f.shape[1], g.shape[1]
@@ -128,7 +138,7 @@ def _statistics(f: Array, g: Array, orders: Array, wilks: bool) -> tuple[Array, 
 
     def one(order: Array) -> tuple[Array, Array]:
         cross = matmul(f[order].T, g)
-        a = eigh(matmul(cross, cross.T))[1][:, -1]
+        a = _leading(matmul(cross, cross.T))
         b = matmul(a, cross)
         first = matmul(b, b) / jnp.sqrt(matmul(a, matmul(ff, a)) * matmul(b, matmul(gg, b)))
         if not wilks:

@@ -15,12 +15,24 @@ MIN_PAIRED = 3  # with fewer rows in common, two views have no correlation to sp
 def solve_pair(joint: Joint, n_components: int, ridge: float = 0.0) -> Solution:
     """The SVD of the whitened cross-covariance. An infinite ridge gives PLS."""
     wx, wy = joint.whiteners(n_components, ridge)
-    u, spectrum, vt = np.linalg.svd(wx.T @ joint.block(0, 1) @ wy, full_matrices=False)
+    u, spectrum, v = _leading(wx.T @ joint.block(0, 1) @ wy, n_components)
     ranks = [wx.shape[1], wy.shape[1]]
-    found = joint.solution([wx @ u[:, :n_components], wy @ vt[:n_components].T], ranks)
+    found = joint.solution([wx @ u, wy @ v], ranks)
     if not ridge and sum(ranks) < joint.room and found.structure:  # then the classical tests apply
         found.structure.update(spectrum=np.minimum(spectrum, 1), sizes=np.array([*ranks, joint.room]))
     return found
+
+
+def _leading(matrix: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The first left vectors, all the singular values, and the first right vectors."""
+    if len(matrix) > matrix.shape[1]:
+        return _leading(matrix.T, count)[::-1]
+    squares, u = np.linalg.eigh(matrix @ matrix.T)  # a third of the time of an SVD, but blind to tiny values
+    if squares[-count] > 1e-6 * squares[-1]:
+        u, spectrum = u[:, : -count - 1 : -1], np.sqrt(np.maximum(squares[::-1], 0))
+        return u, spectrum, matrix.T @ u / spectrum[:count]
+    u, spectrum, vt = np.linalg.svd(matrix, full_matrices=False)
+    return u[:, :count], spectrum, vt[:count].T
 
 
 def solve_many(

@@ -90,11 +90,13 @@ def run_epochs(
 
 
 def compiled_init() -> Any:
-    return compiled(init, "optimizer", once=True)
+    return compiled(init, "optimizer", use="once")
 
 
 def compiled_epoch(mapped: bool = False) -> Any:
-    return compiled(run_epochs, "optimizer") if mapped else compiled(run_epoch, "optimizer", "sharding")
+    if mapped:
+        return compiled(run_epochs, "optimizer", use="steps")
+    return compiled(run_epoch, "optimizer", "sharding", use="steps")
 
 
 def take(data: Batch, rows: Any) -> Batch:
