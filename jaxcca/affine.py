@@ -15,6 +15,8 @@ from jaxcca.linalg import matmul
 # Rows × columns, as a NumPy array or a SciPy CSR array.
 Matrix = Any
 
+NULL = 1e-10  # a direction of standardised data with less variance than this has none
+
 
 class Affine(NamedTuple):
     """x -> (x - mean) @ weights + offset. One-dimensional weights scale each column."""
@@ -78,13 +80,18 @@ def standardizer(x: np.ndarray) -> Affine:
     return Affine(mean, live / (span * np.sqrt(np.where(live, squares / (len(x) - 1), 1))))
 
 
+def whitener(covariance: np.ndarray, ridge: float = 0.0) -> np.ndarray:
+    """W with Wᵀ(Σ + ridge I)W = I, within the span of Σ. An infinite ridge leaves the scale alone."""
+    values, vectors = np.linalg.eigh(covariance)
+    keep = values > NULL
+    return vectors[:, keep] / (1 if ridge == np.inf else np.sqrt(values[keep] + ridge))
+
+
 def orthonormalizer(x: np.ndarray) -> Affine:
     """The map to uncorrelated columns of variance 1, as many as x has independent ones."""
     scaler = standardizer(x)
     standard = scaler(x, np.float64)
-    values, vectors = np.linalg.eigh(standard.T @ standard / (len(x) - 1))
-    keep = values > 1e-10
-    return Affine(scaler.mean, scaler.weights[:, None] * vectors[:, keep] / np.sqrt(values[keep]))
+    return scaler.then(whitener(standard.T @ standard / (len(x) - 1)))
 
 
 def regression(target: Matrix, predictors: np.ndarray) -> Affine:

@@ -7,7 +7,8 @@ from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, Transfo
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from jaxcca.data.views import paired
-from jaxcca.protocol import Model, lookup
+from jaxcca.errors import InputError
+from jaxcca.protocol import DeepModel, Model, lookup
 from jaxcca.train.fitting import fit
 
 __all__ = ["DeepCCA", "LinearCCA"]
@@ -73,7 +74,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
 def _require_same_order(X: Any, *others: Any) -> None:
     """scikit-learn pairs rows by position, so frames whose indexes disagree are a mistake."""
     if any(hasattr(other, "iloc") and not other.index.equals(X.index) for other in others):
-        raise ValueError("the data frames' row indexes differ; align them first, as with y.loc[X.index]")
+        raise InputError("the data frames' row indexes differ; align them first, as with y.loc[X.index]")
 
 
 class LinearCCA(_Estimator):
@@ -106,5 +107,7 @@ class DeepCCA(_Estimator):
 
     def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
         entry: Any = lookup(self.model or ("dpcca" if partial else "dcca-noi"))
+        if not issubclass(entry.cls, DeepModel):
+            raise InputError(f"model={self.model!r} is solved in closed form; name a deep model, or use LinearCCA")
         options = {name: getattr(self, name) for name in ("epochs", "batch_size", "learning_rate", "seed")}
         return entry.cls(self.n_components, hidden=self.hidden, **entry.settings), options

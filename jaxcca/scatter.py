@@ -8,7 +8,6 @@ import numpy as np
 from jaxcca.errors import InputError
 from jaxcca.memory import require_memory
 
-NULL = 1e-10  # a direction of standardised data with less variance than this has none
 _QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
 
 

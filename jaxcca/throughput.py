@@ -25,7 +25,10 @@ from jaxcca.train.update import compiled_epoch, compiled_init
 
 
 class Result(NamedTuple):
-    """`share` is of the best matrix-product rate. `peak_gb` is the most memory in use up to this job."""
+    """`share` is of the best matrix-product rate. `peak_gb` is the most memory in use up to this job.
+
+    `times_bare` is a step's time over that of two bare networks, as the median over rounds.
+    """
 
     job: str
     unit: str
@@ -33,6 +36,7 @@ class Result(NamedTuple):
     first_call_extra_s: float
     share: float | None
     peak_gb: float | None
+    times_bare: float | None
 
 
 class Job(NamedTuple):
@@ -60,19 +64,21 @@ def product_rate(small: bool = False) -> float:
     return 2 * size**3 / min(_seconds(lambda: a @ a) for _ in range(8))
 
 
-def measure(rate: float, small: bool = False, rounds: int = 9) -> Iterator[Result]:
+def measure(rate: float, small: bool = False) -> Iterator[Result]:
     """The jobs of a group take turns, so that a slow spell of the machine falls on all of them."""
-    for group in (_steps, _others):
+    for group, rounds in ((_steps, 21), (_others, 5)):
         jobs = list(group(small))
         firsts, peaks = zip(*((_seconds(job.call), _peak()) for job in jobs), strict=True)
-        medians = np.median([[_seconds(job.call) for job in jobs] for _ in range(rounds)], axis=0).tolist()
-        for job, first, peak, seconds in zip(jobs, firsts, peaks, medians, strict=True):
+        times = np.array([[_seconds(job.call) for job in jobs] for _ in range(rounds)]).T
+        for job, first, peak, own in zip(jobs, firsts, peaks, times, strict=True):
+            seconds, ratio = float(np.median(own)), float(np.median(own / times[0])) if group is _steps else None
             share = job.flops and job.flops / seconds / rate
-            yield Result(job.name, job.unit, job.units / seconds, max(first - seconds, 0), share, peak)
+            yield Result(job.name, job.unit, job.units / seconds, max(first - seconds, 0), share, peak, ratio)
 
 
 def _steps(small: bool) -> Iterator[Job]:
-    widths, size, steps = ((16, 16, 4), 32, 4) if small else ((500, 500, 500, 500, 128), 256, 20)
+    on_cpu = jax.default_backend() == "cpu"
+    widths, size, steps = ((16, 16, 4), 32, 4) if small else ((500, 500, 500, 500, 128), 256, 10 if on_cpu else 100)
     x, y, z = jax.device_put(np.random.default_rng(0).standard_normal((3, size * steps, widths[0]), np.float32))
     settings: Any = {"hidden": widths[1:-1], "activation": "tanh", "linear_start": False}
     models: dict[str, DeepModel] = {

@@ -22,7 +22,8 @@ def bench(
         print(json.dumps({"device": device, "jax": jax.__version__, "gflops": rate / 1e9, "jobs": jobs}))
         return
     print(f"{device}, jax {jax.__version__}; best matrix-product rate {rate / 1e9:,.0f} GFLOP/s\n")
-    print(f"{'job':<24}{'a second':>12}{'':<11}{'compile, s':>10}{'share of rate':>15}{'peak, GB':>10}")
-    for job, unit, speed, extra, share, peak in results:
-        ending = f"{f'{share:.0%}' if share else '':>15}{f'{peak:.1f}' if peak else '':>10}"
-        print(f"{job:<24}{speed:>12,.1f} {unit:<10}{extra:>10.1f}{ending}", flush=True)
+    row = "{:<24}{:>14} {:<10}{:>11}{:>15}{:>8}{:>10}".format
+    print(row("job", "a second", "", "compile, s", "share of rate", "× bare", "peak, GB"))
+    for job, unit, speed, extra, share, peak, ratio in results:
+        optional = (format(x, form) if x else "" for x, form in ((share, ".0%"), (ratio, ".2f"), (peak, ".1f")))
+        print(row(job, f"{speed:,.1f}", unit, f"{extra:.1f}", *optional), flush=True)

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcca.deep.dcca_sdl import standardized
+from jaxcca.deep.losses import standardized
 from jaxcca.deep.networks import MLP, init_network, run_network
 from jaxcca.deep.pivot import PivotModel, both_present
 from jaxcca.errors import require_range

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxcca.deep.noi import NOIModel, Running, first_rows, track
+from jaxcca.deep.networks import first_rows
+from jaxcca.deep.noi import NOIModel, Running, track
 from jaxcca.protocol import Batch, Params, register
 
 

@@ -2,22 +2,13 @@
 
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import rsqrt, stop_gradient
+from jax.lax import stop_gradient
 
-from jaxcca.deep.networks import EncoderModel
-from jaxcca.deep.noi import mean_square
+from jaxcca.deep.losses import mean_square, standardized
+from jaxcca.deep.networks import EncoderModel, first_rows
 from jaxcca.errors import require_range
 from jaxcca.linalg import matmul
 from jaxcca.protocol import Batch, Params, Stats, register
-from jaxcca.stats import center
-
-
-def standardized(x: Array, weights: Array | None = None) -> Array:
-    """Each column to mean 0 and variance 1 within the batch."""
-    x = center(x, weights)
-    share = jnp.full(len(x), 1 / len(x)) if weights is None else weights / jnp.maximum(weights.sum(), 1)
-    variance = (share[:, None] * jnp.square(x)).sum(0, keepdims=True)
-    return x * rsqrt(variance + 1e-6 * variance.mean() + 1e-20)
 
 
 @register("dcca-sdl", "Deep CCA with a soft decorrelation penalty in place of whitening")
@@ -43,7 +34,7 @@ class DCCASDL(EncoderModel):
 
     def init(self, key: Array, batch: Batch) -> tuple[Params, Stats]:
         params = self.init_encoders(key, batch)
-        return params, self._correlations([standardized(x) for x in self.outputs(params, batch)])
+        return params, self._correlations([standardized(x) for x in self.outputs(params, first_rows(batch))])
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         f, g = map(standardized, self.outputs(params, batch, key))

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxcca.deep.networks import init_network, run_network
-from jaxcca.deep.noi import NOIModel, Running, blend, first_rows, mean_square, track
+from jaxcca.deep.losses import mean_square
+from jaxcca.deep.networks import first_rows, init_network, run_network
+from jaxcca.deep.noi import NOIModel, Running, blend, track
 from jaxcca.errors import InputError, require_choice
 from jaxcca.linalg import inv_cholesky, matmul, solve
 from jaxcca.protocol import Batch, Params, register, static

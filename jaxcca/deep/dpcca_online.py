@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxcca.deep.noi import NOIModel, Running, first_rows, track
+from jaxcca.deep.networks import first_rows
+from jaxcca.deep.noi import NOIModel, Running, track
 from jaxcca.linalg import inv_cholesky, matmul
 from jaxcca.protocol import Batch, Params, register
 

@@ -55,6 +55,12 @@ def run_network(module: nn.Module, params: Params, x: Array, key: Array | None =
     return module.apply({"params": params}, x, rngs=rngs, **_mode(module, train=key is not None))
 
 
+def first_rows(batch: Batch) -> Batch:
+    """Evenly spaced rows, enough for the first statistics, which the steps soon forget."""
+    enough = max(4096, 0 if batch.given is None else 16 * batch.given.shape[1])
+    return jax.tree.map(lambda x: x[:: max(1, len(x) // enough)], batch)
+
+
 def _mode(module: nn.Module, train: bool) -> dict[str, Any]:
     return {"train": train} if "train" in inspect.signature(type(module).__call__).parameters else {}
 
@@ -140,9 +146,8 @@ class EncoderModel(DeepModel):
         if len(views) > 2 or batch.present is not None:
             weights = gcca(views, count, ridge, present=batch.present, pairs=tuple(self.pairs(len(views))))
         else:
-            weights = (cca(*views, count, ridge) if batch.given is None else pcca(*views, batch.given, count, ridge))[
-                1:3
-            ]
+            found = cca(*views, count, ridge) if batch.given is None else pcca(*views, batch.given, count, ridge)
+            weights = found.x_weights, found.y_weights
         # Components beyond the width of the views are left to the network.
         return [jnp.pad(w, ((0, 0), (0, self.n_components - count))) for w in weights]
 

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple, Self
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxcca.deep.losses import mean_square
 from jaxcca.deep.networks import EncoderModel
 from jaxcca.errors import InputError, require_choice, require_range
 from jaxcca.linalg import Whitening, matmul, whiten_each
-from jaxcca.protocol import Batch, Stats, static
+from jaxcca.protocol import Stats, static
 
 
 class Running(NamedTuple):
@@ -34,17 +34,6 @@ def track(old: Running, x: Array, rho: float) -> tuple[Array, Running]:
     mean = rho * old.mean + (1 - rho) * x.mean(0, keepdims=True)
     centred = x - mean
     return centred, Running(mean, blend(old.covariance, centred, centred, rho))
-
-
-def first_rows(batch: Batch) -> Batch:
-    """Evenly spaced rows, enough for the first statistics, which the steps soon forget."""
-    enough = max(4096, 0 if batch.given is None else 16 * batch.given.shape[1])
-    return jax.tree.map(lambda x: x[:: max(1, len(x) // enough)], batch)
-
-
-def mean_square(x: Array) -> Array:
-    """Of the rows' lengths."""
-    return jnp.square(x).sum() / len(x)
 
 
 class NOIModel(EncoderModel):

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcca.affine import Affine, leading_signs, orthonormalizer, standardizer
+from jaxcca.affine import NULL, Affine, leading_signs, orthonormalizer, standardizer, whitener
 from jaxcca.errors import RankError
 from jaxcca.memory import require_memory
 from jaxcca.protocol import Pair, Solution
-from jaxcca.scatter import NULL, Scatter
+from jaxcca.scatter import Scatter
 
 
 class Joint(NamedTuple):
@@ -44,9 +44,8 @@ class Joint(NamedTuple):
             for i, basis in enumerate(joint.bases)
         ]
         scale, bases = np.concatenate(undo), tuple(duals.get(i, basis) for i, basis in enumerate(joint.bases))
-        return cls(
-            bases, scale[:, None] * joint.covariance * scale, *joint[2:4], {i: scale for i, (_, scale) in found.items()}
-        )
+        scales = {i: own for i, (_, own) in found.items()}
+        return joint._replace(bases=bases, covariance=scale[:, None] * joint.covariance * scale, scales=scales)
 
     @classmethod
     def from_scatter(cls, scatter: Scatter, n_views: int) -> "Joint":
@@ -104,13 +103,6 @@ class Joint(NamedTuple):
         if not self.scales or view not in self.scales:
             return values
         return self.bases[view].weights @ values / self.scales[view][:, None]
-
-
-def whitener(covariance: np.ndarray, ridge: float = 0.0) -> np.ndarray:
-    """W with Wᵀ(Σ + ridge I)W = I, within the span of Σ. An infinite ridge leaves the scale alone."""
-    values, vectors = np.linalg.eigh(covariance)
-    keep = values > NULL
-    return vectors[:, keep] / (1 if ridge == np.inf else np.sqrt(values[keep] + ridge))
 
 
 def _dual(view: np.ndarray, given: np.ndarray | None) -> tuple[Affine, np.ndarray]:

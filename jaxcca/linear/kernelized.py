@@ -3,11 +3,11 @@
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from jaxcca.affine import whitener
 from jaxcca.errors import InputError, require_count, require_range
 from jaxcca.front import Front
 from jaxcca.kernel import Expansion
 from jaxcca.linear.canonical import CCA
-from jaxcca.linear.joint import whitener
 from jaxcca.linear.variates import SATURATION_GAIN, dense_fronts
 from jaxcca.protocol import Batch, LinearModel, Solution, register, static
 

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxcca import devices
-from jaxcca.affine import Affine
+from jaxcca.affine import Affine, whitener
 from jaxcca.data import stream
 from jaxcca.data.pooled import require_alike
 from jaxcca.data.stream import Stream
@@ -17,7 +17,7 @@ from jaxcca.data.views import Schema
 from jaxcca.errors import InputError
 from jaxcca.front import Front
 from jaxcca.linear.dense import solve_many, solve_pair
-from jaxcca.linear.joint import Joint, whitener
+from jaxcca.linear.joint import Joint
 from jaxcca.protocol import DeepModel, JointModel, Model, Params, Solution
 from jaxcca.scatter import Scatter
 from jaxcca.train.fitted import Fitted
