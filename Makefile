@@ -11,7 +11,11 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
 
+# The workers, and the processes that tests start, share what they compile.
+test: export JAX_COMPILATION_CACHE_DIR := $(abspath $(VENV))/compiled
+test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
 test: $(VENV)/.dev
+	rm -rf "$$JAX_COMPILATION_CACHE_DIR"
 	XLA_FLAGS="$(QUICK)" $(BIN)/python -c "import jax; jax.devices()" 2>/dev/null && export XLA_FLAGS="$(QUICK)"; \
 		$(BIN)/pytest -n 2 --dist worksteal -m tiny
 	$(BIN)/pytest -n 2 --dist worksteal -m "not tiny"

@@ -132,7 +132,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--compile", action="store_true", help="add torch.compile, which needs a C++ compiler")
     options = parser.parse_args()
-    rate = product_rate()
+    rate = max(product_rate() for _ in range(5))
     print(f"{machine()}; torch {torch.__version__} on {DEVICE}; best product rate {rate / 1e9:.0f} GFLOP/s\n")
     header = ["variant", "step", "ms (quartiles)", "× PyTorch", "× fused", "share of rate", "quality", "compile, s"]
     rows = [row for variant in ("noi", "a", "b") for row in compare(variant, options.rounds, rate, options.compile)]

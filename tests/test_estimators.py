@@ -27,6 +27,11 @@ def test_scikit_learns_own_checks(estimator):
     assert not [(result["check_name"], result["exception"]) for result in results if result["status"] == "failed"]
 
 
+def test_a_closed_form_is_no_deep_estimator():
+    with pytest.raises(ValueError, match="use LinearCCA"):
+        DeepCCA(model="cca").fit(*reference.views()[:2])
+
+
 def test_z_is_routed_through_a_pipeline_and_a_search():
     with sklearn.config_context(enable_metadata_routing=True):
         pipeline = make_pipeline(StandardScaler(), LinearCCA(2)).set_output(transform="pandas")

@@ -15,6 +15,13 @@ pytestmark = pytest.mark.tiny
 X, Y, Z = reference.views()
 
 
+def test_the_null_holds_each_permutations_first_correlation():
+    x, y = np.random.default_rng(0).normal(size=(2, 200, 20))
+    null = permutation_test(CCA(1), (x, y), permutations=30).null
+    orders = jaxcca.inference.permutation._orders(np.zeros(200, int), "within", 30, seed=0)[1:]
+    assert_allclose(null, [reference.correlations(x[order], y)[0] for order in orders], atol=1e-4)
+
+
 def test_mmreg_matches_r_from_python_and_the_command_line(data_folder, command):
     file = data_folder / "mmreg" / "mmreg.csv"
     table = pd.read_csv(file)

@@ -22,7 +22,7 @@ def test_large_views_are_right_whether_or_not_float32_products_suffice(trouble):
     expected, x = reference.correlations(x, y)[:3], x + 1.7e9 * (trouble == "offset")
     if trouble == "twins":
         x[:, 0] = x[:, 5] + 1e-4 * x[:, 0]
-    elif trouble != "none" and trouble != "offset":  # the first rows look harmless
+    elif trouble.startswith("late"):  # the first rows look harmless
         late = np.arange(5000) > 2000
         shared = 1e4 * late * rng.normal(size=5000)
         x[:, 0] = x[:, 0] + shared if trouble == "late twins" else x[:, 0] * late
@@ -30,6 +30,13 @@ def test_large_views_are_right_whether_or_not_float32_products_suffice(trouble):
         expected = reference.correlations(x, y)[:3]
         x[:, 0] *= {"late twins": 1, "late and tiny": 1e-30, "late and huge": 1e30}[trouble]
     assert_allclose(jaxcca.fit(jaxcca.CCA(3), (x, y)).correlations, expected, atol=2e-6)
+
+
+def test_components_that_share_nothing_are_still_white():
+    x, y = H[:, 1:4], np.c_[H[:, 1] + H[:, 4], H[:, 5:8]]
+    found = fit(CCA(3), (x, y))
+    assert_allclose(found.correlations, [0.5**0.5, 0, 0], atol=1e-7)
+    assert_allclose(np.cov(found.transform(y, 1).T), np.eye(3), atol=1e-6)
 
 
 def test_mmreg_matches_r(data_folder):
@@ -50,6 +57,7 @@ def pure(x, y, z=None, k=2):
     return (jaxcca.linear.cca(x, y, k) if z is None else jaxcca.linear.pcca(x, y, z, k)).correlations
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize("solve", [fitted, pure])
 class TestNumbers:
     @pytest.mark.parametrize("seed", range(3))

@@ -30,6 +30,7 @@ def networks(params):
     return [params["view0"]["network"], params["view1"]["network"], *([params["given"]] if "given" in params else [])]
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize("whitening", ["newton", "eigh"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_twenty_steps_match_the_published_algorithm(variant, whitening, unrounded):
@@ -42,6 +43,7 @@ def test_twenty_steps_match_the_published_algorithm(variant, whitening, unrounde
             assert_allclose(ours, theirs, atol=2e-5)
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_pytorch_peer_takes_the_same_steps(variant, unrounded):
     torch = pytest.importorskip("torch", reason="install the extra 'bench'")

@@ -1,5 +1,8 @@
 import io
 import json
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -63,3 +66,20 @@ def test_one_column_of_labels(command, header):
     Path("z.csv").write_text(header + "\n".join(SITE))
     expected = reference.correlations(X, Y, Z[:, :1] > 0)
     assert_allclose(correlations(command, "v.npz:x v.npz:y --given z.csv"), expected, atol=1e-6)
+
+
+def test_grouped_numbers_in_a_sheet_and_an_id_in_capitals(command):
+    pytest.importorskip("openpyxl", reason="install the extra 'tables'")
+    pd.DataFrame(X).add_prefix("x").to_csv("x.csv", index_label="id")
+    pd.DataFrame(Y).add_prefix("y")[::-1].to_csv("y.csv", index_label="ID")
+    income = (5000 + 1000 * np.sign(Z[:, 0]) * (np.arange(60) % 3)).round(2)
+    pd.DataFrame({"income": [f"{value:,.2f}" for value in income]}).to_excel("z.xlsx", index_label="id")
+    found = correlations(command, "x.csv y.csv --given z.xlsx --id id")
+    assert_allclose(found, reference.correlations(X, Y, income[:, None]), atol=1e-6)
+
+
+def test_column_names_that_the_locale_cannot_write(tmp_path):
+    FX.rename(columns={"x0": "вес"}).to_csv(tmp_path / "x.csv")
+    FY.to_csv(tmp_path / "y.csv")
+    line = [sys.executable, "-m", "jaxcca", "fit", tmp_path / "x.csv", tmp_path / "y.csv", "--id", "id"]
+    assert "вес" in subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"}).decode()

@@ -1,5 +1,6 @@
 """The command line. Each command imports JAX only once it runs, so that --help is instant."""
 
+import io
 import sys
 import warnings
 from typing import Any
@@ -22,6 +23,8 @@ app.add_typer(caption.app, name="caption")
 
 def main(arguments: list[str] | None = None) -> None:
     """Exit with 2 for bad input, and with 1 if training or the system fails."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack a letter of the user's text
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
     with warnings.catch_warnings():
         warnings.simplefilter("default", JaxccaWarning)
         warnings.showwarning = _show_warning

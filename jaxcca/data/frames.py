@@ -79,6 +79,8 @@ def _require_column(table: Table, name: str) -> None:
 
 def _columns(choice: Choice, key: str | None, missing: Missing) -> pd.DataFrame:
     table, frame = choice.table, choice.table.frame
+    if key is not None and key not in frame.columns:  # one file's "id" is often another's "ID"
+        key = next((name for name in frame.columns if name.casefold() == key.casefold()), key)
     names = [name for name in choice.columns or frame.columns if name != key]
     for name in (*names, *([key] if key else [])):
         _require_column(table, name)
@@ -88,11 +90,12 @@ def _columns(choice: Choice, key: str | None, missing: Missing) -> pd.DataFrame:
     for name in names:
         is_label = name in choice.categorical or (choice.words and table.is_words(name))
         column = table.labels(name) if is_label else table.numbers(name)
-        columns[name], gaps = column.astype("category") if name in choice.categorical else column, column.isna()
-        has_mean = not is_label and not gaps.all()
+        columns[name] = column.astype("category") if name in choice.categorical else column
+    table.require_no_total(list(columns.values()))
+    for name, column in columns.items():
+        has_mean = not (gaps := column.isna()).all() and column.dtype.kind == "f"
         if gaps.any() and (missing == "error" or (missing == "mean" and not has_mean)):
             raise table.complaint(name, gaps.argmax(), "is missing; fill it in, or use --missing drop or mean")
-    table.require_no_total(list(columns.values()))
     index = frame.index if key is None else pd.Index(table.labels(key), name=key)
     if key is not None and (bad := index.duplicated() | index.isna()).any():
         raise table.complaint(key, bad.argmax(), "is missing or repeated; give each row its own id")

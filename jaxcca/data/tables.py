@@ -99,7 +99,7 @@ def open_table(path: StrPath) -> Table:
         )
     if _suffix(file) != ".xlsx":
         return _from_rows(str(path), _split(file))
-    rows = [(n, list(map(_text, cells))) for n, cells in enumerate(containers.read_sheet(file, part), 1)]
+    rows = [(n, [_ungrouped(_text(c)) for c in cells]) for n, cells in enumerate(containers.read_sheet(file, part), 1)]
     used = [j for j in range(max((len(c) for _, c in rows), default=0)) if any(cells[j] for _, cells in rows)]
     return _from_rows(str(path), [(n, [cells[j] for j in used]) for n, cells in rows if any(cells)])
 
@@ -180,18 +180,10 @@ def _split(path: StrPath) -> list[Row]:
     if separator == " ":
         lines = [(n, line.strip()) for n, line in lines]
     try:
-        return [
-            (
-                n,
-                [
-                    _ungrouped(cell.strip())
-                    for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                ],
-            )
-            for n, line in lines
-        ]
+        rows = [(n, next(csv.reader([line], delimiter=separator, skipinitialspace=True))) for n, line in lines]
     except csv.Error as error:
         raise InputError(f"{path} is not a table ({error}); for sentences, use --text") from error
+    return [(n, [_ungrouped(cell.strip()) for cell in cells]) for n, cells in rows]
 
 
 def _number(cell: str) -> float | None:
