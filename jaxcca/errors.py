@@ -39,6 +39,12 @@ def warn(message: str) -> None:
     warnings.warn(message, JaxccaWarning, stacklevel=3)
 
 
+def brief(value: Any) -> str:
+    """A value for a message, or only its type if it would fill the screen."""
+    text = repr(value)
+    return text if len(text) <= 80 and "\n" not in text else f"<{type(value).__name__}>"
+
+
 def require_count(name: str, value: Any, least: int = 1) -> None:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name}={value!r} is not valid; use a whole number of at least {least}")
@@ -52,12 +58,13 @@ def require_range(name: str, value: Any, low: float, high: float = math.inf) -> 
         valid = False
     if not valid:
         limit = f" and below {high:g}" if high < math.inf else ""
-        raise InputError(f"{name}={value!r} is not valid; use a number of at least {low:g}{limit}")
+        other = ", or inference.choose_ridge" if name == "ridge" and isinstance(value, str) else ""
+        raise InputError(f"{name}={value!r} is not valid; use a number of at least {low:g}{limit}{other}")
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
-    if value not in list(choices):
-        raise InputError(f"{name}={value!r} is not known; use one of {', '.join(map(repr, choices))}")
+    if getattr(value, "ndim", 0) or value not in list(choices):
+        raise InputError(f"{name}={brief(value)} is not known; use one of {', '.join(map(repr, choices))}")
 
 
 def optional(module: str, extra: str) -> Any:

@@ -60,7 +60,8 @@ def loadings(fitted: Fitted, *, component: int = 1, top: int = 8, ax: Any = None
     for view in range(fitted.n_views):
         column = summary.loadings(view)[component]
         shown = column.iloc[np.argsort(-column.abs().to_numpy())[:top]].sort_values(ascending=False)
-        ax.barh(range(len(names), len(names) + len(shown)), shown, label=f"view {view}")
+        label = f"view {view}" + f", largest {top} of {len(column):,}" * (len(column) > top)
+        ax.barh(range(len(names), len(names) + len(shown)), shown, label=label)
         names += list(shown.index)
     ax.set_yticks(range(len(names)), names, size="small", parse_math=False)
     ax.invert_yaxis()

@@ -157,3 +157,33 @@ def test_nutrimouse_in_one_command(data_folder, command, tmp_path):
 def test_a_deep_model_is_sent_to_cross_validation():
     with pytest.raises(InputError, match="cross_validate"):
         permutation_test(DCCANOI(2), (X, Y))
+
+
+@pytest.mark.parametrize("model", [CCA(2, 0.1), CCA(2, 1.0), jaxcca.PLS(2)], ids=str)
+def test_one_signal_in_wide_views_is_not_found_twice(model):
+    def p(seed):
+        rng = np.random.default_rng(seed)
+        shared = rng.normal(size=(30, 1))
+        views = [shared * rng.normal(size=width) + rng.normal(size=(30, width)) for width in (60, 15)]
+        return np.sort(permutation_test(model, views, permutations=99, seed=seed).table["p"])
+
+    first, second = (np.array([p(seed) for seed in range(60)]) <= 0.05).mean(0)
+    assert second <= 0.12
+    assert first >= 0.25
+
+
+def test_more_components_than_can_be_removed_get_a_p_value_of_one():
+    x, y = np.random.default_rng(0).normal(size=(2, 10, 30))
+    assert (permutation_test(CCA(9, 1.0), (x, y), permutations=50).table["p"] == 1).sum() >= 5
+
+
+def test_slips_get_short_messages():
+    x, y = pd.DataFrame(X), pd.DataFrame(Y)
+    for slip, message in [
+        (lambda: fit((x, y), CCA(2)), "<tuple> is not a model"),
+        (lambda: choose_ridge((x, y), CCA(2)), "<tuple> is not a model"),
+        (lambda: fit(CCA(2), (x, y)).transform(x, y), "view=<DataFrame>"),
+        (lambda: fit(CCA(2, "cv"), (x, y)), "choose_ridge"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            slip()

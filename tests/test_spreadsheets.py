@@ -83,3 +83,42 @@ def test_column_names_that_the_locale_cannot_write(tmp_path):
     FY.to_csv(tmp_path / "y.csv")
     line = [sys.executable, "-m", "jaxcca", "fit", tmp_path / "x.csv", tmp_path / "y.csv", "--id", "id"]
     assert "вес" in subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"}).decode()
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("model", ["pcca", "ppcca", "dpcca --epochs 0 --hidden 8"])
+def test_gaps_in_new_rows_get_the_training_means(command, model):
+    z = pd.DataFrame({"site": SITE, "age": Z[:, 1] + 40})
+    for name, frame in {"x": FX + 5, "y": FY, "z": z}.items():
+        frame.to_csv(f"{name}.csv", index=False)
+    assert (
+        "given site (2 levels), age"
+        in command(f"fit x.csv y.csv --given z.csv --model {model} --components 2 --out m").out
+    )
+    (FX + 5)[:1].assign(x1=np.nan).to_csv("new.csv", index=False)
+    z[:1].assign(age=np.nan).to_csv("newz.csv", index=False)
+    found = pd.read_csv(io.StringIO(command("transform m new.csv --given newz.csv --missing mean").out), index_col=0)
+    x, z = (FX + 5)[:1].assign(x1=FX.x1.mean() + 5), z[:1].assign(age=z.age.mean())
+    assert_allclose(found, jaxcca.load("m").transform(x.to_numpy(), 0, z), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("line", "status", "message"),
+    [
+        ("numbered.csv y.csv", 0, "'Subject ID' of view 0 looks like an id"),
+        ("y.csv y.csv --columns-a 1:2 --columns-b 2:3", 0, "'y1' is in both view 0 and view 1"),
+        ("x.csv y.csv --given y.csv --given site.csv --missing drop", 0, "only the last --given"),
+        ("x.csv y.csv --given site.csv --missing mean", 2, "it has no mean"),
+        ("named.csv y.csv", 2, "with --id"),
+        ("absent.csv y.csv --model dcca --plot a.png", 2, "need a linear model"),
+        ("absent.csv y.csv --plot a.docx", 2, "the type of --plot"),
+    ],
+)
+def test_slips_are_pointed_out(command, line, status, message):
+    pytest.importorskip("matplotlib", reason="install the extra 'plot'")
+    FX.to_csv("x.csv", index=False)
+    FY.to_csv("y.csv", index=False)
+    FX.reset_index(drop=True).to_csv("numbered.csv", index_label="Subject ID")
+    FX.reset_index(drop=True).rename("mouse {}".format).to_csv("named.csv", index_label="mouse")
+    pd.DataFrame({"site": ["NA", *SITE[1:]], "age": Z[:, 1]}).to_csv("site.csv", index=False)
+    assert message in command(f"fit {line}", status).err

@@ -28,6 +28,10 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("default", JaxccaWarning)
         warnings.showwarning = _show_warning
+        options = [word.split("=")[0] for word in arguments or sys.argv[1:] if word.startswith("--")]
+        for option in sorted({name for name in options if options.count(name) > 1} - {"--set"}):
+            fix = "put every confound in one file" if option == "--given" else "give it once"
+            _show_warning(f"only the last {option} is used; {fix}")
         try:
             app(arguments, prog_name="jaxcca")
         except (InputError, DivergenceError, OSError) as error:

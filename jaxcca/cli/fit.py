@@ -12,12 +12,14 @@ from typer import Argument, Option
 import jaxcca
 from jaxcca.cli import reading
 from jaxcca.cli.reading import Columns, Key, Missing
-from jaxcca.errors import DivergenceError, InputError, RankError
+from jaxcca.errors import DivergenceError, InputError, RankError, optional, require_choice
 
 
 def fit(
     a: Annotated[Path, Argument(metavar="A", help="View 0: a table (CSV, xlsx, npy, ...), or sentences with --text.")],
-    b: Annotated[Path, Argument(metavar="B", help="View 1, with the same rows.")],
+    b: Annotated[
+        Path, Argument(metavar="B", help="View 1, with the same rows. For two sets of columns, name one file twice.")
+    ],
     more: Annotated[
         list[Path] | None, Argument(metavar="[C ...]", help="More views, for models that take them.")
     ] = None,
@@ -70,6 +72,8 @@ def fit(
     settings.require_inputs(n_views, n_views < len(paths))
     if out:
         store.require_writable(out, "model")
+    if plot:
+        _require_plot(plot, settings, text)
     selections = [columns_a, columns_b, *[None] * len(more or []), *([columns_z] if given else [])]
     if (columns_z or categorical) and not given:
         raise InputError("--columns-z and --categorical describe Z; pass its file as --given")
@@ -83,6 +87,7 @@ def fit(
             chosen, tables["cross_validation"] = jaxcca.inference.choose_ridge(
                 chosen, views, *parts[n_views:], seed=seed
             )
+            tables["folds"] = jaxcca.inference.cross_validate(chosen, views, *parts[n_views:], seed=seed)
         if permutations is not None:
             test = jaxcca.inference.permutation_test(
                 chosen, views, *parts[n_views:], permutations=permutations, seed=seed
@@ -109,9 +114,21 @@ def fit(
         raise
     if out:
         jaxcca.save(out, fitted)
-    print(_as_json(name, rows, fitted, tables) if as_json else _as_text(rows, fitted, tables, out))
+    print(_as_json(name, rows, fitted, tables) if as_json else _as_text(paths[:n_views], rows, fitted, tables, out))
     if plot:
         jaxcca.plot.loadings(fitted).figure.savefig(plot, dpi=150)
+
+
+def _require_plot(file: Path, model: Any, text: bool) -> None:
+    """Refuse now, rather than after a long fit."""
+    from jaxcca.protocol import DeepModel
+
+    kinds = optional("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
+    require_choice("the type of --plot", file.suffix[1:].lower() or "png", kinds)
+    if text or isinstance(model, DeepModel | jaxcca.KCCA | jaxcca.NCCA):
+        raise InputError("--plot draws loadings, which need a linear model of tables; leave it out")
+    if not file.parent.is_dir():
+        raise InputError(f"there is no folder {file.parent} for --plot; create it")
 
 
 def _model(name: str, **options: Any) -> Any:
@@ -168,14 +185,20 @@ def _as_json(name: str, rows: int, fitted: "jaxcca.Fitted", tables: dict[str, An
     result = {"model": name, "rows": rows, "correlations": fitted.correlations.tolist(), "ranks": fitted.ranks}
     result |= {"ridge": getattr(fitted.model, "ridge", None), "history": fitted.history and fitted.history._asdict()}
     with contextlib.suppress(InputError):
-        tables = tables | {"tests": fitted.summary().tests}
+        summary = fitted.summary()
+        result["loadings"] = [summary.loadings(view).T.to_dict("list") for view in range(fitted.n_views)]
+        tables = tables | {"tests": summary.tests}
     return json.dumps(result | {key: table.reset_index().to_dict("records") for key, table in tables.items()})
 
 
-def _as_text(rows: int, fitted: "jaxcca.Fitted", tables: dict[str, Any], out: Path | None) -> str:
+def _as_text(paths: list[Path], rows: int, fitted: "jaxcca.Fitted", tables: dict[str, Any], out: Path | None) -> str:
     headings = {
         "cross_validation": f"Held-out correlations by ridge; {getattr(fitted.model, 'ridge', None)} was chosen",
-        "permutation_test": "Permutation test that this correlation and all later ones are zero",
+        "folds": "Held-out correlations with that ridge, in each fold",
+        "permutation_test": "Permutation test that this component and all weaker ones are zero",
     }
     sections = [f"{headings[key]}\n{table.iloc[:, :6].round(4).to_string()}" for key, table in tables.items()]
-    return "\n\n".join([f"{rows:,} rows: {fitted.summary()}", *sections, *([f"saved to {out}"] if out else [])])
+    files = ", ".join(f"view {view} is {path}" for view, path in enumerate(paths))
+    return "\n\n".join(
+        [f"{files}\n{rows:,} rows: {fitted.summary()}", *sections, *([f"saved to {out}"] if out else [])]
+    )

@@ -31,7 +31,8 @@ def learn(z: Any, name: str) -> Levels | None:
                 return None
             raise InputError(
                 f"{name}, column {frame.columns[position]!r}, has {len(found)} different labels in {len(frame)} rows; "
-                'drop it if it is an id, convert it to numbers, or confirm it with .astype("category")'
+                "leave it out if it is an id (--id, --columns-z), convert it to numbers, "
+                'or confirm it with .astype("category") (--categorical)'
             )
     return levels if any(levels) else None
 

@@ -1,7 +1,7 @@
 """From table files to the rows of a fit: choosing columns, joining on an id, and missing values."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -14,12 +14,16 @@ Missing = Literal["error", "drop", "mean"]
 
 
 class Choice(NamedTuple):
-    """A table and the columns to take, by default all. Those with `words` or named as `categorical` are labels."""
+    """A table and the columns to take, by default all. Those with `words` or named as `categorical` are labels.
+
+    Any `means` fill gaps, in place of the table's own.
+    """
 
     table: Table
     columns: Sequence[str] | None = None
     words: bool = False
     categorical: Sequence[str] = ()
+    means: Mapping[str, float] | None = None
 
 
 def expand(table: Table, selection: str) -> list[str]:
@@ -65,7 +69,10 @@ def assemble(choices: Sequence[Choice], key: str | None = None, missing: Missing
     if gaps.any():
         fate = "dropped" if missing == "drop" else "filled with their column's mean"
         warn(f"{gaps.sum()} of {len(gaps)} rows have missing values, and were {fate}")
-        frames = [f[~gaps] if missing == "drop" else f.fillna(f.mean(numeric_only=True)) for f in frames]
+        frames = [
+            f[~gaps] if missing == "drop" else f.fillna(c.means or f.mean(numeric_only=True))
+            for f, c in zip(frames, choices, strict=True)
+        ]
     return [
         f if c.table.named or c.words or c.categorical or gaps.any() else f.to_numpy()
         for f, c in zip(frames, choices, strict=True)
@@ -93,9 +100,11 @@ def _columns(choice: Choice, key: str | None, missing: Missing) -> pd.DataFrame:
         columns[name] = column.astype("category") if name in choice.categorical else column
     table.require_no_total(list(columns.values()))
     for name, column in columns.items():
-        has_mean = not (gaps := column.isna()).all() and column.dtype.kind == "f"
+        gaps = column.isna()
+        has_mean = column.dtype.kind == "f" and (choice.means is not None or not gaps.all())
         if gaps.any() and (missing == "error" or (missing == "mean" and not has_mean)):
-            raise table.complaint(name, gaps.argmax(), "is missing; fill it in, or use --missing drop or mean")
+            fix = "or use --missing drop or mean" if has_mean else "as it has no mean, or use --missing drop"
+            raise table.complaint(name, gaps.argmax(), f"is missing; fill it in, {fix}")
     index = frame.index if key is None else pd.Index(table.labels(key), name=key)
     if key is not None and (bad := index.duplicated() | index.isna()).any():
         raise table.complaint(key, bad.argmax(), "is missing or repeated; give each row its own id")

@@ -54,7 +54,9 @@ class Table(NamedTuple):
             values, missing = cells.map(_number).astype(float), cells.str.lower().isin(_MISSING)
             self._require_plain_commas(name, cells)
         if (bad := ~np.isfinite(values) & ~missing).any():
-            fix = "correct it, choose other columns, or for sentences use --text"
+            fix = "correct it, or choose other columns"
+            if self.is_words(name):
+                fix = "name a column of ids with --id, put labels in --given, or for sentences use --text"
             raise self.complaint(name, bad.argmax(), f"is not a finite number; {fix}")
         return values
 

@@ -1,7 +1,8 @@
 """Checks that turn what users pass (arrays, sparse matrices, data frames, sentences) into matrices."""
 
+import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,7 +11,9 @@ from scipy import sparse
 
 from jaxcca.affine import Matrix
 from jaxcca.data import categories, text
-from jaxcca.errors import InputError
+from jaxcca.errors import InputError, warn
+
+_ID = re.compile(r"(?i:(^|[\W_])id$)|[a-z]I[Dd]$")
 
 
 class Schema(NamedTuple):
@@ -25,6 +28,15 @@ class Schema(NamedTuple):
     @property
     def is_tokens(self) -> bool:
         return self.vocabulary is not None and self.vocabulary[0].analyzer == "tokens"
+
+    def describe(self) -> str:
+        """The first few columns, and how many levels those with labels have."""
+        if self.vocabulary or not (self.columns or self.levels):
+            return "text" if self.vocabulary else f"{self.width:,} column(s)"
+        levels = self.levels or [None] * self.width
+        names = self.columns or [f"column {j + 1}" for j in range(len(levels))]
+        names = [f"{name} ({len(own)} levels)" if own else name for name, own in zip(names, levels, strict=True)]
+        return ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
 
     def to_json(self) -> dict[str, Any]:
         return self._asdict() | {"vocabulary": self.vocabulary and [block._asdict() for block in self.vocabulary]}
@@ -104,6 +116,20 @@ def paired(inputs: Mapping[str, Any]) -> list[Any]:
         f"the row indexes of {' and '.join(indexes)} differ and cannot be aligned; give every input the "
         "same unique labels, or pass .to_numpy() to pair rows by position"
     )
+
+
+def warn_of_stray_columns(schemas: Sequence[Schema], matrices: Sequence[Matrix]) -> None:
+    """A numeric id, or a column that is in two views, gives a high correlation that means nothing."""
+    seen: dict[str, tuple[Schema, np.ndarray]] = {}
+    for schema, matrix in zip(schemas, matrices, strict=True):
+        for name, column in zip(schema.columns or (), matrix.T if schema.columns else (), strict=False):
+            if _ID.search(name) and (column % 1 == 0).all() and len(np.unique(column)) == len(column):
+                warn(f"column {name!r} of {schema.name} looks like an id; use set_index (--id), or leave it out")
+                return
+            first, other = seen.setdefault(name, (schema, column))
+            if first is not schema and np.array_equal(column, other) and np.ptp(column):
+                warn(f"column {name!r} is in both {first.name} and {schema.name}; leave it out of one, or of both")
+                return
 
 
 def sentences(x: Any, name: str) -> list[str] | None:

@@ -43,10 +43,11 @@ def permutation_test(
     exchange: Literal["within", "whole"] = "within",
     seed: int = 0,
 ) -> Permutations:
-    """For each component of CCA, PCCA or PLS, test that it and all later ones are zero.
+    """For each component of CCA, PCCA or PLS, test that it and all weaker ones are zero.
 
-    Earlier components are removed before each test, and the p-values never fall, which controls the chance of
-    any false finding. The statistic is Wilks's, or with a ridge the sum of the squared whitened covariances.
+    Stronger components are removed before each test, and a weaker one never has a lower p-value, which controls
+    the chance of any false finding. The statistic is Wilks's. With a ridge, strength is the whitened covariance,
+    whose order may differ from that of the correlations, and the statistic is the sum of its squares.
     `blocks` labels each row: rows are exchanged "within" blocks, or "whole" blocks with others of their size.
     """
     require_model(model)
@@ -67,26 +68,35 @@ def permutation_test(
     f, g = (
         basis.then(w)(x, np.float64) for basis, w, x in zip(joint.bases, (wx @ u, wy @ vt.T), inputs.views, strict=True)
     )
-    (f, g), kept = _exchangeable([f, g], z)
+    units = labels(blocks, "blocks", views, inputs.rows)
 
-    rho = (
-        (f[:, :count] * g[:, :count]).sum(0)
-        / np.linalg.norm(f[:, :count], axis=0)
-        / np.linalg.norm(g[:, :count], axis=0)
-    )
+    def run(removed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+        """With these columns regressed out: the p-value of each step, and the first correlations."""
+        pair, kept = _exchangeable([f, g], removed)
+        orders = _orders(units[kept], exchange, permutations, seed)
+        if removed is z and (orders[1:] == orders[0]).all(1).mean() > 0.05:
+            warn("the blocks allow so few permutations that no p-value can be small; check blocks= and exchange=")
+        # Rows of zeros take the place of those dropped, so that every call has one shape.
+        spare = np.arange(len(kept), inputs.rows, dtype=np.int32)
+        pair = [np.pad(x / np.linalg.norm(x, axis=None if ridge else 0), ((0, len(spare)), (0, 0))) for x in pair]
+        orders = np.hstack([orders, np.tile(spare, (len(orders), 1))])
+        found, null = compiled(_statistics, "wilks")(*(x.astype(np.float32) for x in pair), orders, wilks=not ridge)
+        found = np.nan_to_num(found, nan=1e30)  # NaN where a correlation is 1, and nothing is more extreme
+        return (found >= found[0] * (1 - 1e-5)).mean(0), np.asarray(null)[1:]
+
+    p, null = run(z)
+    if ridge:
+        # Later scores are not orthogonal to earlier ones here, so leaving those out would not remove their signal.
+        p = np.r_[p, np.ones(count - 1)]
+        for step in range(1, count):
+            earlier = np.hstack([f[:, :step], g[:, :step], *([] if z is None else [z])])
+            if p[step - 1] < 1 and 2 * step + 2 < joint.room:
+                p[step] = run(earlier)[0][0]
+    a, b = _exchangeable([f[:, :count], g[:, :count]], z)[0]
+    rho = (a * b).sum(0) / np.linalg.norm(a, axis=0) / np.linalg.norm(b, axis=0)
     order = np.argsort(-rho.round(10), kind="stable")  # as the fitted model has them
-    f[:, :count], g[:, :count] = f[:, order], g[:, order]
-    f, g = (
-        jnp.asarray(x / (np.linalg.norm(x, axis=0) if not ridge else np.linalg.norm(x)), jnp.float32) for x in (f, g)
-    )
-
-    orders = _orders(labels(blocks, "blocks", views, inputs.rows)[kept], exchange, permutations, seed)
-    statistics, null = map(np.asarray, compiled(_statistics, "wilks")(f, g, orders, wilks=not ridge))
-    # A statistic is NaN where a correlation is 1, and nothing is more extreme.
-    statistics = np.nan_to_num(statistics[:, :count], nan=1e30)
-    p = np.maximum.accumulate((statistics >= statistics[0] * (1 - 1e-5)).mean(0))
-    table = pd.DataFrame({"correlation": rho[order], "p": p}, pd.RangeIndex(1, count + 1, name="component"))
-    return Permutations(table, null[1:])
+    columns = {"correlation": rho[order], "p": np.maximum.accumulate(p)[order]}
+    return Permutations(pd.DataFrame(columns, pd.RangeIndex(1, count + 1, name="component")), null)
 
 
 def _exchangeable(scores: list[np.ndarray], z: np.ndarray | None) -> tuple[list[np.ndarray], np.ndarray]:
@@ -112,8 +122,6 @@ def _orders(blocks: np.ndarray, exchange: str, count: int, seed: int) -> np.ndar
         for size in sorted({len(rows) for rows in members}):
             alike = np.array([rows for rows in members if len(rows) == size])
             orders[1:, alike] = alike[rng.permuted(np.tile(np.arange(len(alike)), (count, 1)), axis=1)]
-    if (orders[1:] == orders[0]).all(1).mean() > 0.05:
-        warn("the blocks allow so few permutations that no p-value can be small; check blocks= and exchange=")
     return orders
 
 
@@ -129,7 +137,7 @@ def _leading(matrix: Array) -> Array:
 
 
 def _statistics(f: Array, g: Array, orders: Array, wilks: bool) -> tuple[Array, Array]:
-    """For each order of f's rows: the statistic without the first 0, 1, ... components, and the first correlation."""
+    """For each order of f's rows: the statistic and the first correlation. Wilks's has one for each step."""
     p, q = f.shape[1], g.shape[1]
     ff, gg = matmul(f.T, f), matmul(g.T, g)
     component = np.r_[np.arange(p), np.arange(q)]
@@ -142,7 +150,7 @@ def _statistics(f: Array, g: Array, orders: Array, wilks: bool) -> tuple[Array, 
         b = matmul(a, cross)
         first = matmul(b, b) / jnp.sqrt(matmul(a, matmul(ff, a)) * matmul(b, matmul(gg, b)))
         if not wilks:
-            return jnp.diagonal(jnp.square(cross)[::-1, ::-1].cumsum(0).cumsum(1)[::-1, ::-1]), first
+            return jnp.square(cross).sum()[None], first
         # With the last components first, one Cholesky factor holds the determinant of every step.
         joint = jnp.block([[jnp.eye(p), cross], [cross.T, jnp.eye(q)]])[backwards][:, backwards]
         pivots = jnp.diagonal(unbatched(jnp.linalg.cholesky)(joint + 1e-6 * jnp.eye(p + q)))

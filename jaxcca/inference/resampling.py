@@ -61,6 +61,7 @@ def choose_ridge(
 
     The options are those of `cross_validate`. The winner's figures are a little optimistic, for having won.
     """
+    require_model(model)
     if not hasattr(model, "ridge") or not len(ridges):
         raise InputError(f"there is no ridge to choose for {type(model).__name__}; use CCA, PCCA, GCCA or KCCA")
     rows = {ridge: cross_validate(model.replace(ridge=ridge), views, given, **options).mean() for ridge in ridges}

@@ -101,6 +101,8 @@ class Fitted:
         schemas = self._schemas[: self.n_views]
         names = [schema.columns or [f"column {j + 1}" for j in range(schema.width)] for schema in schemas]
         title = f"{type(self.model).__name__} with {len(self.correlations)} component(s)"
+        if len(self._schemas) > self.n_views:
+            title += f", given {self._schemas[-1].describe()}"
         if self._structure:
             title += f"; the views have ranks {' and '.join(map(str, self.ranks or ()))}"
         if self.history and self.history.score:

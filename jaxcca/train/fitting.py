@@ -13,7 +13,7 @@ from jaxcca import devices, memory
 from jaxcca.data.lines import StrPath
 from jaxcca.data.stream import Stream
 from jaxcca.data.text import TextFeatures
-from jaxcca.errors import InputError
+from jaxcca.errors import InputError, brief
 from jaxcca.protocol import DeepModel, JointModel, LinearModel, Model
 from jaxcca.scatter import Scatter
 from jaxcca.train import planning
@@ -114,7 +114,7 @@ def _as_stream(model: Model, views: Any, given: Any, shared: bool) -> Stream | N
 
 def require_model(model: Any) -> None:
     if not isinstance(model, LinearModel | DeepModel):
-        raise InputError(f"{model!r} is not a model; pass one first, as in fit(CCA(n_components=2), (x, y))")
+        raise InputError(f"{brief(model)} is not a model; pass one first, as in fit(CCA(n_components=2), (x, y))")
     model.validate()
 
 

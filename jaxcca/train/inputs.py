@@ -51,6 +51,7 @@ class Inputs(NamedTuple):
             raise InputError(
                 "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
             )
+        readers.warn_of_stray_columns(inputs.schemas[: inputs.n_views], inputs.views)
         if present is not None:
             missing.require_linked(present, model.pairs(len(views)), MIN_PAIRED)
         return inputs

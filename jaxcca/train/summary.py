@@ -79,7 +79,7 @@ class Summary:
                 table, heading = self.loadings(view).iloc[:, :_COMPONENTS], f"Loadings of view {view}"
                 if len(table) > _COLUMNS:
                     heading += f", the largest {_COLUMNS} of {len(table):,}"
-                    table = table.iloc[np.sort(np.argsort(-table.abs().max(axis=1).to_numpy())[:_COLUMNS])]
+                    table = table.iloc[np.argsort(-table.abs().max(axis=1).to_numpy())[:_COLUMNS]]
                 sections[heading] = table
         sections = {heading: t.iloc[:, :_COMPONENTS].map("{:.4f}".format) for heading, t in sections.items()}
         if "spectrum" in self._structure:
