@@ -3,6 +3,7 @@
 Offsets and units come off here, before rounding to float32 can erase the detail beneath them.
 """
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -85,6 +86,15 @@ def whitener(covariance: np.ndarray, ridge: float = 0.0) -> np.ndarray:
     values, vectors = np.linalg.eigh(covariance)
     keep = values > NULL
     return vectors[:, keep] / (1 if ridge == np.inf else np.sqrt(values[keep] + ridge))
+
+
+def any_whitener(covariance: np.ndarray) -> np.ndarray:
+    """As `whitener`, in any basis. A Cholesky factor takes less than half the time, if no direction is near null."""
+    with contextlib.suppress(np.linalg.LinAlgError), np.errstate(over="ignore"):
+        root = np.linalg.inv(np.linalg.cholesky(covariance)).T
+        if np.square(root).sum() < 1e-3 / NULL:  # the sum of the inverse eigenvalues
+            return root
+    return whitener(covariance)
 
 
 def orthonormalizer(x: np.ndarray) -> Affine:

@@ -30,6 +30,7 @@ class Scatter:
         rows, width = len(parts[0]), sum(part.shape[1] for part in parts)
         if width >= _QUICK_WIDTH and rows >= 16 * width:
             quick = cls(parts)
+            quick.per_unit[:] = 1  # saves a pass over the rows; extreme units fail the check, and get float64
             for piece in (slice(4 * width), slice(4 * width, None)):  # most failures show in the first rows
                 quick.add([part[piece] for part in parts], np.float32)
                 if not quick._far_from_singular():
@@ -42,17 +43,19 @@ class Scatter:
 
     def add(self, parts: Sequence[np.ndarray], dtype: type = np.float64) -> None:
         """`dtype` is that of the products within a chunk."""
-        size, edges = max(2048, 2**20 // len(self.sums)), np.cumsum([0, *self.widths])
+        size, edges = max(4096, 2**20 // len(self.sums)), np.cumsum([0, *self.widths])
         space: np.ndarray = np.empty((min(size, len(parts[0])), len(self.sums)), dtype)
         with np.errstate(over="ignore", invalid="ignore"):
             for start in range(0, len(parts[0]), size):
                 chunk = space[: len(parts[0]) - start]
                 for part, own in zip(parts, map(slice, edges, edges[1:]), strict=True):
                     rows, step = part[start : start + size], max(1, 2**15 // max(part.shape[1], 1))
+                    if (self.per_unit == 1).all():
+                        np.subtract(rows, self.origin[own], out=chunk[:, own])
+                        continue
                     for at in range(0, len(rows), step):  # a few rows at a time stay in the cache
                         block = rows[at : at + step] - self.origin[own]
-                        block *= self.per_unit[own]
-                        chunk[at : at + step, own] = block
+                        np.multiply(block, self.per_unit[own], out=chunk[at : at + step, own])
                 self.sums += np.ones(len(chunk), dtype) @ chunk
                 self.products += chunk.T @ chunk
         self.rows += len(parts[0])

@@ -32,6 +32,14 @@ def test_large_views_are_right_whether_or_not_float32_products_suffice(trouble):
     assert_allclose(jaxcca.fit(jaxcca.CCA(3), (x, y)).correlations, expected, atol=2e-6)
 
 
+@pytest.mark.parametrize("unit", [1e-30, 1e-21, 1e-13, 1e16, 1e19, 1e60])
+def test_large_views_are_right_in_any_units(unit):
+    x, y = np.random.default_rng(0).normal(size=(2, 5000, 130))
+    y[:, :3] += x[:, :3] * [2, 1, 0.5]
+    fitted = jaxcca.fit(jaxcca.CCA(3), (x * np.resize([unit, 1], 130), y))
+    assert_allclose(fitted.correlations, reference.correlations(x, y)[:3], atol=2e-6)
+
+
 def test_components_that_share_nothing_are_still_white():
     x, y = H[:, 1:4], np.c_[H[:, 1] + H[:, 4], H[:, 5:8]]
     found = fit(CCA(3), (x, y))

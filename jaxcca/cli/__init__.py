@@ -15,6 +15,7 @@ app = typer.Typer(
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,  # importing rich takes twice as long as all the rest of --help
 )
 for command in (demo.demo, models.models, fit.fit, transform.transform, retrieve.retrieve, bench.bench):
     app.command()(command)

@@ -10,7 +10,7 @@ def bench(
     small: Annotated[bool, Option("--small", help="Tiny sizes, only to check that everything runs.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Measure training steps, the linear fit, retrieval and the decoder on this machine's default device."""
+    """Measure this machine's default device. Times training steps, the linear fit, retrieval and the decoder."""
     import jax
 
     from jaxcca import throughput

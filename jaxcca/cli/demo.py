@@ -23,7 +23,7 @@ Deep models find more than linear ones. Partial models spend less of it on the d
 
 
 def demo() -> None:
-    """Compare linear, deep and partial models on bundled data, then write captions. Needs no download."""
+    """Compare models on bundled data, then write captions. Needs no download."""
     _digits()
     _captions()
 

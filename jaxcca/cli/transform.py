@@ -22,7 +22,7 @@ def transform(
     missing: Missing = "error",
     out: Annotated[Path | None, Option(metavar="CSV", help="Write here.", show_default="standard output")] = None,
 ) -> None:
-    """Write each row's scores as CSV, after its id, its sentence or its number."""
+    """Write each row's scores as CSV. They follow its id, its sentence or its number."""
     fitted = jaxcca.load(folder)
     require_choice("view", view, range(fitted.n_views))
     if given:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcca.affine import NULL, Affine, leading_signs, orthonormalizer, standardizer, whitener
+from jaxcca.affine import NULL, Affine, any_whitener, leading_signs, orthonormalizer, standardizer, whitener
 from jaxcca.errors import RankError
 from jaxcca.memory import require_memory
 from jaxcca.protocol import Pair, Solution
@@ -68,7 +68,8 @@ class Joint(NamedTuple):
 
     def whiteners(self, n_components: int, ridge: float = 0.0) -> list[np.ndarray]:
         """Each has a column for each dimension of its view. Too few of those for the components is an error."""
-        found = [whitener(self.block(i, i), ridge) for i in range(len(self.bases))]
+        blocks = (self.block(i, i) for i in range(len(self.bases)))
+        found = [whitener(block, ridge) if ridge else any_whitener(block) for block in blocks]
         if n_components > (limit := min(ranks := [w.shape[1] for w in found])):
             fix = f"use n_components <= {limit}" if limit else "a view has no variation left to correlate"
             raise RankError(
