@@ -67,7 +67,7 @@ def test_early_stopping_keeps_the_best_epoch(capsys):
 
 
 def test_a_second_fit_compiles_nothing(caplog):
-    fit(SMALL.replace(rho=0.2), (X, Y), epochs=1)
+    fit(SMALL.replace(rho=0.2), (X, Y), epochs=1).transform(X)
     with jax.log_compiles():
         fit(SMALL.replace(rho=0.5), (X + 1, Y), epochs=3, seed=1, learning_rate=0.01).transform(X[:77])
     assert "Compiling" not in caplog.text
