@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxcca.data.views import paired
 from jaxcca.decode.anneal import Trace
 from jaxcca.errors import InputError, optional, require_choice
 from jaxcca.inference import Permutations
@@ -21,8 +22,14 @@ def _axes(ax: Any, **labels: Any) -> Any:
     return ax
 
 
+def _require(value: Any, kind: type, source: str = "jaxcca.fit") -> None:
+    if not isinstance(value, kind):
+        raise InputError(f"cannot plot a {type(value).__name__} here; pass the result of {source}")
+
+
 def correlations(test: Permutations, ax: Any = None) -> Any:
     """Each correlation and its p-value, against the first correlation of permuted rows."""
+    _require(test, Permutations, "inference.permutation_test")
     ax = _axes(ax, xlabel="component", ylabel="correlation", ylim=(0, 1.08), xlim=(0.5, len(test.table) + 0.5))
     ax.axhspan(*np.quantile(test.null, [0.025, 0.975]), color="0.88", label="first correlation by chance, 95%")
     ax.plot(test.table.index, test.table["correlation"], "o", label="observed")
@@ -37,8 +44,7 @@ def scores(
     fitted: Fitted, views: Sequence[Any], given: Any = None, *, component: int = 1, groups: Any = None, ax: Any = None
 ) -> Any:
     """One view's score against the other's. Components count from 1; `groups` colours the rows."""
-    from jaxcca.data.views import paired
-
+    _require(fitted, Fitted)
     require_choice("component", component, range(1, len(fitted.correlations) + 1))
     x, y, *rest = paired({"view 0": views[0], "view 1": views[1]} | ({} if groups is None else {"groups": groups}))
     f, g = (fitted.transform(rows, view, given)[:, component - 1] for view, rows in enumerate((x, y)))
@@ -53,6 +59,7 @@ def scores(
 
 def loadings(fitted: Fitted, *, component: int = 1, top: int = 8, ax: Any = None) -> Any:
     """The `top` loadings of each view on one component."""
+    _require(fitted, Fitted)
     summary = fitted.summary()
     require_choice("component", component, summary.correlations.index)
     ax = _axes(ax, xlabel="loading", xlim=(-1, 1), title=f"Component {component}")
@@ -72,6 +79,7 @@ def loadings(fitted: Fitted, *, component: int = 1, top: int = 8, ax: Any = None
 
 def history(fitted: Fitted, ax: Any = None) -> Any:
     """A deep model's loss, and its validation score with the epoch that was kept."""
+    _require(fitted, Fitted)
     if fitted.history is None:
         raise InputError(f"{type(fitted.model).__name__} is solved in closed form, and has no history")
     loss, score, best = fitted.history
@@ -87,6 +95,7 @@ def history(fitted: Fitted, ax: Any = None) -> Any:
 
 def sweep(result: Sweep, x: str, by: str | None = None, ax: Any = None) -> Any:
     """The score against the setting `x`, with a line for each value of `by`. Lines join the best over the rest."""
+    _require(result, Sweep, "jaxcca.sweep")
     table = result.table
     for name in filter(None, (x, by)):
         require_choice("a setting", name, table.columns)

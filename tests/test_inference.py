@@ -187,3 +187,12 @@ def test_slips_get_short_messages():
     ]:
         with pytest.raises(InputError, match=message):
             slip()
+
+
+def test_a_model_in_place_of_a_result_and_the_reverse():
+    views, model = (X, Y), CCA(1)
+    for draw in (jaxcca.plot.correlations, jaxcca.plot.loadings, jaxcca.plot.history):
+        with pytest.raises(InputError, match="cannot plot a CCA here; pass the result of"):
+            draw(model)
+    with pytest.raises(InputError, match=r"pass fitted\.model"):
+        bootstrap(fit(model, views), views)

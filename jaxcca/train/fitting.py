@@ -113,6 +113,8 @@ def _as_stream(model: Model, views: Any, given: Any, shared: bool) -> Stream | N
 
 
 def require_model(model: Any) -> None:
+    if isinstance(model, Fitted):
+        raise InputError("this takes a model, which it fits itself, and got the result of fit; pass fitted.model")
     if not isinstance(model, LinearModel | DeepModel):
         raise InputError(f"{brief(model)} is not a model; pass one first, as in fit(CCA(n_components=2), (x, y))")
     model.validate()
