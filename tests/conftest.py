@@ -1,8 +1,12 @@
+import gc
 import os
 from pathlib import Path
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # idle BLAS threads spin, and would starve the other worker
+if "PYTEST_XDIST_WORKER" in os.environ:  # idle BLAS and XLA threads spin, and would starve the other workers
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    if hasattr(os, "sched_setaffinity"):
+        cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
+        os.sched_setaffinity(0, cores[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % workers :: workers] or cores)
 
 import jax
 import pytest
@@ -11,6 +15,7 @@ from jaxcca.cli import main
 
 # The contract suite shards across two devices, and a CPU must be split before JAX starts.
 jax.config.update("jax_num_cpu_devices", 2)
+gc.set_threshold(100_000)  # tracing makes many small objects
 
 
 @pytest.fixture(scope="session")
