@@ -13,7 +13,7 @@ import numpy as np
 import jaxcca
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.noi_step import COMPONENTS, OPTIMIZER, draw
-from jaxcca.train.update import compiled_epoch, compiled_init
+from jaxcca.train.step import compiled_epoch, compiled_init
 
 STEPS, ROUNDS = 16, 9
 

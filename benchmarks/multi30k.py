@@ -12,9 +12,9 @@ from unittest import mock
 import jaxcca
 from benchmarks import zoo
 from benchmarks.common import data_folder
-from jaxcca.data import text
+from jaxcca._fit.zoo import registry
+from jaxcca._inputs import text
 from jaxcca.linear import variates
-from jaxcca.protocol import registry
 from jaxcca.train import inputs, store
 
 COMPONENTS, EPOCHS, LSTM_EPOCHS = 256, 2, 3

@@ -19,8 +19,8 @@ import jaxcca
 from benchmarks import torch_noi
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.torch_noi import DEVICE, tensor, wait
-from jaxcca.throughput import product_rate
-from jaxcca.train.update import compiled_epoch, compiled_init
+from jaxcca.cli.throughput import product_rate
+from jaxcca.train.step import compiled_epoch, compiled_init
 
 BATCH, STEPS, WIDTHS = 256, 30, (500, 500, 500, 500, 128)
 COMPONENTS, HELD_OUT = WIDTHS[-1], 4096

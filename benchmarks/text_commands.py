@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jaxcca
 from benchmarks.common import COMMAND, data_folder, machine, measure, print_table
-from jaxcca.protocol import lookup
+from jaxcca._fit.zoo import lookup
 
 MODELS = ["cca", "pcca", "dcca-noi", "dpcca", "dpcca-a", "dpcca-b"]
 

@@ -10,7 +10,7 @@ import numpy as np
 
 import jaxcca
 from benchmarks.common import machine, print_table
-from jaxcca.protocol import DeepModel, Model, lookup
+from jaxcca._core.model import DeepModel, Model, lookup
 
 
 def build(name: str, n_components: int, **settings) -> Model:

@@ -6,10 +6,12 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from jaxcca.data.views import paired
-from jaxcca.errors import InputError
-from jaxcca.protocol import DeepModel, Model, lookup
-from jaxcca.train.fitting import fit
+from jaxcca._core.errors import InputError
+from jaxcca._core.model import Model
+from jaxcca._fit.fit import fit
+from jaxcca._fit.zoo import lookup
+from jaxcca._inputs.schema import paired
+from jaxcca.deep.base import DeepModel
 
 __all__ = ["DeepCCA", "LinearCCA"]
 

@@ -11,6 +11,7 @@ from typing import Any, Literal
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.custom_batching import sequential_vmap
 from jax.scipy.linalg import solve_triangular
@@ -34,8 +35,44 @@ def unbatched(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]:
     return functools.partial(jax.lax.platform_dependent, cpu=sequential_vmap(factorize), default=factorize)
 
 
-eigh = unbatched(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
+_eigh = unbatched(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
 _thin_svd = unbatched(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+
+
+# The formulas factorise through the next four, which take a NumPy array to NumPy and a JAX array to its device.
+
+
+def eigh(matrix: Any) -> tuple[Any, Any]:
+    return _eigh(matrix) if isinstance(matrix, Array) else np.linalg.eigh(matrix)
+
+
+def leading_eigenvectors(matrix: Any, count: int) -> Any:
+    """Of a positive semi-definite matrix. They are its singular vectors, whose derivative is finite at ties."""
+    return (svd(matrix)[0] if isinstance(matrix, Array) else eigh(matrix)[1][:, ::-1])[:, :count]
+
+
+def leading_svd(matrix: Any, count: int) -> tuple[Any, Any, Any]:
+    """The first left vectors, all the singular values, and the first right vectors."""
+    if isinstance(matrix, Array):
+        u, values, v = svd(matrix)
+        return u[:, :count], values, v[:, :count]
+    if len(matrix) > matrix.shape[1]:
+        return leading_svd(matrix.T, count)[::-1]
+    squares, u = (part[..., ::-1] for part in eigh(matrix @ matrix.T))  # a third of the time, but blind to tiny values
+    if squares[:count][-1] > 1e-6 * squares[0]:
+        u, roots = u[:, :count].copy(), np.sqrt(np.maximum(squares, 0))
+        return u, roots, matrix.T @ u / roots[:count]
+    left, roots, right = np.linalg.svd(matrix, full_matrices=False)
+    return left[:, :count], roots, right[:count].T
+
+
+def is_positive_definite(matrix: Any) -> Any:
+    if isinstance(matrix, Array):
+        return jnp.isfinite(jnp.linalg.cholesky(matrix)).all()
+    try:
+        return np.isfinite(np.linalg.cholesky(matrix).diagonal()).all()
+    except np.linalg.LinAlgError:
+        return False
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -45,7 +82,15 @@ def as_float(x: ArrayLike) -> Array:
 
 
 def add_ridge(matrix: ArrayLike, ridge: ArrayLike) -> Array:
-    """Return matrix + ridge × mean eigenvalue × I."""
+    """Regularise a covariance.
+
+    Args:
+        matrix: Square.
+        ridge: A share of the mean eigenvalue.
+
+    Returns:
+        matrix + ridge × mean eigenvalue × I.
+    """
     matrix = as_float(matrix)
     chex.assert_shape(matrix, (matrix.shape[-1],) * 2)
     return matrix + ridge * jnp.diagonal(matrix).mean() * jnp.eye(len(matrix), dtype=matrix.dtype)
@@ -54,9 +99,15 @@ def add_ridge(matrix: ArrayLike, ridge: ArrayLike) -> Array:
 def inv_sqrt(matrix: ArrayLike, ridge: ArrayLike = 0.0, *, cutoff: ArrayLike | None = None) -> Array:
     """The symmetric inverse square root of a positive semi-definite matrix, by eigh.
 
-    Eigenvalues up to `cutoff` count as zero and stay zero, as in a pseudo-inverse. The default cutoff
-    is the rounding error of the largest eigenvalue. The derivative is finite at repeated eigenvalues.
-    An indefinite matrix has no root, and traced code cannot raise, so it gives NaN.
+    Args:
+        matrix: Symmetric.
+        ridge: As in `add_ridge`.
+        cutoff: Eigenvalues up to this count as zero and stay zero, as in a pseudo-inverse. By default, the rounding
+            error of the largest.
+
+    Returns:
+        matrix^(-1/2), with a derivative that is finite at repeated eigenvalues. An indefinite matrix has no root,
+        and traced code cannot raise, so it gives NaN.
     """
     matrix = add_ridge(matrix, ridge)
     return _inv_sqrt(matrix, None if cutoff is None else jnp.asarray(cutoff, matrix.dtype))
@@ -98,6 +149,13 @@ def inv_sqrt_newton(matrix: ArrayLike, ridge: ArrayLike = 0.0) -> Array:
     This is the coupled Newton-Schulz iteration, with each step stretched for the interval that still
     holds the spectrum. A short run settles a well-conditioned matrix. Any other gets a second run, which
     reaches eigenvalues of 1e-8 of the Frobenius norm: all that float32 resolves.
+
+    Args:
+        matrix: Positive definite once the ridge is added.
+        ridge: As in `add_ridge`.
+
+    Returns:
+        matrix^(-1/2).
     """
     return _newton(add_ridge(matrix, ridge))
 
@@ -138,9 +196,14 @@ def _stretches(low: float, tolerance: float) -> list[float]:
 
 
 def inv_cholesky(matrix: ArrayLike, ridge: ArrayLike = 0.0) -> Array:
-    """The upper triangular W with Wᵀ matrix W = I: `inv_sqrt` up to a rotation, at a fraction of the cost.
+    """`inv_sqrt` up to a rotation, at a fraction of the cost.
 
-    The result is NaN unless the matrix is positive definite once the ridge is added.
+    Args:
+        matrix: Positive definite once the ridge is added; otherwise the result is NaN.
+        ridge: As in `add_ridge`.
+
+    Returns:
+        The upper triangular W with Wᵀ matrix W = I.
     """
     # On a CPU, LAPACK's threads keep spinning after each call and halve the speed of XLA's own.
     return jax.lax.platform_dependent(add_ridge(matrix, ridge), cpu=_by_blocks, default=_by_factor)
@@ -189,7 +252,17 @@ def solve(matrix: ArrayLike, right: ArrayLike, ridge: ArrayLike = 0.0) -> Array:
 
 
 def whiten(x: ArrayLike, covariance: ArrayLike, ridge: ArrayLike = 0.0, method: Whitening = "eigh") -> Array:
-    """Map centred rows that have this covariance to rows whose covariance is the identity."""
+    """Multiply rows by an inverse square root of their covariance.
+
+    Args:
+        x: Centred rows.
+        covariance: Theirs, or a running estimate of it.
+        ridge: As in `add_ridge`.
+        method: "eigh" for `inv_sqrt`, "newton" for `inv_sqrt_newton`, or "cholesky" for `inv_cholesky`.
+
+    Returns:
+        Rows whose covariance is the identity.
+    """
     roots = {"eigh": inv_sqrt, "newton": inv_sqrt_newton, "cholesky": inv_cholesky}
     if method not in roots:
         raise ValueError(f"method={method!r} is not known; use one of {', '.join(map(repr, roots))}")
@@ -205,9 +278,15 @@ def whiten_each(xs: Sequence[Array], covariances: Sequence[Array], ridge: ArrayL
 
 @jax.custom_jvp
 def svd(matrix: Array) -> Factors:
-    """The thin SVD U, s, V with matrix = U diag(s) Vᵀ, and a derivative that is always finite.
+    """The thin SVD, with a derivative that is always finite.
 
     Vectors that share a singular value can turn freely among themselves. The derivative holds them still.
+
+    Args:
+        matrix: Of any two dimensions.
+
+    Returns:
+        U, s and V, with matrix = U diag(s) Vᵀ and s in descending order.
     """
     u, s, vt = _thin_svd(matrix)
     return u, s, vt.T

@@ -1,14 +1,19 @@
-"""Scores for retrieval. Ranks count from 1, as `jaxcca.retrieval.ranks` gives them."""
+"""Measures of retrieval, and of how alike two networks' activations are."""
 
 from collections.abc import Sequence
+from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array, lax
 from numpy.typing import ArrayLike
 
-from jaxcca import retrieval
-from jaxcca.errors import InputError, require_count
+from jaxcca import linalg, linear, retrieval, stats
+from jaxcca._core.errors import InputError, require_count
+from jaxcca._formulas.moments import inverse_sqrt, nonzero
+from jaxcca._runtime.arrays import pure
 
-__all__ = ["bleu_plus_one", "mean_reciprocal_rank", "recall_at_k", "retrieval_scores"]
+__all__ = ["bleu_plus_one", "cka", "mean_reciprocal_rank", "pwcca", "recall_at_k", "retrieval_scores", "svcca"]
 
 
 def retrieval_scores(
@@ -18,29 +23,63 @@ def retrieval_scores(
     *,
     method: retrieval.Method = "cosine",
 ) -> dict[str, float]:
-    """R@1, R@5, R@10 and MRR, where candidate i matches query i. The candidates' `sentences` add BLEU+1."""
+    """The usual measures of retrieval.
+
+    Args:
+        queries: A vector a row.
+        candidates: Candidate i is the match of query i.
+        sentences: The candidates' text, for BLEU+1.
+        method: As in `retrieval.top_k`.
+
+    Returns:
+        "R@1", "R@5", "R@10", "MRR" and, with `sentences`, "BLEU+1".
+    """
     ranks = retrieval.ranks(queries, candidates, method=method)
     scores = {f"R@{k}": recall_at_k(ranks, k) for k in (1, 5, 10)} | {"MRR": mean_reciprocal_rank(ranks)}
     if sentences is not None:
-        if len(texts := list(sentences)) != len(np.asarray(candidates)):
+        if len(texts := list(sentences)) != np.shape(candidates)[0]:
             raise InputError(f"there are {len(texts)} sentences; give one for each candidate")
-        best = retrieval.top_k(queries, candidates, method=method).indices[:, 0]
+        best = retrieval.top_k(queries, candidates, method=method).indices[:, 0].tolist()
         scores["BLEU+1"] = bleu_plus_one([texts[i] for i in best], texts[: len(best)])
     return scores
 
 
 def recall_at_k(ranks: ArrayLike, k: int = 1) -> float:
-    """The share of queries whose match is among their k best candidates."""
+    """R@k.
+
+    Args:
+        ranks: Of each query's match, from 1, as `retrieval.ranks` gives them.
+        k: How many candidates count.
+
+    Returns:
+        The share of queries whose match is among their k best.
+    """
     require_count("k", k)
     return float(np.mean(_checked(ranks) <= k))
 
 
 def mean_reciprocal_rank(ranks: ArrayLike) -> float:
+    """MRR.
+
+    Args:
+        ranks: Of each query's match, from 1.
+
+    Returns:
+        The mean of 1 / rank.
+    """
     return float(np.mean(1 / _checked(ranks)))
 
 
 def bleu_plus_one(retrieved: Sequence[str], references: Sequence[str]) -> float:
-    """Mean sentence BLEU from 0 to 100, with one added to the counts of 2- to 4-grams (Lin and Och 2004)."""
+    """BLEU with one added to the counts of 2- to 4-grams (Lin and Och 2004).
+
+    Args:
+        retrieved: The sentence found for each query.
+        references: The right one for each.
+
+    Returns:
+        The mean over sentences, from 0 to 100.
+    """
     from sacrebleu.metrics import BLEU  # slow to import, and seldom needed
 
     if len(retrieved) != len(references) or not len(references):
@@ -48,6 +87,87 @@ def bleu_plus_one(retrieved: Sequence[str], references: Sequence[str]) -> float:
     bleu = BLEU(smooth_method="add-k", smooth_value=1, effective_order=True)
     pairs = zip(retrieved, references, strict=True)
     return float(np.mean([bleu.sentence_score(found, [wanted]).score for found, wanted in pairs]))
+
+
+@pure()
+def svcca(x: Any, y: Any, variance: Any = 0.99) -> Array:
+    """Singular vector CCA (Raghu, Gilmer, Yosinski and Sohl-Dickstein 2017). It works under jit, vmap and grad.
+
+    Args:
+        x: One layer's activations, with a row for each example. Further axes are flattened.
+        y: Another's, on the same examples. Use several times more examples than units.
+        variance: Each layer keeps the leading principal components that explain this share of its variance.
+
+    Returns:
+        The mean canonical correlation of what is kept, from 0 to 1.
+    """
+
+    def leading(activations: Array) -> Array:
+        _, values, directions = linalg.svd(activations)
+        before = jnp.cumsum(values**2) - values**2
+        return activations @ directions * ((before < variance * (values**2).sum()) & (values > 1e-5 * values[0]))
+
+    x, y = _activations(x, y)
+    _require_examples("SVCCA", x, y)
+    f, g = leading(x), leading(y)
+    found = linear.cca(f, g, min(f.shape[1], g.shape[1]))
+    return found.correlations.sum() / nonzero(found.ranks.min())
+
+
+@pure()
+def pwcca(x: Any, y: Any) -> Array:
+    """Projection-weighted CCA (Morcos, Raghu and Bengio 2018). It works under jit, vmap and grad.
+
+    Args:
+        x: One layer's activations, with a row for each example. Further axes are flattened.
+        y: Another's, on the same examples. Use several times more examples than units.
+
+    Returns:
+        The mean canonical correlation, each weighted by Σ |<score, unit>| over the units of x. It is not symmetric.
+    """
+    x, y = _activations(x, y)
+    _require_examples("PWCCA", x, y)
+    found = linear.cca(x, y, min(x.shape[1], y.shape[1]))
+    weights = abs(x.T @ (x @ found.x_weights)).sum(0)
+    return weights @ found.correlations / nonzero(weights.sum())
+
+
+@pure("debiased")
+def cka(x: Any, y: Any, debiased: bool = False) -> Array:
+    """Linear centred kernel alignment (Kornblith, Norouzi, Lee and Hinton 2019). It works under jit, vmap and grad.
+
+    Args:
+        x: One layer's activations, with a row for each example. Further axes are flattened.
+        y: Another's, on the same examples. There may be more units than examples.
+        debiased: Use the unbiased estimate of each HSIC. Without it, wide and unrelated layers come near 1.
+
+    Returns:
+        |XᵀY|² / (|XᵀX| |YᵀY|) of the centred activations, in the Frobenius norm; 0 if a layer is constant.
+    """
+    x, y = (v * inverse_sqrt((v * v).sum()) for v in _activations(x, y))
+    if debiased and len(x) < 4:
+        raise InputError(f"the debiased CKA needs at least 4 examples, and got {len(x)}")
+
+    def hsic(a: Array, b: Array) -> Array:
+        n, wide = len(a), a.shape[1] * b.shape[1] > len(a) ** 2
+        total = ((a @ a.T) * (b @ b.T)).sum() if wide else jnp.square(a.T @ b).sum()
+        p, q = (a * a).sum(1), (b * b).sum(1)
+        return total - n / (n - 2) * p @ q + p.sum() * q.sum() / (n - 1) / (n - 2) if debiased else total
+
+    return hsic(x, y) * inverse_sqrt(hsic(x, x)) * inverse_sqrt(hsic(y, y))
+
+
+def _activations(x: Any, y: Any) -> list[Array]:
+    """Centred, and at most 1 in size, which keeps their products in range."""
+    centred = map(stats.center, stats.tables(*(jnp.reshape(jnp.asarray(v), (len(v), -1)) for v in (x, y))))
+    return [v / nonzero(lax.stop_gradient(abs(v).max())) for v in centred]
+
+
+def _require_examples(name: str, x: Array, y: Array) -> None:
+    if len(x) <= (units := max(x.shape[1], y.shape[1])):
+        raise InputError(
+            f"{name} of {units} units on {len(x)} examples is high whatever they are; use more examples, or cka"
+        )
 
 
 def _checked(ranks: ArrayLike) -> np.ndarray:

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxcca.data.views import paired
+from jaxcca._core.errors import InputError, optional, require_choice
+from jaxcca._fit.result import Fitted
+from jaxcca._fit.sweep import Sweep
+from jaxcca._inputs.schema import paired
 from jaxcca.decode.anneal import Trace
-from jaxcca.errors import InputError, optional, require_choice
 from jaxcca.inference import Permutations
-from jaxcca.train.fitted import Fitted
-from jaxcca.train.sweeping import Sweep
 
 __all__ = ["annealing", "correlations", "history", "loadings", "scores", "sweep"]
 

@@ -15,8 +15,9 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
+from jaxcca import DeepModel
+from jaxcca._fit.zoo import registry
 from jaxcca.deep.noi import NOIModel
-from jaxcca.protocol import DeepModel, registry
 from tests import reference
 from tests.reference import H
 

@@ -48,7 +48,6 @@ def test_a_single_column_of_z(z):
         ((FX.assign(site="north"), Y), Z, "'north' in row 0, column 'site'"),
         ((FX.assign(day=pd.Timestamp(0)), Y), Z, "column 'day'"),
         ((X * 1j, Y), Z, "real numbers"),
-        ((X.reshape(300, 2, 3), Y), Z, "reshape"),
         ((X, Y), Z[:, 0].astype(str), "written as text"),
         ((X, Y), FZ.astype(str), "300 different labels"),
         ((X[:1], Y[:1]), Z[:1], "at least 2"),
@@ -64,6 +63,11 @@ def test_a_single_column_of_z(z):
 def test_mistakes(model, views, z, message):
     with pytest.raises(InputError, match=message):
         fit(model, views, z)
+
+
+def test_a_closed_form_does_not_guess_how_to_flatten():
+    with pytest.raises(InputError, match=r"shape \(2, 3\); reshape"):
+        fit(CCA(2), (X.reshape(300, 2, 3), Y))
 
 
 def test_frames_are_aligned_by_index():

@@ -1,6 +1,9 @@
-"""Imports point one way, and the public names exist."""
+"""Imports point one way, and every public name is documented."""
 
 import ast
+import dataclasses
+import inspect
+import re
 from pathlib import Path
 
 import pytest
@@ -9,33 +12,77 @@ import jaxcca
 
 PACKAGE = Path(jaxcca.__file__).parent
 # A part may import itself and the parts before it.
-ORDER = ["errors", "memory", "devices", "compiling", "blocks", "linalg", "stats", "krylov", "retrieval", "metrics"]
-ORDER += ["kernel", "affine", "multivariate", "scatter", "front", "protocol", "data", "scenes", "linear", "deep"]
-ORDER += ["decode", "train", "caption", "words", "inference", "estimators", "plot", "throughput", "cli"]
+ORDER = ["_core", "_runtime", "linalg", "_formulas", "stats", "retrieval", "_inputs", "data", "scenes", "linear"]
+ORDER += ["losses", "metrics", "deep", "decode", "train", "_storage", "_fit", "_storage.models", "caption", "words"]
+ORDER += ["inference", "estimators", "plot", "cli"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or not path.name.startswith("__")]
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+def imports(source):
+    """Dotted names. A string that names a module counts, since importlib can take it."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
+            yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             assert not node.level, "use absolute imports"
-            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Constant) and re.fullmatch(r"jaxcca(\.\w*)+", str(node.value)):
+            yield node.value
 
 
-@pytest.mark.parametrize("path", FILES, ids=lambda path: str(path.relative_to(PACKAGE)))
-def test_imports_point_one_way(path):
-    part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-    for package, *names in imports(path):
-        if package != "jaxcca" or part == "cli":
-            continue
-        assert names, "the top-level package imports everything"
-        assert ORDER.index(names[0]) <= ORDER.index(part)
-        if part == "train" and names[0] in ("linear", "deep"):
-            assert names[1] in ("dense", "joint"), "training knows no concrete model"
+def part_of(name):
+    return max((part for part in ORDER if f"{name}.".startswith(f"jaxcca.{part}.")), key=len, default="cli")
 
 
-def test_public_names_resolve():
-    assert all(getattr(jaxcca, name) is not None for name in jaxcca.__all__)
-    assert not hasattr(jaxcca, "nothing")
+def backward(module, source):
+    """What a module imports from a later part. The top-level package imports everything, and so comes last."""
+    ours = [name for name in imports(source) if name.split(".")[0] == "jaxcca"]
+    return [name for name in ours if ORDER.index(part_of(name)) > ORDER.index(part_of(module))]
+
+
+def test_imports_point_one_way():
+    for path in FILES:
+        module, source = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts), path.read_text("utf-8")
+        assert not backward(module, source), module
+        if part_of(module) in ("train", "_fit", "_storage"):
+            concrete = r"jaxcca\.(linear|deep)\.(?!_|base|networks)"
+            assert not [name for name in imports(source) if re.match(concrete, name)], f"{module} knows a model"
+
+
+@pytest.mark.parametrize("source", ["from jaxcca import fit", "import jaxcca.deep.bcn", "load('jaxcca.linear')"])
+def test_each_kind_of_import_is_seen(source):
+    assert backward("jaxcca._core.model", source)
+
+
+def test_the_top_level_holds_public_modules_only():
+    assert {path.stem for path in PACKAGE.glob("[a-z]*.py")} <= set(jaxcca.__all__)
+
+
+def public(module=jaxcca):
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.ismodule(value):
+            yield from public(value)
+        elif callable(value):
+            yield f"{module.__name__}.{name}", value
+            # A model's other methods are those of DeepModel, or are how it speaks to fit.
+            if inspect.isclass(value) and not hasattr(value, "n_components") and not hasattr(value, "many_views"):
+                methods = {own: getattr(value, own) for own in vars(value) if own[0] != "_" and own != "replace"}
+                yield from ((f"{name}.{own}", method) for own, method in methods.items() if inspect.isroutine(method))
+
+
+def undocumented(value):
+    if inspect.isclass(value) and issubclass(value, BaseException):
+        return [] if value.__doc__ else ["everything"]
+    # A model names the class whose settings it has.
+    others = re.findall(r"settings of `(\w+)`", text := value.__doc__ or "") if dataclasses.is_dataclass(value) else []
+    inherited = {name for other in others for name in inspect.signature(getattr(jaxcca, other)).parameters}
+    signature = inspect.signature(value)
+    names = set(signature.parameters) - inherited - {"self", "parent", "name" if hasattr(value, "apply") else ""}
+    lacking = [name for name in names if name[0] != "_" and not re.search(rf"^\s+{name}: ", text, re.MULTILINE)]
+    gives = not inspect.isclass(value) and signature.return_annotation is not None
+    return lacking + ["its result"] * (gives and "Returns:" not in text)
+
+
+def test_every_public_name_documents_its_arguments_and_result():
+    assert {name: lacking for name, value in public() if (lacking := undocumented(value))} == {}

@@ -38,10 +38,10 @@ from jaxcca.train import loop
 
 train = loop._train
 
-def fatal(lanes, feed):
-    if fate and me == 1 and len(lanes[0].run.history.loss) == 3:
+def fatal(runs, feed):
+    if fate and me == 1 and len(runs[0].progress.history.loss) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
-    return train(lanes, feed)
+    return train(runs, feed)
 
 loop._train = fatal
 mesh = jax.make_mesh((jax.device_count(),), ("rows",))

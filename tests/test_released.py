@@ -1,6 +1,7 @@
 """What earlier releases saved still opens, and gives what it gave then. Never regenerate these folders."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -9,22 +10,79 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcca
+from tests.saved import cases
 
-pytestmark = pytest.mark.tiny
+pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
-FOLDERS = sorted(path.parent for path in Path(__file__).with_name("saved").glob("*/*/expected.json"))
+V1 = Path(__file__).with_name("saved") / "v1"
+
+# How the zoo's models spoke to `fit`. The manual never offered these, and said that they might change.
+HOOKS = r"\.(fronts|front_settings|init_encoders|solve|paired|through)$|^jaxcca\.Fitted$"
 
 
-@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
-def test_a_released_folder_opens(folder, tmp_path):
-    case = json.loads((folder / "expected.json").read_text(encoding="utf-8"))
-    if (folder / "captioner.json").exists():
-        assert jaxcca.caption.load(folder).retrieve(case["rows"]) == case["result"]
-        return
-    assert_allclose(jaxcca.load(folder).transform(case["rows"], 0, case["given"]), case["result"], atol=1e-4)
-    if (folder / "checkpoint.json").exists():
-        copy, model = shutil.copytree(folder, tmp_path / "copy"), jaxcca.DPCCA(2, hidden=(4,))
-        resumed = jaxcca.fit(
-            model, (np.array(case["rows"]), np.array(case["other"])), case["given"], epochs=3, checkpoint=copy
-        )
-        assert resumed.history.loss[:2] == jaxcca.load(folder).history.loss
+def expected(name):
+    return json.loads((V1 / name / "expected.json").read_text(encoding="utf-8"))
+
+
+def assert_same(found, wanted, tolerance=1e-4):
+    assert found.keys() == wanted.keys()
+    for name in wanted:
+        assert_allclose(found[name], wanted[name], atol=tolerance, err_msg=name)
+
+
+@pytest.mark.parametrize("name", cases.MODELS)
+def test_a_released_model_opens_and_can_be_saved_again(name, tmp_path):
+    model, views, given, _ = cases.MODELS[name]
+    own = model if name == "own-encoders" else None
+    jaxcca.save(tmp_path, fitted := jaxcca.load(V1 / "models" / name, own))
+    for each in (fitted, jaxcca.load(tmp_path, own)):
+        assert_same(cases.results(each, views, given), expected(f"models/{name}"))
+
+
+# Own encoders get their input unchanged, which corrects the release. The text's correlations tie at 1.
+@pytest.mark.parametrize("name", sorted(set(cases.MODELS) - {"own-encoders", "dcca-noi-text"}))
+def test_the_same_call_gives_the_released_result(name):
+    model, views, given, options = cases.MODELS[name]
+    assert_same(
+        cases.results(jaxcca.fit(model, views, given, **options), views, given), expected(f"models/{name}"), 2e-3
+    )
+
+
+@pytest.mark.parametrize("name", ["dpcca", "kcca", "pcca", "text"])
+def test_the_other_released_models_open(name):
+    case = expected(name)
+    assert_allclose(jaxcca.load(V1 / name).transform(case["rows"], 0, case["given"]), case["result"], atol=1e-4)
+
+
+@pytest.mark.parametrize("name", cases.CHECKPOINTS)
+def test_a_half_finished_run_ends_where_the_release_did(name, tmp_path, monkeypatch):
+    epochs, train = [], jaxcca.train.loop._train
+    monkeypatch.setattr(jaxcca.train.loop, "_train", lambda *arguments: epochs.append(1) or train(*arguments))
+    found = cases.train(name, 4, shutil.copytree(V1 / "checkpoints" / name, tmp_path / "copy"))
+    assert_same(found, expected(f"checkpoints/{name}"), 2e-3)
+    assert len(epochs) == 2
+
+
+def test_a_released_sweep_is_found_and_not_trained_again(tmp_path, monkeypatch):
+    monkeypatch.delattr(jaxcca.train.loop, "_train")
+    assert cases.sweep(shutil.copytree(V1 / "sweep", tmp_path / "copy")).table["score"].tolist() == expected("sweep")
+
+
+def test_the_released_captioners_write_the_same_captions():
+    case = expected("captioner")
+    assert jaxcca.caption.load(V1 / "captioner").retrieve(case["rows"]) == case["result"]
+    found, wanted = cases.captions(jaxcca.caption.load(V1 / "scenes")), expected("scenes")
+    assert found["captions"] == wanted["captions"]
+    assert_allclose(found["scores"], wanted["scores"], atol=1e-4)
+
+
+def test_every_released_name_takes_its_released_arguments():
+    today = cases.interface()
+    for name, listed in re.findall(r"(.*)\((.*)\)", (V1 / "interface.txt").read_text(encoding="utf-8")):
+        if re.search(HOOKS, name):
+            continue
+        old, new = [p for p in listed.split(", ") if p], today[name]
+        before, after = ([p for p in own if not p.startswith("*")] for own in (old, new))
+        assert after[: len(before)] == before, name
+        assert set(old) <= set(new), name
+        assert np.all([p.endswith("=") for p in set(new) - set(old)]), name

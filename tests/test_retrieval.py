@@ -9,7 +9,7 @@ from jaxcca import InputError, metrics, retrieval
 @pytest.mark.parametrize("method", ["cosine", "csls"])
 @pytest.mark.parametrize("seed", range(3))
 def test_blocks_give_what_the_whole_matrix_gives(method, seed, monkeypatch):
-    monkeypatch.setattr(retrieval, "_BLOCK_SCORES", 7 * 90)
+    monkeypatch.setattr(retrieval, "_BLOCK", 7 * 20)
     rng = np.random.default_rng(seed)
     candidates = rng.normal(size=(90, 8)) + 0.5
     queries = candidates[:40] + rng.normal(size=(40, 8))

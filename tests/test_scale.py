@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcca
-from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, PCCA, InputError, Stream, fit, memory
-from jaxcca.train import feeding
+from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, PCCA, InputError, Stream, fit
+from jaxcca._runtime import memory
+from jaxcca.train import batches
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -40,17 +41,19 @@ def test_one_pass_over_ragged_chunks_is_exact():
 
 
 @pytest.mark.parametrize("source", ["iterator", "memmap"])
-def test_a_deep_model_from_disk_equals_one_in_memory(source, tmp_path, monkeypatch):
-    expected = fit(DEEP, (X, Y), Z, **OPTIONS)
-    monkeypatch.setattr(feeding, "_SEGMENT_NUMBERS", 4 * 64 * 14)
-    monkeypatch.setattr(jaxcca.train.inputs.Inputs, "sample", lambda self, count: self.take(np.arange(self.rows)))
-    if source == "iterator":
-        return assert_same_model(fit(DEEP, Stream(chunks(X, Y, Z)), **OPTIONS), expected, Z)
-    monkeypatch.setattr(memory, "capacity", lambda: 60_000)
-    with pytest.raises(InputError, match=r"GB.*memory-mapped"):
-        fit(DEEP, (X, Y), Z, **OPTIONS)
-    np.save(tmp_path / "x.npy", X)
-    assert_same_model(fit(DEEP, (np.load(tmp_path / "x.npy", mmap_mode="r"), Y), Z, **OPTIONS), expected, Z)
+def test_a_deep_model_from_disk_equals_one_in_memory(source, tmp_path, monkeypatch, unrounded):
+    expected, segments, read = fit(DEEP, (X, Y), Z, **OPTIONS), [], batches.OnDisk.segments
+    monkeypatch.setattr(batches, "_SEGMENT_NUMBERS", 4 * 64 * 14)
+    monkeypatch.setattr(batches.OnDisk, "segments", lambda *own: (segments.append(s) or s for s in read(*own)))
+    views = [Stream(chunks(X, Y, Z))]
+    if source == "memmap":
+        monkeypatch.setattr(memory, "capacity", lambda: 60_000)
+        with pytest.raises(InputError, match=r"GB.*memory-mapped"):
+            fit(DEEP, (X, Y), Z, **OPTIONS)
+        np.save(tmp_path / "x.npy", X)
+        views = [(np.load(tmp_path / "x.npy", mmap_mode="r"), Y), Z]
+    assert_same_model(fit(DEEP, *views, **OPTIONS), expected, Z)
+    assert [len(data.given) for data, _ in segments] == [256, 128] * 3
 
 
 @pytest.mark.parametrize(

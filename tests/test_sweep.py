@@ -5,7 +5,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, InputError, JaxccaWarning, fit, sweep
-from jaxcca.train import loop, sweeping
+from jaxcca._fit import sweep as sweeping
+from jaxcca.train import loop
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -22,7 +23,7 @@ def test_each_setting_gets_the_result_that_it_gets_alone(mapped, monkeypatch, un
     mesh = jax.make_mesh((1,), ("settings",)) if mapped else None
     exact = not mapped and jax.default_backend() == "cpu"
     widths, train = [], loop._train
-    monkeypatch.setattr(loop, "_train", lambda lanes, data: widths.append(len(lanes)) or train(lanes, data))
+    monkeypatch.setattr(loop, "_train", lambda runs, data: widths.append(len(runs)) or train(runs, data))
     model, options = DPCCA(2, hidden=(16,)), OPTIONS | {"validation": (*HELD, Z[300:]), "patience": 2}
     grid = [{"learning_rate": [1e-3, 1e-2], "rho": [0.5, 0.9], "seed": [0, 1]}]
     result = sweep(model, VIEWS, Z[:300], grid=grid, mesh=mesh, **options)
@@ -48,11 +49,11 @@ def test_settings_that_fail_do_not_stop_the_rest():
 def test_an_interrupted_sweep_resumes(tmp_path, monkeypatch):
     grid, calls, train = {"learning_rate": [1e-3, 1e-2]}, [], loop._train
 
-    def counted(lanes, data):
-        calls.append(len(lanes))
+    def counted(runs, data):
+        calls.append(len(runs))
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return train(lanes, data)
+        return train(runs, data)
 
     whole = sweep(SMALL, VIEWS, grid=grid, **OPTIONS)
     monkeypatch.setattr(loop, "_train", counted)

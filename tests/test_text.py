@@ -5,7 +5,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, InputError, JaxccaWarning, TextFeatures, fit
-from jaxcca.data import text
+from jaxcca._inputs import text
 from tests.reference import corpus
 
 SOURCE, TARGET = corpus(600)

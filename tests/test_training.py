@@ -100,8 +100,6 @@ def test_own_encoders_and_optimiser(tmp_path):
 def test_unusable_encoders_are_refused():
     with pytest.raises(InputError, match="width n_components=2"):
         fit(DCCANOI(2, encoders=(Dropped(), Dropped())), (X, Y))
-    with pytest.raises(InputError, match="LayerNorm"):
-        fit(DCCANOI(6, encoders=(nn.BatchNorm(use_running_average=True),) * 2), (X, X))
     with pytest.raises(InputError, match="rank of the networks' outputs, which is 2"):
         fit(DCCANOI(3, hidden=(2,)), (X, Y), epochs=10**6)
 

@@ -8,9 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCASDL, Batch, ImagePivot, InputError, fit
-from jaxcca.deep.dcca import total_correlation
 from tests import reference
-from tests.reference import H
 
 pytestmark = pytest.mark.tiny
 
@@ -20,18 +18,6 @@ X, Y, Z = reference.views(1024)
 def recall(fitted, queries, answers, view=0, to=1):
     vectors = fitted.embed(queries, view), fitted.embed(answers, to)
     return jaxcca.metrics.recall_at_k(jaxcca.retrieval.ranks(*vectors, method=fitted.metric(view, to)))
-
-
-@pytest.mark.parametrize(
-    ("f", "g"), [(X[:, :4], Y[:, :4]), (H[:, 1:5], H[:, 1:5] + H[:, 5:9])], ids=["distinct", "repeated"]
-)
-def test_the_dcca_loss_and_its_gradient(f, g):
-    loss, direction = jax.jit(jax.value_and_grad(total_correlation)), np.random.default_rng(0).normal(size=f.shape)
-    value, gradient = loss(f, g, 0.0)
-    assert_allclose(value, reference.correlations(f, g).sum(), rtol=1e-4)
-    expected = reference.finite_difference(lambda f: reference.correlations(f, g).sum(), f, direction)
-    assert_allclose((gradient * direction).sum(), expected, rtol=5e-3)
-    assert_allclose(loss(1e-3 * f, g, 0.1)[0], loss(f, g, 0.1)[0], rtol=1e-5)
 
 
 @pytest.mark.parametrize("cls", [DCCA, DCCAE])
@@ -99,7 +85,7 @@ def test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot):
     assert recall(fitted, new[a], new[b], a, b) > 0.9
     assert np.square(fitted.predict(new[a], a, to=b) - new[b]).mean() < 0.2 * new[b].var()
     state = fitted.model.encode
-    raw = [np.asarray(state(fitted.params, fitted._fronts[i](new[i]), i)) for i in (a, b)]
+    raw = [np.asarray(state(fitted.params, fitted._preprocessors.views[i](new[i]), i)) for i in (a, b)]
     assert jaxcca.metrics.recall_at_k(jaxcca.retrieval.ranks(*raw)) > 0.7  # the networks align them, not the head
 
 

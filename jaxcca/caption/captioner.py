@@ -10,8 +10,10 @@ import numpy as np
 from jax.sharding import Mesh
 from scipy import sparse
 
-from jaxcca import devices
-from jaxcca.affine import Affine
+from jaxcca._core.errors import InputError, require_count, warn
+from jaxcca._formulas.affine import Affine
+from jaxcca._runtime import devices
+from jaxcca._runtime.memory import require_memory
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.settings import LEARNED, Settings
 from jaxcca.decode import tables
@@ -19,8 +21,6 @@ from jaxcca.decode.anneal import Objective, Trace
 from jaxcca.decode.ngrams import Words
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.decode.search import Pool, by_inputs, choose_starts, search
-from jaxcca.errors import InputError, require_count, warn
-from jaxcca.memory import require_memory
 
 
 class Decoded(NamedTuple):

@@ -4,14 +4,15 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from scipy import sparse
 
-from jaxcca.affine import Matrix
+from jaxcca._core.batch import Matrix
+from jaxcca._core.errors import InputError, warn
+from jaxcca._inputs.schema import Schema, learn, paired
+from jaxcca._inputs.text import TextFeatures
 from jaxcca.caption.settings import Settings
-from jaxcca.data import views
-from jaxcca.data.text import TextFeatures
-from jaxcca.errors import InputError, warn
 from jaxcca.scenes import Scene, features
 
 _MOST_NAMES = 16_000
@@ -21,26 +22,27 @@ class Reader(NamedTuple):
     """`kind` is "scenes", "names" or "rows". For the first two, the schema's columns are the feature names."""
 
     kind: str
-    schema: views.Schema
+    schema: Schema
 
     @classmethod
     def learn(cls, inputs: Any, settings: Settings, text: TextFeatures) -> tuple["Reader", Matrix]:
         if (kind := _kind(inputs)) == "rows":
-            schema, matrix = views.learn(views.paired({"the input": inputs})[0], "the input", text)
-            return cls(kind, schema), matrix
+            schema, matrix = learn(paired({"the input": inputs})[0], "the input", text)
+            schema.require_flat()
+            return cls(kind, schema), jax.device_get(matrix)
         bags = _bags(inputs, kind, settings)
         counts = Counter(name for bag in bags for name in sorted(set(bag))).most_common(_MOST_NAMES)
         names = sorted(name for name, count in counts if count >= settings.min_count)
         if not names:
             raise InputError(f"no feature occurs in {settings.min_count} inputs; give more, or lower min_count")
-        return cls(kind, views.Schema("the input", len(names), names)), _indicators(bags, names)
+        return cls(kind, Schema("the input", len(names), names)), _indicators(bags, names)
 
     def read(self, inputs: Any, settings: Settings) -> Matrix:
         if _kind(inputs) != self.kind:
             wanted = {"scenes": "Scene objects", "names": "sets of feature names", "rows": "sentences or numbers"}
             raise InputError(f"this captioner was trained on {wanted[self.kind]}; pass a list of at least one")
         if self.kind == "rows":
-            return self.schema.read(*views.paired({"the input": inputs}))
+            return jax.device_get(self.schema.read(*paired({"the input": inputs})))
         matrix = _indicators(_bags(inputs, self.kind, settings), self.schema.columns or [])
         if len(empty := np.flatnonzero(matrix.sum(1) == 0)):
             warn(

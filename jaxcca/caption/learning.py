@@ -6,17 +6,19 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxcca.affine import Affine, Matrix, column_means, standardizer
+from jaxcca._core.batch import Matrix
+from jaxcca._core.errors import InputError
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.krylov import truncated_svd
+from jaxcca._formulas.moments import column_means, standardizer
+from jaxcca._inputs.text import TextFeatures
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.settings import Settings
-from jaxcca.data.text import TextFeatures
 from jaxcca.decode.ngrams import tokenize
 from jaxcca.decode.phrases import PhraseTable
-from jaxcca.errors import InputError
-from jaxcca.krylov import truncated_svd
+from jaxcca.linear._sparse import SparseWhitener
 from jaxcca.linear.diagonal import diagonal_cca
-from jaxcca.linear.sparse import Whitener
 
 
 def train(
@@ -81,8 +83,8 @@ def _ridge_cca(
     mean = sparse.csr_array((1 / np.bincount(owners)[owners], (owners, np.arange(len(owners)))), dtype=np.float32)
     scaler = None if sparse.issparse(x) else standardizer(x)
     intercept = np.full((x.shape[0], 1), x.shape[0] ** -0.5)
-    wx = Whitener(x if scaler is None else sparse.csr_array(scaler(x)), intercept, ridge)
-    wy = Whitener(sparse.csr_array(mean @ psi * scale), intercept, np.inf)
+    wx = SparseWhitener(x if scaler is None else sparse.csr_array(scaler(x, np.float32)), intercept, ridge)
+    wy = SparseWhitener(sparse.csr_array(mean @ psi * scale), intercept, np.inf)
     v, strengths, u = truncated_svd(
         lambda u: wy.transposed_times(wx.times(u)), lambda v: wx.transposed_times(wy.times(v)), x.shape[1], count
     )

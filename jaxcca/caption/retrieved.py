@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxcca.affine import dense
+from jaxcca._core.errors import InputError
+from jaxcca._formulas.affine import dense
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.scoring import References, grouped
-from jaxcca.errors import InputError
 
 _NEIGHBOURS, _KEYWORDS = 30, 5
 

@@ -2,15 +2,15 @@
 
 import dataclasses
 
-from jaxcca.affine import Affine
+from jaxcca._core.errors import InputError
+from jaxcca._formulas.affine import Affine
+from jaxcca._inputs.schema import Schema
+from jaxcca._storage import folder as store
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.settings import Settings
 from jaxcca.data.lines import StrPath
-from jaxcca.data.views import Schema
 from jaxcca.decode.phrases import PhraseTable
-from jaxcca.errors import InputError
-from jaxcca.train import store
 
 
 def save(path: StrPath, captioner: Captioner) -> None:

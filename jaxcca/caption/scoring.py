@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from jaxcca._core.errors import InputError, optional
 from jaxcca.decode.ngrams import tokenize
-from jaxcca.errors import InputError, optional
 from jaxcca.scenes.clipart import Scene
 from jaxcca.scenes.mentions import absent
 

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from jaxcca.errors import InputError, require_choice, require_count, require_range
+from jaxcca._core.errors import InputError, require_choice, require_count, require_range
 
 _MOST_STEPS = 10**7
 

@@ -5,9 +5,9 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from jaxcca._core.errors import InputError
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.scoring import References, evaluate
-from jaxcca.errors import InputError
 
 
 class Tuned(NamedTuple):

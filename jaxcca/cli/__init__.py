@@ -1,14 +1,17 @@
 """The command line. Each command imports JAX only once it runs, so that --help is instant."""
 
+import contextlib
 import io
+import os
 import sys
 import warnings
 from typing import Any
 
+import platformdirs
 import typer
 
+from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning
 from jaxcca.cli import bench, caption, demo, fit, models, retrieve, transform
-from jaxcca.errors import DivergenceError, InputError, JaxccaWarning
 
 app = typer.Typer(
     help="Canonical correlation analysis in JAX: linear, deep and partial.",
@@ -26,6 +29,7 @@ def main(arguments: list[str] | None = None) -> None:
     """Exit with 2 for bad input, and with 1 if training or the system fails."""
     if isinstance(sys.stdout, io.TextIOWrapper):  # the locale's encoding may lack a letter of the user's text
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    _keep_compiled_code()
     with warnings.catch_warnings():
         warnings.simplefilter("default", JaxccaWarning)
         warnings.showwarning = _show_warning
@@ -38,6 +42,19 @@ def main(arguments: list[str] | None = None) -> None:
         except (InputError, DivergenceError, OSError) as error:
             print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
             sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+def _keep_compiled_code() -> None:
+    """Between runs, in JAX's persistent cache. JAX reads these when it is imported, and the user's own come first."""
+    if "jax" in sys.modules:  # the caller is a program, and has its own settings
+        return
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        with contextlib.suppress(OSError):
+            (folder := platformdirs.user_cache_path("jaxcca")).mkdir(mode=0o700, parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
+                os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
+    os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:

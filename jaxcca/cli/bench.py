@@ -13,7 +13,7 @@ def bench(
     """Measure this machine's default device. Times training steps, the linear fit, retrieval and the decoder."""
     import jax
 
-    from jaxcca import throughput
+    from jaxcca.cli import throughput
 
     device, rate = jax.devices()[0].device_kind, throughput.product_rate(small)
     results = throughput.measure(rate, small)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option, Typer
 
 import jaxcca
-from jaxcca.errors import InputError
+from jaxcca._core.errors import InputError
 
 app = Typer(help="Write captions for abstract scenes.", no_args_is_help=True)
 
@@ -38,7 +38,7 @@ def train(
     tune: Annotated[str | None, Option(metavar="FILE", help="Choose m and η on these held-out scene ids.")] = None,
 ) -> None:
     """Learn from scenes and their captions."""
-    from jaxcca.train import store
+    from jaxcca._storage import folder as store
 
     caption = jaxcca.caption
     changes = _given(n_components=components, min_count=min_count, eta=eta, fluency=fluency)

@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxcca
+from jaxcca._core.errors import DivergenceError, InputError, RankError, optional, require_choice
 from jaxcca.cli import reading
 from jaxcca.cli.reading import Columns, Key, Missing
-from jaxcca.errors import DivergenceError, InputError, RankError, optional, require_choice
 
 
 def fit(
@@ -60,7 +60,7 @@ def fit(
     ] = None,
 ) -> None:
     """Fit a model to paired views, and print its summary."""
-    from jaxcca.train import store
+    from jaxcca._storage import folder as store
 
     name = model or ("pcca" if given else "gcca" if more else "cca")
     settings = _model(
@@ -121,18 +121,16 @@ def fit(
 
 def _require_plot(file: Path, model: Any, text: bool) -> None:
     """Refuse now, rather than after a long fit."""
-    from jaxcca.protocol import DeepModel
-
     kinds = optional("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
     require_choice("the type of --plot", file.suffix[1:].lower() or "png", kinds)
-    if text or isinstance(model, DeepModel | jaxcca.KCCA | jaxcca.NCCA):
+    if text or isinstance(model, jaxcca.DeepModel | jaxcca.KCCA | jaxcca.NCCA):
         raise InputError("--plot draws loadings, which need a linear model of tables; leave it out")
     if not file.parent.is_dir():
         raise InputError(f"there is no folder {file.parent} for --plot; create it")
 
 
 def _model(name: str, **options: Any) -> Any:
-    from jaxcca.protocol import lookup
+    from jaxcca._fit.zoo import lookup
 
     cls, _, settings = lookup(name)
     options = {key: value for key, value in options.items() if value is not None}

@@ -1,6 +1,5 @@
 """The files and options that several commands read rows from."""
 
-import itertools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -8,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import jaxcca
-from jaxcca.errors import InputError
+from jaxcca._core.errors import InputError
 
 Columns = Annotated[
     str | None, Option(metavar="NAMES", help="Its columns, as in age,sex or Read:Science or 1:3 or !notes.")
@@ -55,24 +54,14 @@ def like_training(
     choices = []
     for view, path in paths.items():
         if not fitted.is_text(view):
-            table, schema = open_table(path), fitted._schemas[view]
+            table, schema = open_table(path), fitted._schemas.flat[view]
             columns = schema.columns if table.named or set(schema.columns or "?") <= set(table.frame) else None
             names = columns or [name for name in table.frame.columns if name != key]
             labels = [name for name, levels in zip(names, schema.levels or (), strict=False) if levels]
             if absent := [name for name in names if name not in table.frame]:
                 option = "--given" if view < 0 else f"which view it is; it was read as view {view}"
                 raise InputError(f"{table.path} has no column {absent[0]!r}, which it had in fit; check {option}")
-            means = dict(zip(names, _training_means(fitted, view), strict=False))
+            means = dict(zip(names, fitted._column_means(None if view < 0 else view), strict=False))
             choices.append(frames.Choice(table, columns, False, labels, means))
     tables = iter(frames.assemble(choices, key, missing) if choices else ())
     return [read_lines(path) if fitted.is_text(view) else next(tables) for view, path in paths.items()]
-
-
-def _training_means(fitted: "jaxcca.Fitted", view: int) -> list[float]:
-    """One for each column. A column of labels has several indicators, and only the first one's is given."""
-    front, schema = fitted._fronts[view], fitted._schemas[view]
-    head = fitted._heads[view]
-    first = front.affine if front else head.explained if view < 0 else head.scores
-    assert first is not None
-    widths = [len(levels or "1") for levels in schema.levels or [None] * schema.width]
-    return [float(first.mean[start]) for start in itertools.accumulate(widths[:-1], initial=0)]

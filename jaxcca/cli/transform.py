@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxcca
+from jaxcca._core.errors import InputError, require_choice
 from jaxcca.cli.reading import Key, Missing, like_training
-from jaxcca.errors import InputError, require_choice
 
 
 def transform(

@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcca.affine import dense
+from jaxcca._core.errors import InputError, optional
+from jaxcca._formulas.affine import dense
 from jaxcca.data.lines import read_bytes
-from jaxcca.errors import InputError, optional
 
 
 def read_frame(path: str, suffix: str, name: str | None) -> pd.DataFrame:

@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxcca._core.errors import InputError, require_choice, warn
 from jaxcca.data.tables import Table
-from jaxcca.errors import InputError, require_choice, warn
 
 Missing = Literal["error", "drop", "mean"]
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from jaxcca._core.errors import InputError, optional, require_choice
 from jaxcca.data.lines import StrPath
-from jaxcca.errors import InputError, optional, require_choice
 
 _NAMES = ("eng_feats", "ger_feats", "vis_feats")
 

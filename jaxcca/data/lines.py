@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxcca.errors import InputError, warn
+from jaxcca._core.errors import InputError, warn
 
 StrPath = str | os.PathLike[str]
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxcca._core.errors import InputError, require_choice
 from jaxcca.data.lines import StrPath, read_parallel
-from jaxcca.errors import InputError, require_choice
 
 
 class Multi30K(NamedTuple):

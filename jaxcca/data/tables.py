@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from jaxcca._core.errors import InputError
 from jaxcca.data import containers
 from jaxcca.data.lines import StrPath, read_lines
-from jaxcca.errors import InputError
 
 Row = tuple[int, list[str]]  # the line number, and its cells
 

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
+from jaxcca._core.errors import InputError
 from jaxcca.data.lines import StrPath, read_lines
 from jaxcca.decode.ngrams import BEGIN, END, NGrams, Words, tokenize
-from jaxcca.errors import InputError
 
 
 class PhraseTable(NamedTuple):

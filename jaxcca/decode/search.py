@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from jaxcca.blocks import in_blocks
+from jaxcca._runtime.blocks import in_blocks
 from jaxcca.decode.anneal import Best, Objective, Trace, anneal
 from jaxcca.decode.sentence import parse
 from jaxcca.decode.tables import Tables

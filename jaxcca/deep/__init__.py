@@ -1,1 +1,1 @@
-"""Models trained by gradient steps: networks, the NOI update, then one model a file."""
+"""Models trained by gradient steps: the base class, the networks, then one model a file."""

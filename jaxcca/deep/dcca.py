@@ -2,32 +2,26 @@
 
 from typing import ClassVar
 
-import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 
-from jaxcca.deep.networks import EncoderModel
-from jaxcca.errors import InputError, require_range
-from jaxcca.linalg import inv_sqrt_newton, matmul
-from jaxcca.protocol import Batch, Params, Stats, register
-from jaxcca.stats import covariance
-
-
-def total_correlation(f: Array, g: Array, ridge: float) -> Array:
-    """The sum of the singular values of T = Σ_FF^(-1/2) Σ_FG Σ_GG^(-1/2), from matrix products alone."""
-    wf, wg = (inv_sqrt_newton(covariance(x), ridge) for x in (f, g))
-    t = matmul(matmul(wf, covariance(f, g)), wg)
-    # The sum is the largest tr(RᵀT) over rotations R, so its gradient needs none through the best R.
-    fixed = stop_gradient(t)
-    return (t * matmul(fixed, inv_sqrt_newton(matmul(fixed.T, fixed) + 1e-6 * jnp.eye(len(t))))).sum()
+from jaxcca import losses
+from jaxcca._core.batch import Batch
+from jaxcca._core.errors import InputError, require_range
+from jaxcca._core.model import Params, Stats, register
+from jaxcca.deep.base import DeepModel
 
 
 @register("dcca", "Deep CCA, which whitens each large batch")
-class DCCA(EncoderModel):
+class DCCA(DeepModel):
     """Maximise the sum of the canonical correlations of F(X) and G(Y) within each batch.
 
     (Andrew, Arora, Bilmes and Livescu 2013; on batches as in Wang, Arora, Livescu and Bilmes 2015.) Small
-    batches bias the gradient, so the default has 1,024 rows. `ridge` is relative to the mean variance.
+    batches bias the gradient, so the default has 1,024 rows.
+
+    It has the settings of `DeepModel`, and these.
+
+    Args:
+        ridge: A share of each output's mean variance to add to its diagonal.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -52,4 +46,4 @@ class DCCA(EncoderModel):
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         f, g = self.outputs(params, batch, key)
-        return -total_correlation(f, g, self.ridge), stats
+        return losses.cca(f, g, self.ridge), stats

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from jax import Array
 
-from jaxcca.deep.networks import first_rows
+from jaxcca._core.batch import Batch
+from jaxcca._core.model import Params, register
 from jaxcca.deep.noi import NOIModel, Running, track
-from jaxcca.protocol import Batch, Params, register
 
 
 class NOIStats(NamedTuple):
@@ -21,6 +21,15 @@ class DCCANOI(NOIModel):
     Each step minimises |F - Σ_GG^(-1/2) G|² + |G - Σ_FF^(-1/2) F|² with the whitened targets held
     fixed. The covariances are running averages, so a batch may be smaller than `n_components`.
 
+    It has the settings of `DeepModel`, and these.
+
+    Args:
+        rho: The share of the running statistics that each step keeps. By default as little as the batch size
+            allows, and at least 0.75 for a partial model.
+        ridge: A share of each output's mean variance to add to its diagonal.
+        whitening: "newton" for the published symmetric inverse square root from matrix products, "eigh" for the same
+            by eigendecomposition, or "cholesky", which differs by a rotation and costs least.
+
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
     >>> fitted = jaxcca.fit(jaxcca.DCCANOI(n_components=4, hidden=(32,)), (left, right), epochs=2)
@@ -28,13 +37,12 @@ class DCCANOI(NOIModel):
     (1797, 4)
     """
 
-    def init(self, key: Array, batch: Batch) -> tuple[Params, NOIStats]:
-        params = self.init_encoders(key, batch)
-        return params, NOIStats(*map(Running.of, self.outputs(params, first_rows(batch))))
-
     def loss(self, params: Params, stats: NOIStats, batch: Batch, key: Array) -> tuple[Array, NOIStats]:
-        f, g = self.outputs(params, batch, key)
-        rho = self.memory(len(f))
-        f, f_stats = track(stats.f, f, rho)
-        g, g_stats = track(stats.g, g, rho)
-        return self.noi_loss(f, g, f_stats.covariance, g_stats.covariance), NOIStats(f_stats, g_stats)
+        rho = self.memory(len(batch.views[0]))
+        f, g = self.outputs(params, batch, key)  # F(X), G(Y)
+        (f, ff), (g, gg) = track(stats.f, f, rho), track(stats.g, g, rho)  # update the covariances
+        loss = self.noi_loss(f, g, ff.covariance, gg.covariance)  # regress each on the other, whitened and fixed
+        return loss, NOIStats(ff, gg)
+
+    def init_stats(self, params: Params, batch: Batch) -> NOIStats:
+        return NOIStats(*map(Running.of, self.outputs(params, batch)))

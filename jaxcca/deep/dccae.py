@@ -4,18 +4,24 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcca.deep.dcca import DCCA, total_correlation
-from jaxcca.deep.networks import MLP, init_network, run_network
-from jaxcca.errors import require_range
-from jaxcca.protocol import Batch, Params, Stats, register
+from jaxcca import losses
+from jaxcca._core.batch import Batch
+from jaxcca._core.errors import require_range
+from jaxcca._core.model import Params, Stats, register
+from jaxcca.deep.base import add_network
+from jaxcca.deep.dcca import DCCA
+from jaxcca.deep.networks import MLP
 
 
 @register("dccae", "Deep CCA plus a decoder for each view, which keeps what describes it")
 class DCCAE(DCCA):
     """DCCA, plus the squared error of rebuilding each view from its outputs (Wang et al. 2015).
 
-    The error is a mean over columns. With `reconstruction` at 1, rebuilding both views perfectly is worth as
-    much as making every correlation 1.
+    It has the settings of `DCCA`, and these.
+
+    Args:
+        reconstruction: The weight of the mean squared error. At 1, rebuilding both views perfectly is worth as much
+            as making every correlation 1.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -29,20 +35,21 @@ class DCCAE(DCCA):
         super().validate()
         require_range("reconstruction", self.reconstruction, 0)
 
-    def init(self, key: Array, batch: Batch) -> tuple[Params, Stats]:
-        key, *keys = jax.random.split(key, 3)
-        params, code = self.init_encoders(key, batch), jnp.zeros((1, self.n_components))
-        for view, x in enumerate(batch.views):
-            params[f"decoder{view}"] = init_network(self._decoder(x), keys[view], code)
-        return params, ()
-
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         f, g = outputs = self.outputs(params, batch, key)
         error = sum(
-            jnp.square(run_network(self._decoder(x), params[f"decoder{view}"], outputs[view]) - x).mean()
+            losses.reconstruction(self.run(params, f"decoder{view}", self._decoder(x), outputs[view]), x)
             for view, x in enumerate(batch.views)
         )
-        return self.reconstruction * self.n_components / 2 * error - total_correlation(f, g, self.ridge), stats
+        return losses.cca(f, g, self.ridge) + self.reconstruction * self.n_components / 2 * error, stats
+
+    def init_params(self, key: Array, batch: Batch) -> Params:
+        key, *keys = jax.random.split(key, 3)
+        params = super().init_params(key, batch)
+        for view, x in enumerate(batch.views):
+            code = jnp.zeros((1, self.n_components), x.dtype)
+            params = add_network(params, f"decoder{view}", self._decoder(x), keys[view], code)
+        return params
 
     def _decoder(self, x: Array) -> MLP:
-        return MLP(self.mlp(0).hidden[::-1], x.shape[1], self.activation)
+        return MLP(self.mlp(0).hidden[::-1], x[0].size, self.activation)

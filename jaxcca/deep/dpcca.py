@@ -8,12 +8,15 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxcca.deep.losses import mean_square
-from jaxcca.deep.networks import first_rows, init_network, run_network
+from jaxcca._core.batch import Batch
+from jaxcca._core.errors import InputError, require_choice
+from jaxcca._core.model import Params, register, static
+from jaxcca.deep.base import add_network
+from jaxcca.deep.networks import flat
 from jaxcca.deep.noi import NOIModel, Running, blend, track
-from jaxcca.errors import InputError, require_choice
+from jaxcca.deep.pretrained import as_linen, require_module
 from jaxcca.linalg import inv_cholesky, matmul, solve
-from jaxcca.protocol import Batch, Params, register, static
+from jaxcca.losses import mean_square
 
 
 class PartialStats(NamedTuple):
@@ -25,15 +28,27 @@ class PartialStats(NamedTuple):
     cross: Array  # [Σ_ZF, Σ_ZG]
 
 
+class Regression(NamedTuple):
+    """Of [F, G] on Z, in any basis of Z."""
+
+    z: Array
+    cross: Array  # [Σ_ZF, Σ_ZG]
+    slopes: Array  # Σ_ZZ⁻¹ [Σ_ZF, Σ_ZG]
+
+
 @register("dpcca", "Deep partial CCA; a third network learns what Z predicts, and that is removed")
 @register("dpcca-a", "Deep partial CCA, the published Variant A: conditions on Z itself", variant="a")
 @register("dpcca-b", "Deep partial CCA, the published Variant B: conditions on a network of Z", variant="b")
 class DPCCA(NOIModel):
     """Maximise corr(F(X), G(Y) | Z) by NOI on the residuals F|Z and G|Z (Rotman, Vulić and Reichart 2018).
 
-    Variant "a" regresses on Z itself. Variant "b" regresses on a third network H(Z), trained by the same
-    loss; it thus learns to leave shared variation in. In "predictive", H learns only to predict F and G,
-    so it removes nonlinear effects of Z too. `given_encoder` is the user's own Flax module for H.
+    It has the settings of `DCCANOI`, and these.
+
+    Args:
+        variant: "a" regresses on Z itself. "b" regresses on a third network H(Z), trained by the same loss; it thus
+            learns to leave shared variation in. In "predictive", H learns only to predict F and G, so it removes
+            nonlinear effects of Z too.
+        given_encoder: Your own Flax module for H.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -47,68 +62,94 @@ class DPCCA(NOIModel):
 
     needs_given: ClassVar[bool] = True
 
+    def loss(self, params: Params, stats: PartialStats, batch: Batch, key: Array) -> tuple[Array, PartialStats]:
+        """Algorithm 1 of the paper's supplement."""
+        key, given_key = jax.random.split(key)
+        rho = self.memory(len(batch.views[0]), len(stats.cross))
+
+        f, g = self.outputs(params, batch, key)  # F(X), G(Y)
+        h = self._regressors(params, batch.given, given_key)  # Z, or H(Z)
+        both, h, new = self._update(stats, f, g, h, rho)  # update the covariances
+        regression = self._regress(both, h, stats, new, rho)  # Σ_ZZ⁻¹ [Σ_ZF, Σ_ZG]
+        f_rest, g_rest, ff, gg = _condition(both, new, regression)  # F|Z, G|Z, Σ_FF|Z, Σ_GG|Z
+        loss = self.noi_loss(f_rest, g_rest, ff, gg)  # regress each on the other, whitened and fixed
+
+        if self.variant == "predictive":  # H's only loss: to predict F and G
+            loss += mean_square(stop_gradient(both) - matmul(h, stop_gradient(regression.slopes)))
+        return loss, new
+
+    def _update(self, old: PartialStats, f: Array, g: Array, h: Array, rho: float) -> tuple[Array, Array, PartialStats]:
+        """The centred [F, G] and H, and the statistics with this batch folded in."""
+        (f, f_stats), (g, g_stats), (h, h_stats) = track(old.f, f, rho), track(old.g, g, rho), track(old.z, h, rho)
+        both = jnp.hstack([f, g])
+        return both, h, PartialStats(f_stats, g_stats, h_stats, blend(old.cross, self._fixed(h), both, rho))
+
+    def _regress(self, both: Array, h: Array, old: PartialStats, new: PartialStats, rho: float) -> Regression:
+        z, zz = self._fixed((h, new.z.covariance))
+        if self.variant != "a":
+            return Regression(z, new.cross, solve(zz, new.cross, self.ridge))
+        # Once Z is white its covariances are the slopes, and the gradient needs no solve.
+        root = inv_cholesky(zz, self.ridge)
+        cross = blend(matmul(root.T, old.cross), z := matmul(z, root), both, rho)
+        return Regression(z, cross, cross)
+
+    def _fixed(self, x: Any) -> Any:
+        """Only in Variant B does the correlation train H."""
+        return x if self.variant == "b" else stop_gradient(x)
+
+    def _regressors(self, params: Params, given: Any, key: Array | None = None) -> Array:
+        network = self.given_network()
+        return flat(given) if network is None else self.run(params, "given", network, given, key)
+
+    def given_network(self) -> nn.Module | None:
+        if self.variant == "a" or self.given_encoder is not None:
+            return self.given_encoder
+        # To predict both views takes up to twice their width; past 128 a batch cannot support the regression.
+        return self.mlp(self.n_components if self.variant == "b" else min(max(32, 2 * self.n_components), 128))
+
+    def condition(self, params: Params, given: Array) -> Array:
+        h = self._regressors(params, given)
+        return h if self.variant == "a" or given.ndim > 2 else jnp.hstack([given, h])
+
+    def init_params(self, key: Array, batch: Batch) -> Params:
+        (key, given_key), network = jax.random.split(key), self.given_network()
+        params = super().init_params(key, batch)
+        return params if network is None else add_network(params, "given", network, given_key, batch.given)
+
+    def init_stats(self, params: Params, batch: Batch) -> PartialStats:
+        (f, g), h = self.outputs(params, batch), self._regressors(params, batch.given)
+        nothing = Running(*jnp.zeros(2, f.dtype))
+        return self._update(PartialStats(nothing, nothing, nothing, nothing.mean), f, g, h, rho=0.0)[2]
+
     @classmethod
     def published(cls, n_components: int, **settings: Any) -> Self:
-        """The paper's form of `variant`, which is "a" or "b"."""
+        """The paper's form.
+
+        Args:
+            n_components: The paper has 128 or 256.
+            settings: `variant`, which is "a" or "b", and any others.
+
+        Returns:
+            The model with three tanh layers of 500, a random start, and a `rho` of 0.75.
+        """
         require_choice("variant", settings.get("variant"), ("a", "b"))
         return super().published(n_components, **settings)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        object.__setattr__(self, "given_encoder", as_linen(self.given_encoder))
 
     def validate(self) -> None:
         super().validate()
         require_choice("variant", self.variant, ("predictive", "a", "b"))
-        if self.given_encoder is not None and self.variant == "a":
-            raise InputError('variant="a" has no network for Z; leave out given_encoder, or use another variant')
-
-    def init(self, key: Array, batch: Batch) -> tuple[Params, PartialStats]:
-        key, given_key = jax.random.split(key)
-        params, batch = self.init_encoders(key, batch), first_rows(batch)
-        assert batch.given is not None
-        if self.variant != "a":
-            params["given"] = init_network(self._given_network(), given_key, batch.given)
-        f, g = self.outputs(params, batch)
-        z = self._regressors(params, batch.given)
-        f_stats, g_stats, z_stats = map(Running.of, (f, g, z))
-        cross = matmul((z - z_stats.mean).T, jnp.hstack([f - f_stats.mean, g - g_stats.mean])) / len(z)
-        return params, PartialStats(f_stats, g_stats, z_stats, cross)
-
-    def loss(self, params: Params, stats: PartialStats, batch: Batch, key: Array) -> tuple[Array, PartialStats]:
-        assert batch.given is not None
-        key, given_key = jax.random.split(key)
-        f, g = self.outputs(params, batch, key)
-        rho = self.memory(len(f), len(stats.cross))
-        f, f_stats = track(stats.f, f, rho)
-        g, g_stats = track(stats.g, g, rho)
-        h, z_stats = track(stats.z, self._regressors(params, batch.given, given_key), rho)
-        z, zz = stop_gradient((h, z_stats.covariance)) if self.variant == "predictive" else (h, z_stats.covariance)
-
-        both = jnp.hstack([f, g])
-        cross = blend(stats.cross, z, both, rho)
-        if self.variant == "a":  # once Z is white, covariances are coefficients, and the gradient needs no solve
-            root = inv_cholesky(zz, self.ridge)
-            z = matmul(z, root)
-            coefficients = covariances = blend(matmul(root.T, stats.cross), z, both, rho)
-        else:
-            coefficients, covariances = solve(zz, cross, self.ridge), cross
-        f_rest, g_rest = jnp.hsplit(both - matmul(z, coefficients), 2)
-        (zf, zg), (bf, bg) = jnp.hsplit(covariances, 2), jnp.hsplit(coefficients, 2)
-        loss = self.noi_loss(
-            f_rest, g_rest, f_stats.covariance - matmul(zf.T, bf), g_stats.covariance - matmul(zg.T, bg)
-        )
-        if self.variant == "predictive":
-            loss += mean_square(stop_gradient(both) - matmul(h, stop_gradient(coefficients)))
-        return loss, PartialStats(f_stats, g_stats, z_stats, cross)
-
-    def condition(self, params: Params, given: Array) -> Array:
-        return given if self.variant == "a" else jnp.hstack([given, self._regressors(params, given)])
-
-    def _regressors(self, params: Params, given: Array, key: Array | None = None) -> Array:
-        if self.variant == "a":
-            return given
-        return run_network(self._given_network(), params.get("given", {}), given, key).astype(given.dtype)
-
-    def _given_network(self) -> nn.Module:
         if self.given_encoder is not None:
-            return self.given_encoder
-        # To predict both views takes up to twice their width; past 128 a batch cannot support the regression.
-        width = self.n_components if self.variant == "b" else min(max(32, 2 * self.n_components), 128)
-        return self.mlp(width)
+            require_module("given_encoder", self.given_encoder)
+            if self.variant == "a":
+                raise InputError('variant="a" has no network for Z; leave out given_encoder, or use another variant')
+
+
+def _condition(both: Array, stats: PartialStats, regression: Regression) -> tuple[Array, Array, Array, Array]:
+    """F|Z = F - Σ_FZ Σ_ZZ⁻¹ Z and Σ_FF|Z = Σ_FF - Σ_FZ Σ_ZZ⁻¹ Σ_ZF, and the same for G."""
+    f_rest, g_rest = jnp.hsplit(both - matmul(regression.z, regression.slopes), 2)
+    (zf, zg), (f_slopes, g_slopes) = jnp.hsplit(regression.cross, 2), jnp.hsplit(regression.slopes, 2)
+    return f_rest, g_rest, stats.f.covariance - matmul(zf.T, f_slopes), stats.g.covariance - matmul(zg.T, g_slopes)

@@ -6,10 +6,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import stop_gradient
 
-from jaxcca.deep.networks import first_rows
+from jaxcca._core.batch import Batch
+from jaxcca._core.model import Params, register
+from jaxcca.deep.networks import flat
 from jaxcca.deep.noi import NOIModel, Running, track
 from jaxcca.linalg import inv_cholesky, matmul
-from jaxcca.protocol import Batch, Params, register
 
 
 class OnlineStats(NamedTuple):
@@ -27,6 +28,8 @@ class OnlineDPCCA(NOIModel):
     Z is data, so Σ_ZZ is inverted once. Each step then moves B by the share 1 - ρ of Σ_ZZ⁻¹ Zᵀ(residuals) / |batch|,
     which is the normalised least-mean-squares rule. Like Variant A, it removes linear effects of Z only.
 
+    It has the settings of `DCCANOI`.
+
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
     >>> fitted = jaxcca.fit(jaxcca.OnlineDPCCA(n_components=4, hidden=(32,)), (left, right), given=digit, epochs=2)
@@ -36,19 +39,16 @@ class OnlineDPCCA(NOIModel):
 
     needs_given: ClassVar[bool] = True
 
-    def init(self, key: Array, batch: Batch) -> tuple[Params, OnlineStats]:
-        params, batch = self.init_encoders(key, batch), first_rows(batch)
-        assert batch.given is not None
-        mean, zz = Running.of(batch.given)
-        z, root = batch.given - mean, inv_cholesky(zz, self.ridge)
+    def init_stats(self, params: Params, batch: Batch) -> OnlineStats:
+        mean, zz = Running.of(flat(batch.given))
+        z, root = flat(batch.given) - mean, inv_cholesky(zz, self.ridge)
         precision, both = matmul(root, root.T), jnp.hstack(self.outputs(params, batch))
         coefficients = matmul(precision, matmul(z.T, both)) / len(z)
         f, g = jnp.hsplit(both - matmul(z, coefficients), 2)
-        return params, OnlineStats(Running.of(f), Running.of(g), coefficients, mean, precision)
+        return OnlineStats(Running.of(f), Running.of(g), coefficients, mean, precision)
 
     def loss(self, params: Params, stats: OnlineStats, batch: Batch, key: Array) -> tuple[Array, OnlineStats]:
-        assert batch.given is not None
-        z, rho = batch.given - stats.z_mean, self.memory(len(batch.given))
+        z, rho = flat(batch.given) - stats.z_mean, self.memory(len(batch.views[0]))
         f, g = jnp.hsplit(jnp.hstack(self.outputs(params, batch, key)) - matmul(z, stats.coefficients), 2)
         f, f_stats = track(stats.f, f, rho)
         g, g_stats = track(stats.g, g, rho)

@@ -9,13 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.lax import rsqrt
 
-from jaxcca.affine import Matrix
+from jaxcca import losses
+from jaxcca._core.batch import Batch, Matrix, Pair
+from jaxcca._core.errors import InputError, require_choice, require_count, require_range
+from jaxcca._core.model import Params, Stats, register, static
+from jaxcca.deep.base import DeepModel
 from jaxcca.deep.networks import MLP
 from jaxcca.deep.pivot import PivotModel, both_present
-from jaxcca.errors import InputError, require_choice, require_count, require_range
-from jaxcca.front import Front, plain_front
-from jaxcca.protocol import Batch, DeepModel, Pair, Params, Stats, register, static
-from jaxcca.retrieval import Method, similarity
+from jaxcca.retrieval import Method
 
 
 class SentenceEncoder(nn.Module):
@@ -40,9 +41,18 @@ class SentenceEncoder(nn.Module):
 class ImagePivot(PivotModel):
     """Rank each row's own partner above the rest of its batch by a `margin` (Gella, Sennrich, Keller and Lapata 2017).
 
-    Sentences go through an LSTM of `width` units, and the pivot through a linear map. Other numeric views get
-    an MLP. Each view is ranked against the pivot and, if `parallel`, against the others. `similarity` is
-    "cosine" (SYM) or "order" (ASYM); the default margins are 0.2 and 0.05. `embed` gives the trained space.
+    Sentences go through an LSTM, and the pivot through a linear map. Other numeric views get an MLP. `embed` gives
+    the trained space.
+
+    It has the settings of `DeepModel`, and these.
+
+    Args:
+        pivot: A view's number, by default the last. Z, if given, is the last view.
+        margin: By default 0.2 for "cosine" and 0.05 for "order".
+        similarity: "cosine" (SYM) or "order" (ASYM).
+        parallel: Rank the views against each other too, and not only against the pivot.
+        width: The LSTM's units.
+        vocabularies: `fit` fills this in: each view's number of words, or 0 for a numeric one.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -54,7 +64,7 @@ class ImagePivot(PivotModel):
     similarity: Literal["cosine", "order"] = static(default="cosine")
     parallel: bool = static(default=True)
     width: int = static(default=128)
-    vocabularies: tuple[int, ...] = static(default=())  # `fit` fills this in: 0 for a numeric view
+    vocabularies: tuple[int, ...] = static(default=())
 
     def validate(self) -> None:
         super().validate()
@@ -81,11 +91,6 @@ class ImagePivot(PivotModel):
     def starts(self, views: tuple[Matrix, ...]) -> tuple[DeepModel, ...]:
         return (self.replace(vocabularies=tuple(int(x.max()) + 1 if x.dtype.kind == "i" else 0 for x in views)),)
 
-    def fronts(self, data: Batch) -> tuple[Front | None, ...]:
-        return tuple(
-            None if x.dtype.kind == "i" else plain_front(x[data.paired(i, i)]) for i, x in enumerate(data.views)
-        )
-
     def network(self, view: int) -> nn.Module:
         sizes = self.vocabularies
         if self.encoders or not sizes:
@@ -101,11 +106,10 @@ class ImagePivot(PivotModel):
         return jnp.abs(output) if self.similarity == "order" else output
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
-        outputs, total = self.outputs(params, batch, key), jnp.zeros(())
+        outputs = self.outputs(params, batch, key)
         margin = {"cosine": 0.2, "order": 0.05}[self.similarity] if self.margin is None else self.margin
-        for i, j in self.pairs(len(outputs)):
-            scores, rows = similarity(outputs[i], outputs[j], self.similarity), both_present(batch, (i, j))
-            own = jnp.diagonal(scores)
-            hinges = nn.relu(margin + scores - own[:, None]) + nn.relu(margin + scores - own[None])
-            total += (hinges * (jnp.outer(rows, rows) - jnp.diag(rows))).sum() / jnp.maximum(rows.sum(), 1)
-        return total, stats
+        terms = [
+            losses.ranking(outputs[i], outputs[j], margin, self.similarity, both_present(batch, (i, j)))
+            for i, j in self.pairs(len(outputs))
+        ]
+        return jnp.stack(terms).sum(), stats

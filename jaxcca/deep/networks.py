@@ -1,31 +1,29 @@
-"""The encoders, and the part of a deep model that builds and runs them."""
+"""Running any Flax module as an encoder: its training flags, its state and its random streams."""
 
 import inspect
+from collections.abc import Callable
 from typing import Any
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax import errors, traverse_util
 from jax import Array
-from scipy import sparse
 
-from jaxcca.affine import Matrix
-from jaxcca.errors import InputError, require_choice, require_count
-from jaxcca.front import Front
-from jaxcca.linalg import as_float, matmul
-from jaxcca.linear.pure import cca, gcca, pcca
-from jaxcca.linear.variates import SATURATION_GAIN, dense_fronts
-from jaxcca.protocol import Batch, DeepModel, Params, Stats, static
+from jaxcca._core.errors import InputError
+from jaxcca._core.model import Params
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "sigmoid": nn.sigmoid, "gelu": nn.gelu}
 
-# The random network's weight beside the linear solution. It is small, so that training starts from that
-# solution, and makes each step a small correction to it.
-BRANCH_SCALE = 0.1
+# The names that Flax code gives to the switch between training and use, and each one's value in training.
+FLAGS = dict.fromkeys(("train", "training", "is_train", "is_training"), True)
+FLAGS |= dict.fromkeys(("deterministic", "use_running_average", "inference"), False)
+
+State = dict[str, Any]  # a module's collections other than its parameters, such as "batch_stats"
 
 
 class MLP(nn.Module):
-    """Dense layers, then a linear output. That has no bias, which centring would cancel."""
+    """Dense layers on the flattened row, then a linear output. That has no bias, which centring would cancel."""
 
     hidden: tuple[int, ...]
     outputs: int
@@ -33,131 +31,93 @@ class MLP(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
-        initial = nn.initializers.lecun_uniform()  # compiles faster than a truncated normal
+        # The uniform start compiles faster than a truncated normal.
+        options: Any = {"kernel_init": nn.initializers.lecun_uniform(), "param_dtype": x.dtype}
+        x = flat(x)
         for width in self.hidden:
-            x = ACTIVATIONS[self.activation](nn.Dense(width, kernel_init=initial)(x))
-        return nn.Dense(self.outputs, use_bias=False, kernel_init=initial)(x)
+            x = ACTIVATIONS[self.activation](nn.Dense(width, **options)(x))
+        return nn.Dense(self.outputs, use_bias=False, **options)(x)
 
 
-def init_network(module: nn.Module, key: Array, x: Array) -> Params:
-    variables = module.init(key, x[:1], **_mode(module, train=False))
-    if extra := sorted(set(variables) - {"params"}):
+def flat(x: Any) -> Any:
+    return x.reshape(x.shape[0], -1)
+
+
+def init_network(module: nn.Module, key: Array, x: Array) -> tuple[Params, State]:
+    variables = dict(_in_mode(lambda rows: module.init(key, rows), x[:1], train=False))
+    # What a module sows grows with every call, and is not state.
+    kept = {path: leaf for path, leaf in traverse_util.flatten_dict(variables).items() if not isinstance(leaf, tuple)}
+    state = traverse_util.unflatten_dict({path: leaf for path, leaf in kept.items() if path[0] != "params"})
+    return variables.get("params", {}), state
+
+
+def run_network(
+    module: nn.Module, params: Params, state: State, x: Array, key: Array | None = None
+) -> tuple[Any, State]:
+    """The output and the next state. A key means training: without one, nothing is random and nothing changes."""
+    # Flax draws from "params" for any stream that it was not given.
+    rngs = None if key is None else {"dropout": key, "params": jax.random.fold_in(key, 2**30)}
+    try:
+        output, changed = _in_mode(
+            lambda rows: module.apply(
+                {"params": params, **state}, rows, rngs=rngs, mutable=[] if key is None else list(state)
+            ),
+            x,
+            train=key is not None,
+        )
+    except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
         raise InputError(
-            f"{type(module).__name__} keeps state in {extra}, which training does not carry; "
-            "use layers with parameters only, such as LayerNorm in place of BatchNorm"
-        )
-    return variables.get("params", {})
+            f"{type(module).__name__} draws random numbers or changes its state outside training; give its __call__ "
+            "an argument named train, and do that only if it is true"
+        ) from error
+    return output, state | dict(changed)
 
 
-def run_network(module: nn.Module, params: Params, x: Array, key: Array | None = None) -> Any:
-    """Apply a module: in training mode if there is a key for its dropout."""
-    rngs = None if key is None else {"dropout": key}
-    return module.apply({"params": params}, x, rngs=rngs, **_mode(module, train=key is not None))
+def _in_mode(call: Callable[[Array], Any], x: Array, train: bool) -> Any:
+    """The outermost modules that have a flag get it set, and answer for the modules inside them."""
+    inside = False
 
-
-def first_rows(batch: Batch) -> Batch:
-    """Evenly spaced rows, enough for the first statistics, which the steps soon forget."""
-    enough = max(4096, 0 if batch.given is None else 16 * batch.given.shape[1])
-    return jax.tree.map(lambda x: x[:: max(1, len(x) // enough)], batch)
-
-
-def _mode(module: nn.Module, train: bool) -> dict[str, Any]:
-    return {"train": train} if "train" in inspect.signature(type(module).__call__).parameters else {}
-
-
-class EncoderModel(DeepModel):
-    """A deep model with one encoder for each view.
-
-    `hidden` gives the widths of each MLP: by default two layers, of 64 to 512 as `n_components` grows.
-    `encoders` are the user's own Flax modules in their place. Each maps rows to `n_components` outputs,
-    and one that takes a `train` argument may use dropout.
-
-    With `linear_start`, an encoder is a linear map that starts at the linear CCA solution, plus the network
-    as a correction. That wins where the relation is nearly linear, and is a trap where it is not. So by
-    default text and sparse views get it, and dense views get it if it wins a short trial on held-out rows.
-    """
-
-    hidden: tuple[int, ...] | None = static(default=None)
-    activation: str = static(default="gelu")
-    encoders: tuple[nn.Module, ...] | None = static(default=None)
-    linear_start: bool | None = static(default=None)
-
-    def validate(self) -> None:
-        super().validate()
-        if not isinstance(self.hidden, tuple | None):
-            raise InputError(f"hidden={self.hidden!r} is not valid; give each layer's width, as in (64, 64)")
-        for width in self.hidden or ():
-            require_count("a width in hidden", width)
-        require_choice("linear_start", self.linear_start, (None, True, False))
-        require_choice("activation", self.activation, ACTIVATIONS)
-        if self.encoders is not None and not (
-            isinstance(self.encoders, tuple) and all(isinstance(encoder, nn.Module) for encoder in self.encoders)
+    def switch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
+        nonlocal inside
+        if (
+            inside
+            or context.method_name != "__call__"
+            or (flags := _set_flags(context.module, args, kwargs, train)) is None
         ):
-            raise InputError("encoders is not valid; give a tuple of Flax Linen modules, one for each view")
+            return method(*args, **kwargs)
+        inside = True
+        try:
+            return method(*flags[0], **flags[1])
+        finally:
+            inside = False
 
-    def starts(self, views: tuple[Matrix, ...]) -> tuple[DeepModel, ...]:
-        if self.linear_start is not None:
-            return (self,)
-        choices = (True,) if any(map(sparse.issparse, views)) else (False, True)
-        return tuple(self.replace(linear_start=choice) for choice in choices)
+    with nn.intercept_methods(switch):
+        try:
+            return call(x)
+        except (TypeError, ValueError) as error:
+            if "integer" not in str(error):
+                raise
+            return call(x.astype(jnp.int32))  # it looks its input up, as nn.Embed does
 
-    def fronts(self, data: Batch) -> tuple[Front | None, ...]:
-        """With a linear start, a sparse view enters through its leading canonical variates."""
-        return dense_fronts(self, data, SATURATION_GAIN) if self.linear_start else super().fronts(data)
 
-    def front_settings(self) -> Any:
-        return self.linear_start and self.n_components
-
-    def require_inputs(self, n_views: int, has_given: bool) -> None:
-        super().require_inputs(n_views, has_given)
-        if self.encoders is not None and len(self.encoders) != n_views:
-            raise InputError(f"there are {len(self.encoders)} encoders and {n_views} views; give one for each")
-
-    def network(self, view: int) -> nn.Module:
-        return self.encoders[view] if self.encoders else self.mlp(self.n_components)
-
-    def mlp(self, outputs: int) -> MLP:
-        width = min(max(64, 8 * self.n_components), max(512, 2 * self.n_components))
-        return MLP((width, width) if self.hidden is None else self.hidden, outputs, self.activation)
-
-    def init(self, key: Array, batch: Batch) -> tuple[Params, Stats]:
-        return self.init_encoders(key, batch), ()
-
-    def init_encoders(self, key: Array, batch: Batch) -> dict[str, Params]:
-        params = {}
-        for view, x in enumerate(batch.views):
-            weights = init_network(self.network(view), jax.random.fold_in(key, view), x)
-            shape = jax.eval_shape(lambda w, x=x, v=view: run_network(self.network(v), w, x[:1]), weights).shape
-            if shape != (1, self.n_components):
-                raise InputError(
-                    f"the encoder of view {view} gives outputs of shape {shape[1:]}; "
-                    f"end it with a layer of width n_components={self.n_components}"
-                )
-            params[f"view{view}"] = {"network": weights}
-        if self.linear_start:
-            for view, linear in enumerate(self._linear_solution(batch)):
-                params[f"view{view}"]["linear"] = linear
-        return params
-
-    def _linear_solution(self, batch: Batch) -> list[Array]:
-        views, widths = batch.views, [x.shape[1] for x in batch.views]
-        count = min(self.n_components, *widths)
-        ridge = max(widths) / len(views[0])  # grows with the room to overfit
-        if len(views) > 2 or batch.present is not None:
-            weights = gcca(views, count, ridge, present=batch.present, pairs=tuple(self.pairs(len(views))))
-        else:
-            found = cca(*views, count, ridge) if batch.given is None else pcca(*views, batch.given, count, ridge)
-            weights = found.x_weights, found.y_weights
-        # Components beyond the width of the views are left to the network.
-        return [jnp.pad(w, ((0, 0), (0, self.n_components - count))) for w in weights]
-
-    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Array:
-        own = params[f"view{view}"]
-        output = run_network(self.network(view), own.get("network", {}), x, key).astype(as_float(x).dtype)
-        return matmul(x, own["linear"]) + BRANCH_SCALE * output if self.linear_start else output
-
-    def outputs(self, params: Params, batch: Batch, key: Array | None = None) -> tuple[Array, ...]:
-        return tuple(
-            self.encode(params, x, view, None if key is None else jax.random.fold_in(key, view))
-            for view, x in enumerate(batch.views)
-        )
+def _set_flags(module: nn.Module, args: Any, kwargs: Any, train: bool) -> tuple[Any, Any] | None:
+    """The arguments for a call in this mode, or None if the module has no flag."""
+    names = list(inspect.signature(type(module).__call__).parameters)[1:]
+    fields = [name for name in FLAGS if isinstance(vars(module).get(name, ""), bool | None)]
+    arguments = [name for name in names if name in FLAGS]
+    if not fields and not arguments:
+        return None
+    if isinstance(module, nn.Dropout):  # nobody builds one to leave it off
+        args, kwargs = args[:1], {name: value for name, value in kwargs.items() if name != "deterministic"}
+    passed = dict(zip(names, args, strict=False)) | kwargs
+    # The caller has chosen, as for a backbone whose batch statistics are frozen.
+    if (
+        any(passed.get(name) == (not FLAGS[name]) for name in arguments)
+        or getattr(module, "use_running_average", False) is True
+    ):
+        return args, kwargs
+    for name in fields:  # the module is a copy that lives for one call
+        object.__setattr__(module, name, None if name in arguments else FLAGS[name] == train)
+    values = {name: FLAGS[name] == train for name in arguments}
+    positional = [values.pop(name, value) for name, value in zip(names, args, strict=False)]
+    return (*positional, *args[len(positional) :]), kwargs | values

@@ -1,16 +1,15 @@
-"""Nonlinear orthogonal iterations (NOI): running covariances, and the loss that they whiten."""
+"""Nonlinear orthogonal iterations (NOI): running covariances, and the settings of the models that use them."""
 
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 
-from jaxcca.deep.losses import mean_square
-from jaxcca.deep.networks import EncoderModel
-from jaxcca.errors import InputError, require_choice, require_range
-from jaxcca.linalg import Whitening, matmul, whiten_each
-from jaxcca.protocol import Stats, static
+from jaxcca import losses
+from jaxcca._core.errors import InputError, require_choice, require_range
+from jaxcca._core.model import Stats, static
+from jaxcca.deep.base import DeepModel
+from jaxcca.linalg import Whitening, matmul
 
 
 class Running(NamedTuple):
@@ -36,14 +35,8 @@ def track(old: Running, x: Array, rho: float) -> tuple[Array, Running]:
     return centred, Running(mean, blend(old.covariance, centred, centred, rho))
 
 
-class NOIModel(EncoderModel):
-    """A model trained by NOI.
-
-    `rho` is the share of the running statistics that each step keeps: by default as little as the batch
-    size allows, and at least 0.75 for a partial model. `ridge` is relative to their mean
-    variance. `whitening` is "newton" for the published symmetric inverse square root from matrix products,
-    "eigh" for the same by eigendecomposition, or "cholesky", which differs by a rotation and costs least.
-    """
+class NOIModel(DeepModel):
+    """A model trained by NOI. `DCCANOI` describes the settings."""
 
     rho: float | None = None
     ridge: float = 1e-4
@@ -51,7 +44,15 @@ class NOIModel(EncoderModel):
 
     @classmethod
     def published(cls, n_components: int, **settings: Any) -> Self:
-        """The paper's form: three tanh layers from a random start."""
+        """The paper's form.
+
+        Args:
+            n_components: The paper has 128 or 256.
+            settings: Any others.
+
+        Returns:
+            The model with three tanh layers of 500, a random start, and a `rho` of 0.75.
+        """
         paper: Any = {"hidden": (500, 500, 500), "activation": "tanh", "linear_start": False, "rho": 0.75}
         return cls(n_components, **paper | settings)
 
@@ -81,6 +82,4 @@ class NOIModel(EncoderModel):
             )
 
     def noi_loss(self, f: Array, g: Array, ff: Array, gg: Array) -> Array:
-        """Regress each view on the other's whitened output, which is held fixed."""
-        f_target, g_target = whiten_each(*stop_gradient(((g, f), (gg, ff), self.ridge)), self.whitening)
-        return mean_square(f - f_target) + mean_square(g - g_target)
+        return losses.noi(f, g, ff, gg, self.ridge, self.whitening)

@@ -1,16 +1,16 @@
 """What models share that tie their views to one of them, the pivot."""
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import jax.numpy as jnp
 from jax import Array
 
-from jaxcca.deep.networks import EncoderModel
-from jaxcca.errors import require_choice
-from jaxcca.protocol import Batch, Pair, static
+from jaxcca._core.batch import Batch, Pair
+from jaxcca._core.errors import require_choice
+from jaxcca._core.model import static
+from jaxcca.deep.base import DeepModel
 
 
-class PivotModel(EncoderModel):
+class PivotModel(DeepModel):
     """`pivot` is a view's number, by default the last. Z, if given, is the last view. Rows may lack views."""
 
     pivot: int = static(default=-1)
@@ -23,16 +23,11 @@ class PivotModel(EncoderModel):
         super().require_inputs(n_views, has_given)
         require_choice("pivot", self.pivot, range(-1, n_views))
 
-    def front_settings(self) -> Any:
-        return super().front_settings(), self.pivot
-
     def pairs(self, n_views: int) -> list[Pair]:
         pivot = self.pivot % n_views
         return [(pivot, view) for view in range(n_views) if view != pivot]
 
 
-def both_present(batch: Batch, pair: Pair) -> Array:
-    """1 for each row that has both views, else 0."""
-    if batch.present is None:
-        return jnp.ones(len(batch.views[0]))
-    return batch.present[:, pair[0]] * batch.present[:, pair[1]]
+def both_present(batch: Batch, pair: Pair) -> Array | None:
+    """1 for each row that has both views, else 0; or None if all have."""
+    return None if batch.present is None else batch.present[:, pair[0]] * batch.present[:, pair[1]]

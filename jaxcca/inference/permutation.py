@@ -10,21 +10,27 @@ import pandas as pd
 import scipy.linalg
 from jax import Array
 
-from jaxcca.affine import orthonormalizer
-from jaxcca.compiling import compiled
-from jaxcca.errors import InputError, require_choice, require_count, warn
+from jaxcca._core.errors import InputError, require_choice, require_count, warn
+from jaxcca._core.model import Model
+from jaxcca._fit.fit import read, require_model
+from jaxcca._formulas.whitening import orthonormalizer, whitener
+from jaxcca._runtime.compiling import compiled
+from jaxcca._runtime.devices import to_host
 from jaxcca.inference.rows import labels
 from jaxcca.linalg import matmul, unbatched
+from jaxcca.linear._dense import require_ranks
+from jaxcca.linear._joint import Joint
 from jaxcca.linear.canonical import CCA
-from jaxcca.linear.joint import Joint
 from jaxcca.linear.pls import PLS
-from jaxcca.protocol import Model
-from jaxcca.train.fitting import require_model
-from jaxcca.train.inputs import Inputs
 
 
 class Permutations(NamedTuple):
-    """`table` has each component's correlation and p-value. `null` has the first correlation of each permutation."""
+    """The result of `permutation_test`.
+
+    Attributes:
+        table: Each component's correlation and p-value.
+        null: The first correlation of each permutation.
+    """
 
     table: pd.DataFrame
     null: np.ndarray
@@ -48,27 +54,40 @@ def permutation_test(
     Stronger components are removed before each test, and a weaker one never has a lower p-value, which controls
     the chance of any false finding. The statistic is Wilks's. With a ridge, strength is the whitened covariance,
     whose order may differ from that of the correlations, and the statistic is the sum of its squares.
-    `blocks` labels each row: rows are exchanged "within" blocks, or "whole" blocks with others of their size.
+
+    Args:
+        model: CCA, PCCA or PLS.
+        views: Two dense views.
+        given: As in `fit`.
+        permutations: How many. The least p-value is 1 / (this + 1).
+        blocks: A label for each row.
+        exchange: Rows are exchanged "within" blocks, or "whole" blocks with others of their size.
+        seed: Fixes the permutations.
+
+    Returns:
+        The p-values, and the null distribution of the first correlation.
     """
     require_model(model)
     require_count("permutations", permutations)
     require_count("seed", seed, 0)
     require_choice("exchange", exchange, ("within", "whole"))
-    if not isinstance(model, CCA | PLS) or not (inputs := Inputs.read(model, views, given)).is_dense:
+    if not isinstance(model, CCA | PLS) or not (inputs := read(model, views, given)).is_dense:
         raise InputError("the permutation test is for CCA, PCCA and PLS of dense views; use cross_validate instead")
     if exchange == "whole" and blocks is None:
         raise InputError('exchange="whole" needs blocks=; give a label for each row')
-    z = inputs.given_front()(inputs.matrices[-1], np.float64) if model.needs_given else None
+    # The residual basis needs a pivoted QR, which only SciPy has. The permutations themselves run on the device.
+    rows, scaler = to_host(inputs.rows), inputs.given_preprocessor()
+    z = scaler(rows.given) if scaler else None
     ridge, count = np.inf if isinstance(model, PLS) else model.ridge or 0.0, model.n_components
-    joint = Joint.of(inputs.views, z)
-    wx, wy = joint.whiteners(count, ridge)
-    if not ridge and wx.shape[1] + wy.shape[1] > joint.room:
-        raise InputError(f"with {joint.rows} rows, correlations of 1 are forced in every permutation; set a ridge")
-    u, _, vt = np.linalg.svd(wx.T @ joint.block(0, 1) @ wy)
-    f, g = (
-        basis.then(w)(x, np.float64) for basis, w, x in zip(joint.bases, (wx @ u, wy @ vt.T), inputs.views, strict=True)
-    )
-    units = labels(blocks, "blocks", views, inputs.rows)
+    joint = to_host(Joint.of(rows._replace(given=z)))
+    (wx, x_rank), (wy, y_rank) = (whitener(joint.blocks[i][i], ridge) for i in (0, 1))
+    require_ranks((x_rank, y_rank), count, z is not None)
+    wx, wy = wx[:, :x_rank], wy[:, :y_rank]
+    if not ridge and x_rank + y_rank > joint.dof:
+        raise InputError(f"with {rows.size} rows, correlations of 1 are forced in every permutation; set a ridge")
+    u, _, vt = np.linalg.svd(wx.T @ joint.blocks[0][1] @ wy)
+    f, g = (basis.then(w)(x) for basis, w, x in zip(joint.bases, (wx @ u, wy @ vt.T), rows.views, strict=True))
+    units = labels(blocks, "blocks", views, rows.size)
 
     def run(removed: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
         """With these columns regressed out: the p-value of each step, and the first correlations."""
@@ -77,7 +96,7 @@ def permutation_test(
         if removed is z and (orders[1:] == orders[0]).all(1).mean() > 0.05:
             warn("the blocks allow so few permutations that no p-value can be small; check blocks= and exchange=")
         # Rows of zeros take the place of those dropped, so that every call has one shape.
-        spare = np.arange(len(kept), inputs.rows, dtype=np.int32)
+        spare = np.arange(len(kept), rows.size, dtype=np.int32)
         pair = [np.pad(x / np.linalg.norm(x, axis=None if ridge else 0), ((0, len(spare)), (0, 0))) for x in pair]
         orders = np.hstack([orders, np.tile(spare, (len(orders), 1))])
         found, null = compiled(_statistics, "wilks")(*(x.astype(np.float32) for x in pair), orders, wilks=not ridge)
@@ -90,7 +109,7 @@ def permutation_test(
         p = np.r_[p, np.ones(count - 1)]
         for step in range(1, count):
             earlier = np.hstack([f[:, :step], g[:, :step], *([] if z is None else [z])])
-            if p[step - 1] < 1 and 2 * step + 2 < joint.room:
+            if p[step - 1] < 1 and 2 * step + 2 < joint.dof:
                 p[step] = run(earlier)[0][0]
     a, b = _exchangeable([f[:, :count], g[:, :count]], z)[0]
     rho = (a * b).sum(0) / np.linalg.norm(a, axis=0) / np.linalg.norm(b, axis=0)
@@ -104,7 +123,8 @@ def _exchangeable(scores: list[np.ndarray], z: np.ndarray | None) -> tuple[list[
     rows = np.arange(len(scores[0]))
     if z is None:
         return scores, rows
-    basis = np.c_[np.full(len(z), len(z) ** -0.5), orthonormalizer(z)(z, np.float64) / np.sqrt(len(z) - 1)]
+    to_white, rank = orthonormalizer(z)
+    basis = np.c_[np.full(len(z), len(z) ** -0.5), to_white(z)[:, :rank] / np.sqrt(len(z) - 1)]
     kept = np.sort(scipy.linalg.qr(basis.T, mode="r", pivoting=True)[1][basis.shape[1] :])
     u, s, _ = np.linalg.svd(basis[kept], full_matrices=False)
     rests = [(x - basis @ (basis.T @ x))[kept] for x in scores]

@@ -8,13 +8,16 @@ import numpy as np
 import pandas as pd
 from scipy.optimize import linear_sum_assignment
 
-from jaxcca.data.views import paired
-from jaxcca.errors import InputError, JaxccaWarning, RankError, require_count, require_range, warn
+from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.errors import InputError, JaxccaWarning, RankError, require_count, require_range, warn
+from jaxcca._core.model import Model
+from jaxcca._fit.closed_form import solve
+from jaxcca._fit.fit import fit, read, require_model
+from jaxcca._formulas.moments import mean_correlations
+from jaxcca._inputs.inputs import read_weights
+from jaxcca._inputs.schema import paired
 from jaxcca.inference.rows import labels
-from jaxcca.linear.dense import mean_correlations
-from jaxcca.protocol import Batch, JointModel, Model
-from jaxcca.train.fitting import fit, require_model, solve
-from jaxcca.train.inputs import Inputs
+from jaxcca.linear._base import JointModel
 
 RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 
@@ -29,9 +32,19 @@ def cross_validate(
     seed: int = 0,
     **options: Any,
 ) -> pd.DataFrame:
-    """Each component's correlation on each held-out fold. Rows with one label in `groups` stay in one fold.
+    """Correlations on rows that the model has not seen. Z's effect on them is removed as estimated on the others.
 
-    Other options go to `fit`. Z's effect on the held-out rows is removed as it was estimated on the others.
+    Args:
+        model: Any model.
+        views: As in `fit`.
+        given: As in `fit`.
+        folds: How many parts the rows are split into.
+        groups: A label for each row. Rows with one label stay in one fold.
+        seed: Fixes the folds, and each fit.
+        options: For `fit`. A `sample_weight` is split with the rows, and weighs the held-out ones too.
+
+    Returns:
+        A data frame of folds × components.
     """
     require_model(model)
     require_count("folds", folds, 2)
@@ -44,22 +57,35 @@ def cross_validate(
     fold = np.random.default_rng(seed).permutation(unit.max() + 1)[unit] % folds
     if (smallest := np.bincount(fold, minlength=folds).min()) < 3:
         raise InputError(f"a fold has {smallest} rows, and a correlation needs 3; use fewer folds")
-    found = []
+    weights = options.pop("sample_weight", None)
+    weights, found = None if weights is None else read_weights(weights, parts[0]), []
     for held in range(folds):
-        seen, new = ([_take(x, np.flatnonzero(chosen)) for x in parts] for chosen in (fold != held, fold == held))
-        fitted = fit(model, seen[: len(views)], *seen[len(views) :], seed=seed, **options)
-        z = new[-1] if model.needs_given else None
-        scores = Batch(tuple(fitted.transform(x, view, z) for view, x in enumerate(new[: len(views)])))
-        found.append(dict(enumerate(mean_correlations(scores, model.pairs(len(views))), 1)))
+        indices = np.flatnonzero(fold != held), np.flatnonzero(fold == held)
+        seen, new = (PerInput[Any].split([_take(x, index) for x in parts], len(views)) for index in indices)
+        seen_weights, new_weights = (None if weights is None else weights[index] for index in indices)
+        fitted = fit(model, *seen, seed=seed, sample_weight=seen_weights, **options)
+        scores = tuple(
+            fitted.transform(x, view, new.given if model.needs_given else None) for view, x in enumerate(new.views)
+        )
+        rho = mean_correlations(Rows(scores, weights=new_weights), tuple(model.pairs(len(views))))
+        found.append(dict(enumerate(rho.tolist(), 1)))
     return pd.DataFrame(found).rename_axis(index="fold", columns="component")
 
 
 def choose_ridge(
     model: Model, views: Sequence[Any], given: Any = None, *, ridges: Sequence[float] = RIDGES, **options: Any
 ) -> tuple[Model, pd.DataFrame]:
-    """The model with the ridge of the best mean held-out correlation, and those correlations for each ridge.
+    """Choose a ridge by cross-validation. The winner's figures are a little optimistic, for having won.
 
-    The options are those of `cross_validate`. The winner's figures are a little optimistic, for having won.
+    Args:
+        model: One that has a `ridge`.
+        views: As in `fit`.
+        given: As in `fit`.
+        ridges: The values to try.
+        options: Those of `cross_validate`.
+
+    Returns:
+        The model with the best mean held-out correlation, and a data frame of those means, ridges × components.
     """
     require_model(model)
     if not hasattr(model, "ridge") or not len(ridges):
@@ -74,7 +100,13 @@ def _take(x: Any, rows: np.ndarray) -> Any:
 
 
 class Intervals(NamedTuple):
-    """Data frames of estimate, low and high. The last two have one for each view; the weights are standardised."""
+    """The result of `bootstrap`. Each data frame has the columns estimate, low and high.
+
+    Attributes:
+        correlations: A row for each component.
+        loadings: For each view, a row for each column and component.
+        weights: The same, for the standardised weights.
+    """
 
     correlations: pd.DataFrame
     loadings: list[pd.DataFrame]
@@ -91,34 +123,44 @@ def bootstrap(
     groups: Any = None,
     seed: int = 0,
 ) -> Intervals:
-    """Percentile intervals for a linear model, from draws of rows or of whole `groups`.
+    """Percentile intervals for a linear model.
 
     Each draw's components are matched to the original ones in order and sign. Sample correlations are biased
     upwards, and so are their intervals: one that excludes zero is not a test.
+
+    Args:
+        model: CCA, PCCA, GCCA or PLS.
+        views: Dense, with no missing rows.
+        given: As in `fit`.
+        draws: How many times the rows are drawn again.
+        level: The share of the draws that an interval holds.
+        groups: A label for each row, to draw whole groups.
+        seed: Fixes the draws.
+
+    Returns:
+        Intervals for the correlations, loadings and weights.
     """
     require_model(model)
     require_count("draws", draws, 2)
     require_count("seed", seed, 0)
     require_range("level", level, 1e-6, 1)
-    inputs = Inputs.read(model, views, given)
-    if not isinstance(model, JointModel) or not inputs.is_dense or inputs.present is not None:
+    inputs = read(model, views, given)
+    if not isinstance(model, JointModel) or not inputs.is_dense or inputs.rows.present is not None:
         raise InputError("the bootstrap is for CCA, PCCA, GCCA and PLS of whole, dense views; use cross_validate")
-    whole = solve(model, inputs)
-    unit = np.arange(inputs.rows) if groups is None else labels(groups, "groups", views, inputs.rows)
-    keys = [f"{view}/{kind}" for kind in ("loadings", "standardized") for view in range(inputs.n_views)]
+    whole, size, n_views = solve(model, inputs), inputs.rows.size, len(inputs.rows.views)
+    unit = np.arange(size) if groups is None else labels(groups, "groups", views, size)
+    keys = [f"{view}/{kind}" for kind in ("loadings", "standardized") for view in range(n_views)]
     rng, found = np.random.default_rng(seed), []
     for _ in range(draws):
         times = np.bincount(rng.integers(unit.max() + 1, size=unit.max() + 1), minlength=unit.max() + 1)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", JaxccaWarning)
             try:
-                draw = solve(model, inputs.take(np.repeat(np.arange(inputs.rows), times[unit])))
+                draw = solve(model, inputs._replace(rows=inputs.rows._replace(weights=times[unit].astype(float))))
             except RankError:
                 continue
         # The drawn scores' covariances with the original ones, summed over the views.
-        match: Any = sum(
-            whole._structure[a].T @ draw._structure[b] for a, b in zip(keys, keys[inputs.n_views :], strict=False)
-        )
+        match: Any = sum(whole._structure[a].T @ draw._structure[b] for a, b in zip(keys, keys[n_views:], strict=False))
         own, order = linear_sum_assignment(np.abs(match), maximize=True)
         signs = np.where(match[own, order] < 0, -1, 1)
         found.append([draw.correlations[order], *(draw._structure[key][:, order] * signs for key in keys)])
@@ -140,4 +182,4 @@ def bootstrap(
         )
         for estimate, drawn in zip(estimates, zip(*found, strict=True), strict=True)
     ]
-    return Intervals(tables[0], tables[1 : 1 + inputs.n_views], tables[1 + inputs.n_views :])
+    return Intervals(tables[0], tables[1 : 1 + n_views], tables[1 + n_views :])

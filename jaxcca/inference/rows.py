@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcca.data.views import paired
-from jaxcca.errors import InputError
+from jaxcca._core.errors import InputError
+from jaxcca._inputs.schema import paired
 
 
 def labels(values: Any, name: str, views: Sequence[Any], rows: int) -> np.ndarray:

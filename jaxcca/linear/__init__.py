@@ -2,7 +2,7 @@
 
 from jaxcca.linear.canonical import CCA
 from jaxcca.linear.diagonal import diagonal_cca
+from jaxcca.linear.functions import Canonical, cca, gcca, pcca
 from jaxcca.linear.partial import PCCA
-from jaxcca.linear.pure import Canonical, cca, gcca, pcca
 
 __all__ = ["CCA", "PCCA", "Canonical", "cca", "diagonal_cca", "gcca", "pcca"]

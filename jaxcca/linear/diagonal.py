@@ -3,16 +3,24 @@
 import numpy as np
 from scipy import sparse
 
-from jaxcca.affine import Matrix, leading_signs
-from jaxcca.errors import InputError, require_count
-from jaxcca.krylov import truncated_svd
+from jaxcca._core.batch import Matrix
+from jaxcca._core.errors import InputError, require_count
+from jaxcca._formulas.canonical import leading_signs
+from jaxcca._formulas.krylov import truncated_svd
 
 
 def diagonal_cca(x: Matrix, y: Matrix, n_components: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """D₁^(-1/2) U, the singular values, and D₂^(-1/2) V, from the SVD of D₁^(-1/2) XᵀY D₂^(-1/2).
+    """The SVD of D₁^(-1/2) XᵀY D₂^(-1/2), where D₁ and D₂ are the diagonals of XᵀX and YᵀY.
 
-    D₁ and D₂ are the diagonals of XᵀX and YᵀY. The singular values are not correlations, and may exceed 1.
     This runs on the host. XᵀY is never formed, so both views may be very wide if they are sparse.
+
+    Args:
+        x: Rows × columns, dense or sparse.
+        y: The same rows.
+        n_components: At most the columns of the narrower view.
+
+    Returns:
+        D₁^(-1/2) U, the singular values, and D₂^(-1/2) V. The values are not correlations, and may exceed 1.
     """
     x, y = (sparse.csr_array(view, dtype=np.float32) for view in (x, y))
     require_count("n_components", n_components)

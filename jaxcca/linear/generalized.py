@@ -2,12 +2,14 @@
 
 from typing import ClassVar, Literal
 
-from jaxcca.errors import InputError, require_choice, require_range
-from jaxcca.front import Front
-from jaxcca.linear.dense import solve_many, solve_rows, warn_if_forced
-from jaxcca.linear.joint import Joint
-from jaxcca.linear.variates import variate_fronts
-from jaxcca.protocol import Batch, JointModel, Pair, Solution, register, static
+from jaxcca._core.batch import Pair, Rows
+from jaxcca._core.errors import InputError, require_choice, require_range
+from jaxcca._core.model import register, static
+from jaxcca._inputs.preprocessing import Preprocessor
+from jaxcca.linear._base import JointModel, Solution
+from jaxcca.linear._dense import checked, of_many, of_rows, warn_if_forced
+from jaxcca.linear._joint import Joint
+from jaxcca.linear._variates import variates
 
 
 @register("gcca", "Generalised CCA: two views or more, with weights and missing rows")
@@ -17,6 +19,12 @@ class GCCA(JointModel):
     The form "pairwise" maximises Σ √(wᵢwⱼ) cov(Xᵢaᵢ, Xⱼaⱼ) over i ≠ j, for a fixed total variance (Horst 1961).
     "shared" minimises Σ wᵢ |G - XᵢAᵢ|² for one white target G (Rastogi, Van Durme and Arora 2015). They agree
     unless there is a `ridge`, unequal `weights` w, or a missing row: one that is all NaN, or None for text.
+
+    Args:
+        n_components: At most the least rank.
+        ridge: Added to the diagonal of each view's correlation matrix.
+        form: "shared" or "pairwise".
+        weights: One for each view; by default equal.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -45,24 +53,26 @@ class GCCA(JointModel):
         if self.weights is not None and len(self.weights) != n_views:
             raise InputError(f"there are {len(self.weights)} weights and {n_views} views; give one for each")
 
-    def fronts(self, data: Batch) -> tuple[Front | None, ...]:
-        return variate_fronts(self, data)
+    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+        return variates(self, rows)
 
-    def solve(self, data: Batch) -> Solution:
-        if data.present is None:
-            return self.solve_joint(Joint.of(data.views))
-        solution = solve_rows(data, self.n_components, self._blocks(len(data.views)), self.ridge, self.weights)
-        for i, j in self.pairs(len(data.views)):
-            rows = int((data.present[:, i] | data.present[:, j]).sum())
-            if not self.ridge and solution.ranks and len(data.paired(i, j)):
-                warn_if_forced([solution.ranks[i], solution.ranks[j]], rows, rows - 1)
+    def solve(self, rows: Rows) -> Solution:
+        if rows.present is None:
+            return self.solve_joint(Joint.of(rows))
+        found = of_rows(rows, self.n_components, self._blocks(len(rows.views)), self.ridge, self.weights)
+        solution = checked(found, self.n_components)
+        for i, j in self.pairs(len(rows.views)):
+            size = int((rows.present[:, i] | rows.present[:, j]).sum())
+            if not self.ridge and solution.ranks and rows.n_paired(i, j):
+                warn_if_forced([solution.ranks[i], solution.ranks[j]], size, size - 1)
         return solution
 
     def solve_joint(self, joint: Joint) -> Solution:
-        solution = solve_many(joint, self.n_components, self._blocks(len(joint.bases)), self.ridge, self.weights)
+        found = of_many(joint, self.n_components, self._blocks(len(joint.bases)), self.ridge, self.weights)
+        solution = checked(found, self.n_components)
         if not self.ridge:
-            warn_if_forced(solution.ranks or (), joint.rows, joint.room)
+            warn_if_forced(solution.ranks or (), joint.size, joint.dof)
         return solution
 
-    def _blocks(self, n_views: int) -> list[Pair]:
-        return self.pairs(n_views) + [(i, i) for i in range(n_views) if self.form == "shared"]
+    def _blocks(self, n_views: int) -> tuple[Pair, ...]:
+        return (*self.pairs(n_views), *((i, i) for i in range(n_views) if self.form == "shared"))

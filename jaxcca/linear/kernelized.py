@@ -1,15 +1,24 @@
 """Kernel CCA."""
 
+from typing import Any
+
+import jax
 import numpy as np
 from scipy.spatial.distance import cdist
 
-from jaxcca.affine import whitener
-from jaxcca.errors import InputError, require_count, require_range
-from jaxcca.front import Front
-from jaxcca.kernel import Expansion
+from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError, require_count, require_range
+from jaxcca._core.model import register, static
+from jaxcca._formulas import canonical
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.moments import Sums
+from jaxcca._formulas.whitening import whitener
+from jaxcca._inputs.kernel import Expansion, gaussian
+from jaxcca._inputs.preprocessing import Preprocessor, Preprocessors, preprocess
+from jaxcca._runtime.arrays import formula, namespace
+from jaxcca.linear._base import LinearModel, Solution
+from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
-from jaxcca.linear.variates import SATURATION_GAIN, dense_fronts
-from jaxcca.protocol import Batch, LinearModel, Solution, register, static
 
 _MOST_LANDMARKS = 10_000
 
@@ -18,9 +27,14 @@ _MOST_LANDMARKS = 10_000
 class KCCA(LinearModel):
     """Maximise corr(f(X), g(Y)) over smooth functions: ridge CCA in a Gaussian kernel's feature space.
 
-    The kernel is exp(-|x - x'|² / (bandwidth² × the median of that)), on standardised columns. Functions are
-    sums over `landmarks` random rows (the Nyström method), or over all rows if that is None or there are fewer.
-    `ridge` penalises their norm, and is relative to a kernel of height 1.
+    The kernel is exp(-|x - x'|² / (bandwidth² × the median of that)), on standardised columns.
+
+    Args:
+        n_components: Fewer than the landmarks.
+        ridge: Penalises the functions' norm, relative to a kernel of height 1.
+        bandwidth: Of the kernel.
+        landmarks: Functions are sums over this many random rows (the Nyström method), or over all if it is None or
+            there are fewer.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -39,49 +53,54 @@ class KCCA(LinearModel):
         if self.landmarks is not None:
             require_count("landmarks", self.landmarks, self.n_components + 1)
 
-    def fronts(self, data: Batch) -> tuple[Front | None, ...]:
-        rows = data.views[0].shape[0]
-        if (count := min(rows, self.landmarks or rows)) > _MOST_LANDMARKS:
+    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+        if (count := min(rows.size, self.landmarks or rows.size)) > _MOST_LANDMARKS:
             raise InputError(
                 f"a kernel on {count:,} rows would take {64 * count**2 / 1e9:.0f} GB; "
                 f"use landmarks <= {_MOST_LANDMARKS:,}"
             )
-        fronts = dense_fronts(self, data, SATURATION_GAIN)
-        views = data.through(fronts).views
-        points = [x[_landmarks(views[0], count)] for x in views]
+        maps = saturated_variates(self, rows)
+        rows = preprocess(rows, Preprocessors(maps), np.float32)
+        points = [np.asarray(x[_landmarks(rows.views[0], count)]) for x in rows.views]
         gammas = [1 / (self.bandwidth**2 * _typical(cdist(p[:1000], p[:1000], "sqeuclidean"))) for p in points]
+        sums: Any = None
+        for start in range(0, rows.size, 4096):
+            sums = _add_kernel_rows(sums, rows.take(slice(start, start + 4096)), points, gammas)
+        values = jax.device_get(_landmark_values(sums, points, gammas, self.ridge, self.n_components))
+        expansions = map(Expansion, points, (own.astype(np.float32) for own in values), gammas)
+        return tuple(first._replace(expansion=last) for first, last in zip(maps, expansions, strict=True))
 
-        sums, products = np.zeros(2 * count), np.zeros((2 * count, 2 * count))
-        for start in range(0, rows, 4096):
-            chunk = np.hstack(list(map(_gaussian, (x[start : start + 4096] for x in views), points, gammas)))
-            sums, products = sums + chunk.sum(0), products + chunk.T @ chunk
-        covariance = (products - np.outer(sums, sums) / rows) / (rows - 1)
-
-        maps = []
-        for own, p, gamma in zip((slice(count), slice(count, None)), points, gammas, strict=True):
-            features = whitener(_gaussian(p, p, gamma) / 1e4) / 1e2  # drops what float32 could not evaluate
-            maps.append(features @ whitener(features.T @ covariance[own, own] @ features, self.ridge))
-        u, _, vt = np.linalg.svd(maps[0].T @ covariance[:count, count:] @ maps[1], full_matrices=False)
-        values = ((m @ w[:, : self.n_components]).astype(np.float32) for m, w in zip(maps, (u, vt.T), strict=True))
-        return tuple(
-            f._replace(expansion=e) for f, e in zip(fronts, map(Expansion, points, values, gammas), strict=True)
-        )
-
-    def solve(self, data: Batch) -> Solution:
-        return CCA(self.n_components).solve(data)
+    def solve(self, rows: Rows) -> Solution:
+        return CCA(self.n_components).solve(rows)
 
 
-def _landmarks(x: np.ndarray, count: int) -> np.ndarray:
+@formula()
+def _add_kernel_rows(sums: Sums | None, rows: Rows, points: list[Any], gammas: list[float]) -> Sums:
+    new = Sums.of(namespace(rows).hstack(list(map(gaussian, rows.views, points, gammas))), rows.weights)
+    return new if sums is None else jax.tree.map(lambda a, b: a + b, sums, new)
+
+
+@formula("n_components")
+def _landmark_values(sums: Sums, points: list[Any], gammas: list[float], ridge: float, n_components: int) -> list[Any]:
+    """Ridge CCA in an orthonormal basis of the functions that the landmarks span."""
+    covariance, count = sums.moments().covariance * (sums.weight / (sums.weight - 1)), len(points[0])
+    roots, ranks = [], []
+    for own, p, gamma in zip((slice(count), slice(count, None)), points, gammas, strict=True):
+        basis = whitener(gaussian(p, p, gamma), null=1e-6).matrix  # drops what float32 could not evaluate
+        root, rank = whitener(basis.T @ covariance[own, own] @ basis, ridge)
+        roots.append(basis @ root)
+        ranks.append(rank)
+    cross = roots[0].T @ covariance[:count, count:] @ roots[1]
+    weights = canonical.cca(cross, n_components, namespace(cross).minimum(*ranks))[0]
+    return [root @ w for root, w in zip(roots, weights, strict=True)]
+
+
+def _landmarks(x: Any, count: int) -> np.ndarray:
     """Random rows, and the same ones in whatever order the rows come."""
     rng = np.random.default_rng(0)
-    return rng.permutation(np.argsort(x @ rng.normal(size=x.shape[1]), kind="stable"))[:count]
+    line = np.asarray(Affine(np.zeros(1), rng.normal(size=(x.shape[1], 1)))(x))[:, 0]
+    return rng.permutation(np.argsort(line, kind="stable"))[:count]
 
 
 def _typical(distances: np.ndarray) -> float:
     return float(np.median(distances[distances > 0])) if distances.any() else 1.0
-
-
-def _gaussian(x: np.ndarray, points: np.ndarray, gamma: float) -> np.ndarray:
-    from sklearn.metrics.pairwise import rbf_kernel  # slow to import
-
-    return rbf_kernel(x.astype(np.float64), points.astype(np.float64), gamma)

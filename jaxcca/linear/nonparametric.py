@@ -5,23 +5,28 @@ import math
 import numpy as np
 from scipy import sparse
 
-from jaxcca.affine import Matrix
-from jaxcca.errors import require_count, require_range
-from jaxcca.front import Front
-from jaxcca.kernel import Expansion, nearest, neighbour_weights
-from jaxcca.krylov import truncated_svd
+from jaxcca._core.batch import Matrix, Rows
+from jaxcca._core.errors import InputError, require_count, require_range
+from jaxcca._core.model import register, static
+from jaxcca._formulas.krylov import truncated_svd
+from jaxcca._inputs.kernel import Expansion, nearest, neighbour_weights
+from jaxcca._inputs.preprocessing import Preprocessor
+from jaxcca.linear._base import LinearModel, Solution
+from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
-from jaxcca.linear.variates import SATURATION_GAIN, dense_fronts
-from jaxcca.protocol import Batch, LinearModel, Solution, register, static
 
 
 @register("ncca", "Nonparametric CCA from nearest neighbours; no training")
 class NCCA(LinearModel):
     """The SVD of Wx Wyᵀ, less its constant component (Michaeli, Wang and Livescu 2016).
 
-    Each row of W holds Gaussian weights, which sum to 1, on a row's nearest `neighbours`: by default √rows,
-    from 10 to 100. The product estimates p(x, y) / p(x)p(y). A new row's score is the mean of its neighbours'
-    (the Nyström method). `bandwidth` is relative to each row's distance to its neighbours.
+    Each row of W holds Gaussian weights, which sum to 1, on a row's nearest neighbours. The product estimates
+    p(x, y) / p(x)p(y). A new row's score is the mean of its neighbours' (the Nyström method).
+
+    Args:
+        n_components: Fewer than the rows.
+        bandwidth: Of the Gaussian, relative to each row's distance to its neighbours.
+        neighbours: By default √rows, from 10 to 100.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -38,9 +43,11 @@ class NCCA(LinearModel):
         if self.neighbours is not None:
             require_count("neighbours", self.neighbours, 2)
 
-    def fronts(self, data: Batch) -> tuple[Front | None, ...]:
-        fronts = dense_fronts(self, data, SATURATION_GAIN)
-        views = data.through(fronts).views
+    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+        if rows.weights is not None:
+            raise InputError("NCCA counts neighbours, and cannot weigh them; leave out sample_weight, or use KCCA")
+        maps = saturated_variates(self, rows)
+        views = [np.asarray(own(x, np.float32)) for own, x in zip(maps, rows.views, strict=True)]
         count = min(len(views[0]), self.neighbours or min(max(10, math.isqrt(len(views[0]))), 100))
         gamma = float(self.bandwidth) ** -2
         wx, wy = (_kernel(x, count, gamma) for x in views)
@@ -52,12 +59,12 @@ class NCCA(LinearModel):
         )
         values = wy.T @ v, wx.T @ u  # f = Wx Wyᵀ g / σ, and the linear stage restores the scale
         return tuple(
-            front._replace(expansion=Expansion(x, own.astype(np.float32), gamma, count))
-            for front, x, own in zip(fronts, views, values, strict=True)
+            first._replace(expansion=Expansion(x, own.astype(np.float32), gamma, count))
+            for first, x, own in zip(maps, views, values, strict=True)
         )
 
-    def solve(self, data: Batch) -> Solution:
-        return CCA(self.n_components).solve(data)
+    def solve(self, rows: Rows) -> Solution:
+        return CCA(self.n_components).solve(rows)
 
 
 def _kernel(x: np.ndarray, count: int, gamma: float) -> Matrix:

@@ -2,15 +2,17 @@
 
 from typing import ClassVar
 
+from jaxcca._core.model import register
 from jaxcca.linear.canonical import CCA
-from jaxcca.protocol import register
 
 
 @register("pcca", "Partial CCA: linear CCA of what Z does not explain")
 class PCCA(CCA):
     """Maximise corr(Xa, Yb | Z): CCA of both views' residuals after regression on Z (Rao 1969).
 
-    `ridge` is as in `CCA`. It does not apply to Z, whose linear effect is removed in full.
+    Args:
+        n_components: At most the smaller rank, once Z is removed.
+        ridge: As in `CCA`. It does not apply to Z, whose linear effect is removed in full.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()

@@ -4,13 +4,17 @@ from typing import ClassVar
 
 import numpy as np
 
-from jaxcca.affine import regression
-from jaxcca.errors import InputError, require_choice
-from jaxcca.front import Front
-from jaxcca.linear.dense import solve_pair
-from jaxcca.linear.joint import Joint
-from jaxcca.linear.variates import variate_fronts
-from jaxcca.protocol import Batch, LinearModel, Solution, register, static
+from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError, require_choice
+from jaxcca._core.model import register, static
+from jaxcca._formulas.moments import total
+from jaxcca._formulas.whitening import regression
+from jaxcca._inputs.preprocessing import Preprocessor
+from jaxcca._runtime.arrays import hstack
+from jaxcca.linear._base import LinearModel, Solution
+from jaxcca.linear._dense import solve_pair
+from jaxcca.linear._joint import Joint
+from jaxcca.linear._variates import variates
 
 _VAGUE = 1e-6  # the shape and rate of each Gamma prior
 
@@ -22,11 +26,13 @@ _VAGUE = 1e-6  # the shape and rate of each Gamma prior
 class PPCCA(LinearModel):
     """Each view is Z Bᵀ + t Wᵀ + noise of any covariance, for one latent t ~ N(0, I) (Mukuta and Harada 2014).
 
-    Maximum likelihood spans PCCA's subspace. With `bayesian`, variational Bayes with a precision for each
-    column of W prunes components, so `n_components` is only the most that come back.
-
     `fitted.params` has, for "view0" and "view1", the `loadings` W, and the `posterior` factor on each score
     that gives the mean of t given that view and Z.
+
+    Args:
+        n_components: The size of t; with `bayesian`, the most that come back.
+        bayesian: Prune components by variational Bayes, with a precision for each column of W. Otherwise this is
+            maximum likelihood, which spans PCCA's subspace.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -43,21 +49,21 @@ class PPCCA(LinearModel):
         super().validate()
         require_choice("bayesian", self.bayesian, (False, True))
 
-    def fronts(self, data: Batch) -> tuple[Front | None, ...]:
-        return variate_fronts(self, data)
+    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+        return variates(self, rows)
 
-    def solve(self, data: Batch) -> Solution:
-        joint = Joint.of(data.views, data.given)
+    def solve(self, rows: Rows) -> Solution:
+        joint = Joint.of(rows)
         found = solve_pair(joint, self.n_components)
         assert found.ranks is not None
-        assert data.given is not None
-        if sum(found.ranks) > joint.room:
+        if sum(found.ranks) > int(joint.dof):
             raise InputError(
-                f"{joint.rows} rows are too few for views of rank {found.ranks[0]} and {found.ranks[1]}: correlations "
+                f"{rows.size} rows are too few for views of rank {found.ranks[0]} and {found.ranks[1]}: correlations "
                 "of 1 are forced, and the likelihood has no maximum; use fewer columns, or PCCA with a ridge"
             )
         rho = np.clip(found.correlations.astype(np.float64), 0, 1 - 1e-7)
-        strengths = _pruned(rho, found.ranks, joint.room) if self.bayesian else np.sqrt([rho, rho])
+        evidence = int(joint.dof) + round(total(rows.views[0], rows.weights)) - rows.size
+        strengths = _pruned(rho, found.ranks, evidence) if self.bayesian else np.sqrt([rho, rho])
         if self.bayesian:
             if not (count := strengths.shape[1]):
                 raise InputError("given Z, the views share no component beyond chance; bayesian=False fits them anyway")
@@ -65,8 +71,8 @@ class PPCCA(LinearModel):
             structure = {key: x[:, :count] if x.ndim == 2 else x for key, x in (found.structure or {}).items()}
             found = Solution(projections, found.correlations[:count], found.ranks, structure=structure)
         params = {}
-        for view, (x, project, w) in enumerate(zip(data.views, found.projections, strengths, strict=True)):
-            slopes = regression(x, np.hstack([project(x, np.float64), data.given])).weights[: len(w)]
+        for view, (x, project, w) in enumerate(zip(rows.views, found.projections, strengths, strict=True)):
+            slopes = np.asarray(regression(x, hstack([project(x), rows.given]), rows.weights).weights)[: len(w)]
             params[f"view{view}"] = {"loadings": slopes.T * w, "posterior": w}
         return found._replace(params=params)
 

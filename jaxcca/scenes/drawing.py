@@ -4,8 +4,8 @@ import textwrap
 from pathlib import Path
 from typing import Any
 
+from jaxcca._core.errors import InputError, optional
 from jaxcca.data.lines import StrPath
-from jaxcca.errors import InputError, optional
 from jaxcca.scenes.clipart import HEIGHT, SCALES, WIDTH, Scene
 
 _LINE = 24  # pixels

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from jaxcca._core.errors import InputError, require_choice
 from jaxcca.data.lines import StrPath, read_lines
-from jaxcca.errors import InputError, require_choice
 from jaxcca.scenes.clipart import SCALES, Clipart, Scene
 
 _CAPTION = re.compile(r"\s*(\d+)\s+\d+(?:\s+(.*))?", re.DOTALL)

@@ -1,1 +1,1 @@
-"""Training, fitted models and their storage. Nothing here knows a concrete model."""
+"""The pure step, the optimiser and the loop over epochs. Nothing here knows a concrete model."""

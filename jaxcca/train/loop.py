@@ -1,29 +1,33 @@
 """The loop over epochs, for one run or several in step, with early stopping and a guard against divergence."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import optax
 
-from jaxcca import devices
-from jaxcca.errors import DivergenceError, InputError
-from jaxcca.protocol import DeepModel, Params
-from jaxcca.train.feeding import Feed, Resident
-from jaxcca.train.fitted import History
-from jaxcca.train.optimizer import averaged
-from jaxcca.train.update import Info, State, compiled_epoch
-from jaxcca.train.validation import Monitor, Scorer
+from jaxcca._core.errors import DivergenceError, InputError
+from jaxcca._core.model import Params
+from jaxcca._runtime import devices
+from jaxcca.deep.base import DeepModel
+from jaxcca.train.batches import Feed, InMemory, shuffled
+from jaxcca.train.history import History
+from jaxcca.train.step import State, compiled_epoch, final_params
+from jaxcca.train.validation import Monitor, Validate
 
 
 class Plan(NamedTuple):
-    """`learning_rate` is for the default optimiser, which keeps it in its state. It is None for any other."""
+    """`learning_rate` is for the default optimiser, which keeps it in its state. It is None for any other.
 
-    optimizer: optax.GradientTransformation
+    A sweep names its checkpoints after this tuple's repr, so the class and its fields must keep their names.
+    """
+
+    optimizer: Any
     learning_rate: float | None
     epochs: int
     batch_size: int
@@ -32,7 +36,7 @@ class Plan(NamedTuple):
     monitor: Monitor
 
 
-class Run(NamedTuple):
+class Progress(NamedTuple):
     """Everything that a checkpoint needs in order to go on exactly."""
 
     state: State
@@ -40,109 +44,118 @@ class Run(NamedTuple):
     best_score: float
     history: History
 
+    @classmethod
+    def at_start(cls, state: State, validate: Validate | None) -> "Progress":
+        """The start competes too, so training cannot end below it on validation."""
+        scores = () if validate is None else (validate(state.params, state.params),)
+        return cls(state, state.params, max(scores, default=0.0), History(score=scores))
 
-class Lane(NamedTuple):
-    """A run, what drives it, and the error that has stopped it, if any."""
+
+class Run(NamedTuple):
+    """The training of one model, and the error that has stopped it, if any."""
 
     model: DeepModel
     plan: Plan
-    scorer: Scorer | None
-    run: Run
+    validate: Validate | None
+    progress: Progress
     error: DivergenceError | None = None
 
     @property
     def going(self) -> bool:
-        done = len(self.run.history.loss)
-        return not self.error and done < self.plan.epochs and done - self.run.history.best_epoch < self.plan.patience
+        loss, _, best_epoch = self.progress.history
+        return not self.error and len(loss) < self.plan.epochs and len(loss) - best_epoch < self.plan.patience
 
-    def batches(self, rows: int) -> np.ndarray:
-        """The next epoch's. They depend on nothing but the seed and the epoch, so a resumed run repeats them."""
-        order = np.random.default_rng([self.plan.seed, len(self.run.history.loss) + 1]).permutation(rows)
-        return order[: rows - rows % self.plan.batch_size].reshape(-1, self.plan.batch_size)
-
-
-def begin(state: State, scorer: Scorer | None) -> Run:
-    """The start competes too, so training cannot end below the linear solution on validation."""
-    scores = () if scorer is None else (scorer(state.params, state.params),)
-    return Run(state, state.params, max(scores, default=0.0), History(score=scores))
+    def batches(self, feed: Feed) -> np.ndarray:
+        """The next epoch's."""
+        order = shuffled(feed.rows, self.plan.seed, len(self.progress.history.loss) + 1)
+        return order[: len(order) - len(order) % self.plan.batch_size].reshape(-1, self.plan.batch_size)
 
 
-def epochs(lanes: Sequence[Lane], feed: Feed) -> Iterator[list[Lane]]:
-    """Yield the lanes after each epoch, until none is going. They must share their shapes and optimiser."""
-    while any(lane.going for lane in lanes):
-        yield (lanes := _train(lanes, feed))
+def epochs(runs: Sequence[Run], feed: Feed) -> Iterator[list[Run]]:
+    """Yield the runs after each epoch, until none is going. They must share their shapes and optimiser."""
+    while any(run.going for run in runs):
+        yield (runs := _train(runs, feed))
 
 
-def _train(lanes: Sequence[Lane], feed: Feed) -> list[Lane]:
-    def alone(lane: Lane) -> Lane:
-        if not lane.going:
-            return lane
-        return _conclude(lane, feed, *_advance(lane, lane.run.state, feed, lane.batches(feed.rows)))
+def _train(runs: Sequence[Run], feed: Feed) -> list[Run]:
+    def alone(run: Run) -> Run:
+        return _conclude(run, feed, *_advance(run, run.progress.state, feed, run.batches(feed))) if run.going else run
 
-    if len(lanes) == 1:
-        return [alone(lanes[0])]
-    if jax.default_backend() == "cpu" and not feed.sharding:
+    if len(runs) == 1:
+        return [alone(runs[0])]
+    if not devices.has_accelerator() and not feed.sharding:
         # XLA runs small products on one core, mapped or not, so here a thread for each core beats vmap.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
-            return list(pool.map(alone, lanes))
-    results = _advance_together(lanes, feed)
-    return [_conclude(lane, feed, *got) if lane.going else lane for lane, got in zip(lanes, results, strict=True)]
+            return list(pool.map(devices.in_this_precision(alone), runs))
+    results = _advance_together(runs, feed)
+    return [_conclude(run, feed, *got) if run.going else run for run, got in zip(runs, results, strict=True)]
 
 
-def _advance_together(lanes: Sequence[Lane], feed: Feed) -> list[tuple[State, Info]]:
-    assert isinstance(feed, Resident)
-    # A lane that has stopped rides along, because a narrower vmap would have to compile again.
-    each = [(lane.model, lane.run.state, lane.batches(feed.rows)) for lane in lanes]
-    if feed.sharding:  # the devices split the lanes, and each keeps its batches whole
+def _advance_together(runs: Sequence[Run], feed: Feed) -> list[tuple[State, float]]:
+    assert isinstance(feed, InMemory)
+    # A run that has stopped rides along, because a narrower vmap would have to compile again.
+    each = [(run.model, run.progress.state, run.batches(feed)) for run in runs]
+    if feed.sharding:  # the devices split the runs, and each keeps its batches whole
         each += each[-1:] * (-len(each) % feed.sharding.num_devices)
-    models, states, batches = jax.device_put(jax.tree.map(lambda *leaves: np.stack(leaves), *each), feed.sharding)
-    results = jax.device_get(compiled_epoch(mapped=True)(models, lanes[0].plan.optimizer, states, feed.data, batches))
-    return [jax.tree.map(lambda leaf, i=i: leaf[i].copy(), results) for i in range(len(lanes))]
+    home = devices.home(feed.rows) or jax.local_devices()[0]
+    models, states, batches = jax.device_put(_stack(jax.device_put(each, home)), feed.sharding)
+    states, losses = compiled_epoch(mapped=True)(models, runs[0].plan.optimizer, states, feed.data, batches)
+    return list(zip(_unstack(jax.device_put(states, home)), losses.tolist(), strict=True))[: len(runs)]
 
 
-def _advance(lane: Lane, state: State, feed: Feed, batches: np.ndarray) -> tuple[State, Info]:
+@jax.jit
+def _stack(trees: list[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+@jax.jit
+def _unstack(states: State) -> list[State]:
+    return [jax.tree.map(lambda leaf, i=i: leaf[i], states) for i in range(len(states.step))]
+
+
+def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[State, float]:
+    """The state after these batches, and their mean loss."""
     losses, sharding = [], feed.sharding
     state = devices.replicate(state, sharding) if sharding else state
     for data, rows in feed.segments(batches):
-        state, info = compiled_epoch()(lane.model, lane.plan.optimizer, state, data, rows, sharding)
-        losses.append(np.asarray(info.loss))
-    # Between epochs a sharded state lives on the host, where scoring and saving need no other process.
-    return jax.device_get(state) if sharding else state, Info(np.concatenate(losses))  # type: ignore[arg-type]
+        state, loss = compiled_epoch()(run.model, run.plan.optimizer, state, data, rows, sharding)
+        losses.append(float(loss) * (len(rows) / len(batches)))
+    # Between epochs there is one copy, so that validating and saving need no other process.
+    return devices.one_copy(state, devices.home(feed.rows)) if sharding else state, sum(losses)
 
 
-def _conclude(lane: Lane, feed: Feed, state: State, info: Info) -> Lane:
-    if not np.isfinite(info.loss).all():
-        return lane._replace(error=_divergence(lane, feed))
-    history = lane.run.history._replace(loss=(*lane.run.history.loss, float(np.asarray(info.loss).mean())))
-    run = _select(lane.run._replace(state=state, history=history), lane.scorer, lane.model.needs_given)
-    return lane._replace(run=run)
+def _conclude(run: Run, feed: Feed, state: State, loss: float) -> Run:
+    if not math.isfinite(loss):
+        return run._replace(error=_divergence(run, feed))
+    history = run.progress.history._replace(loss=(*run.progress.history.loss, loss))
+    return run._replace(progress=_keep_best(run, run.progress._replace(state=state, history=history)))
 
 
-def _select(run: Run, scorer: Scorer | None, partial: bool) -> Run:
-    params, history, best_score = averaged(run.state.params, run.state.opt_state), run.history, run.best_score
-    if scorer is not None:
+def _keep_best(run: Run, progress: Progress) -> Progress:
+    params, (_, best, best_score, history) = final_params(progress.state), progress
+    if run.validate is not None:
         score = -1.0
         with contextlib.suppress(InputError):  # outputs that have collapsed or overflowed cannot be the best
-            score = float(np.nan_to_num(scorer(params, params), nan=score))
-            if partial and score <= best_score:
+            score = float(np.nan_to_num(run.validate(params, params), nan=score))
+            if run.model.needs_given and score <= best_score:
                 # An early epoch can score well on a confound that the model had yet to learn to remove.
-                best_score = min(best_score, scorer(run.best, params))
+                best_score = min(best_score, run.validate(best, params))
         history = history._replace(score=(*history.score, score))
         if score <= best_score:
-            return run._replace(best_score=best_score, history=history)
+            return progress._replace(best_score=best_score, history=history)
         best_score = score
-    return Run(run.state, params, best_score, history._replace(best_epoch=len(history.loss)))
+    return Progress(progress.state, params, best_score, history._replace(best_epoch=len(history.loss)))
 
 
-def _divergence(lane: Lane, feed: Feed) -> DivergenceError:
+def _divergence(run: Run, feed: Feed) -> DivergenceError:
     """Replay the epoch to find the last finite state. A guard inside the scan would slow every step."""
-    state = lane.run.state
-    for batch in lane.batches(feed.rows):
-        following, info = _advance(lane, state, feed, batch[None])
-        if not np.isfinite(info.loss).all():
+    state = run.progress.state
+    for batch in run.batches(feed):
+        following, loss = _advance(run, state, feed, batch[None])
+        if not math.isfinite(loss):
             break
         state = following
-    step, epoch = int(state.step) + 1, len(lane.run.history.loss) + 1
+    step, epoch = int(state.step) + 1, len(run.progress.history.loss) + 1
     return DivergenceError(
         f"the loss or the parameters turned non-finite at step {step}, in epoch {epoch}. The likely cause is "
         "too large a learning rate, or too small a ridge for a nearly singular covariance; lower the one or "

@@ -1,6 +1,7 @@
 """The default optimiser: AdamW, with a running average of the parameters that becomes the fitted model."""
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -8,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcca.protocol import Params
+from jaxcca._core.model import Params
 
 LEARNING_RATE = 2e-3
 
@@ -29,21 +30,40 @@ def default_optimizer(steps_per_epoch: int, partial: bool) -> optax.GradientTran
     decay = min(1.5, 50 / steps_per_epoch) if partial else min(0.5, 20 / steps_per_epoch)
 
     def build(learning_rate: float) -> optax.GradientTransformation:
-        adamw = optax.adamw(learning_rate, b2=0.99, weight_decay=decay, mask=_decays)
+        adamw = optax.chain(optax.scale_by_adam(b2=0.99), _decay(decay), optax.scale_by_learning_rate(learning_rate))
         return optax.chain(adamw, _averaging(min(4 * steps_per_epoch, 200)))
 
     return optax.inject_hyperparams(build)(learning_rate=LEARNING_RATE)
 
 
-def _decays(params: Params) -> Any:
-    """Not the network of Z: what it is too weak to predict leaks into the scores."""
-    return jax.tree.map_with_path(lambda path, _: getattr(path[0], "key", None) != "given", params)
+def propose(
+    optimizer: Any, gradients: Params, opt_state: Any, params: Params, loss: Array, loss_at: Callable[[Params], Array]
+) -> tuple[Params, Any]:
+    """The updates and the next state. A line search or a plateau schedule takes the loss too."""
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    update = optax.with_extra_args_support(optimizer).update
+    return update(gradients, opt_state, params, value=loss, grad=gradients, value_fn=loss_at)
+
+
+def _decay(rate: float) -> optax.GradientTransformation:
+    """Not of a weight that gets no gradient, which is frozen. Nor of the network of Z: what that is too weak to
+    predict leaks into the scores.
+    """
+
+    def decayed(path: Any, update: Array, weight: Array) -> Array:
+        of_given = bool(path) and getattr(path[0], "key", None) == "given"
+        return update if of_given else jnp.where(update == 0, 0, update + rate * weight)
+
+    return optax.stateless(lambda updates, params: jax.tree.map_with_path(decayed, updates, params))
 
 
 def _averaging(window: int) -> optax.GradientTransformation:
     def update(updates: Any, state: Average, params: Params = None) -> tuple[Any, Average]:
         share = jnp.maximum(1 / window, 10 / (10 + state.steps))  # early on, the last tenth of the steps
-        average = optax.incremental_update(optax.apply_updates(params, updates), state.average, share)
+        # In this form a weight that does not move keeps every bit.
+        moved = optax.apply_updates(params, updates)
+        average = jax.tree.map(lambda new, old: (old + share * (new - old)).astype(old.dtype), moved, state.average)
         return updates, Average(state.steps + 1, average)
 
     return optax.GradientTransformation(lambda params: Average(jnp.zeros((), jnp.int32), params), update)

@@ -1,24 +1,26 @@
-"""Held-out rows, and the score on them that picks the best epoch."""
+"""Held-out rows, and the score on them that picks the best epoch. It is worked out where the rows are."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcca import retrieval
-from jaxcca.affine import regression
-from jaxcca.errors import InputError
-from jaxcca.front import Front
-from jaxcca.linear.dense import MIN_PAIRED, mean_correlations
-from jaxcca.metrics import mean_reciprocal_rank
-from jaxcca.protocol import Batch, DeepModel, Model, Params, Solution
-from jaxcca.train.head import network_outputs, solve_outputs
-from jaxcca.train.update import take
+from jaxcca._core.batch import MIN_PAIRED, Pair, Rows
+from jaxcca._core.errors import InputError
+from jaxcca._core.model import Model, Params
+from jaxcca._formulas.moments import mean_correlations
+from jaxcca._formulas.whitening import regression
+from jaxcca._runtime.arrays import astype, formula, namespace, pure
+from jaxcca.deep.base import DeepModel
+from jaxcca.linear._base import Solution
+from jaxcca.train import outputs
 
 Monitor = Literal["correlation", "retrieval"]
 # The validation score of the first parameters, with the second conditioning on Z.
-Scorer = Callable[[Params, Params], float]
+Validate = Callable[[Params, Params], float]
 
 MIN_ROWS = 5
 HEAD_ROWS = 8192  # enough to fit a trial head
@@ -36,49 +38,67 @@ def hold_out(rows: int, share: float | None, seed: int) -> tuple[np.ndarray, np.
     return np.sort(order[count:]), np.sort(order[:count])
 
 
-def sample(data: Batch, count: int) -> Batch:
-    """At most `count` rows, the same ones each time."""
-    return take(data, np.random.default_rng(0).permutation(data.views[0].shape[0])[:count])
+def validator(model: DeepModel, train: Rows, held: Rows, monitor: Monitor) -> Validate:
+    """It fits a head on `train`, and scores it on `held`. Two numbers come back from the device."""
+    parts = [Rows(rows.views, rows.given) for rows in (train, held)]
+    both = jax.tree.map(lambda a, b: namespace(a, b).concatenate([a, b]), *parts)
+    sides = [(slice(train.size), train[2:]), (slice(train.size, None), held[2:])]
+
+    def validate(params: Params, given_params: Params) -> float:
+        encoded = outputs.encode(model, params, both, given_params)
+        seen, new = (Rows(*encoded.take(own)[:2], *rest) for own, rest in sides)
+        solution = outputs.solve(model, seen)
+        outputs.require_rank(model, _least(solution.ranks), seen)
+        return float(agreement(model, solution, seen, new, monitor))
+
+    return validate
 
 
-def scorer(model: DeepModel, train: Batch, held: Batch, monitor: Monitor) -> Scorer:
-    """It fits a head on `train`, and scores it on `held`."""
-    both = jax.tree.map(lambda a, b: np.concatenate([a, b]), train._replace(present=None), held._replace(present=None))
-    sides = [(slice(len(train.views[0])), train.present), (slice(len(train.views[0]), None), held.present)]
-
-    def score(params: Params, judge: Params) -> float:
-        outputs = network_outputs(model, params, both, judge)
-        seen, new = (take(outputs, rows)._replace(present=present) for rows, present in sides)
-        return score_solution(model, solve_outputs(model, seen), seen, new, monitor)
-
-    return score
-
-
-def score_solution(model: Model, solution: Solution, seen: Batch, new: Batch, monitor: Monitor) -> float:
+def agreement(model: Model, solution: Solution, seen: Rows, new: Rows, monitor: Monitor) -> Any:
     """How well the views of the `new` rows agree, over the pairs that the model ties together.
 
     "correlation" is the mean correlation of the scores given Z. "retrieval" is the mean reciprocal rank
     in both directions, with `seen` rows as distractors, since a small set alone is too easy.
     """
-    pairs = [pair for pair in model.pairs(len(new.views)) if new.views[0][new.paired(*pair)].shape[0] >= MIN_PAIRED]
+    pairs = tuple(pair for pair in model.pairs(len(new.views)) if new.n_paired(*pair) >= MIN_PAIRED)
     if not pairs:
         raise InputError("no validation rows have two views that the model ties together; hold out more rows")
-    if monitor == "retrieval":
-        seen = sample(seen, HEAD_ROWS)
-        if model.metric(0, 1) is None:
-            weights = retrieval.component_weights(solution.correlations)
-            weighted = [Front(p._replace(weights=p.weights * weights)) for p in solution.projections]
-            seen, new = seen.through(weighted), new.through(weighted)
-        return float(np.mean([_rank(model, seen, new, *way) for pair in pairs for way in (pair, pair[::-1])]))
-    fronts = list(map(Front, solution.projections))
-    new = new.through(fronts, np.float64)
+    if monitor == "correlation":
+        return _correlation(solution, seen, new, pairs)
+    seen = seen.sample(HEAD_ROWS) if seen.size > HEAD_ROWS else seen
+    if model.metric(0, 1) is None:
+        seen, new = (rows._replace(views=_embedded(solution, rows.views)) for rows in (seen, new))
+    found = []
+    for a, b in (way for pair in pairs for way in (pair, pair[::-1])):
+        own, others = new.take(new.paired(a, b)), seen.views[b][seen.paired(b, b)]
+        found.append(_reciprocal_rank(own.views[a], own.views[b], others, own.weights, model.metric(a, b) or "cosine"))
+    return sum(found) / len(found)
+
+
+@formula()
+def _least(ranks: Any) -> Any:
+    return namespace(ranks).array(ranks).min()
+
+
+@formula("pairs")
+def _correlation(solution: Solution, seen: Rows, new: Rows, pairs: tuple[Pair, ...]) -> Any:
+    def scores(rows: Rows) -> Any:
+        return namespace(rows).hstack([project(x) for project, x in zip(solution.projections, rows.views, strict=True)])
+
+    found = scores(new)
     if seen.given is not None:
-        explained = regression(np.hstack(seen.through(fronts).views), np.asarray(seen.given))(new.given)
-        new = Batch(tuple(np.hsplit(np.hstack(new.views) - explained, 2)))
-    return float(mean_correlations(new, pairs).mean())
+        found = found - regression(scores(seen), seen.given, seen.weights)(new.given)
+    return mean_correlations(new._replace(views=tuple(namespace(found).hsplit(found, len(new.views)))), pairs).mean()
 
 
-def _rank(model: Model, seen: Batch, new: Batch, a: int, b: int) -> float:
-    rows, method = new.paired(a, b), model.metric(a, b) or "cosine"
-    candidates = np.vstack([new.views[b][rows], seen.views[b][seen.paired(b, b)]])
-    return mean_reciprocal_rank(retrieval.ranks(new.views[a][rows], candidates, method=method))
+@formula()
+def _embedded(solution: Solution, views: tuple[Any, ...]) -> tuple[Any, ...]:
+    weights = retrieval.component_weights(solution.correlations)
+    return tuple(astype(p(x) * weights, np.float32) for p, x in zip(solution.projections, views, strict=True))
+
+
+@pure("method")
+def _reciprocal_rank(queries: Any, matches: Any, distractors: Any, weights: Any, method: Any) -> Any:
+    return jnp.average(
+        1 / retrieval.match_ranks(queries, jnp.vstack([matches, distractors]), None, method), weights=weights
+    )

@@ -7,8 +7,8 @@ import zipfile
 
 import numpy as np
 
+from jaxcca._core.errors import InputError, require_count
 from jaxcca.data.lines import StrPath, read_bytes, split_lines
-from jaxcca.errors import InputError, require_count
 from jaxcca.words.vectors import Vectors
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\d+)[ \t]+(\d+)[ \t]*(?:\r\n|\r|\n)")

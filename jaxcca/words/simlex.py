@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcca._core.errors import InputError, warn
 from jaxcca.data.lines import StrPath, read_lines
-from jaxcca.errors import InputError, warn
 from jaxcca.words.vectors import Vectors
 
 _PARTS = {"A": "adjectives", "N": "nouns", "V": "verbs"}

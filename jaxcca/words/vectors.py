@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from jaxcca import retrieval
-from jaxcca.errors import InputError, optional, require_count
+from jaxcca._core.errors import InputError, optional, require_count
 
 
 class Vectors:

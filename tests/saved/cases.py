@@ -32,7 +32,9 @@ def tables():
 
 
 X, Y, Z = tables()
-WORDS = [[" ".join(words[(i * i + i // k) % 7] for k in (1, 2, 5)) for i in range(96)] for words in ("abcdefg", "mnopqrs")]
+WORDS = [
+    [" ".join(words[(i * i + i // k) % 7] for k in (1, 2, 5)) for i in range(96)] for words in ("abcdefg", "mnopqrs")
+]
 LABELS = pd.DataFrame({"site": np.where(Z[:, 0] > 0, "north", "south"), "age": Z[:, 1]})
 GAPPY = np.where(np.arange(96)[:, None] % 5 == 4, np.nan, Z)
 SMALL, BRIEF = {"hidden": (4,)}, {"epochs": 2, "batch_size": 32}

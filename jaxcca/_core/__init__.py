@@ -1,0 +1,1 @@
+"""Errors, batches, and what every model provides."""

@@ -1,0 +1,1 @@
+"""`fit`, `finish` and `sweep`, and what they return."""

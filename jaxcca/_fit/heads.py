@@ -1,0 +1,98 @@
+"""The last stage of every model: linear maps from its outputs to canonical scores, and on to predictions."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jaxcca._core.batch import Matrix, Rows
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.moments import nonzero
+from jaxcca._formulas.scatter import Columns, Standardized
+from jaxcca._formulas.whitening import least_squares, regression
+from jaxcca._runtime.arrays import astype, formula, hstack, namespace
+from jaxcca._runtime.devices import to_host
+from jaxcca.linear._base import Solution
+
+
+class Head(NamedTuple):
+    """One view's maps. The last two are for partial models, where c is the model's features of Z."""
+
+    scores: Affine  # outputs -> scores
+    other: Affine  # scores -> the other views, side by side
+    explained: Affine | None = None  # c -> the part of the scores that Z explains
+    other_given: Affine | None = None  # [scores, c] -> the other views
+
+    @formula("dtype")
+    def transform(self, outputs: Matrix, features: Any, factors: Any, dtype: Any) -> Any:
+        scores = self.scores(outputs)
+        if features is not None and self.explained:
+            scores = scores - self.explained(features)
+        with np.errstate(over="ignore"):
+            return astype(scores if factors is None else scores * factors, dtype)
+
+    @formula("columns", "dtype")
+    def predict(self, outputs: Matrix, features: Any, columns: range, dtype: Any) -> Any:
+        scores = self.scores(outputs)
+        found = (
+            self.other_given(hstack([scores, features]))
+            if features is not None and self.other_given
+            else self.other(scores)
+        )
+        return astype(found[:, columns.start : columns.stop], dtype)
+
+
+def from_rows(solution: Solution, outputs: Rows, targets: tuple[Matrix, ...]) -> tuple[Head, ...]:
+    """The `targets` are the views as the user passed them. They may be sparse, or wider than they are tall."""
+    if any(map(sparse.issparse, targets)):
+        outputs = to_host(outputs)
+    scores = [project(x) for project, x in zip(solution.projections, outputs.views, strict=True)]
+    targets = tuple(x if x.dtype.kind == "f" else np.zeros(x.shape) for x in targets)  # word numbers have no mean
+
+    def predictor(i: int, j: int) -> Affine:
+        if outputs.present is None or outputs.n_paired(i, j) > 2 * len(solution.correlations):
+            return jax.device_get(regression(targets[j], scores[i], outputs.pair_weights(i, j)))
+        # Views that are seldom or never paired meet in the shared space.
+        own = jax.device_get(regression(targets[j], scores[j], outputs.pair_weights(j, j)))
+        return own._replace(weights=solution.correlations[:, None] * own.weights)
+
+    heads = []
+    for i, project in enumerate(solution.projections):
+        others = [j for j in range(len(targets)) if j != i]
+        head = Head(project, _side_by_side([predictor(i, j) for j in others]))
+        if (given := outputs.given) is not None:
+            both = hstack([scores[i], given])
+            explained = regression(scores[i], given, outputs.pair_weights(i, i))
+            each = jax.device_get([regression(targets[j], both, outputs.pair_weights(i, j)) for j in others])
+            head = head._replace(explained=explained, other_given=_side_by_side(each))
+        heads.append(head)
+    return tuple(heads)
+
+
+def _side_by_side(maps: list[Affine]) -> Affine:
+    offsets = [own.offset + (maps[0].mean - own.mean) @ own.weights for own in maps]
+    return Affine(maps[0].mean, np.hstack([own.weights for own in maps]), np.concatenate(offsets))
+
+
+@formula("columns")
+def from_moments(projections: tuple[Affine, ...], moments: Standardized, columns: Columns) -> tuple[Head, ...]:
+    """The same, with no further pass over the rows. With no `targets` among the columns, the views are those."""
+    (mean, scale, correlation), xp, heads = moments, namespace(moments), []
+    spread, z = (scale > 0) / nonzero(scale), slice(columns.given.start, columns.given.stop)
+    for i, project in enumerate(projections):
+        own, k = slice(columns.views[i].start, columns.views[i].stop), project.weights.shape[1]
+        others = np.concatenate([span for j, span in enumerate(columns.targets or columns.views) if j != i])
+        # The covariance of [scores, standardised c] with every standardised column; with themselves; with the targets.
+        weights = spread[own, None] * project.weights
+        rows = xp.vstack([weights.T @ correlation[own], correlation[z]])
+        gram, cross = xp.hstack([rows[:, own] @ weights, rows[:, z]]), rows[:, others] * spread[others]
+        head = Head(project, Affine(xp.zeros(k), least_squares(gram[:k, :k], cross[:k]), mean[others]))
+        if columns.given:
+            centre, unit = xp.concatenate([xp.zeros(k), mean[z]]), xp.concatenate([xp.ones(k), scale[z]])
+            head = head._replace(
+                explained=Affine(mean[z], scale[z]).then(least_squares(gram[k:, k:], gram[k:, :k])),
+                other_given=Affine(centre, unit[:, None] * least_squares(gram, cross), mean[others]),
+            )
+        heads.append(head)
+    return tuple(heads)

@@ -1,0 +1,100 @@
+"""What a fitted model means, as tables under the user's column names."""
+
+import html
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcca._core.errors import InputError, require_choice
+from jaxcca._fit.classical import classical_tests
+
+_COMPONENTS, _COLUMNS = 6, 12  # the most that are printed
+
+
+class Summary:
+    """Data frames with a column for each component. For a partial model, all are given Z.
+
+    Print it, or end a notebook cell with it, for the main ones.
+    """
+
+    def __init__(
+        self,
+        title: str,
+        names: Sequence[list[str]],
+        correlations: np.ndarray,
+        weights: Sequence[np.ndarray],
+        structure: dict[str, np.ndarray],
+    ) -> None:
+        self.title, self._names, self._weights, self._structure = title, names, weights, structure
+        self.correlations = pd.Series(correlations, pd.RangeIndex(1, len(correlations) + 1, name="component"), float)
+
+    def weights(self, view: int = 0, standardized: bool = False) -> pd.DataFrame:
+        """The scores are the centred columns times these; or the standardised columns times the `standardized`."""
+        table = self._table(view, "standardized")
+        return table if standardized else pd.DataFrame(self._weights[view], table.index, table.columns)
+
+    def loadings(self, view: int = 0) -> pd.DataFrame:
+        """Each column's correlation with its own view's scores. These are steadier than the weights."""
+        return self._table(view, "loadings")
+
+    def cross_loadings(self, view: int = 0) -> pd.DataFrame:
+        """Each column's correlation with the other view's scores, or its mean over several."""
+        return self._table(view, "cross_loadings")
+
+    @property
+    def variance(self) -> pd.DataFrame:
+        """The share of each view's standardised variance that its own score explains, and that the other's does."""
+        rows = {}
+        for view in range(len(self._names)):
+            live = self.loadings(view).any(axis=1)
+            rows[f"view {view}: explained"] = np.square(self.loadings(view)[live]).mean()
+            rows[f"view {view}: redundancy"] = np.square(self.cross_loadings(view)[live]).mean()
+        return pd.DataFrame(rows).T
+
+    @property
+    def tests(self) -> pd.DataFrame:
+        """Wilks, Pillai, Hotelling-Lawley and Roy. They assume independent, normal rows; Roy's p is a lower bound."""
+        if "spectrum" not in self._structure:
+            raise InputError(
+                "the classical tests need CCA or PCCA of dense views, with no ridge or weights, and more rows than "
+                "columns; "
+                "use inference.permutation_test or inference.cross_validate"
+            )
+        return classical_tests(self._structure["spectrum"], *self._structure["sizes"].astype(int).tolist())
+
+    def _table(self, view: int, kind: str) -> pd.DataFrame:
+        require_choice("view", view, range(len(self._names)))
+        if f"{view}/{kind}" not in self._structure:
+            raise InputError(
+                "loadings need a linear model of whole, dense views; correlate columns with scores instead"
+            )
+        return pd.DataFrame(self._structure[f"{view}/{kind}"], self._names[view], self.correlations.index)
+
+    def _sections(self) -> dict[str, pd.DataFrame]:
+        sections = {"Correlations on the training rows": self.correlations.to_frame("correlation").T}
+        if "0/loadings" in self._structure:
+            sections["Shares of variance"] = self.variance
+            for view in range(len(self._names)):
+                table, heading = self.loadings(view).iloc[:, :_COMPONENTS], f"Loadings of view {view}"
+                if len(table) > _COLUMNS:
+                    heading += f", the largest {_COLUMNS} of {len(table):,}"
+                    table = table.iloc[np.argsort(-table.abs().max(axis=1).to_numpy())[:_COLUMNS]]
+                sections[heading] = table
+        sections = {heading: t.iloc[:, :_COMPONENTS].map("{:.4f}".format) for heading, t in sections.items()}
+        if "spectrum" in self._structure:
+            tests = self.tests[self.tests.index.get_level_values(1) <= min(_COMPONENTS, len(self.correlations))]
+            sections["Tests that this correlation and all later ones are zero"] = tests.map(_figure)
+        return sections
+
+    def __repr__(self) -> str:
+        return "\n\n".join([self.title, *(f"{heading}\n{t.to_string()}" for heading, t in self._sections().items())])
+
+    def _repr_html_(self) -> str:
+        sections = (f"<p><b>{heading}</b></p>{table.to_html()}" for heading, table in self._sections().items())
+        return f"<p>{html.escape(self.title)}</p>{''.join(sections)}"
+
+
+def _figure(value: Any) -> str:
+    return f"{value:.3g}" if 0 < value < 1e-4 else f"{value:.7g}"

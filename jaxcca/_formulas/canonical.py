@@ -1,0 +1,64 @@
+"""CCA and generalised CCA of whitened views, and the scale, sign and order of their components."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcca import linalg
+from jaxcca._core.batch import Pair
+from jaxcca._formulas.moments import Blocks, inverse_sqrt
+from jaxcca._runtime.arrays import constant, namespace
+
+
+def cca(cross: Any, count: int, rank: Any) -> tuple[list[Any], Any]:
+    """Each view's weights, and every singular value, from the SVD of Σ_xx^(-1/2) Σ_xy Σ_yy^(-1/2).
+
+    `rank` is the smaller of the views'. Components beyond it are zero.
+    """
+    xp = namespace(cross)
+    # A real direction that shares nothing must still come before the null ones.
+    nudge = xp.finfo(cross.dtype).eps ** 0.8 * xp.maximum(constant(abs(cross).max()), 1e-20)
+    real = xp.eye(*cross.shape, dtype=cross.dtype) * (xp.arange(cross.shape[1]) < rank)
+    u, spectrum, v = linalg.leading_svd(cross + nudge * real, count)
+    return [w * (xp.arange(w.shape[1]) < rank) for w in (u, v)], spectrum
+
+
+def gcca(white: Blocks, count: int, pairs: Sequence[Pair], shares: Sequence[float], ranks: Sequence[Any]) -> list[Any]:
+    """Each view's weights, from the leading eigenvectors of the whitened covariances of the `pairs`.
+
+    Pairing each view with itself too gives the shared-target form. Coordinates beyond a view's rank are never used.
+    """
+    xp, views, most = namespace(white), range(len(white)), max(shares)
+    links = [[((i, j) in pairs or (j, i) in pairs) * (shares[i] * shares[j]) ** 0.5 for j in views] for i in views]
+    matrix = xp.block([[links[i][j] / most * white[i][j] for j in views] for i in views])
+    real = xp.concatenate([xp.arange(len(white[i][i])) < ranks[i] for i in views])
+    # The shift makes the real directions positive, and leaves the null ones at 0.
+    vectors = linalg.leading_eigenvectors(matrix + len(white) * xp.diag(real.astype(matrix.dtype)), count)
+    return xp.split(vectors, np.cumsum([len(white[i][i]) for i in views])[:-1])
+
+
+def unit_variance(blocks: Blocks, weights: Sequence[Any]) -> list[Any]:
+    return [w * inverse_sqrt((w * (blocks[i][i] @ w)).sum(0)) for i, w in enumerate(weights)]
+
+
+def correlations(blocks: Blocks, weights: Sequence[Any], pairs: Sequence[Pair]) -> Any:
+    """Of scores of variance 1, averaged over the pairs."""
+    each = [(weights[i] * (blocks[i][j] @ weights[j])).sum(0) for i, j in pairs if i != j]
+    mean: Any = sum(each) / len(each)
+    # Only rounding takes it past 1, and a plain clip would cut the gradient there.
+    return mean - constant(mean - mean.clip(-1, 1))
+
+
+def arrange(weights: Sequence[Any], rho: Any, standardized: Any) -> tuple[list[Any], Any]:
+    """In descending order of correlation, with the largest of the first view's `standardized` weights positive."""
+    xp, signs = namespace(rho), leading_signs(standardized)
+    order = xp.argsort(xp.where(standardized.any(0), -constant(rho).round(10), 2), stable=True)
+    return [(w * signs)[:, order] for w in weights], rho[order]
+
+
+def leading_signs(weights: Any) -> Any:
+    """The sign of each column's largest entry. The first wins a near tie, so that rounding cannot."""
+    size = abs(weights)
+    leader = (size >= 0.999 * size.max(0, keepdims=True)).argmax(0)
+    return 1 - 2 * (weights[leader, np.arange(weights.shape[1])] < 0).astype(weights.dtype)

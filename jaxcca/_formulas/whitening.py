@@ -1,0 +1,109 @@
+"""Whitening, and the least squares that follows from it."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxcca import linalg
+from jaxcca._core.batch import Matrix
+from jaxcca._formulas.affine import Affine, row_chunks
+from jaxcca._formulas.moments import column_means, covariance, inverse_sqrt, standardizer, total, weighted
+from jaxcca._runtime.arrays import constant, formula, namespace, on_device
+
+NULL = 1e-10  # a direction of standardised data with less variance than this has none
+
+# The first pass of `_in_two_passes` leaves a variance v at v / (v + _DAMPING). The second drops what is still
+# under _CUTOFF, so directions count down to NULL.
+_DAMPING = _CUTOFF = NULL**0.5
+
+
+class Whitener(NamedTuple):
+    """A square W with Wᵀ(Σ + ridge I)W = I in its first `rank` columns, which span Σ."""
+
+    matrix: Any
+    rank: Any
+
+
+@formula()
+def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL) -> Whitener:
+    """Of the covariance of standardised columns. An infinite ridge leaves the scale alone."""
+    xp = namespace(matrix, ridge)
+    if xp is np and not ridge and (root := _by_cholesky(matrix, null)) is not None:
+        return Whitener(root, len(root))
+    values, vectors = (part[..., ::-1] for part in linalg.eigh(matrix))
+    scale = inverse_sqrt(xp.where(xp.isinf(ridge), 1, xp.maximum(values, 0) + ridge))
+    return Whitener(vectors * scale * (values > null), (values > null).sum())
+
+
+def _by_cholesky(matrix: np.ndarray, null: float) -> np.ndarray | None:
+    """A fraction of the time of eigh, if no direction is near null."""
+    with contextlib.suppress(np.linalg.LinAlgError), np.errstate(over="ignore", invalid="ignore"):
+        root = _triangular_inverse(np.linalg.cholesky(matrix)).T
+        if np.einsum("ij,ij", root, root) < 1e-3 / null:  # the sum of the inverse eigenvalues
+            return root
+    return None
+
+
+def _triangular_inverse(lower: np.ndarray) -> np.ndarray:
+    """By halves. SciPy has this, but its own BLAS threads would then compete with NumPy's."""
+    if len(lower) <= 64:
+        return np.linalg.inv(lower)
+    half = len(lower) // 2
+    first, second = _triangular_inverse(lower[:half, :half]), _triangular_inverse(lower[half:, half:])
+    return np.block([[first, np.zeros((half, len(second)))], [-second @ lower[half:, :half] @ first, second]])
+
+
+@formula()
+def orthonormalizer(x: Any, weights: Any = None, ridge: Any = 0.0) -> tuple[Affine, Any]:
+    """The map to uncorrelated columns of variance 1, and the rank of x."""
+    scaler = standardizer(x, weights)
+    standard = scaler(x)
+    if on_device(standard):
+        matrix, rank = _in_two_passes(standard, weights, ridge)
+    else:
+        matrix, rank = whitener(covariance(standard, standard, weights), ridge)
+    return scaler.then(matrix), rank
+
+
+def _in_two_passes(standard: Any, weights: Any, ridge: Any) -> Whitener:
+    """Forming a covariance squares the condition number. So whiten roughly, and measure again where float32 can
+    resolve it. The second pass also has a derivative at repeated eigenvalues.
+    """
+    xp, first = namespace(standard), constant(covariance(standard, standard, weights))
+    rough = whitener(first, _DAMPING * xp.maximum(xp.linalg.norm(first) / 10, 1), null=-np.inf).matrix
+    measured = covariance(nearly := standard @ rough, nearly, weights)
+    rank = whitener(constant(measured), null=_CUTOFF).rank
+    # Rescale, since a ridge would otherwise spread the spectrum over the whole range of `rough`.
+    ridged = measured + ridge * rough.T @ rough
+    balance = constant(inverse_sqrt(xp.maximum(ridged.diagonal(), 1)))
+    return Whitener(rough * balance @ linalg.inv_sqrt(balance[:, None] * ridged * balance, cutoff=_CUTOFF), rank)
+
+
+def least_squares(matrix: Any, cross: Any) -> Any:
+    """Σ_zz⁺ Σ_zx, for standardised z."""
+    root = whitener(matrix).matrix
+    return root @ (root.T @ cross)
+
+
+@formula()
+def regression(target: Matrix, predictors: Any, weights: Any = None, ridge: Any = 0.0) -> Affine:
+    """The least-squares map from predictors to target."""
+    basis, mean = orthonormalizer(predictors, weights, ridge)[0], column_means(target, weights)
+    white = weighted(basis(predictors), weights)
+    if sparse.issparse(target):
+        products = (target.T @ white).T
+    else:
+        products = sum(white[rows].T @ (target[rows] - mean) for rows in row_chunks(target))
+    return Affine(basis.mean, basis.weights @ products / (total(white, weights) - 1), mean)
+
+
+@formula()
+def residuals(centred: Any, given: Any, weights: Any = None, ridge: Any = 0.0) -> Any:
+    """What a regression on `given` leaves of centred rows."""
+    xp, white = namespace(centred, given), orthonormalizer(given, weights, ridge)[0](given)
+    rest = centred - white @ covariance(white, centred, weights)
+    # What is left of a column that Z determines is rounding error, which later scaling would blow up.
+    rounding = max(200 * xp.finfo(centred.dtype).eps, NULL**0.5 / 10)
+    return xp.where(abs(rest).max(0) <= rounding * abs(centred).max(0), 0, rest)

@@ -1,0 +1,141 @@
+"""The inputs of one call to `fit`, read and checked together."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
+from jaxcca._core.errors import InputError, warn
+from jaxcca._core.model import Model
+from jaxcca._inputs import missing
+from jaxcca._inputs.pooled import Pooled, require_alike
+from jaxcca._inputs.preprocessing import Preprocessor, standardizing
+from jaxcca._inputs.schema import Schema, learn, paired, warn_of_stray_columns
+from jaxcca._inputs.text import TextFeatures
+from jaxcca._runtime import devices
+
+_TEXT_GIVEN_WIDTH = 128
+_SPARSE_GIVEN_WIDTH = 1000
+
+
+class Inputs(NamedTuple):
+    """The rows as matrices, and how they were read."""
+
+    schemas: PerInput[Schema]
+    rows: Rows
+    allows_missing: bool = False
+    on_disk: bool = False
+
+    @classmethod
+    def read(
+        cls,
+        model: Model,
+        views: Any,
+        given: Any,
+        text: TextFeatures | None = None,
+        weights: Any = None,
+        known: Sequence[Schema] = (),
+    ) -> "Inputs":
+        """The first inputs are read by the `known` schemas, and the rest for the first time."""
+        if not isinstance(views, tuple | list):
+            raise InputError(f"views is a {type(views).__name__}; pass them together, as in fit(model, (x, y))")
+        if model.has_pivot and given is not None:
+            views, given = (*views, given), None
+        model.require_inputs(len(views), given is not None)
+        named = {f"view {i}": view for i, view in enumerate(views)} | ({} if given is None else {"Z": given})
+        parts, present = paired(named), None
+        weights = None if weights is None else read_weights(weights, parts[0])
+        if model.allows_missing:
+            parts, present = missing.separate(parts)
+
+        def read(i: int, name: str) -> tuple[Schema, Any]:
+            if i < len(known):
+                return known[i], known[i].read(parts[i])
+            return learn(parts[i], name, None if i in model.token_views(len(views)) else text or TextFeatures())
+
+        schemas, matrices = zip(*map(read, range(len(parts)), named), strict=True)
+        rows = Rows(*PerInput.split(missing.restore(matrices, present), len(views)), present, weights)
+        if weights is not None and not weights.all():
+            rows = rows.take(np.flatnonzero(weights))
+        if rows.size < 2:
+            raise InputError(
+                "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
+            )
+        warn_of_stray_columns(schemas[: len(views)], rows.views)
+        if rows.present is not None:
+            missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
+        return cls(PerInput.split(schemas, len(views)), rows, model.allows_missing)
+
+    @property
+    def is_dense(self) -> bool:
+        pairs = zip(self.rows.views, self.schemas.views, strict=True)
+        return not any(sparse.issparse(x) or schema.vocabulary for x, schema in pairs)
+
+    def take(self, index: np.ndarray) -> "Inputs":
+        return self._replace(rows=self.rows.take(index), on_disk=False)
+
+    def placed(self, always: bool = False) -> "Inputs":
+        """With the views and Z where `devices.place` puts them. The masks and weights steer the host, and stay."""
+        if self.on_disk:
+            return self
+        views, given = devices.place((self.rows.views, self.rows.given), always)
+        return self._replace(rows=self.rows._replace(views=views, given=given))
+
+    def gathered(self) -> "Inputs":
+        """The rows of every process, in the order of the processes. Those on disk stay where they are."""
+        rows = self.rows
+        if not self.is_dense or sparse.issparse(rows.given):
+            raise InputError("several processes can share dense numbers only; embed text first, or use one process")
+        require_alike(self.schemas, rows)
+        if self.on_disk:
+            return self._replace(rows=rows.map(lambda x: Pooled(x, jax.process_index())))
+        # Every process must take part in every exchange, whether or not it has gaps or weights of its own.
+        present = np.ones((rows.size, len(rows.views)), np.float32) * (1 if rows.present is None else rows.present)
+        weights = np.ones((rows.size, 1)) if rows.weights is None else rows.weights[:, None]
+        rows = Rows(rows.views, rows.given, present, weights)
+        rows = jax.tree.map(lambda x: np.vstack(devices.from_every_process(x)), rows)
+        rows = rows._replace(present=None if rows.present.all() else rows.present > 0)
+        return self._replace(rows=rows._replace(weights=None if (rows.weights == 1).all() else rows.weights[:, 0]))
+
+    def read_validation(self, validation: Sequence[Any]) -> "Inputs":
+        """Other rows, read as these were."""
+        n_views = len(self.schemas.views)
+        if len(validation) != len(self.schemas.flat):
+            form = "(x, y, z)" if self.schemas.given else "(x, y)" if n_views == 2 else "each view"
+            raise InputError(f"validation has {len(validation)} parts; pass {form}, or a share of the rows")
+        schemas = [schema._replace(name=f"validation {schema.name}") for schema in self.schemas.flat]
+        parts, present = paired({s.name: x for s, x in zip(schemas, validation, strict=True)}), None
+        if self.allows_missing:
+            parts, present = missing.separate(parts)
+        matrices = missing.restore(tuple(map(Schema.read, schemas, parts)), present)
+        return self._replace(rows=Rows(*PerInput.split(matrices, n_views), present), on_disk=False)
+
+    def given_preprocessor(self) -> Preprocessor | None:
+        """Z standardised. Text is first reduced to its main topics: all its n-grams would explain anything."""
+        z, weights = self.rows.given, self.rows.weights
+        if z is None or self.schemas.given is None:
+            return None
+        if self.schemas.given.vocabulary is not None:
+            return standardizing(z, weights, min(_TEXT_GIVEN_WIDTH, max(self.rows.size // 20, 16)))
+        if sparse.issparse(z) and z.shape[1] > _SPARSE_GIVEN_WIDTH:
+            warn(
+                f"Z is sparse with {z.shape[1]} columns, and only its {_SPARSE_GIVEN_WIDTH} leading directions "
+                "are removed; pass it dense to remove them all"
+            )
+        return standardizing(z, weights, _SPARSE_GIVEN_WIDTH)
+
+
+def read_weights(values: Any, first_view: Any) -> np.ndarray:
+    """Frequencies. Smaller weights, such as shares that sum to 1, are scaled up to a mean of 1."""
+    matrix = learn(paired({"view 0": first_view, "sample_weight": values})[1], "sample_weight", TextFeatures())[1]
+    if matrix.shape[1] != 1 or sparse.issparse(matrix):
+        raise InputError("sample_weight is not one number for each row; give a list or an array of one dimension")
+    weights = np.asarray(matrix, np.float64)[:, 0]
+    if weights.min() < 0:
+        raise InputError(f"sample_weight is negative in row {weights.argmin()}; give weights of 0 or more")
+    if not weights.any():
+        raise InputError("sample_weight is zero in every row; give at least two rows a positive weight")
+    return weights / min(1, weights[weights > 0].mean())

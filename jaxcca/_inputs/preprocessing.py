@@ -1,0 +1,84 @@
+"""The fixed map that turns an input into dense rows of moderate size and scale."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jaxcca._core.batch import Matrix, PerInput, Rows
+from jaxcca._formulas.affine import Affine, dense
+from jaxcca._formulas.moments import column_means, standardizer
+from jaxcca._inputs.kernel import Expansion
+from jaxcca._inputs.schema import Schema
+from jaxcca._runtime.arrays import astype, formula, namespace, widest_float
+
+
+class Preprocessor(NamedTuple):
+    """An affine map; then tanh(gain × that) if there is a gain; then any kernel expansion."""
+
+    affine: Affine
+    gain: float | None = None
+    expansion: Expansion | None = None
+
+    def __call__(self, x: Matrix, dtype: Any = np.float64) -> Any:
+        rows = self.affine(x, dtype)
+        rows = rows if self.gain is None else _squash(rows, self.gain)
+        return rows if self.expansion is None else self.expansion(astype(rows, np.float32))
+
+
+# None leaves an input unchanged.
+Preprocessors = PerInput[Preprocessor | None]
+
+
+def preprocess(rows: Rows, maps: Preprocessors, dtype: Any = np.float64) -> Rows:
+    def apply(own: Preprocessor | None, x: Matrix) -> Matrix:
+        return x if x is None or own is None else own(x, dtype)
+
+    return rows._replace(views=tuple(map(apply, maps.views, rows.views)), given=apply(maps.given, rows.given))
+
+
+def network_inputs(rows: Rows, maps: Preprocessors, schemas: PerInput[Schema], dtype: Any) -> Rows:
+    """Preprocessed, and with each row back in its own shape."""
+    rows = preprocess(rows, maps, dtype)
+
+    def shaped(schema: Any, x: Matrix) -> Matrix:
+        return None if x is None else schema.unflatten(astype(dense(x), dtype))
+
+    return rows._replace(views=tuple(map(shaped, schemas.views, rows.views)), given=shaped(schemas.given, rows.given))
+
+
+def working_dtype(views: Sequence[Matrix]) -> Any:
+    """float64 if the user has enabled it in JAX and brought it, else float32."""
+    return np.float64 if widest_float() == np.float64 and any(x.dtype == np.float64 for x in views) else np.float32
+
+
+def standardizing(x: Matrix, weights: Any = None, width: int = 500) -> Preprocessor:
+    """Standardise the columns. A sparse matrix of more than `width` is first reduced by a truncated SVD."""
+    if not sparse.issparse(x) or x.shape[1] <= width:
+        return Preprocessor(jax.device_get(_tempered(dense(x), weights)))
+    from sklearn.utils.extmath import randomized_svd  # slow to import, and seldom needed
+
+    _, values, directions = randomized_svd(x, min(width, x.shape[0]), n_iter=3, random_state=0)
+    directions = np.ascontiguousarray(directions[values > 1e-4 * values[0]].T)
+    return Preprocessor(Affine(column_means(x, weights), directions * standardizer(x @ directions, weights).weights))
+
+
+def standardizing_view(rows: Rows, view: int) -> Preprocessor:
+    """From the rows that have the view."""
+    own = rows._replace(views=(rows.views[view],), given=None).take(rows.paired(view, view))
+    return standardizing(own.views[0], own.weights)
+
+
+@formula()
+def _tempered(x: Matrix, weights: Any) -> Affine:
+    """Standardise, but keep each column's range within 8. A pixel that is seldom lit would otherwise swamp a row."""
+    scaler = standardizer(x, weights)
+    spans = (x.max(0).astype(float) - x.min(0)) * scaler.weights
+    return scaler._replace(weights=scaler.weights / namespace(spans).maximum(spans / 8, 1))
+
+
+@formula()
+def _squash(x: Any, gain: Any) -> Any:
+    return namespace(x, gain).tanh(gain * x).astype(x.dtype)

@@ -1,0 +1,260 @@
+"""Checks that turn what users pass (arrays, sparse matrices, data frames, sentences) into matrices."""
+
+import math
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from scipy import sparse
+
+from jaxcca._core.batch import Matrix
+from jaxcca._core.errors import InputError, warn
+from jaxcca._inputs import categories, text
+from jaxcca._runtime.arrays import all_finite, astype, is_traced
+
+_ID = re.compile(r"(?i:(^|[\W_])id$)|[a-z]I[Dd]$")
+
+
+class Schema(NamedTuple):
+    """What an input looked like in `fit`, so that later rows are read the same way."""
+
+    name: str
+    width: int
+    columns: list[str] | None = None
+    vocabulary: tuple[text.Block, ...] | None = None
+    levels: list[list[str] | None] | None = None  # of each column that holds labels
+    shape: tuple[int, ...] | None = None  # of a row that has several axes, such as an image; matrices hold it flat
+
+    def __hash__(self) -> int:  # jit hashes the schemas of a Fitted
+        return hash((self.name, self.width))
+
+    @property
+    def is_tokens(self) -> bool:
+        return self.vocabulary is not None and self.vocabulary[0].analyzer == "tokens"
+
+    def describe(self) -> str:
+        """The first few columns, and how many levels those with labels have."""
+        if self.vocabulary or not (self.columns or self.levels):
+            return "text" if self.vocabulary else f"{self.width:,} column(s)"
+        levels = self.levels or [None] * self.width
+        names = self.columns or [f"column {j + 1}" for j in range(len(levels))]
+        names = [f"{name} ({len(own)} levels)" if own else name for name, own in zip(names, levels, strict=True)]
+        return ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
+
+    def to_json(self) -> dict[str, Any]:
+        return self._asdict() | {"vocabulary": self.vocabulary and [block._asdict() for block in self.vocabulary]}
+
+    @classmethod
+    def from_json(cls, entry: dict[str, Any]) -> "Schema":
+        blocks = entry["vocabulary"] and tuple(text.Block(**block) for block in entry["vocabulary"])
+        shape = entry.get("shape") and tuple(entry["shape"])
+        return cls(entry["name"], entry["width"], entry["columns"], blocks, entry["levels"], shape)
+
+    def require_flat(self) -> None:
+        if self.shape:
+            raise InputError(
+                f"a row of {self.name} has shape {self.shape}; reshape it to rows × columns, one sample a row"
+            )
+
+    def unflatten(self, x: Any) -> Any:
+        return x.reshape(x.shape[0], *self.shape) if self.shape else x
+
+    def read(self, x: Any) -> Matrix:
+        if self.levels is not None:
+            if is_traced(x):
+                raise InputError(
+                    f"{self.name} was fitted on labels, which cannot be traced; keep it out of the arguments of jit, "
+                    "or fit on indicator columns"
+                )
+            return _flat_numbers(categories.encode(self._by_name(x), self.levels, self.name), self.name)[0]
+        found = sentences(x, self.name)
+        if self.vocabulary is not None:
+            if found is None:
+                raise InputError(f"{self.name} was fitted on text; pass a list of sentences")
+            return (text.token_rows if self.is_tokens else text.features)(found, self.vocabulary, self.name)
+        if found is not None:
+            raise InputError(f"{self.name} was fitted on numbers, but got text; pass {self.width} numeric columns")
+        matrix, shape = _flat_numbers(self._by_name(x), self.name)
+        if shape != self.shape:
+            raise InputError(
+                f"a row of {self.name} has shape {shape or matrix.shape[1:]}, but had {self.shape or (self.width,)} "
+                "in fit; reshape it, and check view="
+            )
+        if matrix.shape[1] != self.width:
+            raise InputError(
+                f"{self.name} has {matrix.shape[1]} columns, but had {self.width} in fit; "
+                "pass the same columns, and check view="
+            )
+        return matrix
+
+    def as_rows(self, x: Any) -> tuple[Any, bool]:
+        """Wrap a lone sentence or row as a batch of one, and say whether it was lone."""
+        if isinstance(x, str):
+            return [x], True
+        if self.shape and _ndim(x) == len(self.shape) and np.shape(x) == self.shape:
+            return (x[None] if hasattr(x, "shape") else [x]), True
+        if self.levels is not None and _ndim(x) == 1 and len(self.levels) > 1:
+            return (x.to_frame().T if _is_pandas(x) else [x]), True
+        if self.vocabulary or self.levels or _ndim(x) != 1 or self.width == 1 or np.shape(x)[0] != self.width:
+            return x, False
+        if _is_pandas(x):
+            return x.to_frame().T.infer_objects(), True
+        return (x.reshape(1, -1) if hasattr(x, "reshape") else [x]), True
+
+    def _by_name(self, x: Any) -> Any:
+        names = _column_names(x)
+        if names is None or self.columns is None or names == self.columns:
+            return x
+        if missing := [name for name in self.columns if name not in names]:
+            raise InputError(f"{self.name} lacks the columns {missing[:5]} that it had in fit; check view=")
+        if len(set(names)) < len(names) or len(set(self.columns)) < len(self.columns):
+            raise InputError(f"{self.name} repeats a column name; put the columns as they were in fit")
+        return x.iloc[:, [names.index(name) for name in self.columns]]
+
+
+def learn(x: Any, name: str, settings: text.TextFeatures | None) -> tuple[Schema, Matrix]:
+    """Read an input for the first time. With no `settings`, sentences become rows of word numbers."""
+    if name == "Z" and (levels := categories.learn(x, name)):
+        schema = Schema(name, 0, _column_names(x), levels=levels)
+        matrix = schema.read(x)
+        return schema._replace(width=matrix.shape[1]), matrix
+    if (found := sentences(x, name)) is not None:
+        vocabulary, matrix = text.learn(found, settings, name) if settings else text.learn_tokens(found, name)
+        return Schema(name, matrix.shape[1], vocabulary=vocabulary), matrix
+    matrix, shape = _flat_numbers(x, name)
+    return Schema(name, matrix.shape[1], _column_names(x), shape=shape), matrix
+
+
+def paired(inputs: Mapping[str, Any]) -> list[Any]:
+    """The inputs with their rows matched: data frames by index, everything else by position."""
+    counts = {name: _count_rows(x, name) for name, x in inputs.items()}
+    if len(set(counts.values())) > 1:
+        listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
+        raise InputError(f"the row counts differ: {listing}; row i of each must be the same sample")
+    indexes = {name: x.index for name, x in inputs.items() if _is_pandas(x)}
+    first = next(iter(indexes.values()), None)
+    if first is None or all(index.equals(first) for index in indexes.values()):
+        return list(inputs.values())
+    if len(indexes) == len(inputs) and all(i.is_unique and i.isin(first).all() for i in indexes.values()):
+        return [x.loc[first] for x in inputs.values()]
+    raise InputError(
+        f"the row indexes of {' and '.join(indexes)} differ and cannot be aligned; give every input the "
+        "same unique labels, or pass .to_numpy() to pair rows by position"
+    )
+
+
+def warn_of_stray_columns(schemas: Sequence[Schema], matrices: Sequence[Matrix]) -> None:
+    """A numeric id, or a column that is in two views, gives a high correlation that means nothing."""
+    seen: dict[str, tuple[Schema, np.ndarray]] = {}
+    for schema, matrix in zip(schemas, matrices, strict=True):
+        for name, column in zip(schema.columns or (), matrix.T if schema.columns else (), strict=False):
+            if _ID.search(name) and (column % 1 == 0).all() and len(np.unique(column)) == len(column):
+                warn(f"column {name!r} of {schema.name} looks like an id; use set_index (--id), or leave it out")
+                return
+            first, other = seen.setdefault(name, (schema, column))
+            if first is not schema and np.array_equal(column, other) and np.ptp(column):
+                warn(f"column {name!r} is in both {first.name} and {schema.name}; leave it out of one, or of both")
+                return
+
+
+def sentences(x: Any, name: str) -> list[str] | None:
+    """The input as a list of strings, or None if it is not text."""
+    flat = isinstance(x, list | tuple) or (_ndim(x) == 1 and getattr(x.dtype, "kind", "") in tuple("OUT"))
+    if not flat or not any(isinstance(item, str) for item in x):
+        return None
+    for row, item in enumerate(x):
+        if not isinstance(item, str):
+            raise InputError(f"{name} mixes text with {item!r}, in row {row}; give only sentences or only numbers")
+    if all(_is_number(item) for item in x):
+        raise InputError(f"{name} holds numbers written as text; convert them, as with .astype(float)")
+    return list(x)
+
+
+def _is_number(item: Any) -> bool:
+    try:
+        float(item)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _is_pandas(x: Any) -> bool:
+    pandas = sys.modules.get("pandas")  # slow to import, and loaded already if x came from it
+    return pandas is not None and isinstance(x, pandas.DataFrame | pandas.Series)
+
+
+def _column_names(x: Any) -> list[str] | None:
+    return [str(name) for name in x.columns] if hasattr(x, "columns") else None
+
+
+def _ndim(x: Any) -> int | None:
+    if isinstance(x, list | tuple):
+        return 1 + np.ndim(x[0]) if x else 1
+    return getattr(x, "ndim", None)
+
+
+def _count_rows(x: Any, name: str) -> int:
+    shape = (len(x),) if isinstance(x, list | tuple) else getattr(x, "shape", ())
+    if not shape:
+        raise InputError(f"{name} is a {type(x).__name__}; pass an array, a data frame or a list of sentences")
+    if not shape[0]:
+        raise InputError(f"{name} has no rows; pass at least one")
+    return shape[0]
+
+
+def _flat_numbers(x: Any, name: str) -> tuple[Matrix, tuple[int, ...] | None]:
+    """A finite float32 or float64 matrix, dense or CSR; and the shape of a row, if it has several axes."""
+    columns = _column_names(x)
+    array = x if sparse.issparse(x) or isinstance(x, jax.Array) else _dense(x, name, columns)
+    if not (width := math.prod(array.shape[1:])):
+        raise InputError(f"{name} has shape {array.shape}; reshape it to rows × columns, one sample a row")
+    if array.dtype.kind in "cmM":
+        raise InputError(f"{name} holds {array.dtype} values; convert them to real numbers")
+    matrix = array if array.ndim == 2 else array.reshape(array.shape[0], width)
+    if matrix.dtype not in (np.float32, np.float64):  # pixels are many, and exact in float32
+        matrix = astype(matrix, np.float32 if array.ndim > 2 and matrix.dtype.itemsize <= 2 else np.float64)
+    if sparse.issparse(matrix):
+        matrix = sparse.csr_array(matrix)
+    if not is_traced(matrix):
+        _require_finite(matrix, name, columns)
+    return matrix, tuple(array.shape[1:]) if array.ndim > 2 else None
+
+
+def _dense(x: Any, name: str, columns: list[str] | None) -> np.ndarray:
+    if _is_pandas(x):
+        for column, dtype in zip(columns or [x.name], x.dtypes if x.ndim == 2 else [x.dtype], strict=True):
+            if dtype.kind in "cmM":
+                raise InputError(f"{name}, column {column!r}, holds {dtype} values; convert them to numbers")
+        x = x.to_numpy(na_value=np.nan) if x.isna().any(axis=None) else x.to_numpy()
+    try:
+        array = np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else np.asarray(x)
+    except ValueError as error:
+        raise InputError(f"the rows of {name} differ in length; give each the same columns") from error
+    if array.dtype.kind in "OUST":
+        for position, item in np.ndenumerate(array):
+            if item is not None and not _is_number(item):
+                column = position[-1] if array.ndim > 1 else 0
+                raise InputError(
+                    f"{name} holds {item!r} in row {position[0]}, column {columns[column] if columns else column!r}; "
+                    "drop that column, or code it as numbers, as with pandas.get_dummies"
+                )
+    return array
+
+
+def _require_finite(matrix: Matrix, name: str, columns: list[str] | None) -> None:
+    if all_finite(matrix.data if sparse.issparse(matrix) else matrix):
+        return
+    matrix = jax.device_get(matrix)
+    first = np.argmin(np.isfinite(matrix.data if sparse.issparse(matrix) else matrix))
+    if sparse.issparse(matrix):
+        row, column = np.searchsorted(matrix.indptr, first, side="right") - 1, matrix.indices[first]
+    else:
+        row, column = np.unravel_index(first, matrix.shape)
+    value = matrix[row, column]
+    raise InputError(
+        f"{name} holds {'NaN' if np.isnan(value) else 'infinity'} in row {row}, column {column}"
+        f"{f' ({columns[column]!r})' if columns else ''}, counting from 0; fill it in, or drop that row everywhere"
+    )

@@ -1,0 +1,148 @@
+"""Sentences as sparse tf-idf rows of word and character n-grams, or as rows of word numbers."""
+
+import dataclasses
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy import sparse
+
+from jaxcca._core.errors import InputError, require_count, require_range, warn
+
+_WORD = r"\w+|[^\w\s]"
+_MOST_TOKENS, _MOST_WORDS = 100, 30_000
+
+
+@dataclasses.dataclass(frozen=True)
+class TextFeatures:
+    """How many of the commonest n-grams to keep, and their least and greatest lengths.
+
+    Character n-grams stay within words. The two blocks have lengths `word_weight` and 1 in each row.
+    Set `words` or `characters` to 0 to leave that block out.
+    """
+
+    words: int = 4000
+    characters: int = 4000
+    word_ngrams: tuple[int, int] = (1, 2)
+    character_ngrams: tuple[int, int] = (3, 3)
+    word_weight: float = 0.7
+
+    def __post_init__(self) -> None:
+        require_count("words", self.words, 0)
+        require_count("characters", self.characters, 0 if self.words else 1)
+        require_range("word_weight", self.word_weight, 1e-6)
+        for name in ("word_ngrams", "character_ngrams"):
+            lengths = getattr(self, name)
+            if np.shape(lengths) != (2,) or not 1 <= lengths[0] <= lengths[1]:
+                raise InputError(f"{name}={lengths!r} is not valid; give the least and greatest, as in (1, 2)")
+
+
+class Block(NamedTuple):
+    """One kind of n-gram, as learned: `analyzer` is "word", "char_wb" or "tokens". All of it is plain JSON."""
+
+    analyzer: str
+    lengths: Sequence[int]
+    weight: float
+    terms: list[str]
+    idf: list[float]
+
+
+def learn(sentences: list[str], settings: TextFeatures, name: str) -> tuple[tuple[Block, ...], Any]:
+    """Choose the vocabulary, and return it with the sentences' features."""
+    if not any(sentence.strip() for sentence in sentences):
+        raise InputError(f"every sentence of {name} is empty; check the input")
+    blocks, counts = [], []
+    for analyzer, limit, lengths, weight in (
+        ("word", settings.words, settings.word_ngrams, settings.word_weight),
+        ("char_wb", settings.characters, settings.character_ngrams, 1.0),
+    ):
+        if not limit:
+            continue
+        counter = _counter(analyzer, lengths)
+        try:
+            matrix = sparse.csr_array(counter.fit_transform(sentences))
+        except ValueError:  # no sentence is long enough for these n-grams
+            continue
+        frequency = np.bincount(matrix.indices)
+        commonest = np.argsort(-frequency, kind="stable")[:limit]
+        # An n-gram of a single sentence can only be memorised.
+        if len(keep := np.sort(commonest[frequency[commonest] > 1])):
+            idf = 1 + np.log((1 + len(sentences)) / (1 + frequency[keep]))
+            terms = counter.get_feature_names_out()[keep].tolist()
+            blocks.append(Block(analyzer, [int(n) for n in lengths], float(weight), terms, idf.tolist()))
+            counts.append(matrix[:, keep])
+    if not blocks:
+        raise InputError(f"no n-gram occurs in two sentences of {name}; give more sentences, or shorter n-grams")
+    return tuple(blocks), _weigh(blocks, counts, name)
+
+
+def features(sentences: list[str], blocks: Sequence[Block], name: str) -> Any:
+    counts = [_counter(block.analyzer, block.lengths, block.terms).transform(sentences) for block in blocks]
+    return _weigh(blocks, counts, name)
+
+
+def learn_tokens(sentences: list[str], name: str) -> tuple[tuple[Block, ...], np.ndarray]:
+    split = [re.findall(_WORD, _normalize(sentence)) for sentence in sentences]
+    counts = Counter(word for words in split for word in words).most_common(_MOST_WORDS)
+    if not (terms := [word for word, count in counts if count > 1]):
+        raise InputError(f"no word occurs twice in {name}; give more sentences")
+    blocks = (Block("tokens", [1, min(max(map(len, split)), _MOST_TOKENS)], 1.0, terms, []),)
+    return blocks, token_rows(sentences, blocks, name)
+
+
+def token_rows(sentences: list[str], blocks: Sequence[Block], name: str) -> np.ndarray:
+    """0 pads a row, and 1 is any unknown word."""
+    number, width = {word: i for i, word in enumerate(blocks[0].terms, 2)}, blocks[0].lengths[1]
+    split = [[number.get(word, 1) for word in re.findall(_WORD, _normalize(sentence))] for sentence in sentences]
+    if long := [row for row, tokens in enumerate(split) if len(tokens) > width]:
+        warn(f"{name}: only the first {width} words count in {len(long)} sentence(s), first in row {long[0]}")
+    rows = np.array([(tokens + [0] * width)[:width] for tokens in split], np.int32)
+    known = np.array([False, False, *(any(map(str.isalnum, term)) for term in blocks[0].terms)])
+    _warn_of_unknown(np.flatnonzero(~known[rows].any(1)), name)
+    return rows
+
+
+def _normalize(sentence: str) -> str:
+    return unicodedata.normalize("NFKC", sentence).casefold()
+
+
+def _counter(analyzer: str, lengths: Sequence[int], terms: list[str] | None = None) -> Any:
+    from sklearn.feature_extraction.text import CountVectorizer  # slow to import, and only text needs it
+
+    return CountVectorizer(
+        analyzer=analyzer,
+        ngram_range=tuple(lengths),
+        preprocessor=_normalize,
+        token_pattern=_WORD if analyzer == "word" else None,
+        vocabulary=terms,
+        dtype=np.float32,
+    )
+
+
+def _weigh(blocks: Sequence[Block], counts: list[Any], name: str) -> Any:
+    """(1 + log count) × idf, with each block of each row scaled to the block's weight."""
+    _warn_if_unknown(blocks[0], counts[0], name)
+    parts = []
+    for block, count in zip(blocks, counts, strict=True):
+        part = sparse.csr_array(count).sorted_indices()
+        values = (1 + np.log(part.data, dtype=np.float64)) * np.asarray(block.idf)[part.indices]
+        rows = np.repeat(np.arange(part.shape[0]), np.diff(part.indptr))
+        part.data = (block.weight * values / np.sqrt(np.bincount(rows, values**2))[rows]).astype(np.float32)
+        parts.append(part)
+    return sparse.hstack(parts, format="csr")
+
+
+def _warn_if_unknown(block: Block, counts: Any, name: str) -> None:
+    wordlike = np.array([any(map(str.isalnum, term)) for term in block.terms], np.float32)
+    _warn_of_unknown(np.flatnonzero(counts @ wordlike == 0), name)
+
+
+def _warn_of_unknown(rows: np.ndarray, name: str) -> None:
+    if len(rows):
+        warn(
+            f"{name}: {len(rows)} sentence(s) are empty or have only unknown words, first in row {rows[0]} "
+            f"(line {rows[0] + 1}); their scores say little, so check the language or leave them out"
+        )

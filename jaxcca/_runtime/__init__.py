@@ -1,0 +1,1 @@
+"""Where work runs: the host or a device, compilation, and memory."""

@@ -1,0 +1,103 @@
+"""One formula for three kinds of array.
+
+NumPy arrays run on the host in float64, with nothing to compile. JAX arrays run on their device, compiled, with
+float64 enabled. Inside a user's jit, vmap or grad, the precision is the user's.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxcca._runtime.compiling import compiled
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def on_device(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees))
+
+
+def is_traced(*trees: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: Any) -> Any:
+    return jnp if on_device(*trees) else np
+
+
+def constant(x: Any) -> Any:
+    """No gradient passes through."""
+    return jax.lax.stop_gradient(x) if is_traced(x) else x
+
+
+def widest_float() -> Any:
+    """float64 if the user has enabled it in JAX, else float32."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def precise(function: F) -> F:
+    """Trace with products at full precision. GPUs otherwise round them to TF32, and TPUs to bfloat16."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with (
+            jax.default_matmul_precision("highest"),
+            jax.numpy_rank_promotion("allow"),
+            jax.numpy_dtype_promotion("standard"),
+        ):
+            return function(*args, **kwargs)
+
+    return cast(F, call)
+
+
+def pure(*static: str) -> Callable[[F], F]:
+    """For a public function: jitted, so that the formulas under it run in the caller's precision."""
+
+    def decorate(function: F) -> F:
+        return cast(F, jax.jit(precise(function), static_argnames=static))
+
+    return decorate
+
+
+def formula(*static: str) -> Callable[[F], F]:
+    """Run where the arguments are. `static` names those that fix shapes or code.
+
+    On a device the results may be float64, which JAX would round in any other operation. Pass them only to other
+    formulas, index them, or read them back.
+    """
+
+    def decorate(function: F) -> F:
+        traceable = precise(function)
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            if not on_device(args, kwargs):
+                return function(*args, **kwargs)
+            if is_traced(args, kwargs):
+                return traceable(*args, **kwargs)
+            with jax.core.eval_context(), jax.enable_x64(True):  # now, even inside the caller's jit
+                return compiled(traceable, *static)(*args, **kwargs)
+
+        return cast(F, call)
+
+    return decorate
+
+
+@formula("dtype")
+def astype(x: Any, dtype: Any) -> Any:
+    return x.astype(jax.dtypes.canonicalize_dtype(dtype)) if on_device(x) else x.astype(dtype, copy=False)
+
+
+@formula()
+def hstack(parts: Any) -> Any:
+    return namespace(parts).hstack(parts)
+
+
+@formula()
+def all_finite(tree: Any) -> Any:
+    xp = namespace(tree)
+    return xp.all(xp.array([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))

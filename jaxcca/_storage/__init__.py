@@ -1,0 +1,1 @@
+"""Saved models and checkpoints. Nothing is pickled, and loading runs no stored code."""

@@ -1,0 +1,113 @@
+"""What saved models and checkpoints both hold: settings, preprocessors, a history, and a probe of the user's code."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcca._core.batch import Batch, PerInput, Rows
+from jaxcca._core.model import REGISTERED, Model, Params
+from jaxcca._formulas.affine import Affine
+from jaxcca._inputs.kernel import Expansion
+from jaxcca._inputs.preprocessing import Preprocessor, Preprocessors
+from jaxcca._inputs.schema import Schema
+from jaxcca._storage.folder import Arrays
+from jaxcca.deep.base import DeepModel
+from jaxcca.train.history import History
+from jaxcca.train.outputs import encode
+
+
+def describe(model: Model) -> dict[str, Any]:
+    """The class and its settings as JSON. Code, such as a Flax module, appears only as its name."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return [plain(item) for item in value]
+        value = value.item() if getattr(value, "shape", None) == () else value
+        if type(value) in (type(None), bool, int, str) or (type(value) is float and math.isfinite(value)):
+            return value
+        return {"module": type(value).__name__}
+
+    # Keyword-only settings came after format 1. At their defaults they are left out, so old checkpoints still match.
+    fields = [f for f in dataclasses.fields(model) if not f.kw_only or getattr(model, f.name) is not f.default]
+    return {"class": type(model).__name__, "settings": {f.name: plain(getattr(model, f.name)) for f in fields}}
+
+
+def names_code(value: Any) -> bool:
+    return isinstance(value, dict) or (isinstance(value, list) and any(map(names_code, value)))
+
+
+def is_registered(model: Model) -> bool:
+    return any(type(model) is entry.cls for entry in REGISTERED.values())
+
+
+def probe_batch(schemas: PerInput[Schema], maps: Preprocessors) -> Batch:
+    """Made-up inputs for the networks, at three scales. The user's rows are never stored."""
+
+    def rows(schema: Schema, first: Preprocessor | None) -> np.ndarray:
+        width = first.affine.weights.shape[-1] if first else schema.width
+        waves = np.sin(np.arange(1, 1 + 12 * width).reshape(3, 4, width) ** 1.5)
+        return schema.unflatten(np.vstack([(1 + waves[0]) / 2, 3 * waves[1], 50 * (1 + waves[2])]).astype(np.float32))
+
+    return Batch(tuple(map(rows, schemas.views, maps.views)), schemas.given and rows(schemas.given, maps.given))
+
+
+def probe(model: Model, params: Params, schemas: PerInput[Schema], maps: Preprocessors) -> Arrays:
+    """Code cannot be stored or compared, but what it computes can. Empty for a model with none of the user's."""
+    if not isinstance(model, DeepModel) or (
+        is_registered(model) and not names_code([*describe(model)["settings"].values()])
+    ):
+        return {}
+    found = encode(model, params, Rows(*probe_batch(schemas, maps)))
+    return {f"probe/{i}": np.asarray(x, np.float32) for i, x in enumerate(found.matrices)}
+
+
+def behaves_alike(model: Model, params: Params, schemas: PerInput[Schema], maps: Preprocessors, arrays: Arrays) -> bool:
+    if not isinstance(model, DeepModel) or "probe/0" not in arrays:
+        return True
+    found = probe(model, params, schemas, maps)
+    # Half precision rounds differently on each kind of device.
+    program = str(jax.make_jaxpr(lambda p, rows: encode(model, p, rows))(params, Rows(*probe_batch(schemas, maps))))
+    tolerance = 5e-2 if "f16[" in program else 1e-3
+    pairs = [(np.nan_to_num(x), np.nan_to_num(arrays.get(name, 0 * x))) for name, x in found.items()]
+    return all(
+        a.shape == b.shape and (abs(a - b) <= tolerance * abs(b).max(1, keepdims=True) + 1e-7).all() for a, b in pairs
+    )
+
+
+def get_history(entry: dict[str, Any]) -> History:
+    return History(tuple(entry["loss"]), tuple(entry["score"]), entry["best_epoch"])
+
+
+def put_preprocessors(arrays: Arrays, maps: Preprocessors, has_given: bool) -> list[Any]:
+    """The format calls them "front", and has Z's last."""
+    entries: list[Any] = []
+    for index, own in enumerate([*maps.views, *[maps.given] * has_given]):
+        put_affine(arrays, f"front/{index}", own.affine if own else None)
+        entries.append(own and {"gain": own.gain and float(own.gain)})
+        if own and (kernel := own.expansion):
+            arrays[f"front/{index}/points"], arrays[f"front/{index}/values"] = kernel.points, kernel.values
+            entries[-1]["kernel"] = {
+                "gamma": float(kernel.gamma),
+                "neighbours": kernel.neighbours and int(kernel.neighbours),
+            }
+    return entries
+
+
+def get_preprocessors(arrays: Arrays, entries: list[Any], n_views: int) -> Preprocessors:
+    def one(prefix: str, gain: float | None, kernel: Any = None) -> Preprocessor:
+        expansion = kernel and Expansion(arrays[f"{prefix}/points"], arrays[f"{prefix}/values"], **kernel)
+        return Preprocessor(get_affine(arrays, prefix), gain, expansion)
+
+    return PerInput.split([entry and one(f"front/{index}", **entry) for index, entry in enumerate(entries)], n_views)
+
+
+def put_affine(arrays: Arrays, prefix: str, affine: Affine | None) -> None:
+    if affine is not None:
+        arrays.update({f"{prefix}/{name}": value for name, value in affine._asdict().items()})
+
+
+def get_affine(arrays: Arrays, prefix: str) -> Any:
+    return Affine(*(arrays[f"{prefix}/{name}"] for name in Affine._fields)) if f"{prefix}/mean" in arrays else None

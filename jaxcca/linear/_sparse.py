@@ -1,0 +1,135 @@
+"""Ridge CCA of sparse views. Each view's covariance is dense; the data and the cross-covariance never are."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+from scipy import sparse
+
+from jaxcca._core.batch import Matrix, Rows
+from jaxcca._core.errors import InputError, RankError
+from jaxcca._formulas import canonical
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.krylov import truncated_svd
+from jaxcca._formulas.moments import column_means, standardizer, total
+from jaxcca._formulas.whitening import orthonormalizer
+from jaxcca.linear._base import Solution
+
+MAX_COLUMNS = 20_000
+_THREADS = min(8, os.cpu_count() or 1)
+
+
+def solve_sparse(rows: Rows, n_components: int, ridge: float | None = None, spare: int = 0) -> Solution:
+    """`ridge` is a share of each view's mean variance, by default 2 × columns / rows. Infinity gives PLS.
+
+    Sparse columns keep their scale, because standardising would inflate the rarest ones. Up to `spare`
+    more components come back, as far as the views have them.
+    """
+    views, given, _, weights = rows
+    size, white = total(views[0], weights), np.zeros((rows.size, 0))
+    if given is not None:
+        to_white, rank = orthonormalizer(given, weights)
+        white = to_white(given)[:, :rank]
+    # The intercept and Z, as orthonormal columns: centring and conditioning are one projection.
+    basis = np.hstack([np.full((rows.size, 1), size**-0.5), white / np.sqrt(size - 1)])
+    scalers = [None if sparse.issparse(view) else standardizer(view, weights) for view in views]
+    x, y = (v if own is None else sparse.csr_array(own(v, np.float32)) for own, v in zip(scalers, views, strict=True))
+    if weights is not None:  # scaled so, the rows have the weighted sums of products
+        x, y, basis = (sparse.diags_array(np.sqrt(weights)) @ part for part in (x, y, basis))
+    count = max(1, min(n_components + spare, x.shape[1], y.shape[1], rows.size - basis.shape[1]))
+
+    wx, wy = (SparseWhitener(v, basis, 2 * v.shape[1] / size if ridge is None else ridge) for v in (x, y))
+    u, strengths, v = truncated_svd(
+        lambda v: wx.transposed_times(wy.times(v)), lambda u: wy.transposed_times(wx.times(u)), y.shape[1], count
+    )
+    keep = strengths > 1e-3 * strengths[0]
+    if (found := int(keep.sum())) < n_components:
+        raise RankError(
+            f"n_components={n_components} is more than the views share: their cross-covariance has rank "
+            f"{found}; use n_components <= {found}, or more varied rows",
+            found,
+        )
+    a, b = wx.weights(u[:, keep]), wy.weights(v[:, keep])
+    f, g = wx.scores(a), wy.scores(b)
+    f_length, g_length = (np.sqrt(np.einsum("ij,ij->j", scores, scores, dtype=np.float64)) for scores in (f, g))
+    rho = np.minimum(np.einsum("ij,ij->j", f, g, dtype=np.float64) / f_length / g_length, 1)
+    (a, b), rho = canonical.arrange([a * (np.sqrt(size - 1) / f_length), b * (np.sqrt(size - 1) / g_length)], rho, a)
+    projections = (
+        Affine(column_means(view, weights), w.astype(np.float32, order="C")) if own is None else own.then(w)
+        for view, own, w in zip(views, scalers, (a, b), strict=True)
+    )
+    return Solution(tuple(projections), rho)
+
+
+class SparseWhitener:
+    """Products with X L⁻ᵀ, where X is a sparse matrix less its part in `basis`, and LLᵀ = XᵀX + ridge."""
+
+    def __init__(self, x: Matrix, basis: np.ndarray, ridge: float) -> None:
+        self.x, self.basis, self.factor = x.astype(np.float32), basis.astype(np.float32), None
+        if ridge == np.inf:
+            return
+        if (width := x.shape[1]) > MAX_COLUMNS:
+            raise InputError(
+                f"a sparse view has {width:,} columns, whose covariance would take {4 * width**2 / 1e9:.1f} GB; "
+                f"keep at most {MAX_COLUMNS:,}, or reduce them first with a truncated SVD"
+            )
+        scatter = _scatter(x, x.T @ basis)
+        variances = scatter.diagonal().copy()
+        self.live = (variances > 0)[:, None]
+        # The floor lets repeated columns through in float32; a constant column gets any positive value.
+        scatter[np.diag_indices(width)] += ridge * variances.mean() + np.where(variances > 0, 1e-5 * variances, 1)
+        try:
+            self.factor = scipy.linalg.cholesky(scatter.T, overwrite_a=True, check_finite=False)
+        except np.linalg.LinAlgError:
+            raise InputError(f"a sparse view is too close to singular for ridge={ridge}; use a larger ridge") from None
+
+    def weights(self, v: np.ndarray) -> np.ndarray:
+        return self._solve(v, "N")
+
+    def scores(self, weights: np.ndarray) -> np.ndarray:
+        scores = _product(self.x, weights)
+        scores -= np.dot(self.basis, self.basis.T @ scores)
+        return scores
+
+    def times(self, v: np.ndarray) -> np.ndarray:
+        return self.scores(self.weights(v))
+
+    def transposed_times(self, scores: np.ndarray) -> np.ndarray:
+        """For `scores` that have no part in the basis."""
+        return self._solve(_product(self.x.T, scores), "T")
+
+    def _solve(self, right: np.ndarray, trans: str) -> np.ndarray:
+        if self.factor is None:
+            return right
+        return self.live * scipy.linalg.solve_triangular(self.factor, self.live * right, trans, check_finite=False)
+
+
+def _in_threads(function: Callable[[Any], Any], items: Any) -> list[Any]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(function, items))
+
+
+def _product(x: Matrix, dense: np.ndarray) -> np.ndarray:
+    """SciPy's sparse products use one thread, so give each thread some of the columns."""
+    parts = np.array_split(dense, max(_THREADS, dense.shape[1] // 64), axis=1)
+    return np.hstack(_in_threads(lambda part: x @ part, parts))
+
+
+def _scatter(x: Matrix, explained: np.ndarray) -> np.ndarray:
+    """The lower triangle of XᵀX, less the part that is `explained`: in float64, then stored in float32."""
+    out = np.zeros((x.shape[1],) * 2, np.float32)
+    columns, rows = sparse.csr_array(x.T, dtype=np.float64), x.astype(np.float64)
+
+    def fill(start: int) -> None:
+        block, stop = slice(start, start + 512), start + 512
+        products = (columns[block] @ rows[:, :stop]).toarray()
+        raw = products.diagonal(start).copy()
+        products -= np.dot(explained[block], explained[:stop].T)
+        products[products.diagonal(start) < 1e-12 * raw] = 0  # what is left of a constant column is rounding error
+        out[block, :stop] = products
+
+    _in_threads(fill, range(0, len(out), 512))
+    return out

@@ -1,0 +1,64 @@
+"""Which rows make up an epoch's batches, and how they reach the devices."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxcca._core.batch import Batch, Rows
+from jaxcca._inputs.stream import prefetched
+from jaxcca._runtime import devices
+
+_SEGMENT_NUMBERS = 2**23
+
+
+def shuffled(rows: Rows, seed: int, epoch: int) -> np.ndarray:
+    """An epoch's rows. They depend on nothing but the seed and the epoch, so a resumed run repeats them.
+
+    Weighted rows are drawn in proportion, by systematic resampling. So any loss is weighted, without knowing it.
+    """
+    rng = np.random.default_rng([seed, epoch])
+    order = rng.permutation(rows.size)
+    if rows.weights is None:
+        return order
+    ends = np.cumsum(rows.weights) * (rows.size / rows.weights.sum())
+    return np.searchsorted(ends, order + rng.random(), side="right").clip(max=rows.size - 1)
+
+
+class InMemory(NamedTuple):
+    """All the `rows` are on every device, as `data`. With a `sharding`, the devices split each batch."""
+
+    rows: Rows
+    data: Batch
+    sharding: NamedSharding | None = None
+
+    @classmethod
+    def of(cls, rows: Rows, sharding: NamedSharding | None = None) -> "InMemory":
+        return cls(rows, devices.replicate(rows.batch, sharding), sharding)
+
+    def segments(self, batches: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
+        yield self.data, batches
+
+
+class OnDisk(NamedTuple):
+    """The `rows` stay on disk. The next batches are read while these train, in the order of a run in memory."""
+
+    rows: Rows
+    prepare: Callable[[Rows], Rows]
+    sharding: NamedSharding | None = None
+
+    def segments(self, batches: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
+        steps = max(1, _SEGMENT_NUMBERS // (batches.shape[1] * sum(x.shape[1] for x in self.rows.matrices)))
+
+        def read(part: np.ndarray) -> tuple[Any, np.ndarray]:
+            index, places = np.unique(part, return_inverse=True)  # a disk prefers its own order
+            data = self.prepare(self.rows.take(index)).batch
+            return devices.replicate(data, self.sharding), places.reshape(part.shape)
+
+        parts = (read(batches[start : start + steps]) for start in range(0, len(batches), steps))
+        # An exchange of rows on a second thread could cross that of the gradients, and hang.
+        return parts if devices.spans_processes(self.sharding) else prefetched(parts)
+
+
+Feed = InMemory | OnDisk

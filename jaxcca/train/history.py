@@ -1,0 +1,33 @@
+"""The record of a training run."""
+
+import dataclasses
+from typing import NamedTuple
+
+from jaxcca.train.step import State
+
+
+class History(NamedTuple):
+    """`loss[e]` is the mean loss of epoch e + 1. `score[e]` is the validation score after e epochs.
+
+    `score` is empty without validation. The fitted model has the parameters of `best_epoch`.
+    """
+
+    loss: tuple[float, ...] = ()
+    score: tuple[float, ...] = ()
+    best_epoch: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Epoch:
+    """What `fit` passes to its callback. `score` is the validation score, or None without validation."""
+
+    epoch: int
+    loss: float
+    score: float | None
+    best_epoch: int
+    state: State = dataclasses.field(repr=False, compare=False)
+
+    @classmethod
+    def last_of(cls, history: History, state: State) -> "Epoch":
+        loss, score, best = history
+        return cls(len(loss), loss[-1], score[-1] if score else None, best, state)

@@ -1,0 +1,190 @@
+"""Training as two pure functions, `init` and `step`, and an epoch as one scan over `step`."""
+
+import contextlib
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxcca._core.batch import Batch
+from jaxcca._core.errors import InputError, brief
+from jaxcca._core.model import Params, Stats
+from jaxcca._runtime.compiling import compiled
+from jaxcca.deep.base import STATE, DeepModel, first_rows
+from jaxcca.linalg import as_float
+from jaxcca.train.optimizer import averaged, propose
+
+
+class State(NamedTuple):
+    """All that the next step depends on.
+
+    Attributes:
+        params: The networks' parameters, and under "network_state" any collections such as batch statistics.
+        stats: What the model's loss carries from step to step.
+        opt_state: The optimiser's.
+        key: Each step's key is this with the step's number folded in.
+        step: How many steps have been taken.
+    """
+
+    params: Params
+    stats: Stats
+    opt_state: optax.OptState
+    key: Array
+    step: Array
+
+
+class Info(NamedTuple):
+    """A step's diagnostics. Traced code cannot raise, so a failure shows as a loss that is not finite."""
+
+    loss: Array
+
+
+def init(model: DeepModel, optimizer: Any, key: Array, batch: Batch, *, params: Params = None) -> State:
+    """The state before the first step. It works under jit and vmap.
+
+    Args:
+        model: A deep model.
+        optimizer: Any optax optimiser.
+        key: For the first parameters, and for whatever is random in the steps.
+        batch: It gives the first running statistics and any linear start, so pass all the rows that you can.
+        params: Start from these, such as `fitted.params`. A network that they lack starts afresh.
+
+    Returns:
+        The state to pass to `step`.
+    """
+    _require_usable(model, batch)  # before jit hides the settings' values
+    return _jitted_init(model, optimizer, key, batch, params)
+
+
+def _init(model: DeepModel, optimizer: Any, key: Array, batch: Batch, start: Params = None) -> State:
+    (init_key, step_key), batch = jax.random.split(key), jax.tree.map(as_float, batch)
+    params, stats = model.init(init_key, batch)
+    if start is not None:
+        params = _adopt(params, start)
+        stats = own if jax.tree.leaves(own := model.init_stats(params, first_rows(batch))) else stats
+    state = State(params, stats, optimizer.init(trained(params)), step_key, jnp.zeros((), jnp.int32))
+    return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)  # a scan refuses weak types
+
+
+_jitted_init = jax.jit(_init, static_argnames="optimizer")
+
+
+@functools.partial(jax.jit, static_argnames="optimizer")
+def step(model: DeepModel, optimizer: Any, state: State, batch: Batch) -> tuple[State, Info]:
+    """One gradient step. Model, state and batch are pytrees, and vmap can map over any of them.
+
+    Args:
+        model: The model that `init` got. Its float settings may change between steps.
+        optimizer: The optimiser that `init` got. It is told the loss, for a line search or a plateau schedule.
+        state: From `init`, or from the step before.
+        batch: This step's rows.
+
+    Returns:
+        The next state, and the step's `loss`. Traced code cannot raise, so a failure is a loss that is not finite.
+    """
+    _require_usable(model, batch)
+    key, batch = jax.random.fold_in(state.key, state.step), jax.tree.map(as_float, batch)
+
+    def objective(weights: Params) -> tuple[Array, Stats]:
+        found = model.loss(_with_state(weights, state.params), state.stats, batch, key)
+        return found if isinstance(found, tuple) else (found, state.stats)
+
+    weights = trained(state.params)
+    (loss, stats), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
+    updates, opt_state = propose(optimizer, gradients, state.opt_state, weights, loss, lambda w: objective(w)[0])
+    params = optax.apply_updates(weights, updates)
+    if weights is not state.params:
+        params = params | {STATE: model.next_state(state.params, batch, key)}
+    return State(params, stats, opt_state, state.key, state.step + 1), Info(loss)
+
+
+def final_params(state: State) -> Params:
+    """Those of a fitted model: the optimiser's running average, if it keeps one."""
+    return _with_state(averaged(trained(state.params), state.opt_state), state.params)
+
+
+def run_epoch(
+    model: DeepModel, optimizer: Any, state: State, data: Batch, rows: Array, sharding: NamedSharding | None = None
+) -> tuple[State, Array]:
+    """A step for each row of `rows`, which holds the indices of a batch; and the mean loss, NaN if anything diverged.
+
+    With a `sharding`, the devices split each batch. The step is the same program, so its covariances are global.
+    """
+
+    def advance(state: State, picked: Array) -> tuple[State, Info]:
+        batch = jax.tree.map(lambda x: x[picked], data)
+        return step(model, optimizer, state, jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch)
+
+    state, info = jax.lax.scan(advance, state, rows)
+    leaves = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves((state.params, state.stats))])
+    result = state, jnp.where(jnp.isfinite(leaves).all(), info.loss.mean(), jnp.nan)
+    return (
+        jax.lax.with_sharding_constraint(result, NamedSharding(sharding.mesh, PartitionSpec())) if sharding else result
+    )
+
+
+def run_epochs(models: DeepModel, optimizer: Any, states: State, data: Batch, rows: Array) -> tuple[State, Array]:
+    """`run_epoch` for a stack of models, states and rows, on the same data."""
+    return jax.vmap(lambda model, state, own: run_epoch(model, optimizer, state, data, own))(models, states, rows)
+
+
+def compiled_init() -> Any:
+    return compiled(_init, "optimizer", use="once")
+
+
+def compiled_epoch(mapped: bool = False) -> Any:
+    if mapped:
+        return compiled(run_epochs, "optimizer", use="steps")
+    return compiled(run_epoch, "optimizer", "sharding", use="steps")
+
+
+def by_path(tree: Any) -> dict[str, Any]:
+    """The leaves, under names such as "view0/network/Dense_0/kernel"."""
+    return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def trained(params: Params) -> Params:
+    has_state = isinstance(params, dict) and STATE in params
+    return {name: own for name, own in params.items() if name != STATE} if has_state else params
+
+
+def _with_state(weights: Params, params: Params) -> Params:
+    return weights | {STATE: params[STATE]} if isinstance(params, dict) and STATE in params else weights
+
+
+def _adopt(fresh: Params, start: Params) -> Params:
+    """Each network of `start` in place of the fresh one of that name."""
+    ours, theirs = by_path(fresh), by_path(start)
+
+    def network(path: str) -> str:
+        return path.removeprefix(f"{STATE}/").split("/")[0]
+
+    shared = set(map(network, ours)) & set(map(network, theirs))
+    wanted, found = (
+        {path: jnp.shape(x) for path, x in own.items() if network(path) in shared} for own in (ours, theirs)
+    )
+    if not shared or wanted != found:
+        differing = min((path for path, _ in wanted.items() ^ found.items()), default="all its names")
+        raise InputError(
+            f"the start's networks are not this model's: they differ in {differing}; "
+            "use the same n_components, hidden, encoders and linear_start"
+        )
+    leaves = [jnp.asarray(theirs.get(path, x), x.dtype) for path, x in ours.items()]
+    return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
+
+
+def _require_usable(model: DeepModel, batch: Batch) -> None:
+    if not isinstance(model, DeepModel):
+        raise InputError(f"{brief(model)} is not a deep model; pass one such as DCCANOI(2), or use fit")
+    if not isinstance(batch, Batch):
+        raise InputError(f"batch is a {type(batch).__name__}; wrap the rows, as in jaxcca.Batch((x, y), given=z)")
+    with contextlib.suppress(jax.errors.ConcretizationTypeError):  # a user's check of a traced setting
+        model.validate()
+    model.require_inputs(len(batch.views), batch.given is not None)
+    shapes = [jnp.shape(x) for x in jax.tree.leaves(batch)]
+    if any(len(shape) < 2 or shape[0] != shapes[0][0] for shape in shapes):
+        raise InputError(f"a batch has shapes {shapes}; give rows × columns arrays with the same number of rows")
