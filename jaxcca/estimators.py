@@ -80,7 +80,12 @@ def _require_same_order(X: Any, *others: Any) -> None:
 
 
 class LinearCCA(_Estimator):
-    """CCA, or partial CCA if `fit` gets `given`."""
+    """CCA, or partial CCA if `fit` gets `given`.
+
+    Args:
+        n_components: At most the smaller rank.
+        ridge: Added to the diagonal of each view's correlation matrix.
+    """
 
     def __init__(self, n_components: int = 1, ridge: float = 0.0) -> None:
         self.n_components, self.ridge = n_components, ridge
@@ -91,7 +96,17 @@ class LinearCCA(_Estimator):
 
 
 class DeepCCA(_Estimator):
-    """A deep `model`, by its name in `jaxcca models`: by default "dcca-noi", or "dpcca" if `fit` gets `given`."""
+    """A deep model.
+
+    Args:
+        n_components: The width of each encoder's output.
+        model: Its name in `jaxcca models`: by default "dcca-noi", or "dpcca" if `fit` gets `given`.
+        hidden: The widths of each MLP.
+        epochs: As in `jaxcca.fit`.
+        batch_size: As in `jaxcca.fit`.
+        learning_rate: As in `jaxcca.fit`.
+        seed: As in `jaxcca.fit`.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Plots. Each draws on `ax`, or on a new figure, and returns the axes. They need the extra `plot`."""
+"""Plots. They need the extra `plot`."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -28,7 +28,15 @@ def _require(value: Any, kind: type, source: str = "jaxcca.fit") -> None:
 
 
 def correlations(test: Permutations, ax: Any = None) -> Any:
-    """Each correlation and its p-value, against the first correlation of permuted rows."""
+    """Each correlation and its p-value, against the first correlation of permuted rows.
+
+    Args:
+        test: From `inference.permutation_test`.
+        ax: Matplotlib axes to draw on; by default, a new figure's.
+
+    Returns:
+        The axes.
+    """
     _require(test, Permutations, "inference.permutation_test")
     ax = _axes(ax, xlabel="component", ylabel="correlation", ylim=(0, 1.08), xlim=(0.5, len(test.table) + 0.5))
     ax.axhspan(*np.quantile(test.null, [0.025, 0.975]), color="0.88", label="first correlation by chance, 95%")
@@ -43,7 +51,19 @@ def correlations(test: Permutations, ax: Any = None) -> Any:
 def scores(
     fitted: Fitted, views: Sequence[Any], given: Any = None, *, component: int = 1, groups: Any = None, ax: Any = None
 ) -> Any:
-    """One view's score against the other's. Components count from 1; `groups` colours the rows."""
+    """One view's score against the other's.
+
+    Args:
+        fitted: Any fitted model.
+        views: The rows to draw.
+        given: Their Z, to remove its part.
+        component: From 1.
+        groups: A label for each row, which colours it.
+        ax: Matplotlib axes to draw on; by default, a new figure's.
+
+    Returns:
+        The axes.
+    """
     _require(fitted, Fitted)
     require_choice("component", component, range(1, len(fitted.correlations) + 1))
     x, y, *rest = paired({"view 0": views[0], "view 1": views[1]} | ({} if groups is None else {"groups": groups}))
@@ -58,7 +78,17 @@ def scores(
 
 
 def loadings(fitted: Fitted, *, component: int = 1, top: int = 8, ax: Any = None) -> Any:
-    """The `top` loadings of each view on one component."""
+    """The largest loadings of each view on one component.
+
+    Args:
+        fitted: A linear model of dense views.
+        component: From 1.
+        top: How many columns of each view.
+        ax: Matplotlib axes to draw on; by default, a new figure's.
+
+    Returns:
+        The axes.
+    """
     _require(fitted, Fitted)
     summary = fitted.summary()
     require_choice("component", component, summary.correlations.index)
@@ -78,7 +108,15 @@ def loadings(fitted: Fitted, *, component: int = 1, top: int = 8, ax: Any = None
 
 
 def history(fitted: Fitted, ax: Any = None) -> Any:
-    """A deep model's loss, and its validation score with the epoch that was kept."""
+    """A deep model's loss, and its validation score with the epoch that was kept.
+
+    Args:
+        fitted: A deep model from `fit`.
+        ax: Matplotlib axes to draw on; by default, a new figure's.
+
+    Returns:
+        The axes.
+    """
     _require(fitted, Fitted)
     if fitted.history is None:
         raise InputError(f"{type(fitted.model).__name__} is solved in closed form, and has no history")
@@ -94,7 +132,17 @@ def history(fitted: Fitted, ax: Any = None) -> Any:
 
 
 def sweep(result: Sweep, x: str, by: str | None = None, ax: Any = None) -> Any:
-    """The score against the setting `x`, with a line for each value of `by`. Lines join the best over the rest."""
+    """The validation score against one setting. Lines join the best over the other settings.
+
+    Args:
+        result: From `jaxcca.sweep`.
+        x: The setting's name.
+        by: Another's, with a line for each of its values.
+        ax: Matplotlib axes to draw on; by default, a new figure's.
+
+    Returns:
+        The axes.
+    """
     _require(result, Sweep, "jaxcca.sweep")
     table = result.table
     for name in filter(None, (x, by)):
@@ -112,7 +160,16 @@ def sweep(result: Sweep, x: str, by: str | None = None, ax: Any = None) -> Any:
 
 
 def annealing(trace: Trace | None, row: int = 0, ax: Any = None) -> Any:
-    """The score of each chain of one input as it cools, and the share of proposals accepted."""
+    """The score of each chain of one input as it cools, and the share of proposals accepted.
+
+    Args:
+        trace: From `captioner.search(inputs, trace=True)`.
+        row: The input's position.
+        ax: Matplotlib axes to draw on; by default, a new figure's.
+
+    Returns:
+        The axes.
+    """
     if trace is None:
         raise InputError("there is no trace; call captioner.search(inputs, trace=True)")
     temperature, score, accepted = (np.asarray(part[row]) for part in trace)

@@ -1,7 +1,6 @@
 """Imports point one way, and every public name is documented."""
 
 import ast
-import dataclasses
 import inspect
 import re
 from pathlib import Path
@@ -15,11 +14,12 @@ PACKAGE = Path(jaxcca.__file__).parent
 ORDER = ["_core", "_runtime", "linalg", "_formulas", "stats", "retrieval", "_inputs", "data", "scenes", "linear"]
 ORDER += ["losses", "metrics", "deep", "decode", "train", "_storage", "_fit", "_storage.models", "caption", "words"]
 ORDER += ["inference", "estimators", "plot", "cli"]
+CORE = ["loss", "init_stats", "network", "outputs", "encode"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or not path.name.startswith("__")]
 
 
 def imports(source):
-    """Dotted names. A string that names a module counts, since importlib can take it."""
+    """Dotted names. A string that names a package counts, since importlib can take it."""
     for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
@@ -27,7 +27,7 @@ def imports(source):
             assert not node.level, "use absolute imports"
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
         elif isinstance(node, ast.Constant) and re.fullmatch(r"jaxcca(\.\w*)+", str(node.value)):
-            yield node.value
+            yield from [node.value] * (PACKAGE / node.value.split(".")[1]).is_dir()
 
 
 def part_of(name):
@@ -66,16 +66,19 @@ def public(module=jaxcca):
         elif callable(value):
             yield f"{module.__name__}.{name}", value
             # A model's other methods are those of DeepModel, or are how it speaks to fit.
-            if inspect.isclass(value) and not hasattr(value, "n_components") and not hasattr(value, "many_views"):
-                methods = {own: getattr(value, own) for own in vars(value) if own[0] != "_" and own != "replace"}
-                yield from ((f"{name}.{own}", method) for own, method in methods.items() if inspect.isroutine(method))
+            if inspect.isclass(value):
+                names = CORE * (value is jaxcca.DeepModel) if hasattr(value, "many_views") else vars(value)
+                methods = {own: getattr(value, own, None) for own in names if own[0] != "_"}
+                for own, method in methods.items():
+                    if inspect.isroutine(method) and method.__module__.startswith("jaxcca"):
+                        yield f"{name}.{own}", method
 
 
 def undocumented(value):
     if inspect.isclass(value) and issubclass(value, BaseException):
         return [] if value.__doc__ else ["everything"]
-    # A model names the class whose settings it has.
-    others = re.findall(r"settings of `(\w+)`", text := value.__doc__ or "") if dataclasses.is_dataclass(value) else []
+    text = value.__doc__ or ""
+    others = re.findall(r"settings of `(\w+)`", text)  # a model names the class whose settings it has
     inherited = {name for other in others for name in inspect.signature(getattr(jaxcca, other)).parameters}
     signature = inspect.signature(value)
     names = set(signature.parameters) - inherited - {"self", "parent", "name" if hasattr(value, "apply") else ""}

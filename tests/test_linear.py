@@ -40,9 +40,11 @@ def test_large_views_are_right_in_any_units(unit):
     assert_allclose(fitted.correlations, reference.correlations(x, y)[:3], atol=2e-6)
 
 
-def test_components_that_share_nothing_are_still_white():
-    x, y = H[:, 1:4], np.c_[H[:, 1] + H[:, 4], H[:, 5:8]]
-    found = fit(CCA(3), (x, y))
+@pytest.mark.parametrize("form", [np.asarray, jax.numpy.asarray])
+def test_components_that_share_nothing_are_still_white(form):
+    x, y = H[:, [0, 1, 1, 2, 3]], np.c_[H[:, 0], H[:, 1] + H[:, 4], H[:, 5:8]]
+    found = fit(CCA(3), (form(x), form(y)))
+    assert_allclose(np.cov(found.transform(x).T), np.eye(3), atol=1e-6)
     assert_allclose(found.correlations, [0.5**0.5, 0, 0], atol=1e-7)
     assert_allclose(np.cov(found.transform(y, 1).T), np.eye(3), atol=1e-6)
 
@@ -191,6 +193,18 @@ def test_gradient_of_the_correlations(x, y):
     gradient = jax.grad(lambda x: jaxcca.linear.cca(x, y, count).correlations.sum())(x)
     expected = reference.finite_difference(lambda x: reference.correlations(x, y).sum(), x, direction)
     assert_allclose((gradient * direction).sum(), expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize("ridge", [0.0, 0.1])
+def test_components_beyond_the_rank_are_zero_and_last_with_bounded_gradients(ridge):
+    def solve(x, count):
+        return jaxcca.linear.cca(jax.numpy.hstack([x, x[:, :1] - x[:, 1:], 0 * x[:, :1]]), Y, count, ridge)
+
+    found, real = solve(X[:, :2], 4), solve(X[:, :2], 2)
+    for ours, expected in zip(found[:3], real[:3], strict=True):
+        assert_allclose(ours, np.concatenate([expected, 0 * expected], -1), atol=1e-5)
+    gradients = (jax.grad(lambda x, k=k: sum(part.sum() for part in solve(x, k)[:3]))(X[:, :2]) for k in (4, 2))
+    assert_allclose(*gradients, atol=1e-5)
 
 
 def test_vmap_over_ridges_and_lowering():

@@ -39,7 +39,7 @@ def test_a_released_model_opens_and_can_be_saved_again(name, tmp_path):
         assert_same(cases.results(each, views, given), expected(f"models/{name}"))
 
 
-# Own encoders get their input unchanged, which corrects the release. The text's correlations tie at 1.
+# Own encoders get their input unchanged, which corrects the release. The text's variates tie, in any order.
 @pytest.mark.parametrize("name", sorted(set(cases.MODELS) - {"own-encoders", "dcca-noi-text"}))
 def test_the_same_call_gives_the_released_result(name):
     model, views, given, options = cases.MODELS[name]

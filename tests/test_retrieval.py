@@ -1,9 +1,12 @@
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.metrics.pairwise import cosine_similarity
 
 from jaxcca import InputError, metrics, retrieval
+from tests import reference
 
 
 @pytest.mark.parametrize("method", ["cosine", "csls"])
@@ -23,9 +26,39 @@ def test_blocks_give_what_the_whole_matrix_gives(method, seed, monkeypatch):
     assert_array_equal(retrieval.ranks(queries, candidates, method=method), 1 + np.argsort(order).diagonal())
 
 
-def test_a_hundred_thousand_candidates():
-    candidates = np.random.default_rng(0).standard_normal((100_000, 16), np.float32)
-    assert_array_equal(retrieval.top_k(candidates[::100], candidates).indices[:, 0], np.arange(0, 100_000, 100))
+@pytest.mark.parametrize(("count", "width", "k"), [(100_003, 16, 10), (5000, 3, 1), (777, 4, 90)])
+@pytest.mark.parametrize("form", [np.asarray, jnp.asarray])
+def test_searching_by_groups_finds_what_sorting_everything_finds(count, width, k, form):
+    rng = np.random.default_rng(0)
+    queries, candidates = (rng.standard_normal((rows, width), np.float32) for rows in (37, count))
+    candidates[-3:], candidates[5] = queries[0], queries[0]  # ties, in the last group, which is not full
+    found, scores = retrieval.top_k(form(queries), form(candidates), k), cosine_similarity(queries, candidates)
+    assert isinstance(found.indices, type(form(queries)))
+    assert_allclose(found.scores, -np.sort(-scores)[:, :k], atol=1e-6)
+    assert_allclose(np.take_along_axis(scores, np.asarray(found.indices), 1), found.scores, atol=1e-6)
+    assert all(len(set(row)) == k for row in found.indices.tolist())
+    assert found.indices[0, :4].tolist() == [5, count - 3, count - 2, count - 1][:k]
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("method", ["cosine", "csls", "order"])
+def test_top_k_under_jit_vmap_grad_and_export(method):
+    queries, candidates, direction = np.random.default_rng(0).normal(size=(3, 200, 5)).astype(np.float32)
+
+    def search(queries, candidates=candidates):
+        return retrieval.top_k(queries, candidates, 3, method=method)
+
+    expected, exported = search(queries), jax.export.export(jax.jit(search), platforms=["cpu", "cuda", "tpu"])(queries)
+    assert_array_equal(exported.call(queries).indices, expected.indices)
+    assert_allclose(jax.vmap(search)(np.stack([queries, 2 * queries])).scores, [expected.scores] * 2, atol=1e-5)
+    gradient = jax.jit(jax.grad(lambda own: search(queries, own).scores.sum()))(candidates)
+    with jax.enable_x64(True):
+        own = jnp.asarray(candidates, float)
+        slope = reference.finite_difference(
+            lambda own: search(jnp.asarray(queries, float), own).scores.sum(), own, direction
+        ).item()
+    assert_allclose((gradient * direction).sum(), slope, rtol=1e-3)
+    assert np.isnan(jax.jit(search)(queries, np.where(np.arange(200)[:, None] == 9, np.inf, candidates)).scores).all()
 
 
 @pytest.mark.parametrize("value", [0, 1])

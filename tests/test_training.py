@@ -76,7 +76,7 @@ def test_a_second_fit_compiles_nothing(caplog):
 def test_bfloat16_networks_keep_float32_statistics():
     x, y, _ = reference.views(600)
     encoder = nn.Dense(2, dtype=jax.numpy.bfloat16)
-    model, optimizer = jaxcca.DCCANOI(2, encoders=(encoder, encoder)), optax.adam(1e-2)
+    model, optimizer = jaxcca.DCCANOI(2, encoders=(encoder, encoder), standardize=True), optax.adam(1e-2)
     state = jax.eval_shape(lambda: jaxcca.init(model, optimizer, jax.random.key(0), jaxcca.Batch((x, y))))
     assert {leaf.dtype.name for leaf in jax.tree.leaves((state.params, state.stats))} == {"float32"}
     fitted = jaxcca.fit(model, (x, y), epochs=60, batch_size=100, optimizer=optimizer)

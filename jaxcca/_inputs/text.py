@@ -18,10 +18,14 @@ _MOST_TOKENS, _MOST_WORDS = 100, 30_000
 
 @dataclasses.dataclass(frozen=True)
 class TextFeatures:
-    """How many of the commonest n-grams to keep, and their least and greatest lengths.
+    """How sentences become sparse rows of tf-idf.
 
-    Character n-grams stay within words. The two blocks have lengths `word_weight` and 1 in each row.
-    Set `words` or `characters` to 0 to leave that block out.
+    Args:
+        words: How many of the commonest word n-grams to keep; 0 for none.
+        characters: The same for character n-grams, which stay within words.
+        word_ngrams: Their least and greatest lengths.
+        character_ngrams: The same for characters.
+        word_weight: The length of the words' block in each row. That of the characters is 1.
     """
 
     words: int = 4000

@@ -43,8 +43,8 @@ class Checkpoint(NamedTuple):
             )
         ]
         identity = {"model": description["class"], **description["settings"], "data": folder.digest(data)}
-        identity |= {name: getattr(plan, name) for name in ("batch_size", "seed", "monitor", "learning_rate")}
         identity |= {"optimizer": "own" if plan.learning_rate is None else "default"}
+        identity |= {name: getattr(plan, name) for name in ("batch_size", "seed", "monitor", "learning_rate")}
         return cls(path, identity | {"start": start and folder.digest(jax.tree.leaves(start))}, train.schemas)
 
     def save(self, run: Run, maps: Preprocessors) -> None:

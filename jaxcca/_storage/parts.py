@@ -60,16 +60,20 @@ def probe(model: Model, params: Params, schemas: PerInput[Schema], maps: Preproc
         is_registered(model) and not names_code([*describe(model)["settings"].values()])
     ):
         return {}
-    found = encode(model, params, Rows(*probe_batch(schemas, maps)))
+    return _outputs(model, params, Rows(*probe_batch(schemas, maps)))
+
+
+def _outputs(model: DeepModel, params: Params, rows: Rows) -> Arrays:
+    found = encode(model, params, rows)
     return {f"probe/{i}": np.asarray(x, np.float32) for i, x in enumerate(found.matrices)}
 
 
 def behaves_alike(model: Model, params: Params, schemas: PerInput[Schema], maps: Preprocessors, arrays: Arrays) -> bool:
     if not isinstance(model, DeepModel) or "probe/0" not in arrays:
         return True
-    found = probe(model, params, schemas, maps)
+    found = _outputs(model, params, rows := Rows(*probe_batch(schemas, maps)))
     # Half precision rounds differently on each kind of device.
-    program = str(jax.make_jaxpr(lambda p, rows: encode(model, p, rows))(params, Rows(*probe_batch(schemas, maps))))
+    program = str(jax.make_jaxpr(lambda own: encode(model, own, rows))(params))
     tolerance = 5e-2 if "f16[" in program else 1e-3
     pairs = [(np.nan_to_num(x), np.nan_to_num(arrays.get(name, 0 * x))) for name, x in found.items()]
     return all(

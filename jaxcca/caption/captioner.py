@@ -24,10 +24,13 @@ from jaxcca.decode.search import Pool, by_inputs, choose_starts, search
 
 
 class Decoded(NamedTuple):
-    """For each input, its best distinct `captions` and their `scores`, best first.
+    """The result of `Captioner.search`.
 
-    `at_limit` marks inputs whose best caption has `max_length` words. Each array of the `trace` is
-    inputs × chains × proposals.
+    Attributes:
+        captions: For each input, its best distinct captions, best first.
+        scores: The decoder's objective for each of those.
+        at_limit: Marks inputs whose best caption has `max_length` words.
+        trace: If asked for, arrays of inputs × chains × proposals.
     """
 
     captions: list[list[str]]
@@ -38,7 +41,11 @@ class Decoded(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Captioner:
-    """What `train` returns. Fields that start with _ are private."""
+    """What `train` and `load` return.
+
+    Attributes:
+        settings: Those that it learned with, and searches with.
+    """
 
     settings: Settings
     _reader: Reader
@@ -77,7 +84,14 @@ class Captioner:
         return [" ".join(words) for words in self._sentences]
 
     def replace(self, **changes: Any) -> "Captioner":
-        """The same captioner with other settings for the search, or with fewer components."""
+        """Change the search, without training again.
+
+        Args:
+            changes: Settings for the search, or a smaller `n_components`.
+
+        Returns:
+            A new captioner.
+        """
         known = [field.name for field in dataclasses.fields(Settings) if field.name not in LEARNED]
         if fixed := [name for name in changes if name not in known]:
             raise InputError(f"{fixed[0]} cannot change after training; train again, or change one of {known}")
@@ -87,15 +101,32 @@ class Captioner:
         return dataclasses.replace(self, settings=settings)
 
     def decode(self, inputs: Any, *, seed: int = 0, mesh: Mesh | None = None) -> list[str]:
-        """A caption for each input. It depends on the input and the seed, and not on the other inputs."""
+        """Write captions. Each depends on its input and the seed, and not on the other inputs.
+
+        Args:
+            inputs: A list, of the kind that it was trained on.
+            seed: Fixes the chains' random numbers.
+            mesh: Devices that split the inputs.
+
+        Returns:
+            A caption for each input.
+        """
         return [captions[0] for captions in self.search(inputs, seed=seed, mesh=mesh).captions]
 
     def search(
         self, inputs: Any, *, n_best: int = 1, trace: bool = False, seed: int = 0, mesh: Mesh | None = None
     ) -> Decoded:
-        """The `n_best` captions that the chains met, or as many as they did; and the chains' `trace`.
+        """As `decode`, with the runners-up and the course of the search.
 
-        The devices of a `mesh` split the inputs.
+        Args:
+            inputs: A list, of the kind that it was trained on.
+            n_best: How many distinct captions to keep, if the chains met that many.
+            trace: Keep each chain's temperature, objective and acceptances.
+            seed: Fixes the chains' random numbers.
+            mesh: Devices that split the inputs.
+
+        Returns:
+            The captions, their objectives and any trace.
         """
         require_count("n_best", n_best)
         require_count("seed", seed, 0)
@@ -119,7 +150,14 @@ class Captioner:
         return Decoded([list(ranked) for ranked in found], [list(ranked.values()) for ranked in found], at_limit, steps)
 
     def retrieve(self, inputs: Any) -> list[str]:
-        """The training caption that scores best for each input, with no search."""
+        """Choose among the training captions, with no search.
+
+        Args:
+            inputs: A list, of the kind that it was trained on.
+
+        Returns:
+            The best one for each input.
+        """
         pool, key = self._language()[1], jax.random.key(0)
         best = by_inputs(lambda u: choose_starts(pool, self._objective(u), key, 1, True), self._directions(inputs), 1)
         return [self._table.grams.text(tokens[0]) for tokens in best]

@@ -37,6 +37,9 @@ def train(
         settings: `Settings()` by default. `Settings.published()` is the paper's.
         phrases: Your own phrase table, in place of the n-grams that are common in the captions.
         text: How input sentences become features.
+
+    Returns:
+        The captioner.
     """
     settings = settings or Settings()
     reader, x = Reader.learn(inputs, settings, text or TextFeatures())

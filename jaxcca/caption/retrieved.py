@@ -22,6 +22,16 @@ def baselines(
     "nearest scene" is a random caption of the training input with the most similar features. "keyword" takes
     the five most telling words of the 30 nearest inputs' captions, and finds the caption that is nearest to
     them by tf-idf. "best training caption" is the best by the captioner's cosine alone.
+
+    Args:
+        captioner: A trained one.
+        inputs: Those to caption.
+        train_inputs: Those that it was trained on.
+        train_captions: Their captions.
+        seed: Fixes the random choices.
+
+    Returns:
+        The captions, by the baseline's name.
     """
     from sklearn.feature_extraction.text import TfidfVectorizer  # slow to import
 

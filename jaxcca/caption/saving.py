@@ -14,7 +14,12 @@ from jaxcca.decode.phrases import PhraseTable
 
 
 def save(path: StrPath, captioner: Captioner) -> None:
-    """Write a captioner to a folder. If that fails, a captioner that was there stays intact."""
+    """Write a captioner. If that fails, a captioner that was there stays intact.
+
+    Args:
+        path: A folder, which is created if need be.
+        captioner: From `train` or `load`.
+    """
     if not isinstance(captioner, Captioner):
         raise InputError(f"cannot save a {type(captioner).__name__}; call save(path, captioner) after train")
     settings = dataclasses.asdict(captioner.settings)
@@ -29,6 +34,14 @@ def save(path: StrPath, captioner: Captioner) -> None:
 
 
 def load(path: StrPath) -> Captioner:
+    """Read what `save` wrote, with this release or an earlier one.
+
+    Args:
+        path: The folder.
+
+    Returns:
+        The captioner.
+    """
     contents, arrays = store.read(path, "captioner")
     try:
         settings = Settings(**contents["settings"])

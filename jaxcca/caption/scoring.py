@@ -23,12 +23,18 @@ def evaluate(
     scenes: Sequence[Scene] | None = None,
     meteor: bool = False,
 ) -> dict[str, float]:
-    """Score one caption for each input against that input's references.
+    """Measure captions. Inputs with no reference are left out of BLEU and METEOR.
 
-    "BLEU" is sacrebleu's corpus BLEU, and "distinct" counts different captions. With the `training` captions,
-    "new" is the share that is not among them. With the `scenes`, "absent" is the share that names an object
-    that its scene lacks. "METEOR" is NLTK's, with exact and Porter stem matches and no synonyms. Inputs
-    with no reference are left out of BLEU and METEOR.
+    Args:
+        captions: One for each input.
+        references: The right ones for each input.
+        training: The training captions. They add "new", the share that is not among them.
+        scenes: The inputs. They add "absent", the share that names an object that its scene lacks.
+        meteor: Add "METEOR": NLTK's, with exact and Porter stem matches and no synonyms.
+
+    Returns:
+        Those measures by name, with "BLEU", which is sacrebleu's corpus BLEU, and "distinct", a count of different
+        captions.
     """
     if isinstance(captions, str) or len(captions) != len(references) or len(scenes or captions) != len(captions):
         counts = f"{len(captions)} captions, {len(references)} sets of references and {len(scenes or ())} scenes"
@@ -47,7 +53,16 @@ def evaluate(
 
 
 def agreement(references: References, *, scenes: Sequence[Scene] | None = None, **options: Any) -> dict[str, float]:
-    """How the references score against each other: the mean of `evaluate` with the k-th held out, over k."""
+    """How well the references do against each other.
+
+    Args:
+        references: Several captions for each input.
+        scenes: As in `evaluate`.
+        options: Any others of `evaluate`.
+
+    Returns:
+        The mean over k of `evaluate`, with each input's k-th reference as its caption.
+    """
     groups = grouped(references)
     if not (usable := [i for i, group in enumerate(groups) if len(group) > 1]):
         raise InputError("no input has two references, so they cannot be scored against each other")

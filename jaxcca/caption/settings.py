@@ -17,8 +17,9 @@ class Settings:
 
     Attributes:
         n_components: m, the most dimensions of the shared space.
-        whitening: "diagonal" is the paper's Figure 1. "ridge" whitens the inputs in full, with `ridge` as a
-            share of their mean variance, and gives more weight to long and to common phrases.
+        whitening: "diagonal" is the paper's Figure 1. "ridge" whitens the inputs in full, and gives more weight to
+            long and to common phrases.
+        ridge: For that whitening, as a share of the inputs' mean variance.
         interactions: Add the scene features that the paper lacks.
         max_phrase: The most words in a phrase of a learned table.
         min_count: How often a phrase or a named feature must occur in training.
@@ -29,6 +30,9 @@ class Settings:
         strictness: What that loses for each word of such history that training never showed.
         cool_eta: Divide the bonus by the temperature, like the rest of the score. The paper does not.
         start: Chains start at the "best" training captions for the input, or at "random" ones.
+        chains: How many run for each input.
+        start_temperature: That of the first proposal.
+        stop_temperature: A chain ends below it.
         cooling: The factor on the temperature after each proposal, from the start down to the stop.
         min_length: In words. By default, what all but a twentieth of the training captions have.
         max_length: In words. By default, one more than all but a thousandth of the training captions have.
@@ -57,7 +61,14 @@ class Settings:
 
     @classmethod
     def published(cls, **changes: Any) -> "Settings":
-        """The paper's, with its misprints corrected. It gives no stop temperature."""
+        """The paper's settings, with its misprints corrected. It gives no stop temperature.
+
+        Args:
+            changes: Any to set otherwise.
+
+        Returns:
+            The settings.
+        """
         paper = cls(
             n_components=120,
             whitening="diagonal",
@@ -109,6 +120,11 @@ class Settings:
         return 1 + int(math.log(self.stop_temperature / self.start_temperature) / math.log(self.cooling))
 
     def temperatures(self) -> np.ndarray:
+        """The cooling schedule.
+
+        Returns:
+            The temperature of each proposal.
+        """
         return (self.start_temperature * self.cooling ** np.arange(self.steps)).astype(np.float32)
 
 

@@ -26,11 +26,19 @@ def tune(
     seed: int = 0,
     **grid: Sequence[Any],
 ) -> Tuned:
-    """Decode held-out inputs with every combination, as in `n_components=[60, 120], eta=[0, 0.01]`.
+    """Decode held-out inputs with every combination of some settings.
 
-    The best has the highest BLEU, among those whose distinct captions are at least the share `min_distinct`
-    of the inputs. BLEU alone favours repeating a few safe captions. The components are nested, so a smaller m
-    needs no training.
+    Args:
+        captioner: A trained one. Its components are nested, so a smaller m needs no training.
+        inputs: Held-out inputs.
+        references: Their captions.
+        min_distinct: The best must have at least this many distinct captions, as a share of the inputs. BLEU alone
+            favours repeating a few safe ones.
+        seed: As in `Captioner.decode`.
+        grid: Values to try, as in `n_components=[60, 120], eta=[0, 0.01]`.
+
+    Returns:
+        The captioner with the highest BLEU, and each combination's measures.
     """
     import pandas as pd  # slow to import
 

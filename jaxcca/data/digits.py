@@ -4,7 +4,11 @@ import numpy as np
 
 
 def digit_halves() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The left and right halves of 1,797 images of 8 × 8 pixels, and each digit as a one-hot row."""
+    """1,797 handwritten digits of 8 × 8 pixels, with no download.
+
+    Returns:
+        The left halves and the right halves, each with 32 columns; and each digit as a one-hot row.
+    """
     from sklearn.datasets import load_digits  # slow to import, and seldom needed
 
     digits = load_digits()

@@ -9,7 +9,15 @@ _NAMES = ("eng_feats", "ger_feats", "vis_feats")
 
 
 def read_hdf5(path: StrPath, split: str = "train") -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """X, Y and Z of "train", "val" or "test", from a group '%06d' for each row. Needs the extra `hdf5`."""
+    """Read the DPCCA authors' layout. It needs the extra `hdf5`.
+
+    Args:
+        path: A file with a group '%06d' for each row.
+        split: "train", "val" or "test".
+
+    Returns:
+        X, Y and Z.
+    """
     try:
         with optional("h5py", "hdf5").File(path, "r") as file:
             require_choice("split", split, list(file))

@@ -33,7 +33,14 @@ def read_bytes(path: StrPath) -> bytes:
 
 
 def read_lines(path: StrPath) -> list[str]:
-    """The lines of a file. Blank ones stay, so that line numbers still pair one file with another."""
+    """Read a text file.
+
+    Args:
+        path: It may be gzipped.
+
+    Returns:
+        The lines. Blank ones stay, so that line numbers still pair one file with another.
+    """
     return split_lines(read_bytes(path), path)
 
 

@@ -19,7 +19,16 @@ class Multi30K(NamedTuple):
 
 
 def load_multi30k(folder: StrPath, split: str = "train", languages: tuple[str, ...] = ("en", "de")) -> Multi30K:
-    """Read "train", "val" or "test_2016" from the data set's root, or from its `data` folder."""
+    """Read Multi30K's translations.
+
+    Args:
+        folder: The data set's root, or its `data` folder.
+        split: "train", "val" or "test_2016".
+        languages: Any of "en", "de", "fr" and "cs".
+
+    Returns:
+        `views`, the sentences of each language; and `given`, a stand-in for each image: its German descriptions.
+    """
     require_choice("split", split, ("train", "val", "test_2016"))
     root = next((path for path in (Path(folder), Path(folder, "data")) if (path / "task1").is_dir()), None)
     if root is None:

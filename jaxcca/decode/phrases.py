@@ -61,7 +61,14 @@ def _unmarked(grams: NGrams, chosen: np.ndarray) -> np.ndarray:
 
 
 def read_phrases(path: StrPath) -> list[str]:
-    """A file of one phrase a line, or the target side of a Moses table: `source ||| target ||| scores`."""
+    """Read a phrase table.
+
+    Args:
+        path: A file of one phrase a line, or a Moses table, of which the target side is taken.
+
+    Returns:
+        The phrases, for `train(phrases=)`.
+    """
     lines = [(number, line) for number, line in enumerate(read_lines(path), 1) if line.strip()]
     if not any("|||" in line for _, line in lines):
         return [line for _, line in lines]

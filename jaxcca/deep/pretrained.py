@@ -29,7 +29,7 @@ class Pretrained(nn.Module):
 
     Args:
         module: A Flax Linen module.
-        variables: As its `init` returns them: "params", and any state such as "batch_stats".
+        weights: Its variables, as its `init` returns them: "params", and any state such as "batch_stats".
         frozen: Keep the variables as they are, and the module's dropout off.
 
     >>> import jaxcca
@@ -40,28 +40,28 @@ class Pretrained(nn.Module):
     """
 
     module: Any
-    variables: Any
+    weights: Any
     frozen: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, _Held):
             if (
                 not isinstance(self.module, nn.Module)
-                or not isinstance(self.variables, Mapping)
-                or "params" not in self.variables
+                or not isinstance(self.weights, Mapping)
+                or "params" not in self.weights
             ):
                 raise InputError(
                     'Pretrained takes a Linen module and its variables, as in (module, {"params": params})'
                 )
             object.__setattr__(self, "module", _Held(self.module))
-            object.__setattr__(self, "variables", _Held(jax.tree.map(jnp.asarray, unfreeze(dict(self.variables)))))
+            object.__setattr__(self, "weights", _Held(jax.tree.map(jnp.asarray, unfreeze(dict(self.weights)))))
         super().__post_init__()
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Any:
         own = {
             name: self.variable(name, "pretrained", jax.tree.map, jnp.asarray, start)
-            for name, start in self._start.items()
+            for name, start in self.weights.value.items()
         }
         state = {name: variable.value for name, variable in own.items()}
         params = jax.lax.stop_gradient(state.pop("params")) if self.frozen else state.pop("params")
@@ -70,10 +70,6 @@ class Pretrained(nn.Module):
         for name, value in state.items() if key is not None else ():
             own[name].value = value
         return output
-
-    @property
-    def _start(self) -> dict[str, Any]:
-        return vars(self)["variables"].value
 
 
 class _Bridged(nn.Module):
@@ -86,8 +82,11 @@ class _Bridged(nn.Module):
         nnx, bridge = sys.modules["flax.nnx"], self.bridge.value
         key: Any = self.make_rng("dropout") if train else None
 
-        def build(*args: Any, **kwargs: Any) -> Any:
-            module = bridge.nnx_class(*args, **kwargs)
+        # One key serves every stream that the constructor asks for. Only at init do its draws matter.
+        seed = self.make_rng("params") if self.is_initializing() else 0
+
+        def build() -> Any:
+            module = bridge.nnx_class(*bridge.args, **bridge.kwargs, **({} if bridge.skip_rng else {"rngs": nnx.Rngs(seed)}))
             module.train() if train else module.eval()
             # The bridge keeps no random state, so a copy would draw the same mask in every step.
             streams = [own for _, own in nnx.iter_graph(module) if isinstance(own, nnx.RngStream)]
@@ -97,9 +96,7 @@ class _Bridged(nn.Module):
 
         kind = getattr(bridge.nnx_class, "kind", bridge.nnx_class)
         flags = {name: FLAGS[name] == train for name in inspect.signature(kind.__call__).parameters if name in FLAGS}
-        return type(bridge)(build, bridge.args, bridge.kwargs, bridge.skip_rng, bridge.metadata_fn, name="nnx")(
-            x, **flags
-        )
+        return nnx.bridge.ToLinen(build, skip_rng=True, metadata_fn=None, name="nnx")(x, **flags)
 
 
 def as_linen(module: Any) -> Any:
@@ -108,8 +105,8 @@ def as_linen(module: Any) -> Any:
     if nnx and isinstance(module, nnx.Module):
         copy: Any = functools.partial(nnx.clone, nnx.clone(module))
         copy.kind = type(module)
-        module = nnx.bridge.ToLinen(copy, skip_rng=True, metadata_fn=None)
-    return _Bridged(_Held(module.clone(metadata_fn=None))) if nnx and isinstance(module, nnx.bridge.ToLinen) else module
+        module = nnx.bridge.ToLinen(copy, skip_rng=True)
+    return _Bridged(_Held(module)) if nnx and isinstance(module, nnx.bridge.ToLinen) else module
 
 
 def require_module(name: str, module: Any) -> None:

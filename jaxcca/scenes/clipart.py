@@ -76,7 +76,16 @@ _GRIPS = {"bat": (-15, 50), "balloons": (0, 105), "kite": (-150, 125), "racket":
 
 
 class Clipart(NamedTuple):
-    """Picture `number` of its `type`, centred at (x, y), y downwards. `depth` 0 is nearest; `flip` faces left."""
+    """One picture in a scene.
+
+    Attributes:
+        type: From 0 to 7: sky, large, Mike, Jenny, animal, clothing, food or toy.
+        number: Among the pictures of that type.
+        x: Of its centre, from 0 to 500.
+        y: Downwards, from 0 to 400.
+        depth: 0, 1 or 2; 0 is nearest.
+        flip: Whether it faces left.
+    """
 
     type: int
     number: int
@@ -96,10 +105,19 @@ class Clipart(NamedTuple):
         return f"{TYPES[self.type][0]}_{self.number}s.png"
 
     def grip(self) -> Point:
+        """Where the object is held or worn.
+
+        Returns:
+            x and y on the canvas.
+        """
         return self._place(_GRIPS.get(str(self.name), (0, 0)))
 
     def body(self) -> list[Point]:
-        """A child's head, then its hands."""
+        """The parts of a child that touch things.
+
+        Returns:
+            x and y of the head, and then of each hand.
+        """
         return [self._place(point) for point in _BODIES[str(self.name)][self.number // len(EXPRESSIONS)]]
 
     def _place(self, offset: Point) -> Point:
@@ -108,7 +126,18 @@ class Clipart(NamedTuple):
 
 
 class Scene(NamedTuple):
+    """A picture made of clip art.
+
+    Attributes:
+        objects: Its pieces.
+    """
+
     objects: tuple[Clipart, ...]
 
     def names(self) -> set[str]:
+        """What is in it.
+
+        Returns:
+            The names of its known objects.
+        """
         return {item.name for item in self.objects if item.name}

@@ -13,7 +13,16 @@ _SKY = 0  # the type that lies behind all others
 
 
 def draw(scene: Scene, caption: str, pictures: StrPath) -> Any:
-    """A Pillow image, with the caption underneath. `pictures` is the data set's Pngs folder."""
+    """Draw a scene. It needs the extra `plot`.
+
+    Args:
+        scene: What to draw.
+        caption: Goes underneath.
+        pictures: The data set's Pngs folder.
+
+    Returns:
+        A Pillow image.
+    """
     image, pen, font, operations = (optional(f"PIL.Image{part}", "plot") for part in ("", "Draw", "Font", "Ops"))
 
     def picture(name: str) -> Any:

@@ -10,7 +10,15 @@ _MOODS = ("angry", "happy", "happy", "sad", "surprised")
 
 
 def synthetic(count: int, seed: int = 0) -> Corpus:
-    """In each scene an animal stands near a child, who wears a hat or holds some food."""
+    """In each scene an animal stands near a child, who wears a hat or holds some food.
+
+    Args:
+        count: How many scenes.
+        seed: Fixes them.
+
+    Returns:
+        The scenes and their captions.
+    """
     rng = np.random.default_rng(seed)
     scenes, captions = zip(*(_one(rng) for _ in range(count)), strict=True)
     return Corpus(list(scenes), list(captions))

@@ -15,22 +15,49 @@ _BLOCKS = {"train": range(7), "validation": range(7, 8), "test": range(8, 10)}
 
 
 class Corpus(NamedTuple):
-    """Scenes and each one's captions. A scene's id is its position."""
+    """Scenes with captions.
+
+    Attributes:
+        scenes: A scene's id is its position.
+        captions: A list for each scene.
+    """
 
     scenes: list[Scene]
     captions: list[list[str]]
 
     def take(self, ids: list[int]) -> "Corpus":
+        """Some of the scenes.
+
+        Args:
+            ids: Their positions.
+
+        Returns:
+            Those, with their captions.
+        """
         return Corpus([self.scenes[i] for i in ids], [self.captions[i] for i in ids])
 
     def split(self, name: str) -> list[int]:
-        """The ids of "train", "validation" or "test". Ten scenes in a row share a theme, and stay together."""
+        """The split by blocks. Ten scenes in a row share a theme, and stay together.
+
+        Args:
+            name: "train", "validation" or "test".
+
+        Returns:
+            The ids, for `take`.
+        """
         require_choice("split", name, _BLOCKS)
         return [i for i in range(len(self.scenes)) if i // 10 % 10 in _BLOCKS[name]]
 
 
 def load(path: StrPath) -> Corpus:
-    """Read the data set's folder, or its Scenes_*.txt, with any captions in SimpleSentences/ beside that."""
+    """Read Abstract Scenes.
+
+    Args:
+        path: The data set's folder, or its Scenes_*.txt.
+
+    Returns:
+        The scenes, with any captions in SimpleSentences/ beside that file.
+    """
     file = scene_file(path)
     scenes = read_scenes(file)
     captions: list[list[str]] = [[] for _ in scenes]

@@ -12,9 +12,14 @@ _SEATS = ("sandbox", "table", "swing", "slide", "tent", "fire", "bee")
 
 
 def features(scene: Scene, interactions: bool = True) -> list[str]:
-    """The names of the features that fire, each as "family: description". Unknown objects have none.
+    """φ, the visual features. Unknown objects have none.
 
-    `interactions` adds a family that the paper lacks: what a child's pose or expression is directed at.
+    Args:
+        scene: What to describe.
+        interactions: Add a family that the paper lacks: what a child's pose or expression is directed at.
+
+    Returns:
+        The names of those that fire, each as "family: description".
 
     >>> features(Scene((Clipart(4, 2, x=50, y=350),)))[:3]
     ['category: animal', 'depth: animal near', 'depth: dog near']

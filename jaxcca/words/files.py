@@ -15,10 +15,15 @@ _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\d+)[ \t]+(\d+)[ \t]*(?:\r\n|\r|\n)
 
 
 def read_vectors(path: StrPath, *, limit: int | None = None, vocabulary: StrPath | None = None) -> Vectors:
-    """Read word2vec's text or binary format, GloVe's text format, or an .npz of `words` and `vectors`.
+    """Read word2vec's text or binary format, GloVe's, or an .npz of `words` and `vectors`.
 
-    The contents tell which, and any may be gzipped. GloVe's binary file has no words, so pass its `vocabulary`
-    file too. `limit` keeps the first words only.
+    Args:
+        path: Its contents tell which it is. It may be gzipped.
+        limit: Keep only this many of the first words.
+        vocabulary: The file of words for GloVe's binary format, which has none.
+
+    Returns:
+        The words and their vectors.
     """
     if limit is not None:
         require_count("limit", limit)

@@ -18,18 +18,36 @@ _ORDER = ["adjectives"] * 111 + ["nouns"] * 666 + ["verbs"] * 222  # the transla
 
 
 class SimLex(NamedTuple):
-    """Pairs of words, people's ratings of their similarity, and each pair's part of speech if that is known."""
+    """People's ratings of word similarity.
+
+    Attributes:
+        pairs: Of words.
+        ratings: One for each pair.
+        parts: Each pair's part of speech, if that is known.
+    """
 
     pairs: list[tuple[str, str]]
     ratings: np.ndarray
     parts: list[str] | None = None
 
     def words(self) -> list[str]:
+        """The vocabulary.
+
+        Returns:
+            Each word of the pairs, once.
+        """
         return list(dict.fromkeys(word for pair in self.pairs for word in pair))
 
 
 def read_simlex(path: StrPath) -> SimLex:
-    """Two words and a rating on each line, after any heading. The original's POS column is understood too."""
+    """Read SimLex-999 or a translation of it.
+
+    Args:
+        path: Two words and a rating on each line, after any heading. The original's POS column is understood too.
+
+    Returns:
+        The pairs and their ratings.
+    """
     lines = [(number, line) for number, line in enumerate(read_lines(path), 1) if line.strip(" \t,;")]
     separator = next((mark for mark in "\t;," if lines and mark in lines[-1][1]), " ")
     pairs, ratings, parts = [], [], []
@@ -55,9 +73,14 @@ def read_simlex(path: StrPath) -> SimLex:
 
 
 def similarity(vectors: Vectors, simlex: SimLex) -> dict[str, float]:
-    """Spearman's correlation of cosines with ratings, for each part of speech and for "all".
+    """How well cosines agree with people. A pair with an unknown word is left out.
 
-    A pair with an unknown word is left out, and "coverage" is the share that is not.
+    Args:
+        vectors: The words' vectors.
+        simlex: The ratings.
+
+    Returns:
+        Spearman's correlation for each part of speech and for "all"; and "coverage", the share of the pairs that count.
     """
     cosines = _cosines(vectors, simlex)
     scores = {part: _spearman(cosines, simlex, rows, part) for part, rows in _rows(simlex).items()}
@@ -68,6 +91,14 @@ def two_fold(candidates: Sequence[Vectors], simlex: SimLex, seed: int = 0) -> di
     """`similarity` after tuning: choose a candidate on one half of the pairs and score it on the other, both ways.
 
     Each part of speech is halved and tuned apart. Only pairs that every candidate covers count.
+
+    Args:
+        candidates: Vectors to choose among.
+        simlex: The ratings.
+        seed: Fixes the halves.
+
+    Returns:
+        As `similarity`, averaged over the two ways.
     """
     if not candidates:
         raise InputError("there are no candidates; give the vectors of each setting")

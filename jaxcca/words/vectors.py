@@ -12,7 +12,12 @@ from jaxcca._core.errors import InputError, optional, require_count
 
 
 class Vectors:
-    """`values` has a row for each of the `words`. A word is looked up as written, then in any case."""
+    """Words with a vector each. A word is looked up as written, then in any case.
+
+    Args:
+        words: In the order of the rows.
+        values: Words × dimensions.
+    """
 
     def __init__(self, words: Iterable[str], values: ArrayLike) -> None:
         self.words, self.values = [str(word) for word in words], np.asarray(values, np.float32)
@@ -25,7 +30,15 @@ class Vectors:
 
     @classmethod
     def from_encoder(cls, name: str, words: Iterable[str]) -> "Vectors":
-        """From a sentence-transformers model, by its name on the Hugging Face hub or its folder."""
+        """Embed words with a sentence-transformers model. It needs the extra `encoder`.
+
+        Args:
+            name: The model's name on the Hugging Face hub, or its folder.
+            words: Those to embed.
+
+        Returns:
+            Their vectors.
+        """
         words = list(dict.fromkeys(words))
         try:
             model = optional("sentence_transformers", "encoder").SentenceTransformer(name)
@@ -59,11 +72,27 @@ class Vectors:
         return self.values[[self._row(word) for word in words]]
 
     def map(self, function: Callable[[np.ndarray], ArrayLike]) -> "Vectors":
-        """The same words in another space, as in `vectors.map(fitted.transform)`."""
+        """Move to another space.
+
+        Args:
+            function: From rows to rows, such as `fitted.transform`.
+
+        Returns:
+            The same words, with the new vectors.
+        """
         return Vectors(self.words, function(self.values))
 
     def nearest(self, word: str, k: int = 5, among: "Vectors | None" = None) -> list[tuple[str, float]]:
-        """The k nearest other words and their cosines; or the nearest `among` another language's, in one space."""
+        """A word's neighbours.
+
+        Args:
+            word: One that has a vector.
+            k: How many.
+            among: Another language's vectors in the same space, to search in place of these.
+
+        Returns:
+            Words and their cosines, nearest first.
+        """
         require_count("k", k)
         others, own = (self, self._row(word)) if among is None else (among, -1)
         indices, scores = retrieval.top_k(self[[word]], others.values, min(k + 1, len(others)))
