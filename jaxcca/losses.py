@@ -32,8 +32,8 @@ def cca(f: ArrayLike, g: ArrayLike, ridge: ArrayLike | None = None) -> Array:
     Returns:
         Minus the sum of the canonical correlations: the singular values of Σ_ff^(-1/2) Σ_fg Σ_gg^(-1/2).
 
-    >>> float(cca(jnp.array([1, 2, 3, 4]), jnp.array([1, 3, 2, 4])).round(2))
-    -0.80...
+    >>> round(float(cca(jnp.array([1, 2, 3, 4]), jnp.array([1, 3, 2, 4]))), 3)
+    -0.8
     """
     f, g = sorted(stats.tables(f, g), key=lambda x: -x.shape[1])
     if len(f) <= f.shape[1]:

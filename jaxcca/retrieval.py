@@ -1,6 +1,7 @@
 """Exact nearest-neighbour search between two sets of vectors, in bounded memory."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
@@ -165,7 +166,8 @@ def _search(queries: Any, candidates: Any, penalty: Any, k: int, method: Method)
     """Candidates on the host go to the device a part at a time, so that they are never all copied."""
     if on_device(queries, candidates):
         return _best(_in_range(queries), _in_range(candidates), penalty, k, method, is_traced(queries, candidates))
-    step, size = max(k, 2 * _BLOCK // candidates.shape[1]), min(1 << (len(queries) - 1).bit_length(), _MOST_QUERIES)
+    step = max(k, _even(len(candidates), _BLOCK * 7 // 8 // candidates.shape[1]))
+    size = min(1 << (len(queries) - 1).bit_length(), _MOST_QUERIES)
     best, queries = None, _in_range(queries)
     for start in range(0, len(candidates), step):
         part, own = jax.tree.map(lambda x, at=start: x[at : at + step], (candidates, penalty))
@@ -189,39 +191,33 @@ def _best(
     queries: Array, candidates: Array, penalty: Array | None, k: int, method: Method, differentiable: bool = False
 ) -> Matches:
     """The k best lie in the k groups of candidates whose own best are highest. So keep only each group's maximum,
-    which costs next to nothing beside the product, and then search those groups.
+    which costs next to nothing beside the product, and then search those groups. The groups are found the same way.
     """
     (count, width), queries, candidates = candidates.shape, unit_rows(as_float(queries)), as_float(candidates)
     q, c = jax.lax.stop_gradient((queries, candidates))
     cost = jnp.zeros(count, c.dtype) if penalty is None else jax.lax.stop_gradient(penalty)
-    # The group's size balances ranking all the groups against searching k of them.
-    group = 1 << max(0, (2 * count // (k * width)).bit_length() // 2) if count > 8 * k else 1
-    group, size = min(group, max(1, count // k)), min(len(q), _MOST_QUERIES)
-    size = max(1, min(size, 2 * _BLOCK * group // count))
-    tile = group * max(
-        1, _TILE * (1 if jax.default_backend() == "cpu" else 32) // size // group // (width if "order" in method else 1)
-    )
-    scale = _by_tiles(_inverse_lengths, max(1, _TILE // width), c)
+    # A group's size balances keeping all the maxima against multiplying k groups again.
+    group = min(1 << (count // (k * width)).bit_length() // 2, max(1, count // k)) if count > 16 * k else 1
+    outer = 1 << (count // (k * group)).bit_length() // 2 if count > 16 * k * group else 1
+    size = min(_MOST_QUERIES, _BLOCK * 3 // 4 * group // count)
+    tile = _TILE * (1 if jax.default_backend() == "cpu" else 32) // (width if "order" in method else 1)
+    scale = _by_tiles(lambda i: _inverse_lengths(c[i]), count, _TILE // width)
+
+    def score(block: Array, i: Array) -> Array:
+        return similarity(block, c[i] * scale[i, None], method).T - jnp.where(i < count, cost[i], jnp.inf)[:, None]
 
     def search(block: Array) -> Matches:
-        def maxima(part: Array, own: Array, less: Array) -> Array:
-            scores = similarity(block, part * own[:, None], method).T - less[:, None]
-            scores = jnp.pad(scores, ((0, -len(part) % group), (0, 0)), constant_values=-jnp.inf)
-            return scores.reshape(-1, group, len(block)).max(1)
-
-        def within(pair: tuple[Array, Array]) -> Matches:
-            query, groups = pair
-            members = (jnp.sort(groups)[:, None] * group + jnp.arange(group)).ravel()
-            scores = similarity(query[None], c[members] * scale[members, None], method)[0] - cost[members]
-            scores, places = jax.lax.top_k(jnp.where(members < count, scores, -jnp.inf), k)
-            return Matches(members[places].astype(jnp.int32), scores)
-
-        highest, groups = jax.lax.top_k(_by_tiles(maxima, tile, c, scale, cost).T, k)
+        maxima = _by_tiles(lambda i: _maxima(score(block, i), group), count, tile // len(block), group * outer)
+        found = _top(_maxima(maxima, outer).T, k)
+        if outer > 1:
+            found = jax.vmap(lambda own, column: _within(own, outer, column.__getitem__), (0, 1))(found.indices, maxima)
         if group == 1:
-            return Matches(groups, highest)
-        return jax.lax.map(within, (block, groups), batch_size=max(1, _TILE // 4 // (k * group * width)))
+            return found
+        again = jax.vmap(lambda j: _within(found.indices[j], group, lambda i: score(block[j][None], i)[:, 0]))
+        return jax.tree.map(lambda x: x[: len(block)], _by_tiles(again, len(block), _TILE // 4 // (k * group * width)))
 
-    indices, scores = _by_tiles(search, size, q)
+    blocks = _by_tiles(lambda j: search(q[j]), len(q), size)
+    indices, scores = (x[: len(q)] for x in blocks)
     if differentiable:
         pick = jax.vmap(lambda query, own: similarity(query[None], unit_rows(candidates[own]), method)[0])
         again = pick(queries, indices) - (0 if penalty is None else penalty[indices])
@@ -229,19 +225,34 @@ def _best(
     return Matches(indices, jnp.where(jnp.isnan(scale).any(), jnp.nan, scores))
 
 
-def _by_tiles(function: Callable[..., Any], size: int, *arrays: Array) -> Any:
-    """The function's results on `size` rows at a time, joined. The arrays are neither padded nor copied."""
-    whole, rest = divmod(len(arrays[0]), size)
-    if len(arrays[0]) <= size:
-        return function(*arrays)
+def _maxima(scores: Array, group: int) -> Array:
+    return scores.reshape(-1, group, scores.shape[1]).max(1)
+
+
+def _within(groups: Array, group: int, score: Callable[[Array], Array]) -> Matches:
+    """The k best members of k groups."""
+    members = (jnp.sort(groups)[:, None] * group + jnp.arange(group, dtype=groups.dtype)).ravel()
+    places, scores = _top(score(members), len(groups))
+    return Matches(members[places], scores)
+
+
+def _top(scores: Array, k: int) -> Matches:
+    # If XLA merges a later slice into this, it no longer sees a top-k, and sorts everything: ten times the cost.
+    return Matches(*jax.lax.optimization_barrier(jax.lax.top_k(scores, k))[::-1])
+
+
+def _by_tiles(function: Callable[[Array], Any], count: int, most: int, multiple: int = 1) -> Any:
+    """Joined results for equal runs of row numbers. The last may pass `count`, where indexing repeats the last row."""
+    size = multiple * _even(math.ceil(count / multiple), most // multiple)
     found = jax.lax.map(
-        lambda start: function(*(jax.lax.dynamic_slice_in_dim(x, start, size) for x in arrays)),
-        size * jnp.arange(whole),
+        lambda start: function(start + jnp.arange(size, dtype=jnp.int32)), jnp.arange(0, count, size, jnp.int32)
     )
-    found = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
-    if not rest:
-        return found
-    return jax.tree.map(lambda a, b: jnp.concatenate([a, b]), found, function(*(x[-rest:] for x in arrays)))
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
+
+
+def _even(count: int, most: int) -> int:
+    """The size of the fewest equal parts."""
+    return math.ceil(count / math.ceil(count / max(most, 1)))
 
 
 def _inverse_lengths(x: Array) -> Array:

@@ -108,7 +108,7 @@ def test_finish_makes_a_model_of_ones_own_loop(tmp_path):
     assert_allclose(fitted._column_means(0) + fitted._column_means(None), np.r_[X.mean(0), Z.mean(0)], atol=1e-5)
     with pytest.raises(InputError, match="one state"):
         jaxcca.finish(model, jax.tree.map(lambda x: x[None], state), (X, Y), Z)
-    with pytest.raises(InputError, match="6 columns"):
+    with pytest.raises(InputError, match="other shapes"):
         jaxcca.finish(model, state, (Y, X), Z)
 
 

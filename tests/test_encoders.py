@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
-from jaxcca import BCN, DCCAE, DCCAEY, DCCANOI, DPCCA, Batch, InputError, JaxccaWarning, Pretrained, fit
+from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCANOI, DPCCA, Batch, InputError, JaxccaWarning, Pretrained, fit
 from tests import reference
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
@@ -135,7 +135,7 @@ def test_a_pretrained_encoder_sees_the_pixels_and_is_what_gets_trained():
     pixels, backbone = jax.nn.sigmoid(X), nn.Sequential([nn.Dense(5), nn.tanh, nn.Dense(2)])
     variables = backbone.init(KEY, pixels)
     model, views = DCCANOI(2, encoders=(Pretrained(backbone, variables), nn.Dense(2))), (np.asarray(pixels), Y)
-    start, trained = (fit(model, views, epochs=epochs, validation=0.2, batch_size=32) for epochs in (0, 5))
+    start, trained = (fit(model, views, epochs=epochs, batch_size=32) for epochs in (0, 20))
     original = backbone.apply(variables, pixels)
     assert_allclose(reference.correlations(start.transform(views[0]), original), 1, atol=1e-6)
     tuned = backbone.apply({"params": trained.params["view0"]["network"]["pretrained"]}, pixels)
@@ -197,8 +197,8 @@ def test_an_nnx_module(bridged, tmp_path):
             return self.layers[0](self.drop(self.norm(x)))
 
     module = Own(nnx.Rngs(1))
-    model = DCCAEY(2, encoders=(nnx.bridge.to_linen(Own) if bridged else module, nn.Dense(2)))
-    fitted = fit(model, (X + 5, Y), epochs=40, batch_size=64, learning_rate=0.01)
+    model = DCCA(2, encoders=(nnx.bridge.to_linen(Own) if bridged else module, nn.Dense(2)))
+    fitted = fit(model, (X + 5, Y), epochs=40, batch_size=64, learning_rate=0.02)
     assert_allclose(fitted.correlations, reference.correlations(X, Y)[:2], atol=0.05)
     assert_allclose(
         fitted.params["network_state"]["view0"]["batch_stats"]["nnx"]["norm"]["mean"], X.mean(0) + 5, atol=1

@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax.errors import ScopeParamShapeError
 from jax.sharding import NamedSharding
 
 from jaxcca._core.errors import InputError, brief
@@ -58,7 +59,10 @@ def finish(
     if any(schema.vocabulary or schema.levels for schema in inputs.schemas.flat):
         raise InputError("finish takes the numbers that the steps got; code text and labels as you did for those")
     params = jax.device_put(final_params(state), devices.home(inputs.rows) or jax.local_devices()[0])
-    return _fitted(model, params, inputs, Preprocessors((None,) * len(inputs.rows.views)))
+    try:
+        return _fitted(model, params, inputs, Preprocessors((None,) * len(inputs.rows.views)))
+    except ScopeParamShapeError as error:
+        raise InputError("the state was trained on rows of other shapes; pass the same views, in order") from error
 
 
 def train(

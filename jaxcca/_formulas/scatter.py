@@ -1,5 +1,6 @@
 """The joint moments of views and Z, gathered a chunk of rows at a time in float64."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ from jaxcca._core.errors import InputError
 from jaxcca._formulas.moments import Sums, inverse_sqrt
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import all_finite, formula, is_traced, namespace, on_device
+from jaxcca._runtime.blocks import one_thread_a_task
 from jaxcca._runtime.memory import require_memory
 
 _QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
+_THREADED_WIDTH = 2048  # with more, a chunk for each core would take too much memory
 
 
 class Columns(NamedTuple):
@@ -56,24 +59,31 @@ class Scatter:
         device = not on_device(rows) and devices.wanted(rows)
         if width >= _QUICK_WIDTH and rows.size >= 16 * width and not is_traced(rows):
             quick = cls(rows, device=device, scaled=False)  # extreme units fail the check, and get float64
-            for piece in (range(4 * width), range(4 * width, rows.size)):  # most failures show in the first rows
-                quick.add(rows, dtype=np.float32, among=piece)
-                if not _far_from_singular(quick.sums):
-                    break
-            else:
-                return quick
+            with one_thread_a_task(not on_device(quick.sums) and width <= _THREADED_WIDTH) as run:
+                for piece in (range(4 * width), range(4 * width, rows.size)):  # most failures show in the first rows
+                    quick.add(rows, dtype=np.float32, among=piece, run=run)
+                    if not _far_from_singular(quick.sums):
+                        break
+                else:
+                    return quick
         scatter = cls(rows, device=device)
         scatter.add(rows)
         return scatter
 
-    def add(self, rows: Rows, targets: Sequence[Matrix] = (), dtype: Any = float, among: range | None = None) -> None:
-        """`dtype` is that of the products within a chunk."""
-        among = range(rows.size) if among is None else among
-        size = len(among) if is_traced(rows) else max(4096, 2**20 // len(self.origin)) * (1 + 3 * on_device(self.sums))
-        for start in among[::size]:
+    def add(
+        self, rows: Rows, targets: Sequence[Matrix] = (), dtype: Any = float, among: range | None = None, run: Any = map
+    ) -> None:
+        """`dtype` is that of the products within a chunk, and `run` maps a function over the chunks."""
+        among, width = range(rows.size) if among is None else among, len(self.origin)
+        size = max(2048, 2 * width, 2**20 // width) * (1 + 7 * on_device(self.sums))
+        size = len(among) if is_traced(rows) else size
+
+        def of_chunk(start: int) -> Sums:
             picked = slice(start, min(start + size, among.stop))
-            parts, weights = jax.tree.map(lambda x, at=picked: x[at], ([*rows.matrices, *targets], rows.weights))
-            self.sums = _add(self.sums, parts, weights, self.origin, self.per_unit, dtype)
+            parts, weights = jax.tree.map(lambda x: x[picked], ([*rows.matrices, *targets], rows.weights))
+            return _sums(parts, weights, self.origin, self.per_unit, dtype)
+
+        self.sums = functools.reduce(_added, run(of_chunk, among[::size]), self.sums)
         self.size += len(among)
 
     def standardized(self) -> Standardized:
@@ -93,11 +103,15 @@ def _start(sample: list[Any], scaled: bool) -> tuple[Any, Any, Sums]:
 
 
 @formula("dtype")
-def _add(sums: Sums, parts: list[Any], weights: Any, origin: Any, per_unit: Any, dtype: Any) -> Sums:
+def _sums(parts: list[Any], weights: Any, origin: Any, per_unit: Any, dtype: Any) -> Sums:
     with np.errstate(over="ignore", invalid="ignore"):
-        chunk = _shifted(parts, origin, per_unit, dtype)
-        new = Sums.of(chunk, None if weights is None else weights.astype(dtype))
-        weight, rows, products = sums
+        return Sums.of(_shifted(parts, origin, per_unit, dtype), None if weights is None else weights.astype(dtype))
+
+
+@formula()
+def _added(sums: Sums, new: Sums) -> Sums:
+    weight, rows, products = sums
+    with np.errstate(over="ignore", invalid="ignore"):
         products += new.products  # in place on the host
         return Sums(weight + new.weight, rows + new.rows, products)
 

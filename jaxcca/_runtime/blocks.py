@@ -1,17 +1,23 @@
-"""Running a jitted function on any number of rows without compiling it again."""
+"""Working through rows a block at a time."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
+import threadpoolctl
 
 from jaxcca._runtime.arrays import namespace
 
+_BLAS_SETTING = threading.Lock()  # it belongs to the whole process
+
 
 def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: int = 1) -> Any:
-    """Apply a function to a tree of arrays, `size` rows at a time. The last block is padded.
+    """Apply a function to a tree of arrays, `size` rows at a time. The last block is padded, so it compiles once.
 
     The results are where the arrays are: on the host, or on their device.
     """
@@ -27,3 +33,20 @@ def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: i
     with ThreadPoolExecutor(threads) as pool:
         results += map(run, rest) if threads == 1 else pool.map(run, rest)
     return jax.tree.map(lambda *parts: xp.concatenate(parts)[:rows], *results)
+
+
+@contextlib.contextmanager
+def one_thread_a_task(wanted: bool) -> Iterator[Callable[..., Any]]:
+    """A `map` that takes over BLAS's threads. Then NumPy's elementwise work, which has none, is parallel too."""
+    if not wanted:
+        yield map
+        return
+    with _BLAS_SETTING:
+        threads = max((library["num_threads"] for library in _blas().info()), default=1)
+        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
+            yield pool.map
+
+
+@functools.cache
+def _blas() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

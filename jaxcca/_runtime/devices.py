@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxcca._core.errors import InputError
 from jaxcca._runtime.arrays import on_device, widest_float
@@ -32,8 +32,8 @@ def home(arrays: Any) -> Any:
 
 def put(tree: Any, device: Any = None) -> Any:
     """float64 stays float64, for the formulas."""
-    with jax.enable_x64(True):
-        return jax.device_put(tree, device)
+    with jax.enable_x64(True):  # given a bare device, JAX would keep a mesh in the array's type
+        return jax.device_put(tree, device and SingleDeviceSharding(device))
 
 
 def place(arrays: Any, always: bool = False) -> Any:

@@ -86,7 +86,9 @@ class _Bridged(nn.Module):
         seed = self.make_rng("params") if self.is_initializing() else 0
 
         def build() -> Any:
-            module = bridge.nnx_class(*bridge.args, **bridge.kwargs, **({} if bridge.skip_rng else {"rngs": nnx.Rngs(seed)}))
+            module = bridge.nnx_class(
+                *bridge.args, **bridge.kwargs, **({} if bridge.skip_rng else {"rngs": nnx.Rngs(seed)})
+            )
             module.train() if train else module.eval()
             # The bridge keeps no random state, so a copy would draw the same mask in every step.
             streams = [own for _, own in nnx.iter_graph(module) if isinstance(own, nnx.RngStream)]

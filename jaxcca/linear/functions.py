@@ -44,8 +44,8 @@ def cca(x: ArrayLike, y: ArrayLike, n_components: int, ridge: ArrayLike = 0.0) -
     Returns:
         The correlations and weights. Each component's sign makes its largest standardised weight on x positive.
 
-    >>> cca(jnp.array([1, 2, 3, 4]), jnp.array([1, 3, 2, 4]), 1).correlations.round(2)
-    Array([0.8], dtype=float32)
+    >>> round(cca(jnp.array([1, 2, 3, 4]), jnp.array([1, 3, 2, 4]), 1).correlations.item(), 3)
+    0.8
     """
     x, y = stats.center(x), stats.center(y)
     if len(x) != len(y):
