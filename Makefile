@@ -6,7 +6,7 @@ QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 # Only what is imported gets compiled, and the tests start Python many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench accelerator
 
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
@@ -27,6 +27,12 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks.noi_step
+
+# For a TPU, run: make accelerator JAX="jax[tpu]"
+accelerator: JAX ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),jax[cuda13],jax)
+accelerator: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-compile "$(JAX)"
+	$(BIN)/python -m benchmarks.accelerator
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,12 +1,14 @@
 """What the benchmarks share: the data folder, the machine's name, timers, and Markdown tables."""
 
+import itertools
 import os
 import platform
 import re
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import jax
@@ -35,17 +37,19 @@ def seconds(function: Callable, *arguments: object) -> float:
     return time.perf_counter() - begun
 
 
-def measure(arguments: list, command: list = COMMAND) -> tuple[float, float, str]:
-    """A command's seconds, its peak memory in GB, and its output."""
+def measure(arguments: list, command: list = COMMAND, cache: Path | None = None) -> tuple[float, float, str]:
+    """A command's seconds, its peak memory in GB, and its output. With no `cache`, it must compile everything."""
     begun = time.perf_counter()
-    with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, encoding="utf-8") as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
+    with tempfile.TemporaryDirectory() as empty:
+        settings = os.environ | {"JAX_COMPILATION_CACHE_DIR": str(cache or empty)}
+        with subprocess.Popen([*command, *arguments], stdout=subprocess.PIPE, encoding="utf-8", env=settings) as child:
+            output = child.stdout.read()
+            _, status, usage = os.wait4(child.pid, 0)
     if status:
         sys.exit(f"{arguments[0]} failed")
     return time.perf_counter() - begun, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output
 
 
-def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
+def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(row) + " |", flush=True)

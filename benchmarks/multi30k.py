@@ -13,9 +13,9 @@ import jaxcca
 from benchmarks import zoo
 from benchmarks.common import data_folder
 from jaxcca._fit.zoo import registry
-from jaxcca._inputs import text
-from jaxcca.linear import variates
-from jaxcca.train import inputs, store
+from jaxcca._inputs import inputs, text
+from jaxcca._storage.folder import digest
+from jaxcca.linear import _variates
 
 COMPONENTS, EPOCHS, LSTM_EPOCHS = 256, 2, 3
 MODELS = {name: zoo.build(name, COMPONENTS) for name in registry()} | {
@@ -27,7 +27,7 @@ MODELS = {name: zoo.build(name, COMPONENTS) for name in registry()} | {
 
 
 def remember(module, name: str, key) -> contextlib.AbstractContextManager:
-    """The features and fronts depend on neither the model nor the seed, so compute each once."""
+    """The features and their reductions depend on neither the model nor the seed, so compute each once."""
     original, results = getattr(module, name), {}
 
     def cached(*arguments, **options):
@@ -47,13 +47,13 @@ def main() -> None:
         forth, back = zoo.both_ways(fitted, *test.views, sentences=True)
         return [forth["R@1"], back["R@1"], forth["BLEU+1"], back["BLEU+1"]]
 
-    def problem(views, given, count, spare):
-        return store.digest(view.data for view in views), given is None, count
+    def problem(rows, count, spare):
+        return digest(view.data for view in rows.views), rows.given is None, count
 
     with (
         remember(text, "learn", lambda sentences, *_: tuple(sentences)),
-        remember(variates, "solve_sparse", problem),
-        remember(inputs, "plain_front", lambda z, width: width),
+        remember(_variates, "solve_sparse", problem),
+        remember(inputs, "standardizing", lambda z, weights, width: width),
     ):
         columns = {"R@1 EN→DE": ".3f", "R@1 DE→EN": ".3f", "BLEU+1 EN→DE": ".1f", "BLEU+1 DE→EN": ".1f"}
         zoo.experiment(__doc__, MODELS, columns, run)

@@ -9,8 +9,11 @@ ratio is the median over rounds, so that a slow spell of the machine falls on bo
 import argparse
 import itertools
 import time
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import torch
@@ -22,34 +25,50 @@ from benchmarks.torch_noi import DEVICE, tensor, wait
 from jaxcca.cli.throughput import product_rate
 from jaxcca.train.step import compiled_epoch, compiled_init
 
-BATCH, STEPS, WIDTHS = 256, 30, (500, 500, 500, 500, 128)
-COMPONENTS, HELD_OUT = WIDTHS[-1], 4096
+INPUTS, COMPONENTS, HELD_OUT = 500, 128, 4096
 OPTIMIZER = optax.adam(1e-4)
+EAGER, FUSED, COMPILED = "PyTorch", "PyTorch, fused Adam", "PyTorch, compiled"
+
+
+class Size(NamedTuple):
+    """The paper's, by default. A round has `steps` steps of each of the `members` of an ensemble."""
+
+    batch: int = 256
+    hidden: int = 500
+    members: int = 1
+    steps: int = 30
+
+    def flops(self, variant: str) -> int:
+        """A step's forward and backward products in the networks, which no implementation can avoid."""
+        layers = [2 * self.batch * a * b for a, b in itertools.pairwise((INPUTS, *[self.hidden] * 3, COMPONENTS))]
+        return self.members * (3 if variant == "b" else 2) * (3 * sum(layers) - layers[0])
 
 
 def draw(rows: int, seed: int) -> list[np.ndarray]:
     """x, y and z. The views share 128 signals, and 32 more with z."""
-    maps = np.random.default_rng(0).normal(size=(3, 160, WIDTHS[0])) / 160**0.5
+    maps = np.random.default_rng(0).normal(size=(3, 160, INPUTS)) / 160**0.5
     maps[2, :128] = 0
     rng = np.random.default_rng(seed)
     shared = rng.normal(size=(rows, 160))
-    return [(0.7 * (shared @ m + rng.normal(size=(rows, WIDTHS[0])))).astype(np.float32) for m in maps]
-
-
-def batches(round_: int) -> list[np.ndarray]:
-    return draw(BATCH * STEPS, seed=10 + round_)
+    return [(0.7 * (shared @ m + rng.normal(size=(rows, INPUTS)))).astype(np.float32) for m in maps]
 
 
 class Ours:
-    def __init__(self, variant: str, first: list[np.ndarray]) -> None:
-        settings = {"hidden": WIDTHS[1:-1]}
+    """The members of an ensemble train under vmap."""
+
+    def __init__(self, variant: str, first: list[np.ndarray], size: Size) -> None:
         cls = {"noi": jaxcca.DCCANOI, "online": jaxcca.OnlineDPCCA}.get(variant, jaxcca.DPCCA)
-        self.model = cls.published(COMPONENTS, **settings, **({"variant": variant} if cls is jaxcca.DPCCA else {}))
-        start = first if variant == "online" else [x[:BATCH] for x in first]  # it measures Z only once
-        self.state = compiled_init()(self.model, OPTIMIZER, jax.random.key(0), self.prepare(start))
-        self.rows = np.arange(BATCH * STEPS).reshape(STEPS, BATCH)
+        settings = {"variant": variant} if cls is jaxcca.DPCCA else {}
+        self.model = cls.published(COMPONENTS, hidden=(size.hidden,) * 3, **settings)
+        start = self.prepare(first if variant == "online" else [x[: size.batch] for x in first])  # it measures Z once
+        states = [compiled_init()(self.model, OPTIMIZER, jax.random.key(seed), start) for seed in range(size.members)]
+        self.start = states[0].params
+        each = [(self.model, state, jnp.arange(len(first[0])).reshape(-1, size.batch)) for state in states]
+        mapped = size.members > 1
+        self.model, self.state, self.rows = jax.tree.map(lambda *x: jnp.stack(x), *each) if mapped else each[0]
         begun = time.perf_counter()
-        self.epoch = compiled_epoch().lower(self.model, OPTIMIZER, self.state, self.prepare(first), self.rows).compile()
+        lowered = compiled_epoch(mapped).lower(self.model, OPTIMIZER, self.state, self.prepare(first), self.rows)
+        self.epoch = lowered.compile()
         self.compile_seconds = time.perf_counter() - begun
 
     def prepare(self, data: list[np.ndarray]) -> jaxcca.Batch:
@@ -57,22 +76,29 @@ class Ours:
         return jax.block_until_ready(jax.device_put(batch))
 
     def train(self, data: jaxcca.Batch) -> None:
-        self.state = jax.block_until_ready(self.epoch(self.model, self.state, data, self.rows))[0]
+        self.state, loss = jax.block_until_ready(self.epoch(self.model, self.state, data, self.rows))
+        assert np.isfinite(loss).all(), "training diverged, so its time means nothing"
 
     def encode(self, x: np.ndarray, view: int) -> np.ndarray:
         return np.asarray(self.model.encode(self.state.params, x, view))
 
 
 class Peer:
-    def __init__(self, variant: str, params: dict, first: list[np.ndarray], fused: bool) -> None:
-        self.count = 2 if variant == "noi" else 3
-        self.trainer = torch_noi.twin(variant, params, tuple(x[:BATCH] for x in self.prepare(first)), fused=fused)
+    """An ensemble takes one member's round that many times."""
+
+    def __init__(self, variant: str, params: dict, first: list[np.ndarray], size: Size, form: str) -> None:
+        self.count, self.size = 2 if variant == "noi" else 3, size
+        start = tuple(x[: size.batch] for x in self.prepare(first))
+        self.trainer = torch_noi.twin(variant, params, start, fused=form != EAGER)
+        if form == COMPILED:
+            torch.compiler.reset()  # after a few shapes it would stop compiling
+            self.trainer.loss = torch.compile(self.trainer.loss)
 
     def prepare(self, data: list[np.ndarray]) -> list[torch.Tensor]:
         return [tensor(x) for x in data[: self.count]]
 
     def train(self, data: list[torch.Tensor]) -> None:
-        for rows in torch.arange(BATCH * STEPS, device=DEVICE).split(BATCH):
+        for rows in torch.arange(len(data[0]), device=DEVICE).split(self.size.batch) * self.size.members:
             self.trainer.step(tuple(x[rows] for x in data))
         wait()
 
@@ -81,10 +107,10 @@ class Peer:
         return self.trainer.networks["fg"[view]](tensor(x)).cpu().numpy()
 
 
-def network_flops(variant: str) -> int:
-    """The networks' forward and backward products, which no implementation can avoid."""
-    layers = [2 * BATCH * a * b for a, b in itertools.pairwise(WIDTHS)]
-    return (3 if variant == "b" else 2) * (3 * sum(layers) - layers[0])
+def race(contenders: dict[str, Ours | Peer], rounds: Iterable[list[np.ndarray]], size: Size) -> dict[str, np.ndarray]:
+    """Each one's seconds a step, in every round but the first, which warms up."""
+    times = [[seconds(own.train, own.prepare(data)) for own in contenders.values()] for data in rounds]
+    return dict(zip(contenders, np.transpose(times[1:]) / size.steps, strict=True))
 
 
 def quality(contender: Ours | Peer, variant: str) -> float:
@@ -96,35 +122,26 @@ def quality(contender: Ours | Peer, variant: str) -> float:
 
 
 def compare(variant: str, rounds: int, rate: float, compiled: bool) -> list[list[str]]:
-    first = batches(0)
-    ours = {"jaxcca": Ours(variant, first)}
+    size = Size()
+    first, *rest = (draw(size.batch * size.steps, seed=10 + round_) for round_ in range(rounds + 1))
+    ours = {"jaxcca": Ours(variant, first, size)}
     if variant == "a":
-        ours["jaxcca, online"] = Ours("online", first)
-    params = ours["jaxcca"].state.params
-    peers = {"PyTorch": Peer(variant, params, first, False), "PyTorch, fused Adam": Peer(variant, params, first, True)}
-    if compiled:
-        peers["PyTorch, compiled"] = peer = Peer(variant, params, first, True)
-        peer.trainer.loss = torch.compile(peer.trainer.loss)
-    times: dict[str, list[float]] = {name: [] for name in ours | peers}
-    for round_ in range(rounds + 1):
-        data = batches(round_)
-        for name, contender in (ours | peers).items():
-            times[name].append(seconds(contender.train, contender.prepare(data)) / STEPS)
-    rows = []
-    for name, contender in (ours | peers).items():
-        own = np.array(times[name][1:])  # the first round warms up
-        rows.append(
-            [
-                variant,
-                name,
-                "{:.3g} ({:.3g} to {:.3g})".format(*1e3 * np.percentile(own, [50, 25, 75])),
-                *(f"{np.median(times[peer][1:] / own):.2f}" for peer in ("PyTorch", "PyTorch, fused Adam")),
-                f"{network_flops(variant) / np.median(own) / rate:.0%}",
-                f"{quality(contender, variant):.3f}",
-                f"{contender.compile_seconds:.1f}" if name in ours else "",
-            ]
-        )
-    return rows
+        ours["jaxcca, online"] = Ours("online", first, size)
+    forms = [EAGER, FUSED, COMPILED][: 2 + compiled]
+    contenders = ours | {form: Peer(variant, ours["jaxcca"].start, first, size, form) for form in forms}
+    times = race(contenders, [first, *rest], size)
+    return [
+        [
+            variant,
+            name,
+            "{:.3g} ({:.3g} to {:.3g})".format(*1e3 * np.percentile(own, [50, 25, 75])),
+            *(f"{np.median(times[peer] / own):.2f}" for peer in (EAGER, FUSED)),
+            f"{size.flops(variant) / np.median(own) / rate:.0%}",
+            f"{quality(contenders[name], variant):.3f}",
+            f"{ours[name].compile_seconds:.1f}" if name in ours else "",
+        ]
+        for name, own in times.items()
+    ]
 
 
 def main() -> None:

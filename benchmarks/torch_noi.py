@@ -104,9 +104,9 @@ def copy_network(params: dict) -> nn.Sequential:
     network = mlp([len(layers[0]["kernel"]), *(layer["kernel"].shape[1] for layer in layers)])
     with torch.no_grad():
         for linear, layer in zip(network[::2], layers, strict=True):
-            linear.weight.copy_(torch.tensor(layer["kernel"].T.tolist()))
+            linear.weight.copy_(torch.tensor(np.asarray(layer["kernel"]).T))
             if "bias" in layer:
-                linear.bias.copy_(torch.tensor(layer["bias"].tolist()))
+                linear.bias.copy_(torch.tensor(np.asarray(layer["bias"])))
     return network
 
 

@@ -10,7 +10,9 @@ import numpy as np
 
 import jaxcca
 from benchmarks.common import machine, print_table
-from jaxcca._core.model import DeepModel, Model, lookup
+from jaxcca import DeepModel
+from jaxcca._core.model import Model
+from jaxcca._fit.zoo import lookup
 
 
 def build(name: str, n_components: int, **settings) -> Model:

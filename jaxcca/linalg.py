@@ -295,14 +295,16 @@ def svd(matrix: Array) -> Factors:
 @svd.defjvp
 def _svd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factors, Factors]:
     (u, s, v), (change,) = svd(*primals), tangents
+    eps = float(jnp.finfo(s.dtype).eps)
 
-    def reciprocal(x: Array) -> Array:
-        tied = jnp.abs(x) <= 16 * jnp.finfo(s.dtype).eps * s[0]
+    def reciprocal(x: Array, near: ArrayLike = 0.0) -> Array:
+        tied = jnp.abs(x) <= 16 * eps * s[0] + near
         return jnp.where(tied, 0, 1 / jnp.where(tied, 1, x))
 
     left, right = matmul(change, v), matmul(change.T, u)
     core = matmul(u.T, left)
-    together = (core + core.T) / 2 * reciprocal(s[None] - s[:, None])
+    # Over a smaller gap the turn is so fast that its rounding error would swamp whatever it cancels out of.
+    together = (core + core.T) / 2 * reciprocal(s[None] - s[:, None], eps**0.6 * jnp.maximum(s[None], s[:, None]))
     apart = (core - core.T) / 2 * reciprocal(s[None] + s[:, None])
     du = matmul(u, together + apart) + (left - matmul(u, core)) * reciprocal(s)[None]
     dv = matmul(v, together - apart) + (right - matmul(v, core.T)) * reciprocal(s)[None]

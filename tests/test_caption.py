@@ -44,13 +44,21 @@ def test_figure_one_needs_no_dense_matrix():
     assert peak < 4 * 20_000 * 30_000 / 4
 
 
+def facts(text):
+    """Its words, less those that the templates choose at random."""
+    return set(text.lower().rstrip(".").split()) - {"a", "the", "near", "next", "to"}
+
+
 def test_captions_describe_their_scenes():
     found = trained().decode(HELD.scenes)
     scores = caption.evaluate(found, HELD.captions, scenes=HELD.scenes)
     assert scores["absent"] == 0
-    for name, others in caption.baselines(trained(), HELD.scenes, *TRAIN).items():
-        gap = scores["BLEU"] - caption.evaluate(others, HELD.captions)["BLEU"]
-        assert gap > (30 if name == "commonest caption" else -15)
+    for text, (has, near, feels) in zip(found, HELD.captions, strict=True):
+        mood = facts(feels.split(" to see")[0])
+        assert facts(text) in [facts(has), facts(near), mood, mood | facts(near) | {"see"}], text
+    assert scores["distinct"] > len(found) / 2
+    others = caption.baselines(trained(), HELD.scenes, *TRAIN)
+    assert scores["BLEU"] > caption.evaluate(others["nearest scene"], HELD.captions)["BLEU"] + 5
 
 
 def test_a_caption_does_not_depend_on_the_batch():

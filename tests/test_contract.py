@@ -11,6 +11,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
+from jax.flatten_util import ravel_pytree
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -83,7 +84,8 @@ def test_a_row_does_not_depend_on_its_neighbours(name):
 @every_model
 def test_transform_works_under_jit_and_vmap(name):
     model = fitted(name)
-    assert_allclose(jax.jit(jax.vmap(model.transform))(X), model.transform(X), atol=1e-4)
+    as_argument = jax.jit(lambda fitted, rows: jax.vmap(fitted.transform)(rows))
+    assert_allclose(as_argument(model, X), model.transform(X), atol=1e-4)
 
 
 @every_model
@@ -99,8 +101,14 @@ def test_units_and_offsets_do_not_matter(name):
 
 @every_model
 def test_constant_and_repeated_columns_are_harmless(name):
-    awkward = fit(name, np.c_[X, X[:, 0], np.ones(256)], np.c_[Z, Z[:, 0], np.zeros(256)])
-    assert ((awkward.correlations > 0) & (awkward.correlations < 0.999)).all()
+    rows, z = np.c_[X, X[:, 0], np.ones(256)], np.c_[Z, Z[:, 0], np.zeros(256)]
+    awkward = fit(name, rows, z)
+    # Nothing was learned about the constant, and the copy's rounding error is no signal.
+    assert_allclose(awkward.transform(rows + 1e3 * np.eye(8)[7]), awkward.transform(rows), atol=1e-4)
+    rounded = fit(name, np.c_[X, X[:, 0] / 3 + 1e3, np.full(256, 0.1)], z)
+    assert_allclose(rounded.correlations, awkward.correlations, atol=1e-3)
+    if name in ("cca", "gcca", "pcca", "ppcca"):  # these depend on the span of the columns alone
+        assert_allclose(awkward.correlations, reference.correlations(X, Y, given(name))[:3], atol=1e-5)
 
 
 @every_model
@@ -222,12 +230,20 @@ def test_the_step_lowers_for_accelerators_with_statistics_at_full_precision(name
     assert not any(call in module for call in ("callback", "syevd", "@Eigh"))
 
 
-@deep_models
-def test_gradients_are_finite_at_repeated_eigenvalues(name):
+@pytest.mark.parametrize("name", [name for name in DEEP if build(name).metric(0, 1) is None])  # the rest only rank
+def test_a_step_at_repeated_eigenvalues_is_the_limit_of_steps_near_them(name):
     model = build(name, 4).replace(hidden=())
-    batch = jax.tree.map(jnp.asarray, jaxcca.Batch((H[:, 1:5], H[:, 1:5]), given(name, H[:, 5:9])))
-    state = jaxcca.init(model, SGD, KEY, batch)
-    identity = jax.tree.map(lambda leaf: jnp.eye(*leaf.shape) if leaf.ndim == 2 else leaf, state.params)
-    for _ in range(40):  # until the running statistics, too, are multiples of the identity
-        state, info = jaxcca.step(model, SGD, state._replace(params=identity), batch)
-    chex.assert_tree_all_finite((state.params, info))
+    model = model.replace(decorrelation=0.0) if name == "dcca-sdl" else model  # its L1 penalty has a kink there
+
+    def moved(gap):
+        x, y = H[:, 1:5] * (1 + gap * np.arange(4)), H[:, 1:5] + H[:, 9:13] * (1 + gap * np.arange(4))
+        x = np.c_[x, H[:, 9:11]]  # unused as yet, and what there is to learn
+        batch = jax.tree.map(jnp.asarray, jaxcca.Batch((x, y), given(name, H[:, 5:9])))
+        state = jaxcca.init(model, SGD, KEY, batch)
+        identity = jax.tree.map(lambda leaf: jnp.eye(*leaf.shape) if leaf.ndim == 2 else leaf, state.params)
+        for _ in range(40):  # until the running statistics, too, are multiples of the identity
+            state, _ = jaxcca.step(model, SGD, state._replace(params=identity), batch)
+        return ravel_pytree(state.params)[0] - ravel_pytree(identity)[0]
+
+    at, near = moved(0.0), moved(1e-3)
+    assert np.linalg.norm(at - near) < 0.02 * np.linalg.norm(near)

@@ -17,14 +17,13 @@ pytestmark = pytest.mark.tiny
 X, Y, Z = reference.views()
 
 
-@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "estimator", [LinearCCA(), DeepCCA(model="dcca-ey", hidden=(), epochs=1)], ids=["linear", "deep"]
 )
 def test_scikit_learns_own_checks(estimator):
-    results = check_estimator(estimator, on_fail=None)
-    assert len(results) > 40
-    assert not [(result["check_name"], result["exception"]) for result in results if result["status"] == "failed"]
+    results = check_estimator(estimator, on_skip=None)  # raises on a failure
+    assert {result["check_name"] for result in results if result["status"] != "passed"} <= {"check_array_api_input"}
+    assert {"check_transformer_general", "check_fit_idempotent"} <= {result["check_name"] for result in results}
 
 
 def test_a_closed_form_is_no_deep_estimator():

@@ -187,8 +187,9 @@ def test_a_sparse_view_that_is_too_wide_is_refused():
 
 
 @pytest.mark.usefixtures("strict")
-@pytest.mark.parametrize(("x", "y"), [(X, Y), (H[:, 1:5], H[:, 1:5] + H[:, 5:9])], ids=["distinct", "repeated"])
-def test_gradient_of_the_correlations(x, y):
+@pytest.mark.parametrize("gap", [None, 0, 1e-6, 1e-5, 1e-4, 1e-3])
+def test_gradient_of_the_correlations_however_close_they_are(gap):
+    x, y = (X, Y) if gap is None else (H[:, 1:5], H[:, 1:5] + H[:, 5:9] * (1 + gap * np.arange(4)))
     count, direction = y.shape[1], np.random.default_rng(0).normal(size=x.shape)
     gradient = jax.grad(lambda x: jaxcca.linear.cca(x, y, count).correlations.sum())(x)
     expected = reference.finite_difference(lambda x: reference.correlations(x, y).sum(), x, direction)
