@@ -39,12 +39,12 @@ def main() -> None:
         Path(scratch, "ids").write_text("\n".join(map(str, range(32))))
         measure(["caption", "train", scenes, "--ids", "train", "--out", Path(scratch, "captioner")])
         commands = {
-            "`fit --model dpcca`": ["fit", *files[:2], "--given", files[2], "--model", "dpcca"],
+            "`fit --model dpcca`": ["fit", *files[:2], "--given", files[2], "--model", "dpcca", "--epochs", "20"],
             "`caption decode`": ["caption", "decode", Path(scratch, "captioner"), scenes, "--ids", f"{scratch}/ids"],
         }
         for name, arguments in commands.items():
             for run in ("first", "second"):
-                seconds, _, output = measure(arguments, [sys.executable, "-m", __spec__.name], Path(scratch, "cache"))
+                seconds, _, output = measure(arguments, [sys.executable, "-m", __spec__.name], Path(scratch, name))
                 needed, found, spent = map(float, output.split()[-3:])
                 rows.append([name, run, f"{needed - found:.0f} of {needed:.0f}", f"{spent:.1f}", f"{seconds:.1f}"])
     print(f"{machine()}\n")

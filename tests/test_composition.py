@@ -312,7 +312,8 @@ def test_float64_from_the_rows_to_the_scores(tmp_path):
         assert_allclose(fit(CCA(2), (X, Y)).correlations, BEST, atol=1e-12, rtol=0)
         swept = jaxcca.sweep(DPCCA(2, hidden=(4,), linear_start=True), (X, Y), Z, grid={"rho": [0.5, 0.6]}, epochs=1)
         jaxcca.save(tmp_path, swept.best)
-        assert (expected := swept.best.transform(X)).dtype == np.float64
+        expected = swept.best.transform(X)
+        assert expected.dtype == np.float64
         assert (
             fit(SMALL, (X.astype(np.float32), Y.astype(np.float32)), epochs=1).transform(X.astype(np.float32)).dtype
             == np.float32

@@ -40,8 +40,9 @@ def read_back(monkeypatch):
     sizes, value = [], ArrayImpl._value.fget
     monkeypatch.setattr(ArrayImpl, "_value", property(lambda self: sizes.append(self.size) or value(self)))
     for name in ("asarray", "array", "ascontiguousarray"):  # these share a CPU's buffer, and go round _value
+        function = getattr(np, name)
 
-        def counted(x, *arguments, original=getattr(np, name), **options):
+        def counted(x, *arguments, original=function, **options):
             sizes.extend([x.size] if isinstance(x, ArrayImpl) and jax.default_backend() == "cpu" else [])
             return original(x, *arguments, **options)
 
@@ -135,7 +136,8 @@ def test_with_an_accelerator_numpy_input_uses_it_and_keeps_float64_detail(accele
     no_host_factorisation()
     fitted = fit(PCCA(5), (x, y), z)
     assert_allclose(fitted.correlations, expected, atol=1e-5)
-    assert isinstance(scores := fitted.transform(x, given=z), np.ndarray)
+    scores = fitted.transform(x, given=z)
+    assert isinstance(scores, np.ndarray)
     assert_allclose(np.cov(scores.T), np.eye(5), atol=1e-4)
     assert_allclose(fit(PCCA(5), jaxcca.Stream([(x, y, z)])).correlations, expected, atol=1e-5)
 

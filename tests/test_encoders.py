@@ -177,8 +177,8 @@ def test_an_embedding_gets_integers():
 
 
 def test_an_offset_that_would_swamp_an_encoder_warns():
-    model, times = DCCANOI(2, encoders=(nn.Dense(2), nn.Dense(2))), X.astype(float) + [1.7e9, 0, 0, 0, 0, 0]
-    with pytest.raises(JaxccaWarning, match="column 0 .*standardize=True"):
+    model, times = DCCANOI(2, encoders=(nn.Dense(2), nn.Dense(2))), X + 1.7e9 * np.eye(6)[0]
+    with pytest.raises(JaxccaWarning, match=r"column 0 .*standardize=True"):
         fit(model, (times, Y))
     found, expected = (fit(model.replace(standardize=True), (x, Y), epochs=1).transform(x) for x in (times, X))
     assert_allclose(found, expected, atol=1e-4)
