@@ -15,7 +15,7 @@ import jaxcca
 from benchmarks.common import COMMAND, data_folder, machine, measure, print_table
 from jaxcca._fit.zoo import lookup
 
-MODELS = ["cca", "pcca", "dcca-noi", "dpcca", "dpcca-a", "dpcca-b"]
+MODELS = ["contrastive", "cca", "pcca", "dcca-noi", "dpcca", "dpcca-a", "dpcca-b"]
 
 
 def run(name: str, raw: Path, given: Path, out: Path) -> list[str]:

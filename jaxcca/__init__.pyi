@@ -21,10 +21,12 @@ from ._fit.result import Fitted as Fitted
 from ._fit.sweep import sweep as sweep
 from ._inputs.stream import Stream as Stream
 from ._inputs.text import TextFeatures as TextFeatures
+from ._storage.index import Index as Index
 from ._storage.models import load as load
 from ._storage.models import save as save
 from .deep.base import DeepModel as DeepModel
 from .deep.bcn import BCN as BCN
+from .deep.contrastive import Contrastive as Contrastive
 from .deep.dcca import DCCA as DCCA
 from .deep.dcca_ey import DCCAEY as DCCAEY
 from .deep.dcca_noi import DCCANOI as DCCANOI

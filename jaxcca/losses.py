@@ -5,6 +5,7 @@ All work under jit, vmap and grad, with gradients that are finite at repeated ei
 
 import itertools
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.lax import rsqrt, stop_gradient
@@ -16,7 +17,7 @@ from jaxcca._runtime.arrays import precise
 from jaxcca.linalg import Whitening, as_float, inv_sqrt_newton, whiten_each
 from jaxcca.retrieval import similarity, unit_rows
 
-__all__ = ["cca", "correlation", "eckart_young", "noi", "pcca", "ranking", "reconstruction", "sdl"]
+__all__ = ["cca", "contrastive", "correlation", "eckart_young", "noi", "pcca", "ranking", "reconstruction", "sdl"]
 
 
 @precise
@@ -186,6 +187,31 @@ def ranking(
     scores, others = similarity(unit_rows(f), unit_rows(g), method), 1 - jnp.eye(len(f), dtype=f.dtype)
     hinges = sum(jnp.maximum(margin + scores - own, 0) for own in (scores.diagonal()[:, None], scores.diagonal()))
     return _row_mean((hinges * others * (1 if weights is None else as_float(weights))).sum(1), weights)
+
+
+@precise
+def contrastive(f: ArrayLike, g: ArrayLike, temperature: ArrayLike = 0.1, groups: ArrayLike | None = None) -> Array:
+    """Symmetric InfoNCE (van den Oord, Li and Vinyals 2018): each row must pick its partner out of the batch.
+
+    Args:
+        f: One view's embeddings.
+        g: The other's, of the same shape.
+        temperature: It divides the cosines.
+        groups: A number for each row. Rows with the same one are not each other's negatives.
+
+    Returns:
+        The cross-entropy of the partner under a softmax of the cosines, averaged over rows and both directions.
+    """
+    f, g = map(unit_rows, _alike(f, g))
+    if len(f) < 2:
+        raise InputError("a batch of 1 row has no negatives; use at least 2 rows")
+    logits = (f / temperature) @ g.T
+    if groups is not None:
+        if jnp.shape(groups) != (len(f),):
+            raise InputError(f"groups has shape {jnp.shape(groups)}; give one number for each of the {len(f)} rows")
+        labels = jnp.asarray(groups)
+        logits = jnp.where((labels[:, None] == labels) & ~jnp.eye(len(f), dtype=bool), -jnp.inf, logits)
+    return ((jax.nn.logsumexp(logits, 0) + jax.nn.logsumexp(logits, 1)) / 2 - (f * g).sum(1) / temperature).mean()
 
 
 def mean_square(x: Array) -> Array:

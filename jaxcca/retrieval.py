@@ -39,7 +39,13 @@ class Matches(NamedTuple):
 
 
 def top_k(
-    queries: ArrayLike, candidates: ArrayLike, k: int = 1, *, method: Method = "cosine", neighbours: int = 10
+    queries: ArrayLike,
+    candidates: ArrayLike,
+    k: int = 1,
+    *,
+    method: Method = "cosine",
+    neighbours: int = 10,
+    reference: ArrayLike | None = None,
 ) -> Matches:
     """Each query's k best candidates. Of equal ones, the earlier comes first.
 
@@ -54,22 +60,43 @@ def top_k(
             depend on the other queries. Or "order", -|max(0, c - q)|² of the unit vectors (Vendrov et al. 2016), or
             "reverse-order", which swaps q and c.
         neighbours: How many nearest r averages.
+        reference: For "csls", vectors of typical queries. r(c) then comes from these, and so a result does not
+            depend on the other queries.
 
     Returns:
         Indices and similarities, as JAX arrays if either input is one.
     """
-    require_count("k", k)
     q, c = _read(queries, candidates, method, neighbours)
+    return search(q, c, k, method, _penalty(q, c, method, neighbours, reference), neighbours)
+
+
+def search(q: Any, c: Any, k: int, method: Method, penalty: Any, neighbours: int = 10) -> Matches:
+    """`top_k`, with any `csls_penalty` worked out already."""
+    require_count("k", k)
     if k > len(c):
         raise InputError(f"k={k} is more than the {len(c)} candidates; ask for at most {len(c)}")
-    indices, scores = _search(q, c, _penalty(q, c, method, neighbours), k, method)
+    indices, scores = _search(q, c, penalty, k, method)
     if method == "csls":
         scores = 2 * scores - _crowding(q, c, neighbours)[:, None]
     _require_finite(scores, q, c)
     return Matches(indices, scores)
 
 
-def ranks(queries: ArrayLike, candidates: ArrayLike, *, method: Method = "cosine", neighbours: int = 10) -> Any:
+def csls_penalty(candidates: Any, reference: Any, neighbours: int = 10) -> Any:
+    """What to subtract from each candidate's cosine: r(c) / 2."""
+    reference, candidates = _read(reference, candidates, "csls", neighbours)
+    _require_finite(found := _crowding(candidates, reference, neighbours) / 2, reference, candidates)
+    return found
+
+
+def ranks(
+    queries: ArrayLike,
+    candidates: ArrayLike,
+    *,
+    method: Method = "cosine",
+    neighbours: int = 10,
+    reference: ArrayLike | None = None,
+) -> Any:
     """Where each query's match comes in its `top_k` order.
 
     Args:
@@ -77,6 +104,7 @@ def ranks(queries: ArrayLike, candidates: ArrayLike, *, method: Method = "cosine
         candidates: Candidate i is the match of query i. Any later ones are distractors.
         method: As in `top_k`.
         neighbours: As in `top_k`.
+        reference: As in `top_k`.
 
     Returns:
         A rank for each query, counting from 1; a JAX array if either input is one.
@@ -84,7 +112,7 @@ def ranks(queries: ArrayLike, candidates: ArrayLike, *, method: Method = "cosine
     q, c = _read(queries, candidates, method, neighbours)
     if len(q) > len(c):
         raise InputError(f"there are {len(q)} queries but {len(c)} candidates; each query needs its match")
-    found = match_ranks(_in_range(q), _in_range(c), _penalty(q, c, method, neighbours), method)
+    found = match_ranks(_in_range(q), _in_range(c), _penalty(q, c, method, neighbours, reference), method)
     _require_finite(found, q, c)
     return namespace(q, c).asarray(found).astype(np.int32)
 
@@ -109,15 +137,15 @@ def unit_rows(x: Array) -> Array:
 
 
 @pure("method")
-def match_ranks(queries: Array, candidates: Array, penalty: Array | None, method: Method) -> Array:
-    """As floats, which are NaN if a vector is not finite."""
+def match_ranks(queries: Array, candidates: Array, penalty: Array | None, method: Method, groups: Any = None) -> Array:
+    """As floats, which are NaN if a vector is not finite. A candidate of the match's own group is no rival."""
     candidates = unit_rows(as_float(candidates))
 
     def rank(pair: tuple[Array, Array]) -> Array:
         query, match = pair
         scores = similarity(query[None], candidates, method)[0] - (0 if penalty is None else penalty)
         ahead = (scores > scores[match]) | ((scores == scores[match]) & (jnp.arange(len(scores)) < match))
-        return 1 + ahead.sum() + 0 * scores.sum()
+        return 1 + (ahead if groups is None else ahead & (groups != groups[match])).sum() + 0 * scores.sum()
 
     size = max(1, _BLOCK // (candidates.size if "order" in method else len(candidates)))
     return jax.lax.map(rank, (unit_rows(as_float(queries)), jnp.arange(len(queries))), batch_size=size)
@@ -153,9 +181,12 @@ def _in_range(x: Any) -> Any:
         return (x / nonzero(np.abs(x, dtype=np.result_type(x, np.float32)).max(1, keepdims=True))).astype(np.float32)
 
 
-def _penalty(queries: Any, candidates: Any, method: Method, neighbours: int) -> Any:
-    """What to subtract from each candidate's cosine."""
-    return _crowding(candidates, queries, neighbours) / 2 if method == "csls" else None
+def _penalty(queries: Any, candidates: Any, method: Method, neighbours: int, reference: Any) -> Any:
+    if method == "csls":
+        return csls_penalty(candidates, queries if reference is None else reference, neighbours)
+    if reference is not None:
+        raise InputError(f'method={method!r} would ignore reference; leave it out, or use method="csls"')
+    return None
 
 
 def _crowding(x: Any, others: Any, neighbours: int) -> Any:

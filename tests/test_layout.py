@@ -12,8 +12,8 @@ import jaxcca
 PACKAGE = Path(jaxcca.__file__).parent
 # A part may import itself and the parts before it.
 ORDER = ["_core", "_runtime", "linalg", "_formulas", "stats", "retrieval", "_inputs", "data", "scenes", "linear"]
-ORDER += ["losses", "metrics", "deep", "decode", "train", "_storage", "_fit", "_storage.models", "caption", "words"]
-ORDER += ["inference", "estimators", "plot", "cli"]
+ORDER += ["losses", "metrics", "deep", "decode", "train", "_storage", "_fit", "_storage.models", "_storage.index"]
+ORDER += ["caption", "words", "inference", "estimators", "plot", "cli"]
 CORE = ["loss", "init_stats", "network", "outputs", "encode"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or not path.name.startswith("__")]
 

@@ -12,6 +12,7 @@ Pair = tuple[int, int]
 T = TypeVar("T")
 
 MIN_PAIRED = 3  # with fewer rows in common, two views have no correlation to speak of
+MAX_COLUMNS = 20_000  # of a sparse view whose covariance is formed
 
 
 class Batch(NamedTuple):
@@ -21,11 +22,13 @@ class Batch(NamedTuple):
         views: An array for each view. The first axis is the rows.
         given: Z, for a model that conditions on it.
         present: Rows × views, and false where a row lacks a view. None if no row does.
+        groups: A number for each row. Rows with the same one describe the same thing. None if no two do.
     """
 
     views: tuple[Matrix, ...]
     given: Any = None
     present: Any = None
+    groups: Any = None
 
 
 class PerInput(NamedTuple, Generic[T]):
@@ -51,6 +54,7 @@ class Rows(NamedTuple):
     given: Any = None
     present: Any = None
     weights: Any = None
+    groups: Any = None
 
     @property
     def size(self) -> int:
@@ -58,7 +62,7 @@ class Rows(NamedTuple):
 
     @property
     def batch(self) -> Batch:
-        return Batch(self.views, self.given, self.present)
+        return Batch(self.views, self.given, self.present, self.groups)
 
     @property
     def matrices(self) -> list[Matrix]:

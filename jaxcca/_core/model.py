@@ -66,6 +66,11 @@ class Model(struct.PyTreeNode):
         """The pairs of views that the model ties together."""
         return list(itertools.combinations(range(n_views), 2))
 
+    @property
+    def prefers_tables(self) -> bool:
+        """Whether a sparse view of any width gets a trained table. Then text can have a larger vocabulary."""
+        return False
+
     def token_views(self, n_views: int) -> Sequence[int]:
         """The views whose sentences become rows of word numbers, rather than n-gram features."""
         return ()

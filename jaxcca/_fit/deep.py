@@ -80,7 +80,7 @@ def train(
 ) -> Fitted:
     checkpoint = None if folder is None else Checkpoint.of(folder, model, plan, seen, held, start and start.params)
     snapshot = checkpoint.open() if checkpoint else None
-    starts = (_like(start, model),) if start else model.starts(everything.rows.views)
+    starts = (model,) if start else model.starts(everything.rows.views)
     with reporter(progress, plan.epochs) as report:
         maps = (
             snapshot.preprocessors()
@@ -92,11 +92,12 @@ def train(
         data = TrainingData.of(maps, seen, held, sharding)
         data.require_fit(starts[0], plan)
         model = snapshot.chosen(starts[0]) if snapshot else data.best_start(starts, plan)
-        recent = deque([data.run(model, plan, snapshot, start and start.params)], maxlen=2)
+        # The last epoch may end finite but too large to use. Without validation to say so, keep the one before too.
+        recent = deque([data.run(model, plan, snapshot, start and start.params)], maxlen=1 if held else 2)
         report(recent[0].progress.history)
         for (run,) in loop.epochs([recent[0]], data.feed):
             if error := run.error:
-                for good in reversed(recent):  # the last epoch may have ended finite, but already too large to use
+                for good in reversed(recent):
                     with contextlib.suppress(InputError):
                         error.fitted = error.fitted or conclude(good, everything, maps)
                 raise error
@@ -141,10 +142,11 @@ def _head_by_chunks(model: DeepModel, params: Params, inputs: Inputs, maps: Prep
     return checked(found, model.n_components), heads.from_moments(found.projections, moments, scatter.columns)
 
 
-def _like(start: Fitted, model: DeepModel) -> DeepModel:
+def like(start: Fitted, model: DeepModel) -> DeepModel:
     """The settings that `fit` chooses come from the start, since its parameters depend on them."""
     chosen = [name for name in ("linear_start", "vocabularies") if getattr(model, name, False) in (None, ())]
-    return model.replace(**{name: getattr(start.model, name) for name in chosen if hasattr(start.model, name)})
+    settings = {name: getattr(start.model, name) for name in (*chosen, "tables") if hasattr(start.model, name)}
+    return model.replace(**settings)
 
 
 def _maps_of(start: Fitted, model: DeepModel, inputs: Inputs) -> Preprocessors:

@@ -18,6 +18,7 @@ from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime import devices, memory
+from jaxcca._storage.checkpoint import as_begun
 from jaxcca.data.lines import StrPath
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import JointModel, LinearModel
@@ -45,6 +46,7 @@ def fit(
     start: Fitted | None = None,
     callback: Callable[[Epoch], Any] | None = None,
     sample_weight: Any = None,
+    groups: Any = None,
 ) -> Fitted:
     """Fit a model to paired rows.
 
@@ -56,7 +58,7 @@ def fit(
         given: Z, in any of those forms, for a partial model.
         epochs: With no `validation`, train this long on all rows. By default, hold out a tenth of the
             rows, at most 1,000, and stop when the score on them stops rising.
-        batch_size: 256 by default for most models, or all rows if there are fewer.
+        batch_size: 256 by default for most models and up to 1,024 with tables, or all rows if there are fewer.
         seed: Fixes the first parameters, the order of the batches and the held-out rows.
         optimizer: Any optax optimiser. The default is AdamW, with the parameters averaged over the last steps.
         learning_rate: That of the default optimiser; 2e-3 by default.
@@ -73,6 +75,8 @@ def fit(
             returns True, training stops.
         sample_weight: A frequency for each row: one of weight 2 counts twice. Weights whose mean is below 1 are
             scaled up to that. A deep model draws its batches in proportion.
+        groups: For a deep model, a label for each row. Rows with the same label describe the same thing: in each
+            epoch their views are paired afresh, they are never each other's negatives, and they are held out together.
 
     Returns:
         The fitted model.
@@ -89,10 +93,12 @@ def fit(
     source = _as_stream(model, views, given, shared)
     if source and sample_weight is not None:
         raise InputError("rows on disk cannot be weighted; leave out sample_weight, or pass arrays in memory")
+    if source and groups is not None:
+        raise InputError("rows on disk cannot be grouped; leave out groups, or pass arrays in memory")
 
     if isinstance(model, LinearModel):
         unused = {"validation": validation, "checkpoint": checkpoint, "start": start, "callback": callback}
-        require_no_training(model, settings | unused)
+        require_no_training(model, settings | unused | {"groups": groups})
         if source:
             return closed_form.solve_stream(model, source, shared)
         return closed_form.solve(model, read(model, views, given, text, sample_weight, shared=shared))
@@ -107,16 +113,18 @@ def fit(
         raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
     if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):
         raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
+    model = deep.like(start, model) if start else as_begun(model, views, checkpoint)
     with contextlib.ExitStack() as files:
         if source:
             inputs = files.enter_context(_on_disk(model, source, shared))
         else:
-            inputs = read(model, views, given, text, sample_weight, start, shared)
+            inputs = read(model, views, given, text, sample_weight, start, shared, groups)
         if start and any(
             ours != theirs for ours, theirs in zip(inputs.schemas.flat, start._schemas.flat, strict=False)
         ):
             raise InputError("the stream's columns are not those that start was fitted on; pass the same, in order")
         seen, held = options.split(inputs, validation, seed) if holds_out else (inputs, None)
+        model = model if start else model.for_views(inputs.rows.views)
         plan = options.plan(model, seen, seed=seed, **settings)
         extras: dict[str, Any] = {"start": start, "callback": callback, "progress": progress, "sharding": sharding}
         return deep.train(model, plan, inputs, seen, held, folder=checkpoint, **extras)
@@ -130,6 +138,7 @@ def read(
     weights: Any = None,
     start: Fitted | None = None,
     shared: bool = False,
+    groups: Any = None,
 ) -> Inputs:
     """Checked, and placed where the work will be done."""
     if isinstance(views, tuple | list) and any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
@@ -140,7 +149,7 @@ def read(
         and start.n_views != len(views) + (model.has_pivot and given is not None)
     ):
         raise InputError(f"start was fitted on {start.n_views} views; pass the same ones")
-    inputs = Inputs.read(model, views, given, text, weights, start._schemas.flat if start else ())
+    inputs = Inputs.read(model, views, given, text, weights, start._schemas.flat if start else (), groups)
     if isinstance(model, LinearModel):
         closed_form.require_flat(inputs.schemas)
     return (inputs.gathered() if shared else inputs).placed(always=isinstance(model, DeepModel))

@@ -60,17 +60,23 @@ def from_rows(solution: Solution, outputs: Rows, targets: tuple[Matrix, ...]) ->
     heads = []
     for i, project in enumerate(solution.projections):
         others = [j for j in range(len(targets)) if j != i]
-        head = Head(project, _side_by_side([predictor(i, j) for j in others]))
-        if (given := outputs.given) is not None:
-            both = hstack([scores[i], given])
-            explained = regression(scores[i], given, outputs.pair_weights(i, i))
-            each = jax.device_get([regression(targets[j], both, outputs.pair_weights(i, j)) for j in others])
-            head = head._replace(explained=explained, other_given=_side_by_side(each))
+        if (given := outputs.given) is None:
+            heads.append(Head(project, _side_by_side([predictor(i, j) for j in others])))
+            continue
+        both, weights = hstack([scores[i], given]), outputs.pair_weights(i, i)
+        each = jax.device_get([regression(targets[j], both, outputs.pair_weights(i, j)) for j in others])
+        other_given, typical = _side_by_side(each), jax.device_get(regression(both, scores[i], weights))
+        # The regression on the scores alone is that on both, at the Z which the scores predict.
+        slopes = typical.weights.astype(other_given.weights.dtype) @ other_given.weights
+        other = Affine(typical.mean, slopes, other_given.offset)
+        head = Head(project, other, regression(scores[i], given, weights), other_given)
         heads.append(head)
     return tuple(heads)
 
 
 def _side_by_side(maps: list[Affine]) -> Affine:
+    if len(maps) == 1:
+        return maps[0]
     offsets = [own.offset + (maps[0].mean - own.mean) @ own.weights for own in maps]
     return Affine(maps[0].mean, np.hstack([own.weights for own in maps]), np.concatenate(offsets))
 

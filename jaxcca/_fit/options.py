@@ -15,6 +15,7 @@ from jaxcca.train.optimizer import LEARNING_RATE, default_optimizer
 from jaxcca.train.validation import MIN_ROWS, Monitor, hold_out
 
 MAX_EPOCHS = 300
+TABLE_BATCH_SIZE, TABLE_PATIENCE_STEPS = 1024, 50  # tables learn in far fewer steps than networks
 
 
 def plan(
@@ -40,14 +41,16 @@ def plan(
     if not isinstance(optimizer, optax.GradientTransformation | optax.MultiSteps | None):
         raise InputError(f"optimizer={optimizer!r} is not an optax optimiser; pass one such as optax.adam(1e-3)")
 
-    batch_size = min(int(batch_size or model.default_batch_size), train.rows.size)
+    usual = min(TABLE_BATCH_SIZE, max(train.rows.size // 16, 256)) if model.tables else 0
+    batch_size = min(int(batch_size or max(usual, model.default_batch_size)), train.rows.size)
     steps = train.rows.size // batch_size
+    waiting = (math.ceil(TABLE_PATIENCE_STEPS / steps), 2) if model.tables else (math.ceil(500 / steps), 5)
     return Plan(
         optimizer or default_optimizer(steps, model.needs_given),
         None if optimizer else float(LEARNING_RATE if learning_rate is None else learning_rate),
         MAX_EPOCHS if epochs is None else epochs,
         batch_size,
-        patience or int(np.clip(math.ceil(500 / steps), 5, 50)),
+        patience or min(max(waiting), 50),
         int(seed),
         choose_monitor(monitor, train),
     )
@@ -69,5 +72,5 @@ def split(inputs: Inputs, validation: Any, seed: int) -> tuple[Inputs, Inputs]:
     require_count("seed", seed, 0)
     if validation is not None:
         require_range("validation", validation, 0, 1)
-    train_rows, held_rows = hold_out(inputs.rows.size, validation, seed)
+    train_rows, held_rows = hold_out(inputs.rows, validation, seed)
     return inputs.take(train_rows), inputs.take(held_rows)

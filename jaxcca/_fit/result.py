@@ -206,7 +206,8 @@ class Fitted:
     def _column_means(self, view: int | None) -> list[float]:
         """Of a view's training rows, or of Z's for None. A column of labels has that of its first indicator."""
         schema = self._schemas.given if view is None else self._schemas.views[view]
-        if first := self._preprocessors.given if view is None else self._preprocessors.views[view]:
+        first = self._preprocessors.given if view is None else self._preprocessors.views[view]
+        if first and not first.keeps_sparse:
             means = first.affine.mean
         elif view is None:
             means = self._heads[0].explained.mean  # type: ignore[union-attr]
@@ -319,7 +320,7 @@ def _traced(stage: Callable[..., Any], fitted: Fitted, x: Any, z: Any, view: int
 
 
 def _rounds_away(first: Affine | None) -> bool:
-    if first is None:
+    if first is None or first.mean is None:
         return False
     with np.errstate(over="ignore"):
         moved = (

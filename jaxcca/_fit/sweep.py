@@ -25,8 +25,7 @@ from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.preprocessing import preprocess
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime.devices import by_rows
-from jaxcca._storage.checkpoint import Checkpoint
-from jaxcca._storage.parts import describe
+from jaxcca._storage.checkpoint import Checkpoint, as_begun, described
 from jaxcca.data.lines import StrPath
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import LinearModel
@@ -83,6 +82,7 @@ def sweep(
     progress: bool | None = None,
     mesh: Mesh | None = None,
     sample_weight: Any = None,
+    groups: Any = None,
     **options: Any,
 ) -> Sweep:
     """Fit every combination of some settings, and select on validation.
@@ -103,6 +103,7 @@ def sweep(
         progress: As in `fit`.
         mesh: Devices that split the settings.
         sample_weight: As in `fit`.
+        groups: As in `fit`.
         options: Any of epochs, batch_size, seed, optimizer, learning_rate and patience, for all settings.
 
     Returns:
@@ -111,12 +112,14 @@ def sweep(
     import pandas as pd  # slow to import
 
     require_model(model)
+    model = as_begun(model, views, checkpoint) if isinstance(model, DeepModel) else model
     settings = _expand(model, grid)
     if unknown := sorted(set(options) - {*_OPTIONS, "optimizer"}):
         raise InputError(f"sweep has no option {unknown[0]}; put the model's settings in the model or the grid")
     models: list[Any] = [model.replace(**{k: v for k, v in chosen.items() if k not in _OPTIONS}) for chosen in settings]
     each = [options | {k: v for k, v in chosen.items() if k in _OPTIONS} for chosen in settings]
-    inputs = read(model, views, given, text, sample_weight)
+    # All settings share their features, so these must suit any that has no table.
+    inputs = read(min(models, key=lambda own: own.prefers_tables), views, given, text, sample_weight, groups=groups)
     for candidate in models:
         candidate.validate()
         candidate.require_inputs(len(inputs.rows.views), model.needs_given)
@@ -125,11 +128,12 @@ def sweep(
     outcomes: dict[int, Outcome] = {}
     with counter(progress, len(models), "settings") as advance:
         if isinstance(model, LinearModel):
-            require_no_training(model, each[0] | {"seed": None, "checkpoint": checkpoint})
+            require_no_training(model, each[0] | {"seed": None, "checkpoint": checkpoint, "groups": groups})
             for i, candidate in enumerate(models):
                 outcomes[i] = _guarded(_solve_one, 1, candidate, split, planning.choose_monitor(monitor, inputs))[0]
                 advance(len(outcomes))
         else:
+            models = [own.for_views(inputs.rows.views) for own in models]
             jobs = [(m, planning.plan(m, split.train, monitor=monitor, **o)) for m, o in zip(models, each, strict=True)]
             prepared: dict[Any, TrainingData] = {}
             for group in _groups(jobs):
@@ -203,7 +207,8 @@ def _train_group(
     starts, plans = [model.starts(split.everything.rows.views) for model, _ in jobs], [plan for _, plan in jobs]
     first, n_views = starts[0][0], len(split.train.rows.views)
     # All that the preprocessors depend on. Groups that share it share the prepared rows.
-    key = first.linear_start and first.n_components, tuple(first.pairs(n_views)), unchanged(first, split.train)
+    reduced = first.linear_start and first.n_components
+    key = first.tables, reduced, tuple(first.pairs(n_views)), unchanged(first, split.train)
     if key not in prepared:
         prepared.clear()
         maps = snapshots[0].preprocessors() if snapshots[0] else preprocessors(first, split.train)
@@ -242,5 +247,5 @@ def _checkpoint(folder: StrPath | None, model: DeepModel, plan: loop.Plan, split
     """Each setting has a subfolder that is named by its values, so a grid can grow or change its order."""
     if folder is None:
         return None
-    name = hashlib.sha256(repr((describe(model), plan._replace(optimizer=None))).encode()).hexdigest()[:16]
+    name = hashlib.sha256(repr((described(model), plan._replace(optimizer=None))).encode()).hexdigest()[:16]
     return Checkpoint.of(Path(folder, name), model, plan, split.train, split.held)

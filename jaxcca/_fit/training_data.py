@@ -14,12 +14,12 @@ import optax
 from jax.sharding import NamedSharding
 from scipy import sparse
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch, Rows
 from jaxcca._core.errors import RankError, warn
 from jaxcca._core.model import Params
 from jaxcca._formulas.moments import standardizer
 from jaxcca._inputs.inputs import Inputs
-from jaxcca._inputs.preprocessing import Preprocessors, network_inputs, preprocess, standardizing_view, working_dtype
+from jaxcca._inputs.preprocessing import Preprocessors, for_table, network_inputs, preprocess, standardizing_view, working_dtype
 from jaxcca._runtime import devices
 from jaxcca._runtime.memory import require_memory
 from jaxcca._storage.checkpoint import Snapshot
@@ -27,7 +27,8 @@ from jaxcca.deep.base import DeepModel
 from jaxcca.deep.networks import MLP
 from jaxcca.linear._variates import SATURATION_GAIN, variates
 from jaxcca.train import loop, outputs
-from jaxcca.train.batches import Feed, InMemory, OnDisk, shuffled
+from jaxcca.train.batches import Feed, OnDisk, in_memory, shuffled
+from jaxcca.train.packed import packed
 from jaxcca.train.loop import Plan, Progress, Run
 from jaxcca.train.step import State, compiled_init
 from jaxcca.train.validation import HEAD_ROWS, Validate, validator
@@ -37,13 +38,17 @@ DISK_SAMPLE = 20_000
 
 
 def preprocessors(model: DeepModel, inputs: Inputs) -> Preprocessors:
-    """With a linear start, a sparse view enters through its leading canonical variates."""
+    """A sparse view goes to a table; or with a linear start, it enters through its leading canonical variates."""
     rows, (kept_views, kept_given) = inputs.rows, unchanged(model, inputs)
     for x, schema, kept in zip(rows.matrices, inputs.schemas.flat, (*kept_views, kept_given), strict=False):
         if kept and model.standardize is None and not schema.is_tokens:
             _warn_of_offset(x, schema.name)
-    found = Preprocessors((None,) * len(rows.views), None if kept_given else inputs.given_preprocessor())
-    if model.linear_start and any(map(sparse.issparse, rows.views)):
+    # Finding the topics of a text Z in all its rows would take as long as several epochs of tables.
+    some = inputs._replace(rows=rows.sample(HEAD_ROWS)) if model.tables and inputs.schemas.flat[-1].vocabulary else inputs
+    found = Preprocessors((None,) * len(rows.views), None if kept_given else some.given_preprocessor())
+    if model.tables:
+        found = found._replace(views=tuple(for_table(x) if sparse.issparse(x) else None for x in rows.views))
+    elif model.linear_start and any(map(sparse.issparse, rows.views)):
         found = found._replace(views=variates(model, preprocess(rows, found), SATURATION_GAIN))
     each = zip(found.views, kept_views, strict=True)
     return found._replace(
@@ -93,7 +98,7 @@ class TrainingData(NamedTuple):
     ) -> "TrainingData":
         ready = devices.in_this_precision(functools.partial(prepare, maps=maps, inputs=train))
         rows = ready(train.rows.sample(DISK_SAMPLE) if train.on_disk else train.rows)
-        feed = OnDisk(train.rows, ready, sharding) if train.on_disk else InMemory.of(rows, sharding)
+        feed = OnDisk(train.rows, ready, sharding) if train.on_disk else in_memory(rows, sharding)
         return cls(maps, rows, ready(held.rows) if held else None, feed)
 
     def require_fit(self, model: DeepModel, plan: Plan) -> None:
@@ -105,7 +110,7 @@ class TrainingData(NamedTuple):
         require_memory(2.5 * size, "training these networks", "use narrower layers, or reduce the columns first")
 
     def shapes(self, model: DeepModel, plan: Plan) -> State:
-        return compiled_init().eval_shape(model, plan.optimizer, jax.random.PRNGKey(plan.seed), self.rows.batch, None)
+        return compiled_init().eval_shape(model, plan.optimizer, jax.random.PRNGKey(plan.seed), _first(self.rows), None)
 
     def run(self, model: DeepModel, plan: Plan, snapshot: Snapshot | None = None, start: Params = None) -> Run:
         """At its first step, or where the snapshot left it."""
@@ -117,7 +122,7 @@ class TrainingData(NamedTuple):
             return Run(model, plan, validate, snapshot.progress(model, plan, self.shapes(model, plan)))
         rows = self.rows if self.rows.weights is None else self.rows.take(shuffled(self.rows, plan.seed, 0))
         start = jax.device_put(start, devices.home(rows))
-        state = compiled_init()(model, plan.optimizer, jax.random.PRNGKey(plan.seed), rows.batch, start)
+        state = compiled_init()(model, plan.optimizer, jax.random.PRNGKey(plan.seed), _first(rows), start)
         if plan.learning_rate is not None:
             rate = jax.device_put(
                 np.array(plan.learning_rate, optax.tree.get(state.opt_state, "learning_rate").dtype), devices.home(rows)
@@ -136,9 +141,14 @@ class TrainingData(NamedTuple):
         scores = [-math.inf] * len(starts)
         for index, model in enumerate(starts):
             with contextlib.suppress(RankError):  # the real run reports this, if all fail
-                (run,) = deque(loop.epochs([short.run(model, trial)], InMemory.of(short.rows)), maxlen=1).pop()
+                (run,) = deque(loop.epochs([short.run(model, trial)], in_memory(short.rows)), maxlen=1).pop()
                 scores[index] = run.progress.best_score
         return starts[int(np.argmax(scores))]
+
+
+def _first(rows: Rows) -> Batch:
+    """What `init` gets. With a table there is no linear start, and so no need for all the rows."""
+    return packed(rows.sample(2048)) if any(map(sparse.issparse, rows.views)) else rows.batch
 
 
 def _agreed(validate: Validate, *params: Params) -> float:

@@ -8,10 +8,11 @@ from scipy import sparse
 
 from jaxcca._core.batch import Matrix
 from jaxcca._runtime.arrays import astype, formula, on_device
+from jaxcca._runtime.blocks import THREADS, in_threads
 
 
 class Affine(NamedTuple):
-    """x -> (x - mean) @ weights + offset. One-dimensional weights scale each column."""
+    """x -> (x - mean) @ weights + offset. One-dimensional weights scale each column, and may have no mean."""
 
     mean: Any
     weights: Any
@@ -33,7 +34,7 @@ class Affine(NamedTuple):
 
     def _apply(self, x: Matrix) -> Any:
         if self.weights.ndim == 1:
-            return (dense(x) - self.mean) * self.weights + self.offset
+            return (dense(x) - (0 if self.mean is None else self.mean)) * self.weights + self.offset
         if sparse.issparse(x):
             return x @ self.weights - (self.mean @ self.weights - self.offset)
         return (x - self.mean) @ self.weights + self.offset
@@ -41,6 +42,12 @@ class Affine(NamedTuple):
 
 def dense(x: Matrix) -> Any:
     return x.toarray() if sparse.issparse(x) else x
+
+
+def sparse_product(x: Matrix, other: np.ndarray) -> np.ndarray:
+    """SciPy's sparse products use one thread, so give each thread some of the columns."""
+    parts = np.array_split(other, max(THREADS, other.shape[1] // 64), axis=1)
+    return np.hstack(in_threads(lambda part: x @ part, parts))
 
 
 def row_chunks(x: Matrix) -> Iterator[slice]:

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from jaxcca import linalg
 from jaxcca._core.batch import Matrix
-from jaxcca._formulas.affine import Affine, row_chunks
+from jaxcca._formulas.affine import Affine, row_chunks, sparse_product
 from jaxcca._formulas.moments import column_means, covariance, inverse_sqrt, standardizer, total, weighted
 from jaxcca._runtime.arrays import constant, formula, namespace, on_device
 
@@ -91,11 +91,11 @@ def least_squares(matrix: Any, cross: Any) -> Any:
 def regression(target: Matrix, predictors: Any, weights: Any = None, ridge: Any = 0.0) -> Affine:
     """The least-squares map from predictors to target."""
     basis, mean = orthonormalizer(predictors, weights, ridge)[0], column_means(target, weights)
-    white = weighted(basis(predictors), weights)
-    if sparse.issparse(target):
-        products = (target.T @ white).T
-    else:
-        products = sum(white[rows].T @ (target[rows] - mean) for rows in row_chunks(target))
+    white = weighted(basis(predictors, target.dtype) if sparse.issparse(target) else basis(predictors), weights)
+    if sparse.issparse(target):  # in its own precision, since the weights are as large as a table
+        to_white = (basis.weights / (total(white, weights) - 1)).astype(target.dtype)
+        return Affine(basis.mean, to_white @ sparse_product(target.T, white.astype(target.dtype, copy=False)).T, mean)
+    products = sum(white[rows].T @ (target[rows] - mean) for rows in row_chunks(target))
     return Affine(basis.mean, basis.weights @ products / (total(white, weights) - 1), mean)
 
 

@@ -14,7 +14,7 @@ from jaxcca._inputs import missing
 from jaxcca._inputs.pooled import Pooled, require_alike
 from jaxcca._inputs.preprocessing import Preprocessor, standardizing
 from jaxcca._inputs.schema import Schema, learn, paired, warn_of_stray_columns
-from jaxcca._inputs.text import TextFeatures
+from jaxcca._inputs.text import FOR_TABLES, TextFeatures
 from jaxcca._runtime import devices
 
 _TEXT_GIVEN_WIDTH = 128
@@ -38,6 +38,7 @@ class Inputs(NamedTuple):
         text: TextFeatures | None = None,
         weights: Any = None,
         known: Sequence[Schema] = (),
+        groups: Any = None,
     ) -> "Inputs":
         """The first inputs are read by the `known` schemas, and the rest for the first time."""
         if not isinstance(views, tuple | list):
@@ -48,16 +49,18 @@ class Inputs(NamedTuple):
         named = {f"view {i}": view for i, view in enumerate(views)} | ({} if given is None else {"Z": given})
         parts, present = paired(named), None
         weights = None if weights is None else read_weights(weights, parts[0])
+        groups = None if groups is None else read_groups(groups, parts[0])
         if model.allows_missing:
             parts, present = missing.separate(parts)
 
         def read(i: int, name: str) -> tuple[Schema, Any]:
             if i < len(known):
                 return known[i], known[i].read(parts[i])
-            return learn(parts[i], name, None if i in model.token_views(len(views)) else text or TextFeatures())
+            default = FOR_TABLES if model.prefers_tables and name != "Z" else TextFeatures()
+            return learn(parts[i], name, None if i in model.token_views(len(views)) else text or default)
 
         schemas, matrices = zip(*map(read, range(len(parts)), named), strict=True)
-        rows = Rows(*PerInput.split(missing.restore(matrices, present), len(views)), present, weights)
+        rows = Rows(*PerInput.split(missing.restore(matrices, present), len(views)), present, weights, groups)
         if weights is not None and not weights.all():
             rows = rows.take(np.flatnonzero(weights))
         if rows.size < 2:
@@ -89,6 +92,8 @@ class Inputs(NamedTuple):
         rows = self.rows
         if not self.is_dense or sparse.issparse(rows.given):
             raise InputError("several processes can share dense numbers only; embed text first, or use one process")
+        if rows.groups is not None:
+            raise InputError("several processes cannot share groups; leave them out, or use one process")
         require_alike(self.schemas, rows)
         if self.on_disk:
             return self._replace(rows=rows.map(lambda x: Pooled(x, jax.process_index())))
@@ -139,3 +144,18 @@ def read_weights(values: Any, first_view: Any) -> np.ndarray:
     if not weights.any():
         raise InputError("sample_weight is zero in every row; give at least two rows a positive weight")
     return weights / min(1, weights[weights > 0].mean())
+
+
+def read_groups(labels: Any, first_view: Any) -> np.ndarray:
+    """Numbers from 0, in the order that the groups first appear."""
+    import pandas as pd  # slow to import
+
+    found = np.asarray(paired({"view 0": first_view, "groups": labels})[1], object)
+    if found.size != len(found):
+        raise InputError(f"groups has shape {found.shape}; give one label for each row")
+    numbers = pd.factorize(found.ravel())[0].astype(np.int32)
+    if numbers.min() < 0:
+        raise InputError(f"groups has no label in row {numbers.argmin()}; give a row that stands alone one of its own")
+    if not numbers.any():
+        raise InputError("groups has one group only, so no row differs from another; give each thing its own label")
+    return numbers

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import scipy.linalg
 from scipy import sparse
 
 from jaxcca._core.batch import Matrix, PerInput, Rows
@@ -22,7 +23,14 @@ class Preprocessor(NamedTuple):
     gain: float | None = None
     expansion: Expansion | None = None
 
+    @property
+    def keeps_sparse(self) -> bool:
+        """It scales the columns and does not centre them, for a table."""
+        return self.affine.mean is None
+
     def __call__(self, x: Matrix, dtype: Any = np.float64) -> Any:
+        if self.keeps_sparse and sparse.issparse(x):
+            return type(x)(((x.data * self.affine.weights[x.indices]).astype(dtype), x.indices, x.indptr), x.shape)
         rows = self.affine(x, dtype)
         rows = rows if self.gain is None else _squash(rows, self.gain)
         return rows if self.expansion is None else self.expansion(astype(rows, np.float32))
@@ -43,10 +51,11 @@ def network_inputs(rows: Rows, maps: Preprocessors, schemas: PerInput[Schema], d
     """Preprocessed, and with each row back in its own shape."""
     rows = preprocess(rows, maps, dtype)
 
-    def shaped(schema: Any, x: Matrix) -> Matrix:
-        return None if x is None else schema.unflatten(astype(dense(x), dtype))
+    def shaped(schema: Any, own: Preprocessor | None, x: Matrix) -> Matrix:
+        return x if x is None or (own and own.keeps_sparse) else schema.unflatten(astype(dense(x), dtype))
 
-    return rows._replace(views=tuple(map(shaped, schemas.views, rows.views)), given=shaped(schemas.given, rows.given))
+    views = tuple(map(shaped, schemas.views, maps.views, rows.views))
+    return rows._replace(views=views, given=shaped(schemas.given, maps.given, rows.given))
 
 
 def working_dtype(views: Sequence[Matrix]) -> Any:
@@ -63,6 +72,12 @@ def standardizing(x: Matrix, weights: Any = None, width: int = 500) -> Preproces
     _, values, directions = randomized_svd(x, min(width, x.shape[0]), n_iter=3, random_state=0)
     directions = np.ascontiguousarray(directions[values > 1e-4 * values[0]].T)
     return Preprocessor(Affine(column_means(x, weights), directions * standardizer(x @ directions, weights).weights))
+
+
+def for_table(x: Matrix) -> Preprocessor:
+    """One scale for all columns, which gives rows a mean square of 1. Standardising would inflate the rarest ones."""
+    length = scipy.linalg.norm(x.data) / x.shape[0] ** 0.5
+    return Preprocessor(Affine(None, np.full(x.shape[1], 1 / (length or 1), x.dtype)))
 
 
 def standardizing_view(rows: Rows, view: int) -> Preprocessor:

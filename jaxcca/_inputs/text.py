@@ -1,8 +1,6 @@
 """Sentences as sparse tf-idf rows of word and character n-grams, or as rows of word numbers."""
 
 import dataclasses
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,8 +9,8 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.errors import InputError, require_count, require_range, warn
+from jaxcca._inputs.ngrams import TOKEN, Sentences, new_numbers, normalize
 
-_WORD = r"\w+|[^\w\s]"
 _MOST_TOKENS, _MOST_WORDS = 100, 30_000
 
 
@@ -44,6 +42,10 @@ class TextFeatures:
                 raise InputError(f"{name}={lengths!r} is not valid; give the least and greatest, as in (1, 2)")
 
 
+# A table has no covariance to estimate, so it gains from rare n-grams.
+FOR_TABLES = TextFeatures(words=20_000, characters=20_000, character_ngrams=(3, 4))
+
+
 class Block(NamedTuple):
     """One kind of n-gram, as learned: `analyzer` is "word", "char_wb" or "tokens". All of it is plain JSON."""
 
@@ -58,25 +60,22 @@ def learn(sentences: list[str], settings: TextFeatures, name: str) -> tuple[tupl
     """Choose the vocabulary, and return it with the sentences' features."""
     if not any(sentence.strip() for sentence in sentences):
         raise InputError(f"every sentence of {name} is empty; check the input")
-    blocks, counts = [], []
+    blocks, counts, split = [], [], Sentences(sentences)
     for analyzer, limit, lengths, weight in (
         ("word", settings.words, settings.word_ngrams, settings.word_weight),
         ("char_wb", settings.characters, settings.character_ngrams, 1.0),
     ):
         if not limit:
             continue
-        counter = _counter(analyzer, lengths)
-        try:
-            matrix = sparse.csr_array(counter.fit_transform(sentences))
-        except ValueError:  # no sentence is long enough for these n-grams
-            continue
-        frequency = np.bincount(matrix.indices)
-        commonest = np.argsort(-frequency, kind="stable")[:limit]
-        # An n-gram of a single sentence can only be memorised.
-        if len(keep := np.sort(commonest[frequency[commonest] > 1])):
+        numbers = new_numbers()
+        matrix = split.count(analyzer, lengths, numbers.__getitem__)
+        frequency, terms = np.bincount(matrix.indices), list(numbers)
+        # An n-gram of a single sentence can only be memorised. Of equally common ones, the first in order stay.
+        repeated = np.array(sorted(np.flatnonzero(frequency > 1).tolist(), key=terms.__getitem__), int)
+        if len(keep := repeated[np.sort(np.argsort(-frequency[repeated], kind="stable")[:limit])]):
             idf = 1 + np.log((1 + len(sentences)) / (1 + frequency[keep]))
-            terms = counter.get_feature_names_out()[keep].tolist()
-            blocks.append(Block(analyzer, [int(n) for n in lengths], float(weight), terms, idf.tolist()))
+            kept = [terms[column] for column in keep]
+            blocks.append(Block(analyzer, [int(n) for n in lengths], float(weight), kept, idf.tolist()))
             counts.append(matrix[:, keep])
     if not blocks:
         raise InputError(f"no n-gram occurs in two sentences of {name}; give more sentences, or shorter n-grams")
@@ -84,12 +83,17 @@ def learn(sentences: list[str], settings: TextFeatures, name: str) -> tuple[tupl
 
 
 def features(sentences: list[str], blocks: Sequence[Block], name: str) -> Any:
-    counts = [_counter(block.analyzer, block.lengths, block.terms).transform(sentences) for block in blocks]
-    return _weigh(blocks, counts, name)
+    split = Sentences(sentences)
+
+    def count(block: Block) -> Any:
+        numbers = {term: column for column, term in enumerate(block.terms)}
+        return split.count(block.analyzer, block.lengths, lambda term: numbers.get(term, -1), len(numbers))
+
+    return _weigh(blocks, list(map(count, blocks)), name)
 
 
 def learn_tokens(sentences: list[str], name: str) -> tuple[tuple[Block, ...], np.ndarray]:
-    split = [re.findall(_WORD, _normalize(sentence)) for sentence in sentences]
+    split = [TOKEN.findall(normalize(sentence)) for sentence in sentences]
     counts = Counter(word for words in split for word in words).most_common(_MOST_WORDS)
     if not (terms := [word for word, count in counts if count > 1]):
         raise InputError(f"no word occurs twice in {name}; give more sentences")
@@ -100,30 +104,13 @@ def learn_tokens(sentences: list[str], name: str) -> tuple[tuple[Block, ...], np
 def token_rows(sentences: list[str], blocks: Sequence[Block], name: str) -> np.ndarray:
     """0 pads a row, and 1 is any unknown word."""
     number, width = {word: i for i, word in enumerate(blocks[0].terms, 2)}, blocks[0].lengths[1]
-    split = [[number.get(word, 1) for word in re.findall(_WORD, _normalize(sentence))] for sentence in sentences]
+    split = [[number.get(word, 1) for word in TOKEN.findall(normalize(sentence))] for sentence in sentences]
     if long := [row for row, tokens in enumerate(split) if len(tokens) > width]:
         warn(f"{name}: only the first {width} words count in {len(long)} sentence(s), first in row {long[0]}")
     rows = np.array([(tokens + [0] * width)[:width] for tokens in split], np.int32)
     known = np.array([False, False, *(any(map(str.isalnum, term)) for term in blocks[0].terms)])
     _warn_of_unknown(np.flatnonzero(~known[rows].any(1)), name)
     return rows
-
-
-def _normalize(sentence: str) -> str:
-    return unicodedata.normalize("NFKC", sentence).casefold()
-
-
-def _counter(analyzer: str, lengths: Sequence[int], terms: list[str] | None = None) -> Any:
-    from sklearn.feature_extraction.text import CountVectorizer  # slow to import, and only text needs it
-
-    return CountVectorizer(
-        analyzer=analyzer,
-        ngram_range=tuple(lengths),
-        preprocessor=_normalize,
-        token_pattern=_WORD if analyzer == "word" else None,
-        vocabulary=terms,
-        dtype=np.float32,
-    )
 
 
 def _weigh(blocks: Sequence[Block], counts: list[Any], name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ import threadpoolctl
 
 from jaxcca._runtime.arrays import namespace
 
+THREADS = min(8, os.cpu_count() or 1)
 _BLAS_SETTING = threading.Lock()  # it belongs to the whole process
 
 
@@ -21,7 +23,7 @@ def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: i
 
     The results are where the arrays are: on the host, or on their device.
     """
-    rows, xp = len(jax.tree.leaves(arrays)[0]), namespace(arrays)
+    rows, xp = jax.tree.leaves(arrays)[0].shape[0], namespace(arrays)
 
     def run(start: int) -> Any:
         picked = (
@@ -33,6 +35,11 @@ def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: i
     with ThreadPoolExecutor(threads) as pool:
         results += map(run, rest) if threads == 1 else pool.map(run, rest)
     return jax.tree.map(lambda *parts: xp.concatenate(parts)[:rows], *results)
+
+
+def in_threads(function: Callable[[Any], Any], items: Any) -> list[Any]:
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(function, items))
 
 
 @contextlib.contextmanager

@@ -25,9 +25,9 @@ _ON_GPU = {"xla_gpu_enable_triton_gemm": False}  # tuning its kernels takes seco
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], *static: str, use: Use = "often") -> Any:
+def compiled(function: Callable[..., Any], *static: str, use: Use = "often", donate: str | None = None) -> Any:
     """`static` names arguments. Compiling is most of the cost of a function that runs "once"."""
-    return jax.jit(function, static_argnames=static, compiler_options=_options(use))
+    return jax.jit(function, static_argnames=static, donate_argnames=donate, compiler_options=_options(use))
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """A training run to and from a folder, with a check that a resumed run is the same run."""
 
 import functools
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -13,13 +14,29 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, Params
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.preprocessing import Preprocessors
-from jaxcca._inputs.schema import Schema
+from jaxcca._inputs.schema import Schema, sentences
 from jaxcca._storage import folder, parts
 from jaxcca.data.lines import StrPath
 from jaxcca.deep.base import DeepModel
 from jaxcca.train.loop import Plan, Progress, Run
 from jaxcca.train.optimizer import propose
 from jaxcca.train.step import State, by_path, trained
+
+
+def as_begun(model: DeepModel, views: Any, path: StrPath | None) -> DeepModel:
+    """A run on text or sparse views that began without tables, as all did in format 1, goes on without them."""
+    if path is None or model.tables is not None or not isinstance(views, tuple | list):
+        return model
+    if not any(sparse.issparse(x) or sentences(x, "a view") for x in views):
+        return model
+    folders = (own.parent for own in Path(path).expanduser().glob("*/checkpoint.json"))  # a sweep's
+    saved = [folder.peek(own, "checkpoint").get("identity") for own in (path, *folders)]
+    return model.replace(tables=False) if any(saved) and not any(own and own.get("tables") for own in saved) else model
+
+
+def described(model: Model) -> dict[str, Any]:
+    """In a checkpoint, a model has tables only if it says so."""
+    return parts.describe(model.replace(tables=None) if getattr(model, "tables", None) is False else model)
 
 
 class Checkpoint(NamedTuple):
@@ -34,7 +51,7 @@ class Checkpoint(NamedTuple):
         cls, path: StrPath, model: Model, plan: Plan, train: Inputs, held: Inputs | None, start: Params = None
     ) -> "Checkpoint":
         folder.require_writable(path, "checkpoint")
-        description = parts.describe(model)
+        description = described(model)
         data = [
             part
             for x in jax.tree.leaves([inputs.rows for inputs in (train, held) if inputs])

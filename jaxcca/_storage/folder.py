@@ -30,6 +30,14 @@ def exists(folder: StrPath, kind: str) -> bool:
     return _manifest(folder, kind).exists()
 
 
+def peek(folder: StrPath, kind: str) -> dict[str, Any]:
+    """The contents without the arrays. If there are none, or they are damaged, `read` says why."""
+    try:
+        return json.loads(_manifest(folder, kind).read_text(encoding="utf-8"))["contents"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return {}
+
+
 def require_writable(folder: StrPath, kind: str) -> None:
     """Fail now, rather than after training, and rather than replace somebody else's file."""
     manifest = _manifest(folder, kind)
@@ -40,7 +48,8 @@ def require_writable(folder: StrPath, kind: str) -> None:
         raise InputError(f"{manifest} exists and is not jaxcca's; remove it, or choose another folder")
 
 
-def write(folder: StrPath, kind: str, contents: dict[str, Any], arrays: Arrays) -> None:
+def write(folder: StrPath, kind: str, contents: dict[str, Any], arrays: Arrays, mapped: bool = False) -> None:
+    """`mapped` arrays go to .npy files, which open at once however large they are, and so have no checksum."""
     require_writable(folder, kind)
     manifest = _manifest(folder, kind)
     manifest.parent.mkdir(parents=True, exist_ok=True)
@@ -50,14 +59,14 @@ def write(folder: StrPath, kind: str, contents: dict[str, Any], arrays: Arrays) 
         "format": f"jaxcca-{kind}",
         "version": FORMAT_VERSION,
         "folder": target.name,
-        "sha256": digest(arrays[name] for name in names),
+        "sha256": None if mapped else digest(arrays[name] for name in names),
         "arrays": {name: [arrays[name].dtype.name, arrays[name].shape] for name in names},
         "contents": contents,
     }
     try:
-        with _checkpointer() as checkpointer:
-            # Orbax refuses empty arrays, and gives meaning to some characters in a name.
-            checkpointer.save(target, {str(i): arrays[n] for i, n in enumerate(names) if arrays[n].size})
+        # Orbax refuses empty arrays, and gives meaning to some characters in a name.
+        stored = {str(i): arrays[name] for i, name in enumerate(names) if arrays[name].size}
+        (_write_npy if mapped else _write_orbax)(target, stored)
         draft = target / manifest.name
         with draft.open("w", encoding="utf-8") as file:
             json.dump(document, file, allow_nan=False)
@@ -85,17 +94,42 @@ def read(folder: StrPath, kind: str) -> tuple[dict[str, Any], Arrays]:
             )
         arrays = {name: np.empty(shape, dtype) for name, (dtype, shape) in sorted(document["arrays"].items())}
         stored = {str(i): name for i, name in enumerate(arrays) if arrays[name].size}
-        with _checkpointer() as checkpointer:
-            template = {key: arrays[name] for key, name in stored.items()}
-            restored = checkpointer.restore(manifest.with_name(document["folder"]), template)
+        template, mapped = {key: arrays[name] for key, name in stored.items()}, document["sha256"] is None
+        restored = (_read_npy if mapped else _read_orbax)(manifest.with_name(document["folder"]), template)
         arrays.update({name: np.asarray(restored[key]) for key, name in stored.items()})
-        if digest(arrays.values()) != document["sha256"]:
+        if not mapped and digest(arrays.values()) != document["sha256"]:
             raise ValueError("the arrays do not match their checksum")
         return document["contents"], arrays
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Orbax and TensorStore report damage with many types, some of them bare
         raise damaged(folder, kind, error) from error
+
+
+def _write_npy(target: Path, arrays: Arrays) -> None:
+    target.mkdir()
+    for key, array in arrays.items():
+        with (target / f"{key}.npy").open("wb") as file:
+            np.save(file, array, allow_pickle=False)
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _read_npy(target: Path, template: Arrays) -> Arrays:
+    found = {key: np.load(target / f"{key}.npy", mmap_mode="r") for key in template}
+    if any((found[key].shape, found[key].dtype) != (x.shape, x.dtype) for key, x in template.items()):
+        raise ValueError("an array does not match the manifest")
+    return found
+
+
+def _write_orbax(target: Path, arrays: Arrays) -> None:
+    with _checkpointer() as checkpointer:
+        checkpointer.save(target, arrays)
+
+
+def _read_orbax(target: Path, template: Arrays) -> Arrays:
+    with _checkpointer() as checkpointer:
+        return checkpointer.restore(target, template)
 
 
 def _checkpointer() -> Any:
@@ -112,7 +146,7 @@ def _checkpointer() -> Any:
 def damaged(folder: StrPath, kind: str, error: Exception) -> InputError:
     cause = f"{type(error).__name__}: {error}".splitlines()[0][:160]
     return InputError(
-        f"the {kind} in {folder} is damaged ({cause}); restore the whole folder from a copy, or fit again"
+        f"the {kind} in {folder} is damaged ({cause}); restore the whole folder from a copy, or make it again"
     )
 
 

@@ -17,6 +17,7 @@ from jaxcca._storage import folder, parts
 from jaxcca.data.lines import StrPath
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import Solution
+from jaxcca.train.packed import packed
 from jaxcca.train.step import by_path
 
 
@@ -92,7 +93,8 @@ def _rebuild(description: dict[str, Any], model: Model | None, path: StrPath) ->
         known = offered["class"] == name and all(hasattr(model, key) for key in settings)
         if not known or any(offered["settings"].get(key) != value for key, value in modules.items()):
             raise InputError(f"model= is not the model in {path}; pass a {name} with the modules {modules}")
-        return model.replace(**{key: value for key, value in settings.items() if key not in modules})
+        chosen = {"tables": None} if isinstance(model, DeepModel) else {}
+        return model.replace(**chosen | {key: value for key, value in settings.items() if key not in modules})
     classes = {entry.cls.__name__: entry.cls for entry in registry().values()}
     if name not in classes or modules or description.get("own"):
         raise InputError(
@@ -106,7 +108,7 @@ def _in_its_own_structure(
     model: DeepModel, saved: dict[str, Any], schemas: PerInput[Schema], maps: Preprocessors
 ) -> Params:
     """The names do not say if a user's parameters were lists or classes, but the model does. None if they differ."""
-    template = jax.eval_shape(model.init, jax.random.key(0), parts.probe_batch(schemas, maps))[0]
+    template = jax.eval_shape(model.init, jax.random.key(0), packed(parts.probe_rows(schemas, maps)))[0]
     wanted = {name: x.shape for name, x in by_path(template).items()}
     if wanted != {name: x.shape for name, x in saved.items()}:
         return None

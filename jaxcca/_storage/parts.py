@@ -6,8 +6,9 @@ from typing import Any
 
 import jax
 import numpy as np
+from scipy import sparse
 
-from jaxcca._core.batch import Batch, PerInput, Rows
+from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.model import REGISTERED, Model, Params
 from jaxcca._formulas.affine import Affine
 from jaxcca._inputs.kernel import Expansion
@@ -31,8 +32,9 @@ def describe(model: Model) -> dict[str, Any]:
         return {"module": type(value).__name__}
 
     # Keyword-only settings came after format 1. At their defaults they are left out, so old checkpoints still match.
-    fields = [f for f in dataclasses.fields(model) if not f.kw_only or getattr(model, f.name) is not f.default]
-    return {"class": type(model).__name__, "settings": {f.name: plain(getattr(model, f.name)) for f in fields}}
+    values = {field: plain(getattr(model, field.name)) for field in dataclasses.fields(model)}
+    settings = {field.name: own for field, own in values.items() if not field.kw_only or own != field.default}
+    return {"class": type(model).__name__, "settings": settings}
 
 
 def names_code(value: Any) -> bool:
@@ -43,15 +45,16 @@ def is_registered(model: Model) -> bool:
     return any(type(model) is entry.cls for entry in REGISTERED.values())
 
 
-def probe_batch(schemas: PerInput[Schema], maps: Preprocessors) -> Batch:
+def probe_rows(schemas: PerInput[Schema], maps: Preprocessors) -> Rows:
     """Made-up inputs for the networks, at three scales. The user's rows are never stored."""
 
-    def rows(schema: Schema, first: Preprocessor | None) -> np.ndarray:
+    def rows(schema: Schema, first: Preprocessor | None) -> Any:
         width = first.affine.weights.shape[-1] if first else schema.width
         waves = np.sin(np.arange(1, 1 + 12 * width).reshape(3, 4, width) ** 1.5)
-        return schema.unflatten(np.vstack([(1 + waves[0]) / 2, 3 * waves[1], 50 * (1 + waves[2])]).astype(np.float32))
+        x = np.vstack([(1 + waves[0]) / 2, 3 * waves[1], 50 * (1 + waves[2])]).astype(np.float32)
+        return sparse.csr_array(x / width**0.5) if first and first.keeps_sparse else schema.unflatten(x)
 
-    return Batch(tuple(map(rows, schemas.views, maps.views)), schemas.given and rows(schemas.given, maps.given))
+    return Rows(tuple(map(rows, schemas.views, maps.views)), schemas.given and rows(schemas.given, maps.given))
 
 
 def probe(model: Model, params: Params, schemas: PerInput[Schema], maps: Preprocessors) -> Arrays:
@@ -60,7 +63,7 @@ def probe(model: Model, params: Params, schemas: PerInput[Schema], maps: Preproc
         is_registered(model) and not names_code([*describe(model)["settings"].values()])
     ):
         return {}
-    return _outputs(model, params, Rows(*probe_batch(schemas, maps)))
+    return _outputs(model, params, probe_rows(schemas, maps))
 
 
 def _outputs(model: DeepModel, params: Params, rows: Rows) -> Arrays:
@@ -71,7 +74,7 @@ def _outputs(model: DeepModel, params: Params, rows: Rows) -> Arrays:
 def behaves_alike(model: Model, params: Params, schemas: PerInput[Schema], maps: Preprocessors, arrays: Arrays) -> bool:
     if not isinstance(model, DeepModel) or "probe/0" not in arrays:
         return True
-    found = _outputs(model, params, rows := Rows(*probe_batch(schemas, maps)))
+    found = _outputs(model, params, rows := probe_rows(schemas, maps))
     # Half precision rounds differently on each kind of device.
     program = str(jax.make_jaxpr(lambda own: encode(model, own, rows))(params))
     tolerance = 5e-2 if "f16[" in program else 1e-3
@@ -110,8 +113,10 @@ def get_preprocessors(arrays: Arrays, entries: list[Any], n_views: int) -> Prepr
 
 def put_affine(arrays: Arrays, prefix: str, affine: Affine | None) -> None:
     if affine is not None:
-        arrays.update({f"{prefix}/{name}": value for name, value in affine._asdict().items()})
+        arrays.update({f"{prefix}/{name}": value for name, value in affine._asdict().items() if value is not None})
 
 
 def get_affine(arrays: Arrays, prefix: str) -> Any:
-    return Affine(*(arrays[f"{prefix}/{name}"] for name in Affine._fields)) if f"{prefix}/mean" in arrays else None
+    if f"{prefix}/weights" not in arrays:
+        return None
+    return Affine(arrays.get(f"{prefix}/mean"), arrays[f"{prefix}/weights"], arrays[f"{prefix}/offset"])

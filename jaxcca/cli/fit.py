@@ -42,6 +42,9 @@ def fit(
     columns_b: Columns = None,
     columns_z: Columns = None,
     categorical: Annotated[str | None, Option(metavar="NAMES", help="Columns of Z whose numbers are labels.")] = None,
+    groups: Annotated[
+        Path | None, Option(metavar="FILE", help="A label a line. Rows with one label describe the same thing.")
+    ] = None,
     key: Key = None,
     missing: Missing = "error",
     ridge: Annotated[str | None, Option(metavar="R", help="Regularise the covariances; cv chooses how much.")] = None,
@@ -52,7 +55,7 @@ def fit(
         list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting of the model, as in bound=0.2.")
     ] = None,
     epochs: Annotated[int | None, Option(help="Train this long, rather than stop on held-out rows.")] = None,
-    batch_size: Annotated[int | None, Option(help="Rows in a step.", show_default="256")] = None,
+    batch_size: Annotated[int | None, Option(help="Rows in a step.", show_default="256, or up to 1,024")] = None,
     learning_rate: Annotated[float | None, Option(help="Of the default optimiser.")] = None,
     seed: Annotated[int, Option(help="Fixes every random choice.")] = 0,
     checkpoint: Annotated[
@@ -80,6 +83,7 @@ def fit(
     parts = reading.read(paths, selections, text, settings.needs_given, categorical, key, missing)
     tables: dict[str, Any] = {}
     views, rows = parts[:n_views], len(parts[0])
+    labels = groups and reading.read_groups(groups, rows, by_line=not key and missing != "drop")
 
     def run(count: int) -> "jaxcca.Fitted":
         chosen = settings.replace(n_components=count)
@@ -102,6 +106,7 @@ def fit(
             learning_rate=learning_rate,
             seed=seed,
             checkpoint=checkpoint,
+            groups=labels,
             progress=True,
         )
 

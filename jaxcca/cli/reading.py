@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import jaxcca
-from jaxcca._core.errors import InputError
+from jaxcca._core.errors import InputError, warn
 
 Columns = Annotated[
     str | None, Option(metavar="NAMES", help="Its columns, as in age,sex or Read:Science or 1:3 or !notes.")
@@ -41,6 +41,25 @@ def read(
     sentences = iter(read_parallel([p for p, own in zip(paths, is_text, strict=True) if own]) if any(is_text) else ())
     tables = iter(frames.assemble(choices, key, missing) if choices else ())
     return [next(sentences if own else tables) for own in is_text]
+
+
+def read_groups(path: Path, rows: int, by_line: bool) -> list[str]:
+    from jaxcca.data.lines import read_lines
+
+    if not by_line:
+        raise InputError("groups are paired by line; leave out --id and --missing drop")
+    labels = [line.strip() for line in read_lines(path)]
+    while labels and not labels[-1]:
+        labels.pop()
+    if len(labels) != rows:
+        fix = "remove any heading" if len(labels) == rows + 1 else "give a label for each row"
+        raise InputError(f"{path} has {len(labels)} lines, and the views have {rows} rows; {fix}")
+    if "" in labels:
+        raise InputError(f"{path}, line {labels.index('') + 1}: there is no label; give a row that stands alone its own")
+    # Ids can differ in case alone, and so can typing.
+    if len(set(labels)) > len({label.casefold() for label in labels}):
+        warn(f"some labels in {path} differ only in case, and count as different groups; respell any that are the same")
+    return labels
 
 
 def like_training(

@@ -1,6 +1,9 @@
 """`jaxcca retrieve`."""
 
+import dataclasses
+import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,11 +17,17 @@ from jaxcca.cli.reading import like_training
 def retrieve(
     folder: Annotated[Path, Argument(metavar="DIR", help="A model that `jaxcca fit --out` saved.")],
     queries: Annotated[Path, Argument(metavar="QUERIES", help="Sentences or a table, as in training.")],
-    candidates: Annotated[Path, Argument(metavar="CANDIDATES", help="The same, of the other view.")],
+    candidates: Annotated[Path, Argument(metavar="CANDIDATES", help="The same, of the other view; or an index.")],
     from_view: Annotated[int, Option(min=0, help="The view of the queries: 0 for A, 1 for B.")] = 0,
     to_view: Annotated[int | None, Option(min=0, help="That of the candidates.", show_default="B, or A from B")] = None,
     top: Annotated[int, Option(min=1, help="Candidates for each query.")] = 1,
     csls: Annotated[bool, Option("--csls", help="Discount candidates that are near every query.")] = False,
+    csls_from: Annotated[
+        Path | None, Option(metavar="FILE", help="CSLS from these typical queries, so no result depends on the others.")
+    ] = None,
+    index: Annotated[
+        Path | None, Option(metavar="DIR", help="Keep the candidates' vectors here, and use them again next time.")
+    ] = None,
     evaluate: Annotated[
         bool,
         Option("--evaluate", help="Line i matches line i: print R@k, MRR and BLEU+1, in both directions."),
@@ -32,8 +41,17 @@ def retrieve(
     fitted, views = jaxcca.load(folder), (from_view, int(not from_view) if to_view is None else to_view)
     for view in views:
         require_choice("view", view, range(fitted.n_views))
-    if csls and fitted.metric() != "cosine":
+    if (csls or csls_from) and fitted.metric() != "cosine":
         raise InputError("--csls corrects cosines, and this model scores by order; leave it out")
+    if index or csls_from or candidates.is_dir():
+        if evaluate:
+            raise InputError("--evaluate searches both ways between two files; leave out any index and --csls-from")
+        found = _indexed(fitted, views, candidates, csls_from, index)
+        if csls and "penalty" not in found._extras:
+            raise InputError("an index takes CSLS's statistics from stored rows; build it with --csls-from FILE")
+        rows = like_training(fitted, {from_view: queries})[0]
+        return _print(found.search(fitted, rows, min(top, len(found)), from_view), found.sentence, as_json)
+
     methods: Any = ["csls" if csls else fitted.metric(*way) for way in (views, views[::-1])]
     items = [like_training(fitted, {view: path})[0] for view, path in zip(views, (queries, candidates), strict=True)]
     if evaluate and len(items[0]) != len(items[1]):
@@ -43,23 +61,54 @@ def retrieve(
         )
     vectors = [fitted.embed(rows, view) for rows, view in zip(items, views, strict=True)]
     texts = [rows if fitted.is_text(view) else None for rows, view in zip(items, views, strict=True)]
+    if not evaluate:
+        matches = jaxcca.retrieval.top_k(vectors[0], vectors[1], min(top, len(vectors[1])), method=methods[0])
+        return _print(matches, lambda i: texts[1] and texts[1][i], as_json)
+    scores = {
+        f"{views[a]}->{views[b]}": jaxcca.metrics.retrieval_scores(vectors[a], vectors[b], texts[b], method=methods[a])
+        for a, b in ((0, 1), (1, 0))
+    }
+    print(json.dumps(scores) if as_json else _table(scores))
 
-    if evaluate:
-        scores = {
-            f"{views[a]}->{views[b]}": jaxcca.metrics.retrieval_scores(
-                vectors[a], vectors[b], texts[b], method=methods[a]
-            )
-            for a, b in ((0, 1), (1, 0))
-        }
-        print(json.dumps(scores) if as_json else _table(scores))
-        return
-    matches = jaxcca.retrieval.top_k(vectors[0], vectors[1], min(top, len(vectors[1])), method=methods[0])
+
+def _indexed(
+    fitted: "jaxcca.Fitted", views: tuple[int, int], candidates: Path, typical: Path | None, kept: Path | None
+) -> "jaxcca.Index":
+    """The index in `kept` is used again if it is of these very files, and else replaced."""
+    from jaxcca._storage import folder
+    from jaxcca.data.lines import read_bytes
+
+    if candidates.is_dir():
+        if kept or typical:
+            raise InputError(f"{candidates} is an index already; --index and --csls-from go with a file of candidates")
+        if (found := jaxcca.Index.load(candidates)).view != views[1]:
+            raise InputError(f"the index in {candidates} holds view {found.view}; check --from-view and --to-view")
+        return found
+    # FILE:NAME picks a sheet or an array.
+    files = [str(path) if path.exists() else str(path).rsplit(":", 1)[0] for path in (candidates, typical) if path]
+    picked = [str(path).removeprefix(file) for path, file in zip((candidates, typical), files, strict=False)]
+    source = repr((views, picked, [hashlib.sha256(read_bytes(file)).hexdigest() for file in files]))
+    if kept:
+        folder.require_writable(kept, "index")
+    if kept and folder.exists(kept, "index"):
+        (found := jaxcca.Index.load(kept))._require_model(fitted)
+        if found._source == source:
+            return found
+    reference = None if typical is None else fitted.embed(like_training(fitted, {views[0]: typical})[0], views[0])
+    found = jaxcca.Index.build(fitted, like_training(fitted, {views[1]: candidates})[0], views[1], reference=reference)
+    if kept:
+        dataclasses.replace(found, _source=source).save(kept)
+    return found
+
+
+def _print(matches: Any, sentence: Callable[[int], Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps({"indices": matches.indices.tolist(), "scores": matches.scores.tolist()}))
         return
     for query, row in enumerate(zip(*matches, strict=True)):
-        for index, score in zip(*row, strict=True):
-            print(query, index, f"{score:.4f}", *([texts[1][index]] if texts[1] else []), sep="\t")
+        for position, score in zip(*row, strict=True):
+            text = sentence(position)
+            print(query, position, f"{score:.4f}", *([] if text is None else [text]), sep="\t")
 
 
 def _table(scores: dict[str, dict[str, float]]) -> str:

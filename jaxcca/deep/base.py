@@ -9,9 +9,10 @@ from jax import Array
 from scipy import sparse
 
 from jaxcca import linear
-from jaxcca._core.batch import Batch, Matrix
-from jaxcca._core.errors import InputError, require_choice, require_count
+from jaxcca._core.batch import MAX_COLUMNS, Batch, Matrix
+from jaxcca._core.errors import InputError, require_choice, require_count, require_range
 from jaxcca._core.model import Model, Params, Stats, static
+from jaxcca._formulas.sparse_rows import is_packed
 from jaxcca.deep.networks import ACTIVATIONS, MLP, flat, init_network, run_network
 from jaxcca.deep.pretrained import as_linen, require_module
 from jaxcca.linalg import as_float, matmul
@@ -21,6 +22,8 @@ from jaxcca.linalg import as_float, matmul
 BRANCH_SCALE = 0.1
 
 STATE = "network_state"  # the key in the parameters for what no optimiser touches, such as batch statistics
+TABLES = "sparse_tables"  # and the key for the sparse views' tables, of which a step moves only some rows
+TABLE_SCALE = 0.1  # of a table's first entries
 
 
 class DeepModel(Model):
@@ -39,6 +42,11 @@ class DeepModel(Model):
             and sparse views get it, and dense ones get it if they have MLPs and it wins a short trial.
         standardize: Whether `fit` standardises dense inputs. By default it does for MLPs, and your own modules get
             their input unchanged.
+        tables: Whether the first layer of a sparse view is a trained table, with a row of `n_components` for each
+            column. It is the whole encoder, unless you give `hidden` or `encoders`. By default `Contrastive`, `DCCANOI`
+            and `DPCCA` have tables, and so does any model if a view has over 20,000 columns. Otherwise the view is
+            first reduced to dense rows, by a fixed map.
+        sparse_dropout: The share of a sparse row's non-zeros that `fit` hides from a table in each step.
 
     >>> import jaxcca
     >>> class Mine(jaxcca.DeepModel):
@@ -54,6 +62,8 @@ class DeepModel(Model):
     encoders: tuple[nn.Module, ...] | None = static(default=None)
     linear_start: bool | None = static(default=None)
     standardize: bool | None = static(default=None, kw_only=True)
+    tables: bool | None = static(default=None, kw_only=True)
+    sparse_dropout: float = static(default=0.3, kw_only=True)
 
     default_batch_size: ClassVar[int] = 256
 
@@ -123,9 +133,11 @@ class DeepModel(Model):
         Returns:
             Rows × `n_components`.
         """
-        x = as_float(x)
-        output = self.run(params, f"view{view}", self.network(view), x, key)
-        return matmul(flat(x), params[f"view{view}"]["linear"]) + BRANCH_SCALE * output if self.linear_start else output
+        x, name = _first_layer(params, x, view), f"view{view}"
+        if has_table(params, view) and isinstance(self.network(view), MLP):
+            return x + BRANCH_SCALE * self.run(params, name, self.network(view), x, key) if self.hidden else x
+        output = self.run(params, name, self.network(view), x, key)
+        return matmul(flat(x), params[name]["linear"]) + BRANCH_SCALE * output if self.linear_start else output
 
     # The rest serves `fit` and the zoo's own models.
 
@@ -140,8 +152,11 @@ class DeepModel(Model):
             raise InputError(f"hidden={self.hidden!r} is not valid; give each layer's width, as in (64, 64)")
         for width in self.hidden or ():
             require_count("a width in hidden", width)
-        for name in ("linear_start", "standardize"):
+        for name in ("linear_start", "standardize", "tables"):
             require_choice(name, getattr(self, name), (None, True, False))
+        if self.tables and self.linear_start:
+            raise InputError("a table starts at random, and not from linear CCA; leave out tables or linear_start")
+        require_range("sparse_dropout", self.sparse_dropout, 0, 1)
         require_choice("activation", self.activation, ACTIVATIONS)
         if not isinstance(self.encoders, tuple | None):
             raise InputError("encoders is not valid; give a tuple of Flax modules, one for each view")
@@ -157,6 +172,18 @@ class DeepModel(Model):
         """Refuse a batch that is too small for the loss. `stats` may hold shapes only."""
         if batch_size < 4:
             raise InputError(f"batch_size={batch_size} is too small for {type(self).__name__}; use at least 4")
+
+    @property
+    def prefers_tables(self) -> bool:
+        return bool(self.tables)
+
+    def for_views(self, views: tuple[Matrix, ...]) -> "DeepModel":
+        """With `tables` true if these views get any, and otherwise not."""
+        widths = [x.shape[1] for x in views if sparse.issparse(x)]
+        too_wide = self.tables is None and self.linear_start is None and max(widths, default=0) > MAX_COLUMNS
+        if widths and (self.prefers_tables or too_wide):
+            return self.replace(tables=True, linear_start=False)
+        return self.replace(tables=None) if self.tables else self
 
     def starts(self, views: tuple[Matrix, ...]) -> "tuple[DeepModel, ...]":
         """Forms of this model for a short trial to choose from. The first is the default."""
@@ -187,6 +214,12 @@ class DeepModel(Model):
         params: dict[str, Params] = {}
         for view, x in enumerate(batch.views):
             network, name = self.network(view), f"view{view}"
+            if is_packed(x):
+                table = jax.random.uniform(jax.random.fold_in(key, view), (x.width, self.n_components), x.dtype, -1, 1)
+                params[TABLES] = params.get(TABLES, {}) | {name: TABLE_SCALE * table}
+                if isinstance(network, MLP) and not self.hidden:
+                    continue
+                x = table[:1]
             params = add_network(params, name, network, jax.random.fold_in(key, view), x)
             found = jax.eval_shape(lambda p, x=x, n=name, own=network: _run(p, n, own, x[:1], None)[0], params)
             if getattr(found, "shape", None) != (1, self.n_components):
@@ -204,7 +237,7 @@ class DeepModel(Model):
 
     def next_state(self, params: Params, batch: Batch, key: Array) -> Any:
         """The networks' state after this batch. The compiler shares the forward pass with that of the loss."""
-        networks = {f"view{view}": (self.network(view), x) for view, x in enumerate(batch.views)}
+        networks = {f"view{i}": (self.network(i), _first_layer(params, x, i)) for i, x in enumerate(batch.views)}
         networks["given"] = self.given_network(), batch.given  # type: ignore[assignment]
         return params[STATE] | {
             name: _run(params, name, network, x, _fold(key, number))[1]
@@ -229,6 +262,22 @@ class DeepModel(Model):
         return [jnp.pad(w, ((0, 0), (0, self.n_components - count))) for w in weights]
 
 
+def has_table(params: Params, view: int) -> bool:
+    return isinstance(params, dict) and f"view{view}" in params.get(TABLES, {})
+
+
+def _first_layer(params: Params, x: Any, view: int) -> Array:
+    if not has_table(params, view):
+        return as_float(x)
+    table = params[TABLES][f"view{view}"]
+    return x.times(table) if is_packed(x) else matmul(as_float(x), table)
+
+
+def to_rebuild(x: Any) -> Array:
+    """What a decoder aims for. A wide sparse view is hashed, so that no step costs as much as its columns."""
+    return x.folded(min(x.width, 2048)) if is_packed(x) else x
+
+
 def add_network(params: Params, name: str, network: nn.Module, key: Array, x: Array) -> Params:
     """A view's weights go under "network", beside any "linear" ones."""
     weights, state = init_network(network, key, x)
@@ -248,6 +297,8 @@ def _fold(key: Array | None, number: int) -> Array | None:
 
 def first_rows(batch: Batch) -> Batch:
     """Evenly spaced rows, enough for the first statistics, which the steps soon forget."""
+    if any(map(is_packed, batch.views)):  # they were packed for this
+        return batch
     enough = max(4096, 16 * batch.given.shape[1] if batch.given is not None and batch.given.ndim == 2 else 0)
     enough = 512 if any(x.ndim > 2 for x in jax.tree.leaves(batch)) else enough  # images have large activations
     return jax.tree.map(lambda x: x[:: max(1, len(x) // enough)], batch)

@@ -8,7 +8,7 @@ from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import require_range
 from jaxcca._core.model import Params, Stats, register
-from jaxcca.deep.base import DeepModel, add_network
+from jaxcca.deep.base import DeepModel, add_network, to_rebuild
 from jaxcca.deep.networks import MLP
 from jaxcca.deep.pivot import PivotModel, both_present
 
@@ -48,7 +48,7 @@ class BCN(PivotModel):
             (a, b), rows = (inputs[view] for view in pair), both_present(batch, pair)
             codes = jnp.tanh(a), jnp.tanh(b), jnp.tanh(a + b)
             terms.append(self.correlation * losses.correlation(codes[0], codes[1], rows))
-            for view, x in ((view, batch.views[view]) for view in pair):
+            for view, x in ((view, to_rebuild(batch.views[view])) for view in pair):
                 rebuilt = self.run(params, f"decoder{view}", self._decoder(x), jnp.vstack(codes))
                 terms += [losses.reconstruction(own, x, rows) / 6 for own in jnp.split(rebuilt, 3)]
         return jnp.stack(terms).sum(), stats
@@ -59,7 +59,7 @@ class BCN(PivotModel):
     def init_params(self, key: Array, batch: Batch) -> Params:
         key, *keys = jax.random.split(key, 1 + len(batch.views))
         params = super().init_params(key, batch)
-        for view, x in enumerate(batch.views):
+        for view, x in enumerate(map(to_rebuild, batch.views)):
             code, name = jnp.zeros((1, self.n_components), x.dtype), f"decoder{view}"
             params = add_network(params, name, self._decoder(x), keys[view], code)
             # Decoders start small, so that their first errors do not undo a linear start.

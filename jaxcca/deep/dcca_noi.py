@@ -29,6 +29,8 @@ class DCCANOI(NOIModel):
         ridge: A share of each output's mean variance to add to its diagonal.
         whitening: "newton" for the published symmetric inverse square root from matrix products, "eigh" for the same
             by eigendecomposition, or "cholesky", which differs by a rotation and costs least.
+        contrast: The weight, for each component, of `losses.contrastive` on the same outputs. By default 10 with
+            tables, and else 0. With any, `embed` gives the outputs themselves.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -41,8 +43,12 @@ class DCCANOI(NOIModel):
         rho = self.memory(len(batch.views[0]))
         f, g = self.outputs(params, batch, key)  # F(X), G(Y)
         (f, ff), (g, gg) = track(stats.f, f, rho), track(stats.g, g, rho)  # update the covariances
-        loss = self.noi_loss(f, g, ff.covariance, gg.covariance)  # regress each on the other, whitened and fixed
+        loss = self.noi_loss(f, g, ff.covariance, gg.covariance, batch.groups)  # regress each on the other, whitened
         return loss, NOIStats(ff, gg)
+
+    @property
+    def suits_tables(self) -> bool:
+        return True
 
     def init_stats(self, params: Params, batch: Batch) -> NOIStats:
         return NOIStats(*map(Running.of, self.outputs(params, batch)))

@@ -8,7 +8,7 @@ from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import require_range
 from jaxcca._core.model import Params, Stats, register
-from jaxcca.deep.base import add_network
+from jaxcca.deep.base import add_network, to_rebuild
 from jaxcca.deep.dcca import DCCA
 from jaxcca.deep.networks import MLP
 
@@ -39,14 +39,14 @@ class DCCAE(DCCA):
         f, g = outputs = self.outputs(params, batch, key)
         error = sum(
             losses.reconstruction(self.run(params, f"decoder{view}", self._decoder(x), outputs[view]), x)
-            for view, x in enumerate(batch.views)
+            for view, x in enumerate(map(to_rebuild, batch.views))
         )
         return losses.cca(f, g, self.ridge) + self.reconstruction * self.n_components / 2 * error, stats
 
     def init_params(self, key: Array, batch: Batch) -> Params:
         key, *keys = jax.random.split(key, 3)
         params = super().init_params(key, batch)
-        for view, x in enumerate(batch.views):
+        for view, x in enumerate(map(to_rebuild, batch.views)):
             code = jnp.zeros((1, self.n_components), x.dtype)
             params = add_network(params, f"decoder{view}", self._decoder(x), keys[view], code)
         return params

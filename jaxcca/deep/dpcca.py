@@ -72,7 +72,7 @@ class DPCCA(NOIModel):
         both, h, new = self._update(stats, f, g, h, rho)  # update the covariances
         regression = self._regress(both, h, stats, new, rho)  # Σ_ZZ⁻¹ [Σ_ZF, Σ_ZG]
         f_rest, g_rest, ff, gg = _condition(both, new, regression)  # F|Z, G|Z, Σ_FF|Z, Σ_GG|Z
-        loss = self.noi_loss(f_rest, g_rest, ff, gg)  # regress each on the other, whitened and fixed
+        loss = self.noi_loss(f_rest, g_rest, ff, gg, batch.groups)  # regress each on the other, whitened and fixed
 
         if self.variant == "predictive":  # H's only loss: to predict F and G
             loss += mean_square(stop_gradient(both) - matmul(h, stop_gradient(regression.slopes)))
@@ -101,11 +101,17 @@ class DPCCA(NOIModel):
         network = self.given_network()
         return flat(given) if network is None else self.run(params, "given", network, given, key)
 
+    @property
+    def suits_tables(self) -> bool:
+        return self.variant == "predictive"
+
     def given_network(self) -> nn.Module | None:
         if self.variant == "a" or self.given_encoder is not None:
             return self.given_encoder
         # To predict both views takes up to twice their width; past 128 a batch cannot support the regression.
-        return self.mlp(self.n_components if self.variant == "b" else min(max(32, 2 * self.n_components), 128))
+        network = self.mlp(self.n_components if self.variant == "b" else min(max(32, 2 * self.n_components), 128))
+        # Beside tables, a wide network would be most of a step.
+        return network.clone(hidden=(network.outputs,) * 2) if self.tables and self.hidden is None else network
 
     def condition(self, params: Params, given: Array) -> Array:
         h = self._regressors(params, given)

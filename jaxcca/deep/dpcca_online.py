@@ -57,5 +57,5 @@ class OnlineDPCCA(NOIModel):
         # A row's leverage limits its pull, so a wide Z or a rare category cannot make B overshoot.
         gain /= len(z) / (1 - rho) + 4 * (gain * z).sum(1, keepdims=True)
         coefficients = stats.coefficients + matmul(gain.T, stop_gradient(jnp.hstack([f, g])))
-        loss = self.noi_loss(f, g, f_stats.covariance, g_stats.covariance)
+        loss = self.noi_loss(f, g, f_stats.covariance, g_stats.covariance, batch.groups)
         return loss, stats._replace(f=f_stats, g=g_stats, coefficients=coefficients)

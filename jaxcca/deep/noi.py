@@ -11,6 +11,8 @@ from jaxcca._core.model import Stats, static
 from jaxcca.deep.base import DeepModel
 from jaxcca.linalg import Whitening, matmul
 
+CONTRAST = 10.0  # chosen on held-out Multi30K sentences
+
 
 class Running(NamedTuple):
     """The running mean and covariance of one network's outputs."""
@@ -41,6 +43,7 @@ class NOIModel(DeepModel):
     rho: float | None = None
     ridge: float = 1e-4
     whitening: Whitening = static(default="newton")
+    contrast: float | None = static(default=None, kw_only=True)
 
     @classmethod
     def published(cls, n_components: int, **settings: Any) -> Self:
@@ -61,6 +64,8 @@ class NOIModel(DeepModel):
         if self.rho is not None:
             require_range("rho", self.rho, 0, 1)
         require_range("ridge", self.ridge, 0)
+        if self.contrast is not None:
+            require_range("contrast", self.contrast, 0)
         require_choice("whitening", self.whitening, ("cholesky", "eigh", "newton"))
 
     def memory(self, batch_size: int, given: int = 0) -> float:
@@ -81,5 +86,26 @@ class NOIModel(DeepModel):
                 f"use batch_size > {int((self.n_components + given) * (1 - rho) / (1 + rho))} or a larger rho"
             )
 
-    def noi_loss(self, f: Array, g: Array, ff: Array, gg: Array) -> Array:
-        return losses.noi(f, g, ff, gg, self.ridge, self.whitening)
+    def noi_loss(self, f: Array, g: Array, ff: Array, gg: Array, groups: Array | None) -> Array:
+        loss = losses.noi(f, g, ff, gg, self.ridge, self.whitening)
+        if not self._contrast:
+            return loss
+        return loss + self._contrast * self.n_components * losses.contrastive(f, g, groups=groups)
+
+    @property
+    def _contrast(self) -> float:
+        return CONTRAST * bool(self.tables and self.suits_tables) if self.contrast is None else self.contrast
+
+    def metric(self, view: int, to: int) -> Any:
+        """The contrastive term trains the outputs' cosines, and whitening them would undo some of that."""
+        return "cosine" if self._contrast else None
+
+    @property
+    def suits_tables(self) -> bool:
+        """Whether tables and a contrastive term are its default on sparse views."""
+        return False
+
+    @property
+    def prefers_tables(self) -> bool:
+        by_default = self.suits_tables and self.linear_start is None and self.encoders is None
+        return by_default if self.tables is None else self.tables

@@ -1,25 +1,18 @@
 """Ridge CCA of sparse views. Each view's covariance is dense; the data and the cross-covariance never are."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
 import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix, Rows
+from jaxcca._core.batch import MAX_COLUMNS, Matrix, Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._formulas import canonical
-from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.affine import Affine, sparse_product
 from jaxcca._formulas.krylov import truncated_svd
 from jaxcca._formulas.moments import column_means, standardizer, total
 from jaxcca._formulas.whitening import orthonormalizer
+from jaxcca._runtime.blocks import in_threads
 from jaxcca.linear._base import Solution
-
-MAX_COLUMNS = 20_000
-_THREADS = min(8, os.cpu_count() or 1)
 
 
 def solve_sparse(rows: Rows, n_components: int, ridge: float | None = None, spare: int = 0) -> Solution:
@@ -28,7 +21,7 @@ def solve_sparse(rows: Rows, n_components: int, ridge: float | None = None, spar
     Sparse columns keep their scale, because standardising would inflate the rarest ones. Up to `spare`
     more components come back, as far as the views have them.
     """
-    views, given, _, weights = rows
+    views, given, weights = rows.views, rows.given, rows.weights
     size, white = total(views[0], weights), np.zeros((rows.size, 0))
     if given is not None:
         to_white, rank = orthonormalizer(given, weights)
@@ -90,7 +83,7 @@ class SparseWhitener:
         return self._solve(v, "N")
 
     def scores(self, weights: np.ndarray) -> np.ndarray:
-        scores = _product(self.x, weights)
+        scores = sparse_product(self.x, weights)
         scores -= np.dot(self.basis, self.basis.T @ scores)
         return scores
 
@@ -99,23 +92,12 @@ class SparseWhitener:
 
     def transposed_times(self, scores: np.ndarray) -> np.ndarray:
         """For `scores` that have no part in the basis."""
-        return self._solve(_product(self.x.T, scores), "T")
+        return self._solve(sparse_product(self.x.T, scores), "T")
 
     def _solve(self, right: np.ndarray, trans: str) -> np.ndarray:
         if self.factor is None:
             return right
         return self.live * scipy.linalg.solve_triangular(self.factor, self.live * right, trans, check_finite=False)
-
-
-def _in_threads(function: Callable[[Any], Any], items: Any) -> list[Any]:
-    with ThreadPoolExecutor(_THREADS) as pool:
-        return list(pool.map(function, items))
-
-
-def _product(x: Matrix, dense: np.ndarray) -> np.ndarray:
-    """SciPy's sparse products use one thread, so give each thread some of the columns."""
-    parts = np.array_split(dense, max(_THREADS, dense.shape[1] // 64), axis=1)
-    return np.hstack(_in_threads(lambda part: x @ part, parts))
 
 
 def _scatter(x: Matrix, explained: np.ndarray) -> np.ndarray:
@@ -131,5 +113,5 @@ def _scatter(x: Matrix, explained: np.ndarray) -> np.ndarray:
         products[products.diagonal(start) < 1e-12 * raw] = 0  # what is left of a constant column is rounding error
         out[block, :stop] = products
 
-    _in_threads(fill, range(0, len(out), 512))
+    in_threads(fill, range(0, len(out), 512))
     return out

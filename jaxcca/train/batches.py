@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from jax.sharding import NamedSharding
+from scipy import sparse
 
 from jaxcca._core.batch import Batch, Rows
 from jaxcca._inputs.stream import prefetched
 from jaxcca._runtime import devices
+from jaxcca.train.packed import Packed
 
 _SEGMENT_NUMBERS = 2**23
 
@@ -26,16 +28,27 @@ def shuffled(rows: Rows, seed: int, epoch: int) -> np.ndarray:
     return np.searchsorted(ends, order + rng.random(), side="right").clip(max=rows.size - 1)
 
 
+def partners(rows: Rows, seed: int, epoch: int) -> np.ndarray:
+    """Rows × views. Each view after the first is shuffled within each group, afresh in every epoch."""
+    rng, found = np.random.default_rng([seed, epoch, 1]), np.empty((rows.size, len(rows.views)), int)
+    in_order = np.argsort(rows.groups, kind="stable")
+    for view in range(len(rows.views)):
+        found[in_order, view] = np.lexsort((rng.random(rows.size), rows.groups)) if view else in_order
+    return found
+
+
+def in_memory(rows: Rows, sharding: NamedSharding | None = None) -> "InMemory | Packed":
+    if rows.groups is not None or any(map(sparse.issparse, rows.views)):
+        return Packed(rows, sharding)
+    return InMemory(rows, devices.replicate(rows.batch, sharding), sharding)
+
+
 class InMemory(NamedTuple):
     """All the `rows` are on every device, as `data`. With a `sharding`, the devices split each batch."""
 
     rows: Rows
     data: Batch
     sharding: NamedSharding | None = None
-
-    @classmethod
-    def of(cls, rows: Rows, sharding: NamedSharding | None = None) -> "InMemory":
-        return cls(rows, devices.replicate(rows.batch, sharding), sharding)
 
     def segments(self, batches: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
         yield self.data, batches
@@ -61,4 +74,4 @@ class OnDisk(NamedTuple):
         return parts if devices.spans_processes(self.sharding) else prefetched(parts)
 
 
-Feed = InMemory | OnDisk
+Feed = InMemory | OnDisk | Packed

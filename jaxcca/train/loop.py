@@ -15,10 +15,13 @@ from jaxcca._core.errors import DivergenceError, InputError
 from jaxcca._core.model import Params
 from jaxcca._runtime import devices
 from jaxcca.deep.base import DeepModel
-from jaxcca.train.batches import Feed, InMemory, shuffled
+from jaxcca.train.batches import Feed, InMemory, partners, shuffled
 from jaxcca.train.history import History
+from jaxcca.train.packed import Packed, compiled_segment
 from jaxcca.train.step import State, compiled_epoch, final_params
 from jaxcca.train.validation import Monitor, Validate
+
+TABLE_TOLERANCE = 1e-3
 
 
 class Plan(NamedTuple):
@@ -62,13 +65,17 @@ class Run(NamedTuple):
 
     @property
     def going(self) -> bool:
-        loss, _, best_epoch = self.progress.history
+        loss, score, best_epoch = self.progress.history
+        if self.model.tables and score:  # Adagrad's steps shrink, so the score creeps up for ever
+            best_epoch = next(epoch for epoch, own in enumerate(score) if own >= max(score) - TABLE_TOLERANCE)
         return not self.error and len(loss) < self.plan.epochs and len(loss) - best_epoch < self.plan.patience
 
     def batches(self, feed: Feed) -> np.ndarray:
-        """The next epoch's."""
-        order = shuffled(feed.rows, self.plan.seed, len(self.progress.history.loss) + 1)
-        return order[: len(order) - len(order) % self.plan.batch_size].reshape(-1, self.plan.batch_size)
+        """The next epoch's, as steps × rows; and with groups, × views."""
+        seed, epoch, size = self.plan.seed, len(self.progress.history.loss) + 1, self.plan.batch_size
+        order = shuffled(feed.rows, seed, epoch)
+        batches = order[: len(order) - len(order) % size].reshape(-1, size)
+        return batches if feed.rows.groups is None else partners(feed.rows, seed, epoch)[batches]
 
 
 def epochs(runs: Sequence[Run], feed: Feed) -> Iterator[list[Run]]:
@@ -81,8 +88,8 @@ def _train(runs: Sequence[Run], feed: Feed) -> list[Run]:
     def alone(run: Run) -> Run:
         return _conclude(run, feed, *_advance(run, run.progress.state, feed, run.batches(feed))) if run.going else run
 
-    if len(runs) == 1:
-        return [alone(runs[0])]
+    if len(runs) == 1 or isinstance(feed, Packed):
+        return list(map(alone, runs))
     if not devices.has_accelerator() and not feed.sharding:
         # XLA runs small products on one core, mapped or not, so here a thread for each core beats vmap.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -104,6 +111,11 @@ def _advance_together(runs: Sequence[Run], feed: Feed) -> list[tuple[State, floa
 
 
 @jax.jit
+def _copy(state: State) -> State:
+    return jax.tree.map(jnp.copy, state)
+
+
+@jax.jit
 def _stack(trees: list[Any]) -> Any:
     return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
 
@@ -117,9 +129,14 @@ def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[S
     """The state after these batches, and their mean loss."""
     losses, sharding = [], feed.sharding
     state = devices.replicate(state, sharding) if sharding else state
-    for data, rows in feed.segments(batches):
-        state, loss = compiled_epoch()(run.model, run.plan.optimizer, state, data, rows, sharding)
-        losses.append(float(loss) * (len(rows) / len(batches)))
+    segments: Any
+    if isinstance(feed, Packed):
+        state, train, segments = _copy(state), compiled_segment(), feed.segments(batches, run.model.sparse_dropout)
+    else:
+        train, segments = compiled_epoch(), feed.segments(batches)
+    for data, rows in segments:
+        state, loss = train(run.model, run.plan.optimizer, state, data, rows, sharding)
+        losses.append(float(loss) * ((rows if isinstance(rows, int) else len(rows)) / len(batches)))
     # Between epochs there is one copy, so that validating and saving need no other process.
     return devices.one_copy(state, devices.home(feed.rows)) if sharding else state, sum(losses)
 

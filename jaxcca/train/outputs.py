@@ -1,13 +1,14 @@
 """The networks' outputs on any number of rows, and the linear CCA that orders and decorrelates them."""
 
-import functools
 from typing import Any
 
 import jax
+from scipy import sparse
 
 from jaxcca._core.batch import Pair, Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.model import Params
+from jaxcca._formulas.sparse_rows import SparseRows
 from jaxcca._runtime.arrays import all_finite, formula, is_traced, on_device
 from jaxcca._runtime.blocks import in_blocks
 from jaxcca._runtime.compiling import compiled
@@ -20,13 +21,18 @@ from jaxcca.linear._joint import Joint
 def encode(model: DeepModel, params: Params, rows: Rows, given_params: Params = None) -> Rows:
     """Each view that is not None, and the features of Z, for which `given_params` may stand in."""
     parts, given_params = (rows.views, rows.given), params if given_params is None else given_params
-    if is_traced(model, params, parts):
-        views, given = _encode(model, params, given_params, parts)
+
+    def of_block(block: Any) -> Any:
+        block = jax.tree.map(lambda x: SparseRows.of(x) if sparse.issparse(x) else x, block)
+        return (_encode if traced else compiled(_encode))(model, params, given_params, block)
+
+    if traced := is_traced(model, params, parts):
+        views, given = of_block(parts)
     else:
         # With only a few sizes of block, a new number of rows needs no new compilation. Images get small ones.
-        count, images = len(jax.tree.leaves(parts)[0]), any(x.ndim > 2 for x in jax.tree.leaves(parts))
+        count, images = jax.tree.leaves(parts)[0].shape[0], any(x.ndim > 2 for x in jax.tree.leaves(parts))
         size = 64 if count <= 64 else 256 if images else 512 if count <= 1536 else 2048
-        views, given = in_blocks(functools.partial(compiled(_encode), model, params, given_params), size, parts)
+        views, given = in_blocks(of_block, size, parts)
     return rows._replace(views=views, given=given)
 
 

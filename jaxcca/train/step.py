@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
@@ -13,6 +14,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief
 from jaxcca._core.model import Params, Stats
+from jaxcca._formulas.sparse_rows import is_packed
 from jaxcca._runtime.compiling import compiled
 from jaxcca.deep.base import STATE, DeepModel, first_rows
 from jaxcca.linalg import as_float
@@ -61,7 +63,7 @@ def init(model: DeepModel, optimizer: Any, key: Array, batch: Batch, *, params: 
 
 
 def _init(model: DeepModel, optimizer: Any, key: Array, batch: Batch, start: Params = None) -> State:
-    (init_key, step_key), batch = jax.random.split(key), jax.tree.map(as_float, batch)
+    (init_key, step_key), batch = jax.random.split(key), _as_floats(batch)
     params, stats = model.init(init_key, batch)
     if start is not None:
         params = _adopt(params, start)
@@ -87,7 +89,7 @@ def step(model: DeepModel, optimizer: Any, state: State, batch: Batch) -> tuple[
         The next state, and the step's `loss`. Traced code cannot raise, so a failure is a loss that is not finite.
     """
     _require_usable(model, batch)
-    key, batch = jax.random.fold_in(state.key, state.step), jax.tree.map(as_float, batch)
+    key, batch = jax.random.fold_in(state.key, state.step), _as_floats(batch)
 
     def objective(weights: Params) -> tuple[Array, Stats]:
         found = model.loss(_with_state(weights, state.params), state.stats, batch, key)
@@ -120,8 +122,13 @@ def run_epoch(
         return step(model, optimizer, state, jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch)
 
     state, info = jax.lax.scan(advance, state, rows)
-    leaves = jnp.concatenate([leaf.ravel() for leaf in jax.tree.leaves((state.params, state.stats))])
-    result = state, jnp.where(jnp.isfinite(leaves).all(), info.loss.mean(), jnp.nan)
+    return ended(state, info.loss.mean(), sharding)
+
+
+def ended(state: State, loss: Array, sharding: NamedSharding | None) -> tuple[State, Array]:
+    """Whole on each device, and with a loss of NaN if anything diverged."""
+    leaves = [x.sum(1) if x.ndim == 2 and x.size > 2**20 else x for x in jax.tree.leaves((state.params, state.stats))]
+    result = state, jnp.where(jnp.isfinite(jnp.concatenate([x.ravel() for x in leaves])).all(), loss, jnp.nan)
     return (
         jax.lax.with_sharding_constraint(result, NamedSharding(sharding.mesh, PartitionSpec())) if sharding else result
     )
@@ -150,6 +157,11 @@ def by_path(tree: Any) -> dict[str, Any]:
 def trained(params: Params) -> Params:
     has_state = isinstance(params, dict) and STATE in params
     return {name: own for name, own in params.items() if name != STATE} if has_state else params
+
+
+def _as_floats(batch: Batch) -> Batch:
+    floats = jax.tree.map(lambda x: x if is_packed(x) else as_float(x), batch._replace(groups=None), is_leaf=is_packed)
+    return floats._replace(groups=batch.groups)
 
 
 def _with_state(weights: Params, params: Params) -> Params:
@@ -185,6 +197,6 @@ def _require_usable(model: DeepModel, batch: Batch) -> None:
     with contextlib.suppress(jax.errors.ConcretizationTypeError):  # a user's check of a traced setting
         model.validate()
     model.require_inputs(len(batch.views), batch.given is not None)
-    shapes = [jnp.shape(x) for x in jax.tree.leaves(batch)]
+    shapes = [np.shape(x) for x in jax.tree.leaves(batch._replace(groups=None), is_packed)]
     if any(len(shape) < 2 or shape[0] != shapes[0][0] for shape in shapes):
         raise InputError(f"a batch has shapes {shapes}; give rows × columns arrays with the same number of rows")

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy import sparse
 
 from jaxcca import retrieval
 from jaxcca._core.batch import MIN_PAIRED, Pair, Rows
@@ -26,32 +27,52 @@ MIN_ROWS = 5
 HEAD_ROWS = 8192  # enough to fit a trial head
 
 
-def hold_out(rows: int, share: float | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """Indices for training and for validation: by default a tenth of the rows, and at most 1,000."""
-    count = max(MIN_ROWS, min(rows // 10, 1000)) if share is None else round(share * rows)
-    if not MIN_ROWS <= count <= rows - MIN_ROWS:
+def hold_out(rows: Rows, share: float | None, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """Indices for training and for validation: by default a tenth, and at most 1,000, of the rows or whole groups."""
+    rng, groups = np.random.default_rng(seed), rows.groups
+    if groups is None:
+        count = max(MIN_ROWS, min(rows.size // 10, 1000)) if share is None else round(share * rows.size)
+        order = rng.permutation(rows.size)
+    else:
+        places = rng.permutation(groups.max() + 1)[groups]
+        order, ends = np.argsort(places, kind="stable"), np.cumsum(np.bincount(places))
+        most = max(MIN_ROWS, min(rows.size // 10, ends[:1000][-1], 5000))
+        wanted = most if share is None else round(share * rows.size)
+        count = int(ends[np.searchsorted(ends, wanted).clip(1, max(len(ends) - 3, 1))])  # two groups a side, if it can be
+    if not MIN_ROWS <= count <= rows.size - MIN_ROWS:
         raise InputError(
-            f"holding out {count} of {rows} rows leaves fewer than {MIN_ROWS} on one side; "
+            f"holding out {count} of {rows.size} rows leaves fewer than {MIN_ROWS} on one side; "
             "set epochs= (--epochs) without validation=, to train on all of them"
         )
-    order = np.random.default_rng(seed).permutation(rows)
+    if groups is not None and min(np.ptp(groups[order[:count]]), np.ptp(groups[order[count:]])) == 0:
+        raise InputError(
+            "holding out whole groups leaves only one on one side; set epochs= (--epochs) without validation=, "
+            "to train on all of them"
+        )
     return np.sort(order[count:]), np.sort(order[:count])
 
 
 def validator(model: DeepModel, train: Rows, held: Rows, monitor: Monitor) -> Validate:
     """It fits a head on `train`, and scores it on `held`. Two numbers come back from the device."""
     parts = [Rows(rows.views, rows.given) for rows in (train, held)]
-    both = jax.tree.map(lambda a, b: namespace(a, b).concatenate([a, b]), *parts)
+    both = jax.tree.map(_joined, *parts)
     sides = [(slice(train.size), train[2:]), (slice(train.size, None), held[2:])]
+    solution: Solution | None = None
 
     def validate(params: Params, given_params: Params) -> float:
+        nonlocal solution
         encoded = outputs.encode(model, params, both, given_params)
         seen, new = (Rows(*encoded.take(own)[:2], *rest) for own, rest in sides)
-        solution = outputs.solve(model, seen)
-        outputs.require_rank(model, _least(solution.ranks), seen)
+        if solution is None or monitor == "correlation" or model.metric(0, 1) is None:  # else it only checks the start
+            solution = outputs.solve(model, seen)
+            outputs.require_rank(model, _least(solution.ranks), seen)
         return float(agreement(model, solution, seen, new, monitor))
 
     return validate
+
+
+def _joined(a: Any, b: Any) -> Any:
+    return sparse.vstack([a, b], "csr") if sparse.issparse(a) else namespace(a, b).concatenate([a, b])
 
 
 def agreement(model: Model, solution: Solution, seen: Rows, new: Rows, monitor: Monitor) -> Any:
@@ -71,7 +92,8 @@ def agreement(model: Model, solution: Solution, seen: Rows, new: Rows, monitor: 
     found = []
     for a, b in (way for pair in pairs for way in (pair, pair[::-1])):
         own, others = new.take(new.paired(a, b)), seen.views[b][seen.paired(b, b)]
-        found.append(_reciprocal_rank(own.views[a], own.views[b], others, own.weights, model.metric(a, b) or "cosine"))
+        method = model.metric(a, b) or "cosine"
+        found.append(_reciprocal_rank(own.views[a], own.views[b], others, own.weights, own.groups, method))
     return sum(found) / len(found)
 
 
@@ -98,7 +120,7 @@ def _embedded(solution: Solution, views: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 @pure("method")
-def _reciprocal_rank(queries: Any, matches: Any, distractors: Any, weights: Any, method: Any) -> Any:
-    return jnp.average(
-        1 / retrieval.match_ranks(queries, jnp.vstack([matches, distractors]), None, method), weights=weights
-    )
+def _reciprocal_rank(queries: Any, matches: Any, distractors: Any, weights: Any, groups: Any, method: Any) -> Any:
+    groups = None if groups is None else jnp.pad(groups, (0, len(distractors)), constant_values=-1)
+    ranks = retrieval.match_ranks(queries, jnp.vstack([matches, distractors]), None, method, groups)
+    return jnp.average(1 / ranks, weights=weights)

@@ -1,0 +1,62 @@
+"""Retrieval on both tasks of Multi30K, with default settings and 256 components.
+
+python -m benchmarks.text_retrieval translations [MODEL ...]
+python -m benchmarks.text_retrieval descriptions [MODEL ...]
+
+Each figure is R@1, as the mean of both directions. Descriptions train on all five of each image, in groups, and are
+tested on the first. Z is a stand-in for the image: its five German descriptions. "minilm" needs the extra `encoder`.
+"""
+
+import sys
+import time
+
+import numpy as np
+
+import jaxcca
+from benchmarks import zoo
+from benchmarks.common import data_folder
+from jaxcca.data import load_multi30k, read_lines
+
+COMPONENTS, LANGUAGES = 256, ("en", "de")
+TESTS = {"2016": "2016_flickr", "2017": "2017_flickr", "MSCOCO": "2017_mscoco", "2018": "2018_flickr"}
+
+
+def read(*names: str) -> list[list[str]]:
+    folder = data_folder("multi30k")
+    return [[line for name in names for line in read_lines(folder / f"{name}.{own}.gz")] for own in LANGUAGES]
+
+
+def recall(f: np.ndarray, g: np.ndarray) -> float:
+    return jaxcca.metrics.recall_at_k([jaxcca.retrieval.ranks(f, g), jaxcca.retrieval.ranks(g, f)])
+
+
+def main() -> None:
+    task, *arguments = sys.argv[1:] or [""]
+    models = {name: zoo.build(name, COMPONENTS) for name in ("contrastive", "dcca-noi", "dpcca", "cca")}
+    if task == "translations":
+        (views, given), groups = load_multi30k(data_folder("multi30k")), None
+        tests = {name: read(f"task1/raw/test_{stem}") for name, stem in TESTS.items()}
+    elif task == "descriptions":
+        views, given = read(*(f"task2/raw/train.{number}" for number in range(1, 6))), None
+        groups, tests = np.tile(np.arange(len(views[0]) // 5), 5), {"2016": read("task2/raw/test_2016.1")}
+        models = {name: models[name] for name in ("contrastive", "cca")}
+        models["contrastive, no groups"] = models["contrastive"]
+    else:
+        sys.exit(__doc__)
+
+    def run(name: str, model, seed: int) -> list[float]:
+        if model is None:
+            from sentence_transformers import SentenceTransformer
+
+            encode = SentenceTransformer("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2").encode
+            return [*(recall(*map(encode, own)) for own in tests.values()), np.nan]
+        begun = time.perf_counter()
+        fitted = zoo.fit(model, views, given, seed, groups=None if name.endswith("no groups") else groups)
+        seconds = time.perf_counter() - begun
+        return [*(recall(fitted.embed(x, 0), fitted.embed(y, 1)) for x, y in tests.values()), seconds]
+
+    zoo.experiment(__doc__, models | {"minilm": None}, dict.fromkeys(tests, ".3f") | {"fit, s": ".0f"}, run, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""Sparse rows with fixed shapes, and their product with a table, for use under jit."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import struct
+from jax import Array
+
+
+@struct.dataclass
+class SparseRows:
+    """The non-zeros, row by row, and then padding of value 0. They are packed on the host, where sorting is cheap."""
+
+    values: Any
+    columns: Any
+    rows: Any
+    row_starts: Any
+    width: int = struct.field(pytree_node=False)
+    used: Any = None  # the columns that have a non-zero, and then padding that is out of range
+    transposed: Any = None  # a row for each of `used`, for the gradient
+    whole_table: Any = None  # with this, `times` takes a change of 0 to the `used` rows, and so gives their gradient
+
+    @classmethod
+    def of(cls, x: Any, capacity: int | None = None) -> "SparseRows":
+        """From a SciPy CSR array. With the default capacity, rows of about one size share their compiled code."""
+        capacity = capacity or max(1024, 1 << x.nnz.bit_length())
+        return cls._of(x.data[: x.nnz], x.indices[: x.nnz], x.indptr, x.shape[1], capacity)
+
+    @classmethod
+    def for_training(cls, x: Any, capacity: int, most_used: int) -> "SparseRows":
+        """There must be room for the non-zeros, and for the columns that have any."""
+        other = x.tocsc()
+        used = np.flatnonzero(np.diff(other.indptr))
+        starts = _padded(other.indptr[used], most_used + 1, x.nnz)
+        return cls.of(x, capacity).replace(  # type: ignore[attr-defined]
+            used=np.concatenate([used, x.shape[1] + np.arange(most_used - len(used))]).astype(np.int32),
+            transposed=cls._of(other.data, other.indices, starts, x.shape[0], capacity),
+        )
+
+    @classmethod
+    def _of(cls, values: Any, columns: Any, starts: Any, width: int, capacity: int) -> "SparseRows":
+        rows = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
+        values, columns, rows = (_padded(own, capacity) for own in (values, columns.astype(np.int32), rows))
+        return cls(values, columns, rows, starts.astype(np.int32), width)
+
+    def __len__(self) -> int:
+        return len(self.row_starts) - 1
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.width
+
+    @property
+    def dtype(self) -> Any:
+        return self.values.dtype
+
+    def times(self, table: Array) -> Array:
+        table = table.astype(self.dtype)
+        if self.transposed is None:
+            return _multiply(self, table)
+        if self.whole_table is not None:
+            return _product(self, self.whole_table, table)
+        return _product(self, jax.lax.stop_gradient(table), pick(table, self.used))
+
+    def folded(self, width: int) -> Array:
+        """Dense, with column j added into column j mod `width`."""
+        return jnp.zeros((len(self), width), self.dtype).at[self.rows, self.columns % width].add(self.values)
+
+
+def is_packed(x: Any) -> bool:
+    return isinstance(x, SparseRows)
+
+
+def pick(table: Array, used: Array) -> Array:
+    return jnp.asarray(table).at[used].get(mode="clip", indices_are_sorted=True)
+
+
+def _padded(x: np.ndarray, size: int, value: int = 0) -> np.ndarray:
+    return np.concatenate([x, np.full(size - len(x), value, x.dtype)])
+
+
+@jax.custom_vjp
+def _product(x: SparseRows, table: Array, used_rows: Array) -> Array:
+    """The gradient goes to `used_rows`. JAX's own rule scatters, which on a CPU takes ten times as long."""
+    return _multiply(x, table)
+
+
+_product.defvjp(
+    lambda x, table, _: (_multiply(x, table), x.transposed),
+    lambda transposed, change: (None, None, _multiply(transposed, change)),
+)
+
+
+def _multiply(x: SparseRows, dense: Array) -> Array:
+    from jax.experimental.sparse import BCSR  # slow to import
+
+    return jax.lax.platform_dependent(
+        cpu=lambda: BCSR((x.values, x.columns, x.row_starts), shape=x.shape) @ dense,  # it has a native kernel
+        default=lambda: jax.ops.segment_sum(x.values[:, None] * dense[x.columns], x.rows, len(x)),
+    )

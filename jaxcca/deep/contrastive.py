@@ -1,0 +1,61 @@
+"""Contrastive learning of a shared space."""
+
+from typing import ClassVar
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxcca import losses
+from jaxcca._core.batch import Batch
+from jaxcca._core.errors import InputError, require_range
+from jaxcca._core.model import Params, Stats, register
+from jaxcca.deep.base import DeepModel
+from jaxcca.retrieval import Method, unit_rows
+
+
+@register("contrastive", "Each row must pick its partner out of the batch; the first choice for retrieval")
+class Contrastive(DeepModel):
+    """Minimise `losses.contrastive` over every pair of views. `embed` gives the trained space, at unit length.
+
+    It has the settings of `DeepModel`, and this.
+
+    Args:
+        temperature: It divides the cosines. A lower one attends more to the hardest negatives. By default 0.1, or
+            0.06 with groups, whose fresh pairs are harder to memorise.
+
+    >>> import jaxcca
+    >>> left, right, _ = jaxcca.data.digit_halves()
+    >>> jaxcca.fit(jaxcca.Contrastive(n_components=8, hidden=(32,)), (left, right), epochs=2).embed(left).shape
+    (1797, 8)
+    """
+
+    temperature: float | None = None
+
+    many_views: ClassVar[bool] = True
+
+    def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        outputs = self.outputs(params, batch, key)
+        pairs = self.pairs(len(outputs))
+        temperature = (0.1 if batch.groups is None else 0.06) if self.temperature is None else self.temperature
+        terms = [losses.contrastive(outputs[i], outputs[j], temperature, batch.groups) for i, j in pairs]
+        return jnp.stack(terms).mean(), stats
+
+    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Array:
+        output = super().encode(params, x, view, key)
+        return unit_rows(output) if key is None else output  # the loss takes cosines itself
+
+    def metric(self, view: int, to: int) -> Method:
+        return "cosine"
+
+    @property
+    def prefers_tables(self) -> bool:
+        return self.tables or (self.tables is None and self.linear_start is None)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.temperature is not None:
+            require_range("temperature", self.temperature, 1e-3)
+
+    def require_batch_size(self, batch_size: int, stats: Stats) -> None:
+        if batch_size < 2:
+            raise InputError("a batch of 1 row has no negatives; use batch_size >= 2, and hundreds if you can")
