@@ -20,12 +20,13 @@ import numpy as np
 import torch
 
 import jaxcca
+from benchmarks import table_peer
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.noi_step import COMPILED, EAGER, Ours, Peer, Size, draw, race
 from benchmarks.torch_noi import DEVICE, tensor, wait
-from jaxcca.cli.throughput import product_rate
+from jaxcca.cli.throughput import product_rate, sparse_steps
 
-TESTS = ["contract", "device", "linalg", "linear", "losses", "noi", "retrieval", "stats"]
+TESTS = ["contract", "device", "linalg", "linear", "losses", "noi", "retrieval", "stats", "tables"]
 ROUNDS = 5
 HEADER = ["job", "size", "jaxcca, ms", "× eager", "× compiled", "share of rate", "compile, s"]
 
@@ -41,11 +42,12 @@ def run_tests() -> int:
         return subprocess.run([*command, *files], cwd=Path(__file__).parent.parent, env=os.environ | shared).returncode
 
 
-def row(job: str, size: str, times: dict[str, np.ndarray], flops: float, rate: float, compiling: float) -> list[str]:
+def row(job: str, size: str, times: dict[str, np.ndarray], floor: float | None, compiling: float) -> list[str]:
+    """`floor` is the seconds that the unavoidable products would take at the best rate."""
     ours = times["jaxcca"]
     ratios = [f"{np.median(times[form] / ours):.2f}" if form in times else "" for form in (EAGER, COMPILED)]
-    share = flops / np.median(ours) / rate
-    return [job, size, f"{1e3 * np.median(ours):.4g}", *ratios, f"{share:.0%}", f"{compiling:.1f}"]
+    share = f"{floor / np.median(ours):.0%}" if floor else ""
+    return [job, size, f"{1e3 * np.median(ours):.4g}", *ratios, share, f"{compiling:.1f}"]
 
 
 def steps(small: bool, rate: float, compiled: bool) -> Iterator[list[str]]:
@@ -59,7 +61,24 @@ def steps(small: bool, rate: float, compiled: bool) -> Iterator[list[str]]:
         peers = {form: Peer(variant, ours.start, data, size, form) for form in (EAGER, COMPILED)[: 1 + compiled]}
         times = race({"jaxcca": ours} | peers, [data] * (ROUNDS + 1), size)
         shape = f"{size.members} × " * (size.members > 1) + f"batch {size.batch:,}, width {size.hidden:,}"
-        yield row(job, shape, times, size.flops(variant), rate, ours.compile_seconds)
+        yield row(job, shape, times, size.flops(variant) / rate, ours.compile_seconds)
+
+
+def tables(*_: object) -> Iterator[list[str]]:
+    """PyTorch's is EmbeddingBag with fused Adam. Both pack their batches on the host, and that is timed."""
+    job, rows = sparse_steps(table_peer.BATCH, 40_000, table_peer.MODEL.n_components)
+    next(epochs := table_peer.peer(rows, lazy=False))
+    jobs = {"jaxcca": lambda: jax.block_until_ready(job.call()), EAGER: lambda: next(epochs)}
+    times, extra = in_turns(jobs)
+    times = {name: own / job.units for name, own in times.items()}
+    yield row("sparse step", f"batch {table_peer.BATCH:,}, 40,000 columns", times, None, extra)
+
+
+def in_turns(jobs: dict[str, Callable]) -> tuple[dict[str, np.ndarray], float]:
+    """Each one's seconds, and the extra of jaxcca's first call."""
+    first, *later = ([seconds(job) for job in jobs.values()] for _ in range(ROUNDS + 1))
+    times = dict(zip(jobs, np.transpose(later), strict=True))
+    return times, max(first[0] - np.median(times["jaxcca"]), 0)
 
 
 def torch_cca(x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
@@ -76,15 +95,14 @@ def torch_search(queries: torch.Tensor, candidates: torch.Tensor) -> torch.Tenso
 
 
 def calls(ours: Callable, theirs: Callable, arrays: list[np.ndarray], compiled: bool) -> tuple[dict, float]:
-    """Each one's seconds, and the extra of jaxcca's first call. The results must agree."""
+    """`in_turns`, for functions whose results must agree."""
     here, there = jax.block_until_ready(jax.device_put(arrays)), list(map(tensor, arrays))
     peers = {EAGER: theirs} | ({COMPILED: torch.compile(theirs)} if compiled else {})
     jobs = {"jaxcca": lambda: jax.block_until_ready(ours(*here))}
     jobs |= {form: lambda peer=peer: (peer(*there), wait()) for form, peer in peers.items()}
-    first, *later = ([seconds(job) for job in jobs.values()] for _ in range(ROUNDS + 1))
+    found = in_turns(jobs)
     np.testing.assert_allclose(ours(*here), theirs(*there).cpu(), atol=1e-4)
-    times = dict(zip(jobs, np.transpose(later), strict=True))
-    return times, max(first[0] - np.median(times["jaxcca"]), 0)
+    return found
 
 
 def others(small: bool, rate: float, compiled: bool) -> Iterator[list[str]]:
@@ -94,10 +112,10 @@ def others(small: bool, rate: float, compiled: bool) -> Iterator[list[str]]:
     x, y = rng.standard_normal((2, rows, 500), np.float32)
     y[:, :10] += x[:, :10]
     times, extra = calls(lambda *views: jaxcca.fit(jaxcca.CCA(10), views).correlations, torch_cca, [x, y], compiled)
-    yield row("linear fit", f"{rows:,} × (500 + 500)", times, rows * 1000**2, rate, extra)
+    yield row("linear fit", f"{rows:,} × (500 + 500)", times, rows * 1000**2 / rate, extra)
     vectors = [rng.standard_normal((count, 128), np.float32) for count in (queries, candidates)]
     times, extra = calls(lambda q, c: jaxcca.retrieval.top_k(q, c, 10).scores, torch_search, vectors, compiled)
-    yield row("`top_k`", f"{queries:,} × {candidates:,} × 128", times, 2 * queries * candidates * 128, rate, extra)
+    yield row("`top_k`", f"{queries:,} × {candidates:,} × 128", times, 2 * queries * candidates * 128 / rate, extra)
 
 
 def main() -> None:
@@ -110,7 +128,8 @@ def main() -> None:
     print(f"\n{machine()}; torch {torch.__version__} on {DEVICE}; best product rate {rate / 1e9:,.0f} GFLOP/s\n")
     if not small and DEVICE == "cpu":
         print("PyTorch cannot use this device and runs on the CPU, so the ratios do not compare like with like.\n")
-    print_table(HEADER, (found for group in (steps, others) for found in group(small, rate, not options.no_compile)))
+    groups = steps, tables, others
+    print_table(HEADER, (found for group in groups for found in group(small, rate, not options.no_compile)))
     sys.exit("Some tests failed on this device; see above." if failed else 0)
 
 

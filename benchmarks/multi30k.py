@@ -1,4 +1,4 @@
-"""Cross-lingual retrieval of descriptions on Multi30K test 2016, by every model.
+"""Cross-lingual retrieval of descriptions on Multi30K test 2016, by every model that has no trained table.
 
 python -m benchmarks.multi30k [MODEL ...]
 
@@ -18,7 +18,9 @@ from jaxcca._storage.folder import digest
 from jaxcca.linear import _variates
 
 COMPONENTS, EPOCHS, LSTM_EPOCHS = 256, 2, 3
-MODELS = {name: zoo.build(name, COMPONENTS) for name in registry()} | {
+MODELS = {name: zoo.build(name, COMPONENTS) for name in registry() if name != "contrastive"} | {
+    "dcca-noi": zoo.build("dcca-noi", COMPONENTS, tables=False),
+    "dpcca": zoo.build("dpcca", COMPONENTS, tables=False),
     "bcn, English pivot": zoo.build("bcn", COMPONENTS, pivot=0),
     "kcca": zoo.build("kcca", COMPONENTS, landmarks=2000, bandwidth=2.0, ridge=1e-4),
     "img-pivot": zoo.build("img-pivot", 128),

@@ -8,7 +8,6 @@ tested on the first. Z is a stand-in for the image: its five German descriptions
 """
 
 import sys
-import time
 
 import numpy as np
 
@@ -40,7 +39,6 @@ def main() -> None:
         views, given = read(*(f"task2/raw/train.{number}" for number in range(1, 6))), None
         groups, tests = np.tile(np.arange(len(views[0]) // 5), 5), {"2016": read("task2/raw/test_2016.1")}
         models = {name: models[name] for name in ("contrastive", "cca")}
-        models["contrastive, no groups"] = models["contrastive"]
     else:
         sys.exit(__doc__)
 
@@ -49,13 +47,11 @@ def main() -> None:
             from sentence_transformers import SentenceTransformer
 
             encode = SentenceTransformer("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2").encode
-            return [*(recall(*map(encode, own)) for own in tests.values()), np.nan]
-        begun = time.perf_counter()
-        fitted = zoo.fit(model, views, given, seed, groups=None if name.endswith("no groups") else groups)
-        seconds = time.perf_counter() - begun
-        return [*(recall(fitted.embed(x, 0), fitted.embed(y, 1)) for x, y in tests.values()), seconds]
+            return [recall(*map(encode, own)) for own in tests.values()]
+        fitted = zoo.fit(model, views, given, seed, groups=groups)
+        return [recall(fitted.embed(x, 0), fitted.embed(y, 1)) for x, y in tests.values()]
 
-    zoo.experiment(__doc__, models | {"minilm": None}, dict.fromkeys(tests, ".3f") | {"fit, s": ".0f"}, run, arguments)
+    zoo.experiment(__doc__, models | {"minilm": None}, dict.fromkeys(tests, ".3f"), run, arguments)
 
 
 if __name__ == "__main__":

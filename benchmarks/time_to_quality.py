@@ -1,4 +1,4 @@
-"""How soon does the default recipe match the best that the published recipe reaches in PyTorch?
+"""How soon does DPCCA, from its linear start, match the best that the published recipe reaches in PyTorch?
 
 python -m benchmarks.time_to_quality
 
@@ -29,7 +29,7 @@ def recall(f: np.ndarray, g: np.ndarray) -> float:
 def features() -> tuple[list, list]:
     """x, y and the stand-in Z for training; x and y for validation."""
     train, val = (jaxcca.data.load_multi30k(data_folder("multi30k"), split) for split in ("train", "val"))
-    inputs = Inputs.read(jaxcca.DPCCA(1), train.views, train.given)
+    inputs = Inputs.read(jaxcca.DPCCA(1, tables=False), train.views, train.given)
     held = inputs.read_validation([*val.views, val.given])
     return [*inputs.rows.views, inputs.given_preprocessor()(inputs.rows.given, np.float32)], list(held.rows.views)
 
@@ -63,7 +63,7 @@ def published(train: list, held: list, patience: int, limit: int) -> tuple[float
 
 def default(train: list, held: list, epochs: int | None) -> tuple[float, float]:
     begun = time.perf_counter()
-    fitted = jaxcca.fit(jaxcca.DPCCA(WIDTHS[-1]), train[:2], train[2], epochs=epochs)
+    fitted = jaxcca.fit(jaxcca.DPCCA(WIDTHS[-1], tables=False), train[:2], train[2], epochs=epochs)
     seconds = time.perf_counter() - begun
     return recall(*(fitted.embed(x, view) for view, x in enumerate(held))), seconds
 

@@ -64,7 +64,9 @@ def test_validation_counts_no_row_of_the_same_group_as_a_rival():
     model = Contrastive(8, encoders=(jaxcca.deep.networks.MLP((), 8, "relu"),) * 2)
     start = fit(model, (same, same), epochs=0)
     start = start.replace(params=start.params | {"view1": start.params["view0"]})
-    assert fit(model, (same, same), groups=GROUPS, start=start, validation=0.2, monitor="retrieval", epochs=0).history[1] == (1.0,)
+    assert fit(model, (same, same), groups=GROUPS, start=start, validation=0.2, monitor="retrieval", epochs=0).history[
+        1
+    ] == (1.0,)
 
 
 @pytest.mark.parametrize(
@@ -89,6 +91,8 @@ def test_groups_from_a_file(command):
     line = "fit x.npy y.npy --model contrastive --components 2 --epochs 1 --groups ids --out model"
     Path("ids").write_bytes("\ufeff".encode() + "".join(f"image {i} \r\n" for i in GROUPS).encode() + b"\r\n")
     command(line)
-    assert_allclose(jaxcca.load("model").embed(X), fit(Contrastive(2), (X, Y), groups=GROUPS, epochs=1).embed(X), atol=1e-5)
+    assert_allclose(
+        jaxcca.load("model").embed(X), fit(Contrastive(2), (X, Y), groups=GROUPS, epochs=1).embed(X), atol=1e-5
+    )
     Path("ids").write_text("\n".join(["image", *map(str, GROUPS)]))
     assert "241 lines, and the views have 240 rows; remove any heading" in command(line, 2).err

@@ -45,7 +45,9 @@ def test_the_product_and_its_gradient_are_scipys(form, seed, monkeypatch):
     if form == "portable":
         monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
     rng = np.random.default_rng(seed)
-    x = sparse.csr_array((rng.normal(size=(9, 40)) * (rng.random((9, 40)) < 0.1 * rng.integers(3, size=(9, 1)))).astype("f"))
+    x = sparse.csr_array(
+        (rng.normal(size=(9, 40)) * (rng.random((9, 40)) < 0.1 * rng.integers(3, size=(9, 1)))).astype("f")
+    )
     table, change = rng.normal(size=(40, 3)).astype("f"), rng.normal(size=(9, 3)).astype("f")
     for rows in (SparseRows.of(x), SparseRows.for_training(x, 100, 41)):
         found, back = jax.vjp(jax.device_put(rows).times, table)
@@ -100,7 +102,9 @@ def fitted():
     return fit(Contrastive(8), TRAIN, **BRIEF)
 
 
-@pytest.mark.parametrize("convert", [sparse.coo_matrix, sparse.csc_array, lambda x: 1e-30 * x, lambda x: x.astype("i2")])
+@pytest.mark.parametrize(
+    "convert", [sparse.coo_matrix, sparse.csc_array, lambda x: 1e-30 * x, lambda x: x.astype("i2")]
+)
 def test_the_format_and_the_unit_do_not_matter(fitted, convert):
     other = fit(Contrastive(8), [convert(TRAIN[0]), TRAIN[1]], **BRIEF)
     assert_allclose(other.embed(convert(NEW[0])), fitted.embed(NEW[0]), atol=1e-3)

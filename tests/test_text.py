@@ -1,11 +1,12 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.feature_extraction.text import TfidfVectorizer
+from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, InputError, JaxccaWarning, TextFeatures, fit
 from jaxcca._inputs import text
+from jaxcca._inputs.ngrams import TOKEN, Sentences, normalize
 from tests.reference import corpus
 
 SOURCE, TARGET = corpus(600)
@@ -26,8 +27,19 @@ def test_features_are_scikit_learns_tf_idf():
         assert_allclose(found.toarray(), expected, atol=1e-6)
 
 
+@pytest.mark.parametrize(("analyzer", "lengths"), [("word", (1, 3)), ("word", (2, 2)), ("char_wb", (2, 5))])
+def test_any_text_has_scikit_learns_n_grams(analyzer, lengths):
+    rng = np.random.default_rng(0)
+    sentences = ["".join(rng.choice(list("aAbß,.' \t\u2028é你"), size)) for size in rng.integers(25, size=200)]
+    pattern = TOKEN.pattern if analyzer == "word" else None
+    peer = CountVectorizer(analyzer=analyzer, ngram_range=lengths, preprocessor=normalize, token_pattern=pattern)
+    expected = peer.fit_transform(sentences)
+    found = Sentences(sentences).count(analyzer, lengths, peer.vocabulary_.__getitem__)
+    assert_array_equal(found.toarray(), expected.toarray())
+
+
 @pytest.mark.parametrize(
-    "model", [CCA(40), DCCANOI(40, hidden=(64,)), DPCCA(40, hidden=(64,))], ids=lambda m: type(m).__name__
+    "model", [CCA(40), DCCANOI(40, hidden=(64,), tables=False), DPCCA(40, hidden=(64,))], ids=lambda m: type(m).__name__
 )
 def test_translations_are_found_and_the_features_are_saved(model, tmp_path):
     topic = [sentence.split()[0] for sentence in SOURCE] if model.needs_given else None
@@ -44,21 +56,23 @@ def test_text_pairs_with_numbers_and_trains_from_a_random_start():
         assert fitted.correlations[0] > 0.9
 
 
-@pytest.fixture(scope="module")
-def linear():
+@pytest.fixture(scope="module", params=["linear", "tables"])
+def fitted(request):
+    if request.param == "tables":
+        return fit(jaxcca.Contrastive(10), (SOURCE, TARGET), epochs=2)
     return fit(CCA(10), (SOURCE, TARGET))
 
 
 @pytest.mark.parametrize("sentence", ["", "  ", "zzzz yyyy.", "你好"])
-def test_an_empty_or_unknown_sentence_warns_and_is_finite(linear, sentence):
+def test_an_empty_or_unknown_sentence_warns_and_is_finite(fitted, sentence):
     with pytest.warns(JaxccaWarning, match="1 sentence.*row 1"):
-        assert np.isfinite(linear.embed([QUERIES[0], sentence])).all()
+        assert np.isfinite(fitted.embed([QUERIES[0], sentence])).all()
 
 
-def test_case_unicode_form_and_odd_spaces_do_not_matter(linear):
+def test_case_unicode_form_and_odd_spaces_do_not_matter(fitted):
     messy = [s.upper().replace("Ü", "U\u0308").replace(" ", "\u2028", 1).replace(" ", "\x85", 1) for s in ANSWERS]
-    assert_array_equal(linear.transform(messy, 1), linear.transform(ANSWERS, 1))
-    assert_allclose(linear.transform(ANSWERS[0], 1), linear.transform(ANSWERS, 1)[0])
+    assert_array_equal(fitted.transform(messy, 1), fitted.transform(ANSWERS, 1))
+    assert_allclose(fitted.transform(ANSWERS[0], 1), fitted.transform(ANSWERS, 1)[0], atol=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,10 @@ def train(
             report(run.progress.history)
             if callback and _stops(callback(Epoch.last_of(run.progress.history, run.progress.state)), sharding):
                 break
-        return conclude(recent[-1], everything, maps)
+    run = recent.pop()
+    run = run._replace(validate=None, progress=run.progress._replace(state=None))  # type: ignore[arg-type]
+    del data, recent  # the head needs the memory
+    return conclude(run, everything, maps)
 
 
 def conclude(run: Run, inputs: Inputs, maps: Preprocessors) -> Fitted:

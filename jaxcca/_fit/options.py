@@ -3,7 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
 import optax
 
 from jaxcca._core.errors import InputError, require_choice, require_count, require_range

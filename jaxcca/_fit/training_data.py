@@ -19,7 +19,14 @@ from jaxcca._core.errors import RankError, warn
 from jaxcca._core.model import Params
 from jaxcca._formulas.moments import standardizer
 from jaxcca._inputs.inputs import Inputs
-from jaxcca._inputs.preprocessing import Preprocessors, for_table, network_inputs, preprocess, standardizing_view, working_dtype
+from jaxcca._inputs.preprocessing import (
+    Preprocessors,
+    for_table,
+    network_inputs,
+    preprocess,
+    standardizing_view,
+    working_dtype,
+)
 from jaxcca._runtime import devices
 from jaxcca._runtime.memory import require_memory
 from jaxcca._storage.checkpoint import Snapshot
@@ -28,8 +35,8 @@ from jaxcca.deep.networks import MLP
 from jaxcca.linear._variates import SATURATION_GAIN, variates
 from jaxcca.train import loop, outputs
 from jaxcca.train.batches import Feed, OnDisk, in_memory, shuffled
-from jaxcca.train.packed import packed
 from jaxcca.train.loop import Plan, Progress, Run
+from jaxcca.train.packed import packed
 from jaxcca.train.step import State, compiled_init
 from jaxcca.train.validation import HEAD_ROWS, Validate, validator
 
@@ -44,7 +51,9 @@ def preprocessors(model: DeepModel, inputs: Inputs) -> Preprocessors:
         if kept and model.standardize is None and not schema.is_tokens:
             _warn_of_offset(x, schema.name)
     # Finding the topics of a text Z in all its rows would take as long as several epochs of tables.
-    some = inputs._replace(rows=rows.sample(HEAD_ROWS)) if model.tables and inputs.schemas.flat[-1].vocabulary else inputs
+    some = (
+        inputs._replace(rows=rows.sample(HEAD_ROWS)) if model.tables and inputs.schemas.flat[-1].vocabulary else inputs
+    )
     found = Preprocessors((None,) * len(rows.views), None if kept_given else some.given_preprocessor())
     if model.tables:
         found = found._replace(views=tuple(for_table(x) if sparse.issparse(x) else None for x in rows.views))

@@ -53,7 +53,8 @@ class Index:
         if reference is not None and fitted.metric() != "cosine":
             raise InputError("CSLS corrects cosines, and this model scores by order; leave it out")
         candidates = fitted._schemas.views[view].as_rows(candidates)[0]
-        vectors, extras = _embed(fitted, candidates, view), {}
+        vectors = _embed(fitted, candidates, view)
+        extras: folder.Arrays = {}
         if fitted.is_text(view):
             encoded = [sentence.encode("utf-8", "surrogatepass") for sentence in candidates]
             extras |= {"text": np.frombuffer(b"".join(encoded), np.uint8), "starts": np.cumsum([0, *map(len, encoded)])}

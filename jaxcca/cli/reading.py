@@ -55,7 +55,9 @@ def read_groups(path: Path, rows: int, by_line: bool) -> list[str]:
         fix = "remove any heading" if len(labels) == rows + 1 else "give a label for each row"
         raise InputError(f"{path} has {len(labels)} lines, and the views have {rows} rows; {fix}")
     if "" in labels:
-        raise InputError(f"{path}, line {labels.index('') + 1}: there is no label; give a row that stands alone its own")
+        raise InputError(
+            f"{path}, line {labels.index('') + 1}: there is no label; give a row that stands alone its own"
+        )
     # Ids can differ in case alone, and so can typing.
     if len(set(labels)) > len({label.casefold() for label in labels}):
         warn(f"some labels in {path} differ only in case, and count as different groups; respell any that are the same")

@@ -12,16 +12,20 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from scipy import sparse
 
 from jaxcca import caption, retrieval, scenes
-from jaxcca._core.batch import Batch
+from jaxcca._core.batch import Batch, Rows
 from jaxcca._core.model import Params, Stats
 from jaxcca._fit.fit import fit
 from jaxcca.deep.base import DeepModel
+from jaxcca.deep.contrastive import Contrastive
 from jaxcca.deep.dcca_noi import DCCANOI
 from jaxcca.deep.dpcca import DPCCA
 from jaxcca.deep.dpcca_online import OnlineDPCCA
 from jaxcca.linear.canonical import CCA
+from jaxcca.train.optimizer import default_optimizer
+from jaxcca.train.packed import Packed, compiled_segment, packed
 from jaxcca.train.step import compiled_epoch, compiled_init
 
 
@@ -98,8 +102,26 @@ def _steps(small: bool) -> Iterator[Job]:
         yield Job(name, "steps", functools.partial(compiled_epoch(), model, optimizer, state, data, rows), steps, flops)
 
 
+def sparse_steps(size: int, width: int, components: int, steps: int = 8) -> tuple[Job, Rows]:
+    """Contrastive steps on tables, with their packing. Rows have up to 100 non-zeros, in columns as uneven as words."""
+    rng, count = np.random.default_rng(0), size * steps
+    columns = (width ** rng.random((2, 100 * count))).astype(np.int32) - 1
+    places = np.arange(count, dtype=np.int32).repeat(100)
+    rows = Rows(tuple(sparse.csr_array((np.ones(len(own), "f"), (places, own)), (count, width)) for own in columns))
+    model, optimizer = Contrastive(components).for_views(rows.views), default_optimizer(steps, False)
+    states = [compiled_init()(model, optimizer, jax.random.key(0), packed(rows.sample(size)))]
+
+    def train() -> Any:
+        for data, real in Packed(rows).segments(np.arange(count).reshape(steps, size), model.sparse_dropout):
+            states[0], loss = compiled_segment()(model, optimizer, states[0], data, real)
+        return loss
+
+    return Job("sparse step", "steps", train, steps), rows
+
+
 def _others(small: bool) -> Iterator[Job]:
     rows, width, queries, candidates, count = (200, 8, 8, 100, 8) if small else (29_000, 500, 1000, 100_000, 256)
+    yield sparse_steps(*((32, 100, 4) if small else (1024, 40_000, 256)))[0]
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((2, rows, width), np.float32)
     yield Job("linear fit", "rows", lambda: fit(CCA(width // 4), (x, y)), rows, rows * (2 * width) ** 2)

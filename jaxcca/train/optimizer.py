@@ -13,7 +13,6 @@ from jaxcca._core.model import Params
 from jaxcca.deep.base import TABLES
 
 LEARNING_RATE = 2e-3
-FLOOR = 1e-30
 TABLE_RATE = 25  # times the learning rate
 
 
@@ -72,8 +71,10 @@ def _with_tables(rest: optax.GradientTransformation, rate: float) -> optax.Gradi
         if not isinstance(state, WithTables):
             return rest.update(gradients, state, params)
         # No column is special, so a few stand for all, at a fraction of the cost.
-        squares = jax.tree.map(lambda old, g: old + jnp.square(g[:, :32]).mean(1)[:, None], state.squares, gradients[TABLES])
-        moves = jax.tree.map(lambda g, total: -rate * jax.lax.rsqrt(total + FLOOR) * g, gradients[TABLES], squares)
+        squares = jax.tree.map(
+            lambda old, g: old + jnp.square(g[:, :32]).mean(1)[:, None], state.squares, gradients[TABLES]
+        )
+        moves = jax.tree.map(lambda g, total: -rate * jax.lax.rsqrt(total + 1e-30) * g, gradients[TABLES], squares)
         updates, state = rest.update(without(gradients), state.rest, without(params))
         return updates | {TABLES: moves}, WithTables(squares, state)
 

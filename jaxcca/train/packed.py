@@ -92,7 +92,8 @@ def run_segment(
         state, loss = _step_on_used_rows(model, optimizer, carried[0], batch)
         return state, carried[1] + (loss / count).astype(carried[1].dtype)
 
-    return ended(*jax.lax.fori_loop(0, count, advance, (state, jnp.zeros(()))), sharding)
+    state, loss = jax.lax.fori_loop(0, count, advance, (state, jnp.zeros(())))
+    return ended(state, loss, sharding)
 
 
 def compiled_segment() -> Any:

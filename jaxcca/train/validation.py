@@ -38,7 +38,9 @@ def hold_out(rows: Rows, share: float | None, seed: int) -> tuple[np.ndarray, np
         order, ends = np.argsort(places, kind="stable"), np.cumsum(np.bincount(places))
         most = max(MIN_ROWS, min(rows.size // 10, ends[:1000][-1], 5000))
         wanted = most if share is None else round(share * rows.size)
-        count = int(ends[np.searchsorted(ends, wanted).clip(1, max(len(ends) - 3, 1))])  # two groups a side, if it can be
+        count = int(
+            ends[np.searchsorted(ends, wanted).clip(1, max(len(ends) - 3, 1))]
+        )  # two groups a side, if it can be
     if not MIN_ROWS <= count <= rows.size - MIN_ROWS:
         raise InputError(
             f"holding out {count} of {rows.size} rows leaves fewer than {MIN_ROWS} on one side; "
