@@ -18,6 +18,15 @@ jax.config.update("jax_num_cpu_devices", 2)
 gc.set_threshold(100_000)  # tracing makes many small objects
 
 
+@pytest.fixture(autouse=True)
+def few_compiled_programs():
+    """Each keeps memory maps, and a process that passes Linux's usual limit of 65,530 crashes."""
+    yield
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
+
+
 @pytest.fixture(scope="session")
 def data_folder():
     folder = os.environ.get("JAXCCA_DATA")

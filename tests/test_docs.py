@@ -24,7 +24,7 @@ def code(path):
 
 
 RUNNABLE = [
-    pytest.param(path, marks=[] if path.stem == "confounds" else pytest.mark.tiny, id=path.name)
+    pytest.param(path, marks=[] if path.stem in ("confounds", "own_model") else pytest.mark.tiny, id=path.name)
     for path in (*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb")))
     if code(path)
 ]

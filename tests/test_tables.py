@@ -153,6 +153,13 @@ def test_own_encoders_and_optimisers_follow_a_table_beside_a_dense_view(tmp_path
     assert recall(jaxcca.load(tmp_path, model)) > 0.8
 
 
+def test_noi_embeds_what_its_contrastive_term_saw():
+    fitted = fit(DCCANOI(8), (TRAIN[0], TRAIN[1].toarray()), **BRIEF)
+    outputs = TRAIN[0] @ np.asarray(fitted.params["sparse_tables"]["view0"]) / np.sqrt((TRAIN[0] ** 2).sum() / 400)
+    assert_allclose(fitted.embed(TRAIN[0]), outputs - outputs.mean(0), atol=1e-4)
+    assert_allclose(jax.jit(lambda own, x: own.embed(x, 1))(fitted, TRAIN[1].toarray()).mean(0), 0, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "model", [DPCCA(4, variant="a"), DPCCA(4, variant="b"), DCCANOI.published(4)], ids=["a", "b", "noi"]
 )

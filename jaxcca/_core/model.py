@@ -33,6 +33,7 @@ class Model(struct.PyTreeNode):
     many_views: ClassVar[bool] = False
     allows_missing: ClassVar[bool] = False
     has_pivot: ClassVar[bool] = False  # then Z, if given, is one more view
+    centres_outputs: ClassVar[bool] = False  # in its loss, so that they must be centred for `metric` too
 
     def __init_subclass__(cls, **options: Any) -> None:
         # Only floats and arrays can be traced, so a user's other settings are static without being marked.

@@ -113,7 +113,7 @@ def fit(
         raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
     if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):
         raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
-    model = deep.like(start, model) if start else as_begun(model, views, checkpoint)
+    model = deep.like(start, model) if start else as_begun(model, checkpoint)
     with contextlib.ExitStack() as files:
         if source:
             inputs = files.enter_context(_on_disk(model, source, shared))

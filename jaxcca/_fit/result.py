@@ -309,7 +309,10 @@ def _predict(fitted: Fitted, x: Any, z: Any, view: int, to: int, dtype: Any) -> 
 
 def _embed(fitted: Fitted, x: Any, z: None, view: int, _: None, dtype: Any) -> Any:
     if fitted.model.metric(0, 1) is not None:
-        return astype(fitted._outputs(x, z, view)[0], dtype)
+        outputs, mean = fitted._outputs(x, z, view)[0], fitted._heads[view].scores.mean
+        return (
+            Affine(mean, np.ones(len(mean)))(outputs, dtype) if fitted.model.centres_outputs else astype(outputs, dtype)
+        )
     return fitted._heads[view].transform(*fitted._outputs(x, z, view), component_weights(fitted.correlations), dtype)
 
 

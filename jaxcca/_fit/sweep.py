@@ -112,7 +112,7 @@ def sweep(
     import pandas as pd  # slow to import
 
     require_model(model)
-    model = as_begun(model, views, checkpoint) if isinstance(model, DeepModel) else model
+    model = as_begun(model, checkpoint) if isinstance(model, DeepModel) else model
     settings = _expand(model, grid)
     if unknown := sorted(set(options) - {*_OPTIONS, "optimizer"}):
         raise InputError(f"sweep has no option {unknown[0]}; put the model's settings in the model or the grid")

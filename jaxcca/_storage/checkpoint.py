@@ -14,7 +14,7 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, Params
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.preprocessing import Preprocessors
-from jaxcca._inputs.schema import Schema, sentences
+from jaxcca._inputs.schema import Schema
 from jaxcca._storage import folder, parts
 from jaxcca.data.lines import StrPath
 from jaxcca.deep.base import DeepModel
@@ -23,11 +23,9 @@ from jaxcca.train.optimizer import propose
 from jaxcca.train.step import State, by_path, trained
 
 
-def as_begun(model: DeepModel, views: Any, path: StrPath | None) -> DeepModel:
-    """A run on text or sparse views that began without tables, as all did in format 1, goes on without them."""
-    if path is None or model.tables is not None or not isinstance(views, tuple | list):
-        return model
-    if not any(sparse.issparse(x) or sentences(x, "a view") for x in views):
+def as_begun(model: DeepModel, path: StrPath | None) -> DeepModel:
+    """A run that began without tables, as all did in format 1, goes on without them."""
+    if path is None or model.tables is not None:
         return model
     folders = (own.parent for own in Path(path).expanduser().glob("*/checkpoint.json"))  # a sweep's
     saved = [folder.peek(own, "checkpoint").get("identity") for own in (path, *folders)]

@@ -181,9 +181,9 @@ class DeepModel(Model):
         """With `tables` true if these views get any, and otherwise not."""
         widths = [x.shape[1] for x in views if sparse.issparse(x)]
         too_wide = self.tables is None and self.linear_start is None and max(widths, default=0) > MAX_COLUMNS
-        if widths and (self.prefers_tables or too_wide):
-            return self.replace(tables=True, linear_start=False)
-        return self.replace(tables=None) if self.tables else self
+        if not widths:
+            return self.replace(tables=None)
+        return self.replace(tables=True, linear_start=False) if self.prefers_tables or too_wide else self
 
     def starts(self, views: tuple[Matrix, ...]) -> "tuple[DeepModel, ...]":
         """Forms of this model for a short trial to choose from. The first is the default."""

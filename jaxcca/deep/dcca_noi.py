@@ -30,7 +30,7 @@ class DCCANOI(NOIModel):
         whitening: "newton" for the published symmetric inverse square root from matrix products, "eigh" for the same
             by eigendecomposition, or "cholesky", which differs by a rotation and costs least.
         contrast: The weight, for each component, of `losses.contrastive` on the same outputs. By default 10 with
-            tables, and else 0. With any, `embed` gives the outputs themselves.
+            tables, and else 0. With any, `embed` gives the centred outputs themselves.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()

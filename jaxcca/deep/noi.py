@@ -1,6 +1,6 @@
 """Nonlinear orthogonal iterations (NOI): running covariances, and the settings of the models that use them."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -44,6 +44,8 @@ class NOIModel(DeepModel):
     ridge: float = 1e-4
     whitening: Whitening = static(default="newton")
     contrast: float | None = static(default=None, kw_only=True)
+
+    centres_outputs: ClassVar[bool] = True
 
     @classmethod
     def published(cls, n_components: int, **settings: Any) -> Self:

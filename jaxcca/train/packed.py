@@ -43,7 +43,8 @@ class Packed(NamedTuple):
                 batch = batch._replace(present=np.stack(list(map(_stacked, self.rows.present.T, each)), -1))
             return devices.replicate(batch, self.sharding), len(part)
 
-        return prefetched(map(stack, np.split(batches, range(SEGMENT_STEPS, len(batches), SEGMENT_STEPS))))
+        parts = np.split(batches, range(SEGMENT_STEPS, len(batches), SEGMENT_STEPS))
+        return prefetched(map(devices.in_this_precision(stack), parts))
 
 
 def packed(rows: Rows) -> Batch:

@@ -1,5 +1,6 @@
 """Held-out rows, and the score on them that picks the best epoch. It is worked out where the rows are."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Literal
 
@@ -91,6 +92,9 @@ def agreement(model: Model, solution: Solution, seen: Rows, new: Rows, monitor: 
     seen = seen.sample(HEAD_ROWS) if seen.size > HEAD_ROWS else seen
     if model.metric(0, 1) is None:
         seen, new = (rows._replace(views=_embedded(solution, rows.views)) for rows in (seen, new))
+    elif model.centres_outputs:
+        means = [x.mean(0, keepdims=True) for x in seen.views]
+        seen, new = (rows._replace(views=tuple(map(operator.sub, rows.views, means))) for rows in (seen, new))
     found = []
     for a, b in (way for pair in pairs for way in (pair, pair[::-1])):
         own, others = new.take(new.paired(a, b)), seen.views[b][seen.paired(b, b)]
