@@ -77,6 +77,13 @@ def test_a_users_class_is_not_mistaken_for_ours_of_the_same_name(tmp_path):
         jaxcca.load(tmp_path, jaxcca.DCCAEY(2))
 
 
+def test_models_that_differ_only_in_code_never_share_a_compiled_program():
+    kinds = [type("Mine", (jaxcca.DeepModel,), {"number": number}) for number in range(3)]
+    number = jax.jit(lambda model: model.number)
+    assert [int(number(kind(2))) for kind in kinds] == list(range(3))
+    assert jax.tree.structure(kinds[0](2)) != jax.tree.structure(kinds[1](2))
+
+
 def test_a_users_partial_model_of_three_views():
     class Partial(jaxcca.DeepModel):
         needs_given = many_views = True

@@ -42,6 +42,9 @@ class Model(struct.PyTreeNode):
             kept = any(word in str(annotation) for word in ("float", "Array", "ndarray", "ClassVar"))
             if not kept and not isinstance(default, dataclasses.Field | float):
                 setattr(cls, name, static(default=default))
+        # JAX takes two dataclasses with equal fields for one kind of tree, and jit could then run the other's code.
+        cls.__annotations__ = inspect.get_annotations(cls) | {"_kind": type}
+        cls._kind = static(default=cls, kw_only=True, repr=False)  # type: ignore[attr-defined]
         super().__init_subclass__(**options)
 
     def __post_init__(self) -> None:
@@ -79,6 +82,10 @@ class Model(struct.PyTreeNode):
     def metric(self, view: int, to: int) -> Any:
         """The retrieval method for the raw outputs, if the model trains them for one."""
         return None
+
+
+def settings_of(model: Model | type[Model]) -> list[dataclasses.Field]:
+    return [field for field in dataclasses.fields(model) if field.name != "_kind"]
 
 
 class Entry(NamedTuple):

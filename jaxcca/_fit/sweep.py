@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxcca._core.errors import InputError, warn
-from jaxcca._core.model import Model
+from jaxcca._core.model import Model, settings_of
 from jaxcca._fit import closed_form, deep
 from jaxcca._fit import options as planning
 from jaxcca._fit.fit import read, require_model, require_no_training
@@ -164,7 +164,7 @@ class Split(NamedTuple):
 
 
 def _expand(model: Model, grid: Grid | Sequence[Grid]) -> list[dict[str, Any]]:
-    known, settings = [*(field.name for field in dataclasses.fields(model)), *_OPTIONS], []
+    known, settings = [*(field.name for field in settings_of(model)), *_OPTIONS], []
     for part in [grid] if isinstance(grid, Mapping) else grid:
         for name, values in part.items():
             if name not in known:

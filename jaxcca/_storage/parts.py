@@ -1,6 +1,5 @@
 """What saved models and checkpoints both hold: settings, preprocessors, a history, and a probe of the user's code."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.batch import PerInput, Rows
-from jaxcca._core.model import REGISTERED, Model, Params
+from jaxcca._core.model import REGISTERED, Model, Params, settings_of
 from jaxcca._formulas.affine import Affine
 from jaxcca._inputs.kernel import Expansion
 from jaxcca._inputs.preprocessing import Preprocessor, Preprocessors
@@ -32,7 +31,7 @@ def describe(model: Model) -> dict[str, Any]:
         return {"module": type(value).__name__}
 
     # Keyword-only settings came after format 1. At their defaults they are left out, so old checkpoints still match.
-    values = {field: plain(getattr(model, field.name)) for field in dataclasses.fields(model)}
+    values = {field: plain(getattr(model, field.name)) for field in settings_of(model)}
     settings = {field.name: own for field, own in values.items() if not field.kw_only or own != field.default}
     return {"class": type(model).__name__, "settings": settings}
 

@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -135,11 +134,12 @@ def _require_plot(file: Path, model: Any, text: bool) -> None:
 
 
 def _model(name: str, **options: Any) -> Any:
+    from jaxcca._core.model import settings_of
     from jaxcca._fit.zoo import lookup
 
     cls, _, settings = lookup(name)
     options = {key: value for key, value in options.items() if value is not None}
-    if unused := sorted(set(options) - {field.name for field in dataclasses.fields(cls)}):
+    if unused := sorted(set(options) - {field.name for field in settings_of(cls)}):
         raise InputError(f"{unused[0]} does not apply to {name}; leave it out, or choose another --model")
     return cls(**{"n_components": 1, **settings, **options})
 

@@ -88,7 +88,7 @@ class NOIModel(DeepModel):
                 f"use batch_size > {int((self.n_components + given) * (1 - rho) / (1 + rho))} or a larger rho"
             )
 
-    def noi_loss(self, f: Array, g: Array, ff: Array, gg: Array, groups: Array | None) -> Array:
+    def noi_loss(self, f: Array, g: Array, ff: Array, gg: Array, groups: Array | None = None) -> Array:
         loss = losses.noi(f, g, ff, gg, self.ridge, self.whitening)
         if not self._contrast:
             return loss
