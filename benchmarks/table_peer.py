@@ -39,12 +39,12 @@ def ours(inputs: Inputs) -> Iterator[Embed]:
         yield lambda rows, params=run.progress.best: list(outputs.encode(model, params, rows).views)
 
 
-def peer(train: Rows, lazy: bool) -> Iterator[Embed]:
+def peer(train: Rows, lazy: bool, rate: float = 1e-2) -> Iterator[Embed]:
     torch.manual_seed(0)
     rng, views = np.random.default_rng(0), train.views
     bags = [torch.nn.EmbeddingBag(x.shape[1], MODEL.n_components, mode="sum", sparse=lazy).to(DEVICE) for x in views]
     tables = [torch.nn.init.uniform_(bag.weight, -0.1, 0.1) for bag in bags]
-    optimizer = torch.optim.SparseAdam(tables, 1e-2) if lazy else torch.optim.Adam(tables, 1e-2, fused=True)
+    optimizer = torch.optim.SparseAdam(tables, rate) if lazy else torch.optim.Adam(tables, rate, fused=True)
 
     def encode(bag: torch.nn.Module, x: sparse.csr_array, dropout: float = 0.0) -> torch.Tensor:
         if dropout:
