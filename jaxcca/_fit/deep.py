@@ -107,8 +107,7 @@ def train(
             report(run.progress.history)
             if callback and _stops(callback(Epoch.last_of(run.progress.history, run.progress.state)), sharding):
                 break
-    run = recent.pop()
-    run = run._replace(validate=None, progress=run.progress._replace(state=None))  # type: ignore[arg-type]
+    run = recent.pop().ended()
     del data, recent  # the head needs the memory
     return conclude(run, everything, maps)
 

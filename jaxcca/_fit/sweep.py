@@ -235,9 +235,7 @@ def _train_group(
                         checkpoint.save(run, data.preprocessors)
                 last_save = time.monotonic()
         for i, run in zip(members, runs, strict=True):
-            # Only the best parameters are needed from here on.
-            light = run._replace(validate=None, progress=run.progress._replace(state=None))  # type: ignore[arg-type]
-            build = functools.partial(deep.conclude, light, split.everything, data.preprocessors)
+            build = functools.partial(deep.conclude, run.ended(), split.everything, data.preprocessors)
             ended = Outcome(run.progress.best_score, build, run.progress.history.best_epoch)
             outcomes[i] = Outcome(error=str(run.error)) if run.error else ended
     return outcomes

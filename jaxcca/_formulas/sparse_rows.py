@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from scipy import sparse
 
 
 @struct.dataclass
@@ -67,6 +68,10 @@ class SparseRows:
     def folded(self, width: int) -> Array:
         """Dense, with column j added into column j mod `width`."""
         return jnp.zeros((len(self), width), self.dtype).at[self.rows, self.columns % width].add(self.values)
+
+
+def pack(tree: Any) -> Any:
+    return jax.tree.map(lambda x: SparseRows.of(x) if sparse.issparse(x) else x, tree)
 
 
 def is_packed(x: Any) -> bool:

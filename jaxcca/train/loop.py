@@ -70,6 +70,10 @@ class Run(NamedTuple):
             best_epoch = next(epoch for epoch, own in enumerate(score) if own >= max(score) - TABLE_TOLERANCE)
         return not self.error and len(loss) < self.plan.epochs and len(loss) - best_epoch < self.plan.patience
 
+    def ended(self) -> "Run":
+        """With only what a fitted model needs, so that the rest can be freed."""
+        return self._replace(validate=None, progress=self.progress._replace(state=None))  # type: ignore[arg-type]
+
     def batches(self, feed: Feed) -> np.ndarray:
         """The next epoch's, as steps × rows; and with groups, × views."""
         seed, epoch, size = self.plan.seed, len(self.progress.history.loss) + 1, self.plan.batch_size

@@ -3,12 +3,11 @@
 from typing import Any
 
 import jax
-from scipy import sparse
 
 from jaxcca._core.batch import Pair, Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.model import Params
-from jaxcca._formulas.sparse_rows import SparseRows
+from jaxcca._formulas.sparse_rows import pack
 from jaxcca._runtime.arrays import all_finite, formula, is_traced, on_device
 from jaxcca._runtime.blocks import in_blocks
 from jaxcca._runtime.compiling import compiled
@@ -23,8 +22,7 @@ def encode(model: DeepModel, params: Params, rows: Rows, given_params: Params = 
     parts, given_params = (rows.views, rows.given), params if given_params is None else given_params
 
     def of_block(block: Any) -> Any:
-        block = jax.tree.map(lambda x: SparseRows.of(x) if sparse.issparse(x) else x, block)
-        return (_encode if traced else compiled(_encode))(model, params, given_params, block)
+        return (_encode if traced else compiled(_encode))(model, params, given_params, pack(block))
 
     if traced := is_traced(model, params, parts):
         views, given = of_block(parts)

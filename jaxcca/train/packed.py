@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding
 from scipy import sparse
 
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._formulas.sparse_rows import SparseRows, pick
+from jaxcca._formulas.sparse_rows import SparseRows, pack, pick
 from jaxcca._inputs.stream import prefetched
 from jaxcca._runtime import devices
 from jaxcca._runtime.compiling import compiled
@@ -49,7 +49,7 @@ class Packed(NamedTuple):
 
 def packed(rows: Rows) -> Batch:
     """As one batch, for use without training."""
-    return jax.tree.map(lambda x: SparseRows.of(x) if sparse.issparse(x) else x, rows.batch)
+    return pack(rows.batch)
 
 
 def _sizes(x: Any) -> tuple[int, int]:
