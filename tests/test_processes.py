@@ -50,7 +50,7 @@ deep = jaxcca.fit(MODEL, (x, y), z, mesh=mesh, checkpoint=folder, **OPTIONS)
 own = jaxcca.Stream([(x, y, z)])
 linear = jaxcca.fit(jaxcca.PCCA(2), own, mesh=mesh)
 streamed = jaxcca.fit(MODEL, own, mesh=mesh, checkpoint=f"{folder}/streamed", **STREAMED)
-if me == 0:
+if me == count - 1:
     jaxcca.save(folder, deep)
 np.savez(f"{folder}/results{me}.npz", linear=linear.correlations, streamed=streamed.transform(X))
 if count > 1:

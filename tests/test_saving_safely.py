@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jaxcca import CCA, DCCANOI, InputError, fit, load, save
+from jaxcca import CCA, DCCANOI, Index, InputError, fit, load, save
+from jaxcca._storage import folder
 from tests import reference
 
 pytestmark = [pytest.mark.tiny, pytest.mark.skipif(sys.platform == "win32", reason="it needs signals and limits")]
@@ -82,6 +83,65 @@ def test_a_full_disk_gives_one_message_and_leaves_the_old_file(line, tmp_path):
     assert len(list(tmp_path.iterdir())) == 4
 
 
+def test_an_index_that_is_cut_short_leaves_the_old_one(tmp_path):
+    import resource
+
+    Index.build(MODELS[2], Y).save(tmp_path)
+    larger, limits = Index.build(MODELS[2], np.tile(Y, (500, 1))), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (larger.vectors.nbytes - 1024, limits[1]))
+    try:
+        with pytest.raises(OSError, match=r"too large.*intact"):
+            larger.save(tmp_path)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert len(Index.load(tmp_path)) == len(Y)
+
+
+def test_arrays_that_do_not_read_back_leave_the_old_model(tmp_path, monkeypatch):
+    save(tmp_path, MODELS[1])
+    write = folder._write_orbax
+    monkeypatch.setattr(folder, "_write_orbax", lambda path, arrays: write(path, {k: 0 * x for k, x in arrays.items()}))
+    with pytest.raises(OSError, match=r"checksum.*intact"):
+        save(tmp_path, MODELS[2])
+    assert len(load(tmp_path).correlations) == 1
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("failing", range(3))
+def test_one_failed_reading_of_the_manifest_loses_nothing(failing, tmp_path, monkeypatch):
+    save(tmp_path, MODELS[1])
+    read, calls = Path.read_bytes, []
+
+    def flaky(path):
+        calls.append(path)
+        if len(calls) == failing + 1:
+            raise OSError("Stale file handle")
+        return read(path)
+
+    with monkeypatch.context() as patch, contextlib.suppress(OSError):
+        patch.setattr(Path, "read_bytes", flaky)
+        save(tmp_path, MODELS[2])
+    assert len(calls) > failing
+    assert len(load(tmp_path).correlations) == (2 if failing else 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("tests.csv", "mine"), ("Scores_1.csv", "mine"), ("report.html", "<code>x.csv</code>"), ("loadings_0.csv", None)],
+)
+def test_a_report_replaces_only_what_a_report_wrote(name, text, command):
+    pytest.importorskip("matplotlib", reason="install the extra 'plot'").use("agg")
+    np.savetxt("x.csv", X, delimiter=",")
+    np.savetxt("y.csv", Y, delimiter=",")
+    if text is None:  # the user has added a note to a table of the last report
+        command("fit x.csv y.csv --report .")
+        text = Path(name).read_text() + "my note"
+    Path(name).write_text(text)
+    assert name in command("fit x.csv y.csv --report .", status=2).err
+    assert Path(name).read_text() == text
+    assert Path("x.csv").exists()
+
+
 @pytest.fixture
 def bucket(monkeypatch, tmp_path):
     """Memory stands in for every store, so that nothing leaves this process."""
@@ -94,6 +154,12 @@ def bucket(monkeypatch, tmp_path):
         @classmethod
         def _strip_protocol(cls, path):
             return super()._strip_protocol(path.removeprefix("gs://"))
+
+        def listdir(self, path, detail=False):
+            return [path, f"{path}/", *super().listdir(path, detail)]  # as gcsfs lists a folder's placeholder
+
+        def makedirs(self, path, exist_ok=False):
+            raise AssertionError("s3fs would create the bucket")
 
     def filesystem(_, name):
         if name != "gcs":

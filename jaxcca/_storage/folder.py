@@ -1,7 +1,7 @@
 """A JSON manifest and Orbax arrays in a folder, replaced atomically. All use of Orbax is in this file.
 
-The arrays go to a new subfolder, and renaming the manifest that points to it is the single step that
-switches versions. Whenever a write stops, the folder holds either the old contents or the new.
+The arrays go to a new subfolder and are read back. Renaming the manifest that points to them is then the single step
+that switches versions. Whenever a write stops, the folder holds the old contents or the new.
 """
 
 import contextlib
@@ -11,9 +11,9 @@ import math
 import os
 import re
 import shutil
+import types
 import uuid
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -63,37 +63,32 @@ def write(folder: StrPath, kind: str, contents: dict[str, Any], arrays: Arrays, 
     require_writable(folder, kind)
     manifest, arrays = _manifest(folder, kind), {name: np.asarray(arrays[name]) for name in sorted(arrays)}
     target, text = manifest.parent / f"{kind}-{uuid.uuid4().hex}", json.dumps(contents, allow_nan=False)
-    document = {
+    document: dict[str, Any] = {
         "format": f"jaxcca-{kind}",
         "version": FORMAT_VERSION,
         "folder": target.name,
+        "layout": "npy" if mapped or jax.process_index() else "orbax",  # Orbax writes NumPy arrays on process 0 only
         "arrays": {name: [x.dtype.name, x.shape] for name, x in arrays.items()},
+        "sha256": None if mapped else digest(arrays.values()),
         "contents": contents,
         "contents_sha256": hashlib.sha256(text.encode()).hexdigest(),
     }
-    with places.reaching(folder):
-        manifest.parent.mkdir(parents=True, exist_ok=True)
     with places.locked(manifest.parent) as is_alone:
+        earlier, is_whole = peek(folder, kind, "folder"), False
         try:
-            # Orbax refuses empty arrays, and gives meaning to some characters in a name.
-            stored = {str(i): x for i, x in enumerate(arrays.values()) if x.size}
-            with ThreadPoolExecutor(1) as pool, places.plainly(target, writing=True) as local:
-                checksum = None if mapped else pool.submit(digest, arrays.values())
-                (_write_npy if mapped else _write_orbax)(local, stored)
-            earlier = peek(folder, kind, "folder")
-            _switch(manifest, target, json.dumps(document | {"sha256": checksum and checksum.result()}))
+            _write_arrays(target, document["layout"], arrays)
+            _read_arrays(target, document)
+            is_whole = True
+            _switch(manifest, target, json.dumps(document))
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            cause = re.sub(r"\s*\[.*", "", str(error).splitlines()[0] if str(error) else type(error).__name__)[:200]
+            cause = re.sub(r"\s*\[[^E].*", "", str(error).strip().split("\n")[0])[:200] or type(error).__name__
             raise OSError(f"cannot save to {folder}: {cause}; any {kind} that was there is intact") from error
         finally:
-            current = peek(folder, kind, "folder")
-            # With no lock, any other subfolder may be one that is being written.
-            _remove(
-                manifest.parent,
-                kind,
-                lambda name: name != current and ((is_alone and bool(current)) or name.startswith(target.name)),
-            )
-        _remove(manifest.parent, kind, lambda name: name == earlier)
+            if current := peek(folder, kind, "folder"):
+                # With no lock, any other subfolder may be one that is being written.
+                _remove(manifest.parent, kind, None if is_alone else [earlier, target.name], keep=current)
+            elif not is_whole:  # a manifest that cannot be read may point to any whole version
+                _remove(manifest.parent, kind, [target.name])
 
 
 def _switch(manifest: Any, target: Any, text: str) -> None:
@@ -107,11 +102,13 @@ def _switch(manifest: Any, target: Any, text: str) -> None:
     draft.replace(manifest)
 
 
-def _remove(folder: Any, kind: str, is_stale: Callable[[str], bool]) -> None:
+def _remove(folder: Any, kind: str, versions: list[str] | None, keep: str = "") -> None:
+    """The subfolders of these versions, or of all for None."""
     with contextlib.suppress(OSError):
-        for old in folder.iterdir():
-            if re.fullmatch(rf"{kind}-[0-9a-f]{{32}}(\.orbax.*)?", old.name) and is_stale(old.name):
-                shutil.rmtree(old, ignore_errors=True) if isinstance(old, Path) else old.rmtree()
+        for path in folder.iterdir():
+            match = re.fullmatch(rf"({kind}-[0-9a-f]{{32}})(\.orbax.*)?", path.name)
+            if match and path.name != keep and (versions is None or match[1] in versions):
+                shutil.rmtree(path, ignore_errors=True) if isinstance(path, Path) else path.rmtree()
 
 
 def read(folder: StrPath, kind: str) -> tuple[dict[str, Any], Arrays]:
@@ -139,33 +136,47 @@ def _read(folder: StrPath, manifest: Any) -> tuple[dict[str, Any], Arrays]:
         json.dumps(document["contents"]).encode()
     ).hexdigest():
         raise ValueError("the manifest does not match its checksum")
+    return document["contents"], _read_arrays(manifest.with_name(document["folder"]), document)
+
+
+def _write_arrays(target: Any, layout: str, arrays: Arrays) -> None:
+    # Orbax refuses empty arrays, and gives meaning to some characters in a name.
+    stored = {str(position): x for position, x in enumerate(arrays.values()) if x.size}
+    with places.local(target, plain=layout == "orbax", writing=True) as path:
+        (_write_npy if layout == "npy" else _write_orbax)(path, stored)
+
+
+def _read_arrays(target: Any, document: dict[str, Any]) -> Arrays:
     shapes, mapped = sorted(document["arrays"].items()), document["sha256"] is None
+    layout = "npy" if mapped else document.get("layout", "orbax")
     size = 0 if mapped else sum(math.prod(shape) * np.dtype(dtype).itemsize for _, (dtype, shape) in shapes)
-    memory.require_memory(size, f"the arrays of {folder}", "use a larger machine, or a copy if this one is damaged")
+    memory.require_memory(size, f"the arrays in {target}", "use a larger machine, or a copy if this one is damaged")
     arrays = {name: np.broadcast_to(np.zeros((), dtype), shape) for name, (dtype, shape) in shapes}
-    stored = {str(i): name for i, name in enumerate(arrays) if arrays[name].size}
-    with places.plainly(manifest.with_name(document["folder"]), writing=False) as local:
-        restored = (_read_npy if mapped else _read_orbax)(local, {key: arrays[name] for key, name in stored.items()})
-    arrays.update({name: np.asarray(restored[key]) for key, name in stored.items()})
+    names = {str(position): name for position, name in enumerate(arrays) if arrays[name].size}
+    template = {key: arrays[name] for key, name in names.items()}
+    with places.local(target, plain=layout == "orbax", writing=False) as path:
+        restored = _read_npy(path, template, mapped) if layout == "npy" else _read_orbax(path, template)
+    arrays.update({name: np.asarray(restored[key]) for key, name in names.items()})
     if not mapped and digest(arrays.values()) != document["sha256"]:
         raise ValueError("the arrays do not match their checksum")
-    return document["contents"], arrays
+    return arrays
 
 
 def _write_npy(target: Path, arrays: Arrays) -> None:
     target.mkdir()
     for key, array in arrays.items():
         with (target / f"{key}.npy").open("wb") as file:
-            np.save(file, array, allow_pickle=False)
+            # Given a real file, NumPy writes through C's buffer, and ignores an error in its last bytes.
+            np.save(types.SimpleNamespace(write=file.write), array, allow_pickle=False)
             file.flush()
             os.fsync(file.fileno())
 
 
-def _read_npy(target: Path, template: Arrays) -> Arrays:
-    found = {key: np.load(target / f"{key}.npy", mmap_mode="r") for key in template}
-    if any((found[key].shape, found[key].dtype) != (x.shape, x.dtype) for key, x in template.items()):
+def _read_npy(target: Path, template: Arrays, mapped: bool) -> Arrays:
+    arrays = {key: np.load(target / f"{key}.npy", mmap_mode="r" if mapped else None) for key in template}
+    if any((arrays[key].shape, arrays[key].dtype) != (x.shape, x.dtype) for key, x in template.items()):
         raise ValueError("an array does not match the manifest")
-    return found
+    return arrays
 
 
 def _write_orbax(target: Path, arrays: Arrays) -> None:

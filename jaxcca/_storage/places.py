@@ -24,6 +24,8 @@ def locate(folder: StrPath) -> Any:
         raise InputError(f"{url} cannot be used; give a folder, or a URL that starts with gs://, s3:// or az://")
     from etils import epath
 
+    with reaching(url):  # gcsfs keeps its listings for ever, and would not see what another process has saved
+        epath.backend.fsspec_backend.fs(url).invalidate_cache()
     return epath.Path(url)
 
 
@@ -44,7 +46,8 @@ def reaching(folder: StrPath) -> Iterator[None]:
 
 @contextlib.contextmanager
 def locked(folder: Any) -> Iterator[bool]:
-    """Wait for any other writer, and say whether that was possible. A killed process frees its lock."""
+    """Make the folder, wait for any other writer, and say if that was possible. A killed process frees its lock."""
+    _make(folder)
     with contextlib.ExitStack() as stack:
         has_lock = False
         if isinstance(folder, Path) and sys.platform != "win32":
@@ -58,27 +61,32 @@ def locked(folder: Any) -> Iterator[bool]:
 
 
 @contextlib.contextmanager
-def plainly(target: Any, writing: bool) -> Iterator[Path]:
-    """A local path to it with a plain name, since Orbax reads brackets and stars as patterns. A URL gets a copy."""
-    if isinstance(target, Path) and re.fullmatch(r"(\w:)?(?!.*(__lock|orbax))[\w /.-]+", target.as_posix(), re.ASCII):
+def local(target: Any, plain: bool, writing: bool) -> Iterator[Path]:
+    """The target if it is on a disk, and else a copy. Orbax needs a `plain` path: it reads brackets as patterns."""
+    pattern = r"(\w:)?(?!.*(__lock|orbax))[\w /.-]+"
+    if isinstance(target, Path) and (not plain or re.fullmatch(pattern, target.as_posix(), re.ASCII)):
         yield target
         return
     with tempfile.TemporaryDirectory() as temporary:
-        if isinstance(target, Path):
-            Path(temporary, "link").symlink_to(target.parent, target_is_directory=True)
-            yield Path(temporary, "link", target.name)
-            return
+        copy = Path(temporary, target.name)
         if not writing:
-            _copy(target, Path(temporary, target.name))
-        yield Path(temporary, target.name)
+            _copy(target, copy)
+        yield copy
         if writing:
-            _copy(Path(temporary, target.name), target)
+            _copy(copy, target)
+
+
+def _make(folder: Any) -> None:
+    """A store has no folders to make, and s3fs would create a mistyped bucket."""
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)
 
 
 def _copy(source: Any, target: Any) -> None:
     if not source.is_dir():
         target.write_bytes(source.read_bytes())
         return
-    target.mkdir(parents=True, exist_ok=True)
+    _make(target)
     for entry in source.iterdir():
-        _copy(entry, target / entry.name)
+        if entry != source and entry.exists():  # gcsfs lists a folder's placeholder among its children
+            _copy(entry, target / entry.name)

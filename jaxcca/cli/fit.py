@@ -117,8 +117,9 @@ def fit(
         store.require_writable(out, "model")
     if plot:
         _require_plot(plot, settings, text)
+    inputs = [*paths, *(Path(name) for name in (groups, blocks, permutations) if name)]
     if report:
-        reports.require_folder(report)
+        reports.require_folder(report, inputs)
     selections = [columns_a, columns_b, *[None] * len(more or []), *([columns_z] if given else [])]
     if (columns_z or splines) and not given:
         raise InputError("--columns-z and --splines describe Z; pass its file as --given")
@@ -174,7 +175,6 @@ def fit(
         with writing.replacing(plot) as draft:
             jaxcca.plot.loadings(fitted).figure.savefig(draft, dpi=150, format=plot.suffix[1:] or "png")
     if report:
-        inputs = [*paths, *(Path(own) for own in (groups, blocks, permutations) if own)]
         reports.write(report, f"{heading}; {rows:,} rows", fitted, views, z, found, inputs)
 
 

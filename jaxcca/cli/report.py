@@ -2,11 +2,12 @@
 
 import base64
 import contextlib
+import hashlib
 import html
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +15,18 @@ import jaxcca
 from jaxcca._core.errors import InputError, optional
 from jaxcca.cli.findings import Findings, Table
 
+_RECORD = ".jaxcca-report"  # the digest and name of each file that a report wrote, a line each
+_FILES = re.compile(
+    r"report\.html|(correlations|pairs|variance|tests|leak|cross_validation|folds|permutation_test|intervals"
+    r"|(selected|loadings|weights|scores|loading_intervals|stability)_\d+)\.csv"
+)
 _SHOWN = 25  # rows of a table on the page
 _STYLE = """body { font: 15px/1.4 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
 h2 { font-size: 1.1em; margin-top: 2em } img { max-width: 100% } p { color: #555 }
 table { border-collapse: collapse } th, td { padding: 2px 10px; text-align: right; border-bottom: 1px solid #ddd }"""
 
 
-def require_folder(folder: Path) -> None:
+def require_folder(folder: Path, inputs: Iterable[Path]) -> None:
     """Refuse now, rather than after a long fit."""
     from jaxcca.data.writing import require_local
 
@@ -30,32 +36,54 @@ def require_folder(folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder} for --report: {error.strerror}; choose another") from error
+    _earlier_report(folder, inputs)
 
 
 def write(
-    folder: Path, heading: str, fitted: Any, views: list[Any], given: Any, findings: Findings, inputs: Any
+    folder: Path, heading: str, fitted: Any, views: list[Any], given: Any, findings: Findings, inputs: Iterable[Path]
 ) -> None:
-    from jaxcca.data.writing import as_csv, write_text
+    from jaxcca.data.writing import as_csv, replacing, write_text
 
     tables = dict(_summary_tables(fitted, views, given))
     tables = {"correlations": tables["correlations"]} | findings.tables | tables
-    files = {folder / f"{name}.csv": table.frame for name, table in tables.items()}
-    if clash := [
-        file for file in files if file.exists() and any(path.exists() and file.samefile(path) for path in inputs)
-    ]:
-        raise InputError(f"{clash[0]} is one of the inputs; choose another folder for --report")
     parts = [f"<h1>{html.escape(fitted.summary().title)}</h1><p>{html.escape(heading)}</p>"]
     parts += [_table(name, table) for name, table in tables.items() if name in ("correlations", "permutation_test")]
     parts += _pictures(fitted, views, given, findings)
     parts += [_table(name, table) for name, table in tables.items() if name not in ("correlations", "permutation_test")]
     head = f'<meta charset="utf-8"><title>jaxcca report</title><style>{_STYLE}</style>'
-    listed = page.read_text("utf-8", "replace") if (page := folder / "report.html").is_file() else ""
-    for file, frame in files.items():
-        write_text(file, as_csv(frame))
-    write_text(page, f'<!doctype html>\n<html lang="en">{head}\n' + "\n".join(parts) + "\n</html>\n")
-    for name in re.findall(r"<code>(\w+)\.csv</code>", listed):  # an earlier report's would pass for this one's
-        if name not in tables:
-            (folder / f"{name}.csv").unlink(missing_ok=True)
+    texts = {f"{name}.csv": as_csv(table.frame) for name, table in tables.items()}
+    texts["report.html"] = f'<!doctype html>\n<html lang="en">{head}\n' + "\n".join(parts) + "\n</html>\n"
+    files = {name: text.encode("utf-8", "backslashreplace") for name, text in texts.items()}
+    assert all(map(_FILES.fullmatch, files))
+
+    earlier = _earlier_report(folder, inputs)
+    # Both reports are on record first, so that a stopped run leaves no file that seems to be the user's.
+    write_text(folder / _RECORD, "".join([*earlier.values(), *map(_entry, files, files.values())]))
+    for name, contents in files.items():
+        with replacing(folder / name) as draft:
+            draft.write_bytes(contents)
+    for name in earlier.keys() - files.keys():  # they would pass for this report's
+        (folder / name).unlink()
+
+
+def _earlier_report(folder: Path, inputs: Iterable[Path]) -> dict[str, str]:
+    """The record of each file that has a report's name. Any that is not as a report left it belongs to the user."""
+    record = (folder / _RECORD).read_text("utf-8", "replace") if (folder / _RECORD).is_file() else ""
+    entries, inputs = {}, [path for path in inputs if path.exists()]
+    for file in sorted(path for path in folder.iterdir() if _FILES.fullmatch(path.name.lower())):
+        if file.exists() and any(map(file.samefile, inputs)):
+            raise InputError(f"{file} is one of the inputs; choose another folder for --report")
+        if not file.is_file() or (entry := _entry(file.name, file.read_bytes())) not in record:
+            raise InputError(
+                f"--report may replace {file}, which is not as an earlier report left it; "
+                "move it, or choose another folder"
+            )
+        entries[file.name] = entry
+    return entries
+
+
+def _entry(name: str, contents: bytes) -> str:
+    return f"{hashlib.sha256(contents).hexdigest()}  {name}\n"
 
 
 def _summary_tables(fitted: Any, views: list[Any], given: Any) -> Iterator[tuple[str, Table]]:
