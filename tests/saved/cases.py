@@ -1,11 +1,11 @@
-"""The calls behind the folders in `v1/`. They use public names only, so any release can run them.
+"""The calls behind the folders in `v1/` and `v2/`. They use public names only, so a later release can run them.
 
 To record a new release, run `python -m tests.saved.cases FOLDER` with it. Never rewrite an older release's folders.
 """
 
-import inspect
 import json
 import sys
+import warnings
 from pathlib import Path
 
 import flax.linen as nn
@@ -23,9 +23,15 @@ class Own(nn.Module):
         return nn.Dense(2)(nn.Dropout(0.1, deterministic=not train)(nn.tanh(nn.Dense(4)(x))))
 
 
-def tables():
+class Normed(nn.Module):
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(2)(nn.BatchNorm(use_running_average=not train)(nn.Dense(4)(x)))
+
+
+def tables(rows=96):
     """Sines, since a random generator may change between versions of NumPy."""
-    waves = np.sin(np.arange(1, 97)[:, None] ** 2 * np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31]))
+    waves = np.sin(np.arange(1, rows + 1)[:, None] ** 2 * np.sqrt([2, 3, 5, 7, 11, 13, 17, 19, 23, 29, 31]))
     signal, z = waves[:, :2], waves[:, 2:4]
     x = np.c_[signal + 0.5 * z, z] + 0.4 * waves[:, 4:8]
     return 3 * x + 10, np.c_[signal - 0.5 * z, z[:, 0]] + 0.4 * waves[:, 8:], z
@@ -70,19 +76,77 @@ CHECKPOINTS = {
     "dcca-noi": (DCCANOI(2, **SMALL), (X, Y), None, {"optimizer": optax.adam(1e-2)}),
     "own-encoders": (DCCANOI(2, encoders=(Own(), Own())), (X, Y), None, {"validation": 0.25}),
 }
+
+# Format 2 added these.
+LONG_X, LONG_Y, LONG_Z = tables(600)
+CURVED = LONG_X + 4 * np.cos(3 * LONG_Z[:, :1]), LONG_Y + np.cos(3 * LONG_Z[:, :1])
+WAVES = np.sin(np.arange(1, 601)[:, None] ** 2 * np.sqrt(np.arange(37, 69) + 0.5))
+SIZED = [
+    np.exp(2 * WAVES[:, side, None]) * (WAVES[:, :16] + 0.3 * np.roll(WAVES, side, 0)[:, 16:]) for side in (20, 21)
+]
+ALONG_Z = [LONG_Z[:, :1] + WAVES[:, :1] + 0.1 * WAVES[:, side : side + 2] * [1, 9] for side in (1, 3)]
+BLOCKS = {"x": X, "y": Y, "site": LABELS["site"].astype("category")}
+IMAGES = X.reshape(96, 2, 2), Y
+MODELS_2 = MODELS | {
+    "barlow-twins": (jaxcca.BarlowTwins(2, **SMALL), (X, Y), None, BRIEF),
+    "bcn-published": (BCN.published(2), (X, Y, GAPPY), None, BRIEF),
+    "cca-filled": (CCA(2, pca=(3, None)), (np.where(X > 14, np.nan, X), Y), None, {"missing": "mean"}),
+    "cca-text": (CCA(2), WORDS, None, {}),
+    "contrastive": (jaxcca.Contrastive(2, **SMALL), IMAGES, None, BRIEF),
+    "contrastive-text": (jaxcca.Contrastive(2), WORDS, None, BRIEF),
+    "dccae-tables": (DCCAE(2, tables=True, **SMALL), (WORDS[0], Y), None, BRIEF),
+    "dcca-noi-variates": (DCCANOI(2, tables=False, **SMALL), WORDS, None, BRIEF),
+    "dpcca": (DPCCA(2, **SMALL), CURVED, LONG_Z, BRIEF | {"validation": 0.25}),
+    "dpcca-linear": (DPCCA(2), CURVED, LONG_Z, {}),
+    "dpcca-spherical": (DPCCA(2), SIZED, LONG_Z, {}),
+    "dpcca-with-z": (DPCCA(1, invariance=1e3), ALONG_Z, LONG_Z[:, :1], {}),
+    "dpcca-published": (DPCCA.published(2, variant="a"), (X, Y), Z, BRIEF),
+    "dpcca-text": (DPCCA(2), WORDS, [*WORDS[0][-2::-1], "a b c d"], BRIEF),
+    "dvcca": (jaxcca.DVCCA(2, **SMALL), (X, Y), None, BRIEF),
+    "img-pivot-asym": (ImagePivot(4, similarity="order", hidden=(8,)), (X, Y), Z, BRIEF),
+    "kcca": (jaxcca.KCCA(2, landmarks=20), (X, Y), None, {}),
+    "normed": (DCCANOI(2, encoders=(Normed(), Normed())), (X, Y), None, BRIEF),
+    "pcca-splines": (PCCA(2, splines=["age"]), (X, Y), LABELS, {}),
+    "robust-cca": (jaxcca.RobustCCA(2), (X, Y), None, {}),
+    "sgcca": (jaxcca.SGCCA(1, keep=(2, 2, None)), BLOCKS, None, {}),
+    "tcca": (jaxcca.TCCA(1), (X, Y, Z), None, {}),
+    "vicreg": (jaxcca.VICReg(2, **SMALL), (X, Y), None, BRIEF),
+}
+CHECKPOINTS_2 = CHECKPOINTS | {
+    "contrastive-text": (jaxcca.Contrastive(2), WORDS, None, {"groups": np.arange(96) // 2}),
+    "dcca-noi-text": (DCCANOI(2, **SMALL), WORDS, None, {"optimizer": optax.adam(1e-2)}),
+    "dcca-sdl": (DCCASDL(2, **SMALL), (X, Y), None, {}),
+    "dpcca-b": (DPCCA(2, variant="b", linear_start=True, **SMALL), (X, Y), Z, {}),
+    "dpcca-few-rows": (DPCCA(2), (X, Y), Z, {"validation": 0.25}),
+    "dpcca-online": (OnlineDPCCA(2, **SMALL), (X, Y), Z, {}),
+    "own-encoders": (DCCANOI(2, encoders=(Own(), Own()), standardize=True), (X, Y), None, {"validation": 0.25}),
+    "img-pivot": (ImagePivot(2, width=4), WORDS, Z, {}),
+    "normed": (DPCCA(2, encoders=(Normed(), Own()), given_encoder=Normed()), (X, Y), Z, {}),
+}
+# Runs with the defaults of format 1. The call that resumes each leaves those settings out.
+OLD_DEFAULTS = {
+    "dcca-sdl-absolute": (DCCASDL(2, **SMALL), (X, Y), None, {"penalty": "absolute"}),
+    "dcca-noi-no-tables": (DCCANOI(2, **SMALL), WORDS, None, {"tables": False}),
+}
 SWEEP = {"grid": {"learning_rate": [1e-3, 1e-2]}, "validation": 0.25, **BRIEF}
 
 
 def results(fitted, views, given):
     """What a user can ask of a model, on its first rows."""
+    views = list(views.values()) if isinstance(views, dict) else views
     rows, z = views[0][:4], given[:4] if fitted.model.needs_given else None
     found = {"correlations": fitted.correlations, "scores": fitted.transform(rows), "vectors": fitted.embed(rows)}
     found |= {"given": fitted.transform(rows, 0, z), "predicted": fitted.predict(rows, 0, z, to=fitted.n_views - 1)}
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
 
-def train(name, epochs, folder):
-    model, views, given, options = CHECKPOINTS[name]
+def report(fitted):
+    """The summary's tables, and the history."""
+    return {"summary": str(fitted.summary()).partition("\n")[2], "history": fitted.history}
+
+
+def train(case, epochs, folder):
+    model, views, given, options = case
     fitted = jaxcca.fit(model, views, given, epochs=epochs, batch_size=24, checkpoint=folder, **options)
     return results(fitted, views, given) | {"loss": fitted.history.loss, "validation": fitted.history.score}
 
@@ -96,40 +160,32 @@ def captions(captioner):
     return {"captions": found.captions, "scores": found.scores}
 
 
-def interface(owner=jaxcca, prefix="jaxcca"):
-    """Every public name, with its parameters in order; * marks one that is keyword-only, and = one with a default."""
-    found = {}
-    for name in owner.__all__ if inspect.ismodule(owner) else [n for n in dir(owner) if not n.startswith("_")]:
-        value, path = inspect.getattr_static(owner, name, None) or getattr(owner, name), f"{prefix}.{name}"
-        value, found[path] = getattr(value, "__func__", value), []
-        ours = (getattr(value, "__module__", None) or "").startswith("jaxcca")
-        if ours and callable(value) and not (inspect.isclass(value) and issubclass(value, BaseException)):
-            found[path] = [
-                "*" * (p.kind == p.KEYWORD_ONLY) + p.name + "=" * (p.default is not p.empty)
-                for p in inspect.signature(value).parameters.values()
-                if not p.name.startswith("_")
-            ]
-        if inspect.ismodule(value) or (ours and inspect.isclass(value) and inspect.ismodule(owner)):
-            found |= interface(value, path)
-    return found
+def search(index, fitted):
+    matches = index.search(fitted, WORDS[0][:4], k=2)
+    return {"scores": matches.scores.tolist(), "sentences": list(map(index.sentence, matches.indices[:, 0]))}
 
 
 def main(root):
     def record(name, expected):
         (root / name / "expected.json").write_text(json.dumps(expected), encoding="utf-8")
 
-    for name, (model, views, given, options) in MODELS.items():
+    warnings.simplefilter("ignore", jaxcca.JaxccaWarning)
+    for name, (model, views, given, options) in MODELS_2.items():
         jaxcca.save(root / "models" / name, fitted := jaxcca.fit(model, views, given, **options))
-        record(f"models/{name}", results(fitted, views, given))
-    for name in CHECKPOINTS:
-        train(name, 2, root / "checkpoints" / name)
-        record(f"checkpoints/{name}", train(name, 4, None))
+        record(f"models/{name}", results(fitted, views, given) | report(fitted))
+    for name, case in CHECKPOINTS_2.items():
+        train(case, 2, root / "checkpoints" / name)
+        record(f"checkpoints/{name}", train(case, 4, None))
+    for name, (model, views, given, settings) in OLD_DEFAULTS.items():
+        train(case := (model.replace(**settings), views, given, {}), 2, root / "checkpoints" / name)
+        record(f"checkpoints/{name}", train(case, 4, None))
     record("sweep", sweep(root / "sweep").table["score"].tolist())
     settings = jaxcca.caption.Settings(n_components=8, max_phrase=2, history=0, cooling=0.9)
     jaxcca.caption.save(root / "scenes", captioner := jaxcca.caption.train(*jaxcca.scenes.synthetic(40), settings))
     record("scenes", captions(captioner))
-    lines = (f"{name}({', '.join(parameters)})\n" for name, parameters in interface().items())
-    (root / "interface.txt").write_text("".join(lines), encoding="utf-8")
+    fitted = jaxcca.load(root / "models" / "contrastive-text")
+    jaxcca.Index.build(fitted, WORDS[1], reference=fitted.embed(WORDS[0])).save(root / "index")
+    record("index", search(jaxcca.Index.load(root / "index"), fitted))
 
 
 if __name__ == "__main__":
