@@ -13,7 +13,7 @@ import numpy as np
 import jaxcca
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.noi_step import COMPONENTS, OPTIMIZER, draw
-from jaxcca.train.step import compiled_epoch, compiled_init
+from jaxcca.train.step import compiled_epoch
 
 STEPS, ROUNDS = 16, 9
 
@@ -29,7 +29,7 @@ def main() -> None:
         hidden = [layer for _ in range(3) for layer in (nn.Dense(options.width, dtype=dtype), nn.tanh)]
         encoder = nn.Sequential([*hidden, nn.Dense(COMPONENTS, dtype=dtype)])
         model = jaxcca.DCCANOI(COMPONENTS, encoders=(encoder, encoder))
-        states = [compiled_init()(model, OPTIMIZER, jax.random.key(0), data)]
+        states = [jaxcca.init(model, OPTIMIZER, jax.random.key(0), data)]
 
         def train(model=model, states=states) -> None:
             states[0] = jax.block_until_ready(compiled_epoch()(model, OPTIMIZER, states[0], data, rows))[0]

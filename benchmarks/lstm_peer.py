@@ -16,7 +16,7 @@ from torch import nn
 
 import jaxcca
 from benchmarks.common import data_folder, machine, print_table, seconds
-from jaxcca.deep import lstm
+from jaxcca.encoders import _lstm as lstm
 
 BATCH, BATCHES, ROUNDS, WIDTHS = 256, 4, 5, (128,)
 
@@ -32,7 +32,7 @@ def tokens() -> np.ndarray:
 
 
 def ours(batches: np.ndarray, width: int, plain: bool):
-    encoder, begun = lstm.SentenceEncoder(int(batches.max()) + 1, width, 128), time.perf_counter()
+    encoder, begun = lstm.LSTM(int(batches.max()) + 1, width, 128), time.perf_counter()
     params, gradient = (
         encoder.init(jax.random.key(0), batches[0]),
         jax.grad(lambda p, x: encoder.apply(p, x).mean() ** 2),

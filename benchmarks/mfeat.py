@@ -45,7 +45,7 @@ def main() -> None:
 
     def run(name: str, model, seed: int, **options) -> list[float]:
         whole = zoo.fit(model, [view[train] for view in views], None, seed, epochs=60, **options)
-        gaps = zoo.fit(model, gappy, None, seed, epochs=60, **options) if model.allows_missing else None
+        gaps = zoo.fit(model, gappy, None, seed, epochs=60, **options) if model.traits.allows_missing else None
         return [scores(whole, held)[2], *scores(whole, test), scores(gaps, test)[2] if gaps else np.nan]
 
     columns = {"correlation": ".3f", "R@1": ".3f", "transfer": ".3f", "with gaps": ".3f"}

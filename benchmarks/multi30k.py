@@ -13,8 +13,9 @@ from unittest import mock
 import jaxcca
 from benchmarks import zoo
 from benchmarks.common import data_folder
+from jaxcca._fit import preparing
 from jaxcca._fit.zoo import registry
-from jaxcca._inputs import inputs, text
+from jaxcca._inputs import text
 from jaxcca._storage.folder import digest
 from jaxcca.linear import _variates
 
@@ -65,7 +66,7 @@ def main() -> None:
     with (
         remember(text, "learn", lambda sentences, *_: tuple(sentences)),
         remember(_variates, "solve_sparse", problem),
-        remember(inputs, "standardizing", lambda z, weights, width: width),
+        remember(preparing, "standardize_or_reduce", lambda z, weights, width: width),
     ):
         columns = {"R@1 EN→DE": ".3f", "R@1 DE→EN": ".3f", "BLEU+1": ".1f", "best epoch": ".0f"}
         zoo.experiment(__doc__, MODELS, columns, run, seeds=1)

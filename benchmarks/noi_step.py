@@ -23,7 +23,7 @@ from benchmarks import torch_noi
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.torch_noi import DEVICE, tensor, wait
 from jaxcca.cli.throughput import product_rate
-from jaxcca.train.step import compiled_epoch, compiled_init
+from jaxcca.train.step import compiled_epoch
 
 INPUTS, COMPONENTS, HELD_OUT = 500, 128, 4096
 OPTIMIZER = optax.adam(1e-4)
@@ -62,7 +62,7 @@ class Ours:
         settings |= {"like_authors": False} if cls is jaxcca.DPCCA else {}  # Algorithm 1, as the peer has it
         self.model = cls.published(COMPONENTS, hidden=(size.hidden,) * 3, **settings)
         start = self.prepare(first if variant == "online" else [x[: size.batch] for x in first])  # it measures Z once
-        states = [compiled_init()(self.model, OPTIMIZER, jax.random.key(seed), start) for seed in range(size.members)]
+        states = [jaxcca.init(self.model, OPTIMIZER, jax.random.key(seed), start) for seed in range(size.members)]
         self.start = states[0].params
         each = [(self.model, state, jnp.arange(len(first[0])).reshape(-1, size.batch)) for state in states]
         mapped = size.members > 1

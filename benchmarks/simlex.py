@@ -20,6 +20,7 @@ import jaxcca
 from benchmarks import zoo
 from benchmarks.common import data_folder, machine, print_table
 from jaxcca import DCCA, DCCANOI, DPCCA
+from jaxcca.deep.pivot import PivotModel
 from jaxcca.words import Vectors
 
 LANGUAGES = {"de": ("german", "it"), "it": ("italian", "de"), "ru": ("russian", "de")}  # and Z's language
@@ -108,7 +109,7 @@ def main() -> None:
 
     def run(name: str) -> list:
         model = MODELS[name]
-        is_deep, views = isinstance(model, jaxcca.DeepModel), (x, y, z)[: 2 + model.has_pivot]
+        is_deep, views = isinstance(model, jaxcca.DeepModel), (x, y, z)[: 2 + isinstance(model, PivotModel)]
         settings = sample(GRID if is_deep else LINEAR_GRID, options.settings, min(x.shape[1], y.shape[1]))
         grid = [{key: [value] for key, value in own.items()} for own in settings]
         training = {"epochs": options.epochs, "checkpoint": zoo.path_for(key(name))} if is_deep else {}

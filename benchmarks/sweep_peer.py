@@ -15,10 +15,6 @@ import jaxcca
 from benchmarks import torch_noi
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.torch_noi import DEVICE, tensor
-from jaxcca._core.batch import Rows
-from jaxcca._formulas.moments import standardizer
-from jaxcca.train.outputs import solve
-from jaxcca.train.validation import agreement
 
 EPOCHS, BATCH, SPLIT = 50, 64, 1500
 MODEL = jaxcca.DCCANOI.published(8, hidden=(64, 64))
@@ -26,7 +22,7 @@ GRID = {"learning_rate": [3e-4, 1e-3, 3e-3, 1e-2], "rho": [0.3, 0.75], "seed": [
 
 
 def peer(train: list, held: list) -> float:
-    scalers, best = list(map(standardizer, train)), 0.0
+    scalers, best = list(map(jaxcca.transforms.standardize, train)), 0.0
     train, held = ([tensor(s(x, np.float32)) for s, x in zip(scalers, part, strict=True)] for part in (train, held))
     for rate, rho, seed in itertools.product(*GRID.values()):
         torch.manual_seed(seed)
@@ -37,8 +33,7 @@ def peer(train: list, held: list) -> float:
                 trainer.step((train[0][rows], train[1][rows]))
             with torch.no_grad():
                 outputs = [(networks[0](x).cpu().numpy(), networks[1](y).cpu().numpy()) for x, y in (train, held)]
-            seen, new = map(Rows, outputs)
-            best = max(best, agreement(MODEL, solve(MODEL, seen), seen, new, "correlation"))
+            best = max(best, jaxcca.selection.score(MODEL, *map(jaxcca.Batch, outputs)))
     return best
 
 

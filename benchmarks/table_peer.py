@@ -7,7 +7,6 @@ reaches the target. 8,192 training sentences are distractors, since without them
 the epochs are timed, with their packing.
 """
 
-import itertools
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,10 +20,11 @@ import jaxcca
 from benchmarks.common import data_folder, machine, print_table
 from benchmarks.torch_noi import DEVICE, tensor, wait
 from jaxcca._core.batch import Rows
-from jaxcca._fit import options
-from jaxcca._fit.training_data import TrainingData, preprocessors
+from jaxcca._fit import training
+from jaxcca._fit.preparing import fit_transforms
+from jaxcca._fit.recipe import Options, plan
 from jaxcca._inputs.inputs import Inputs
-from jaxcca.train import loop, outputs
+from jaxcca.train.outputs import encode as encode_rows
 
 MODEL, BATCH, MOST_EPOCHS, TARGET = jaxcca.Contrastive(256), 1024, 8, 0.975
 Embed = Callable[[Rows], list[np.ndarray]]
@@ -32,11 +32,10 @@ Embed = Callable[[Rows], list[np.ndarray]]
 
 def ours(inputs: Inputs) -> Iterator[Embed]:
     """Each item follows one more epoch; the first follows none."""
-    model = MODEL.for_views(inputs.rows.views)
-    data = TrainingData.of(preprocessors(model, inputs), inputs, None, None)
-    first = data.run(model, options.plan(model, inputs, epochs=MOST_EPOCHS, patience=MOST_EPOCHS))
-    for (run,) in itertools.chain([[first]], loop.epochs([first], data.feed)):
-        yield lambda rows, params=run.progress.best: list(outputs.encode(model, params, rows).views)
+    recipe = plan(MODEL, inputs, Options(epochs=MOST_EPOCHS))
+    transforms = fit_transforms(recipe.model, inputs)
+    for (run,) in training.epochs([recipe], [None], transforms, training.training_data(recipe.split, transforms, None)):
+        yield lambda rows, params=run.progress.best: list(encode_rows(recipe.model, params, rows).views)
 
 
 def peer(train: Rows, lazy: bool, rate: float = 1e-2) -> Iterator[Embed]:

@@ -17,6 +17,7 @@ import torch
 import jaxcca
 from benchmarks import torch_noi
 from benchmarks.common import data_folder, machine, print_table
+from jaxcca._fit.preparing import given_transform
 from jaxcca._inputs.inputs import Inputs
 
 BATCH, WIDTHS = 128, [500, 500, 500, 128]
@@ -31,7 +32,7 @@ def features() -> tuple[list, list]:
     train, val = (jaxcca.data.load_multi30k(data_folder("multi30k"), split) for split in ("train", "val"))
     inputs = Inputs.read(jaxcca.DPCCA(1, tables=False), train.views, train.given)
     held = inputs.read_validation([*val.views, val.given])
-    return [*inputs.rows.views, inputs.given_preprocessor()(inputs.rows.given, np.float32)], list(held.rows.views)
+    return [*inputs.rows.views, given_transform(None, inputs)(inputs.rows.given, np.float32)], list(held.rows.views)
 
 
 def published(train: list, held: list, patience: int, limit: int) -> tuple[float, int, float, float]:

@@ -36,7 +36,7 @@ def build(name: str, n_components: int, **settings) -> Model:
 
 def fit(model: Model, views: Sequence, given, seed: int, **training) -> jaxcca.Fitted:
     """Z goes to partial models as the condition; to pivot models and GCCA as a view; and not to the rest."""
-    is_view = given is not None and (model.has_pivot or isinstance(model, jaxcca.GCCA))
+    is_view = given is not None and model.traits.given_as == "view"
     views, given = (*views, given) if is_view else views, given if model.needs_given else None
     if not isinstance(model, DeepModel):
         return jaxcca.fit(model, views, given, text=training.get("text"))

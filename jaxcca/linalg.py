@@ -205,8 +205,21 @@ def inv_cholesky(matrix: ArrayLike, ridge: ArrayLike = 0.0) -> Array:
     Returns:
         The upper triangular W with Wᵀ matrix W = I.
     """
+    return _inv_cholesky(add_ridge(matrix, ridge))
+
+
+@jax.custom_jvp
+def _inv_cholesky(matrix: Array) -> Array:
     # On a CPU, LAPACK's threads keep spinning after each call and halve the speed of XLA's own.
-    return jax.lax.platform_dependent(add_ridge(matrix, ridge), cpu=_by_blocks, default=_by_factor)
+    return jax.lax.platform_dependent(matrix, cpu=_by_blocks, default=_by_factor)
+
+
+@_inv_cholesky.defjvp
+def _inv_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """From differentiating WᵀΣW = I. Three products cost far less than going back through the factorisation."""
+    root, (change,) = _inv_cholesky(*primals), tangents
+    white = matmul(matmul(root.T, (change + change.T) / 2), root)
+    return root, -matmul(root, jnp.triu(white, 1) + jnp.diag(jnp.diagonal(white)) / 2)
 
 
 def _by_factor(matrix: Array) -> Array:
@@ -236,19 +249,6 @@ def _by_rows(matrix: Array) -> Array:
         return done.at[j].set(((index == j).astype(done.dtype) - matmul(shared, done)) / length)
 
     return jax.lax.fori_loop(0, len(matrix), extend, jnp.zeros_like(matrix)).T
-
-
-def solve(matrix: ArrayLike, right: ArrayLike, ridge: ArrayLike = 0.0) -> Array:
-    """matrix⁻¹ right, for a matrix that is positive definite once the ridge is added."""
-    matrix = add_ridge(matrix, ridge)
-    root = inv_cholesky(jax.lax.stop_gradient(matrix))
-    # Differentiating the equation, not the factorisation, lets the backward pass reuse the factor.
-    return jax.lax.custom_linear_solve(
-        lambda x: matmul(matrix, x),
-        as_float(right),
-        lambda _, b: matmul(root, matmul(root.T, b)),
-        symmetric=True,
-    )
 
 
 def whiten(x: ArrayLike, covariance: ArrayLike, ridge: ArrayLike = 0.0, method: Whitening = "eigh") -> Array:

@@ -1,5 +1,7 @@
 """Covariances and partial statistics. Rows are samples; every function works under jit, vmap and grad."""
 
+from typing import TypeVar
+
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
@@ -23,6 +25,8 @@ __all__ = [
     "running",
     "whitener",
 ]
+
+Average = TypeVar("Average", Moments, Array)
 
 
 def tables(*arrays: ArrayLike) -> list[Array]:
@@ -101,10 +105,11 @@ def moments(x: ArrayLike, weights: ArrayLike | None = None) -> Moments:
     return found._replace(weight=jnp.asarray(found.weight, x.dtype))
 
 
-def _mix(a: Moments, b: Moments, share: ArrayLike) -> tuple[Array, Array]:
+def _mixture(a: Moments, b: Moments, share: ArrayLike) -> tuple[Array, Array]:
+    """The mean and covariance of rows that are b's with this chance, and else a's."""
     gap = b.mean - a.mean
-    spread = share * (1 - share) * jnp.outer(gap, gap)
-    return a.mean + share * gap, (1 - share) * a.covariance + share * b.covariance + spread
+    within = running(a.covariance, b.covariance, 1 - share)
+    return a.mean + share * gap, within + share * (1 - share) * jnp.outer(gap, gap)
 
 
 def merge(a: Moments, b: Moments) -> Moments:
@@ -118,21 +123,23 @@ def merge(a: Moments, b: Moments) -> Moments:
         Those of all their rows.
     """
     weight = a.weight + b.weight
-    return Moments(weight, *_mix(a, b, b.weight / jnp.where(weight == 0, 1, weight)))
+    return Moments(weight, *_mixture(a, b, b.weight / jnp.where(weight == 0, 1, weight)))
 
 
-def running(old: Moments, new: Moments, rho: ArrayLike) -> Moments:
-    """One step of an exponential average.
+def running(old: Average, new: Average, rho: ArrayLike) -> Average:
+    """One step of an exponential average. NOI keeps its means and covariances by it.
 
     Args:
-        old: The average so far.
-        new: The `moments` of a batch.
+        old: The average so far: `Moments`, or an array such as a covariance of centred rows.
+        new: The same for a batch.
         rho: The share that `old` keeps.
 
     Returns:
-        The moments of that mixture of the old rows and the new.
+        ρ old + (1 - ρ) new. For `Moments`, those of that mixture of the old rows and the new.
     """
-    return Moments(rho * old.weight + (1 - rho) * new.weight, *_mix(old, new, 1 - rho))
+    if isinstance(old, Moments):
+        return Moments(running(old.weight, new.weight, rho), *_mixture(old, new, 1 - rho))
+    return rho * old + (1 - rho) * new
 
 
 @pure()

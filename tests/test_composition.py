@@ -13,6 +13,7 @@ from scipy import sparse
 
 import jaxcca
 from jaxcca import CCA, DCCA, DCCAEY, DCCANOI, DPCCA, GCCA, KCCA, PCCA, PLS, PPCCA, Batch, InputError, SparseCCA, fit
+from jaxcca._fit.result import column_means
 from tests import reference
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
@@ -112,7 +113,7 @@ def test_finish_makes_a_model_of_ones_own_loop(tmp_path):
     assert_allclose(fitted.correlations, reference.correlations(f, g, h), atol=1e-3)
     jaxcca.save(tmp_path, fitted)
     assert_array_equal(jaxcca.load(tmp_path).transform(X, given=Z), fitted.transform(X, given=Z))
-    assert_allclose(fitted._column_means(0) + fitted._column_means(None), np.r_[X.mean(0), Z.mean(0)], atol=1e-5)
+    assert_allclose(column_means(fitted, 0) + column_means(fitted, -1), np.r_[X.mean(0), Z.mean(0)], atol=1e-5)
     with pytest.raises(InputError, match="one state"):
         jaxcca.finish(model, jax.tree.map(lambda x: x[None], state), (X, Y), Z)
     with pytest.raises(InputError, match="other shapes"):

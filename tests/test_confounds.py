@@ -17,8 +17,8 @@ from benchmarks.confounded import Generator
 from jaxcca import CCA, DPCCA, PCCA, InputError, JaxccaWarning, Stream, fit
 from jaxcca._fit.evidence import Evidence
 from jaxcca._formulas.invariant import invariant_cca
-from jaxcca._formulas.splines import Spline
 from jaxcca.inference import cross_validate, held_out_test, leak, permutation_test
+from jaxcca.transforms._splines import Spline
 from tests import reference
 
 pytestmark = pytest.mark.filterwarnings("error::jaxcca.JaxccaWarning")

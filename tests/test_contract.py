@@ -128,7 +128,7 @@ def test_save_then_load_changes_nothing(name, tmp_path):
 @every_model
 def test_z_is_neither_ignored_nor_missed(name):
     model = build(name).replace(partial=True) if name in MAY_BE_PARTIAL else build(name)
-    if model.has_pivot:
+    if model.traits.given_as == "view":
         assert jaxcca.fit(model, (X, Y), Z, epochs=0).n_views == 3
         return
     with pytest.raises(jaxcca.InputError, match="needs Z" if model.needs_given else "would ignore Z"):
@@ -149,8 +149,9 @@ def test_mistakes_are_named(name):
 
 @pytest.mark.parametrize("name", sorted(set(registry()) - set(DEEP)))
 def test_a_closed_form_ignores_the_order_of_rows_and_names_its_limit(name):
-    shuffled = jaxcca.fit(build(name), (X[::-1], Y[::-1]), given(name, Z[::-1]))
-    assert_allclose(shuffled.transform(X), fitted(name).transform(X), atol=2e-2)
+    held = {"validation": (X, Y, Z)} if build(name).traits.closed_form else {}  # or the order would pick them
+    forward, backward = (jaxcca.fit(build(name), (X[::s], Y[::s]), given(name, Z[::s]), **held) for s in (1, -1))
+    assert_allclose(backward.transform(X), forward.transform(X), atol=2e-2)
     with pytest.raises(jaxcca.InputError, match=r"n_components <= \d+"):
         jaxcca.fit(build(name, 300), (X, Y), given(name))
 
@@ -234,7 +235,7 @@ def test_the_step_lowers_for_accelerators_with_statistics_at_full_precision(name
     assert not any(call in module for call in ("callback", "syevd", "@Eigh"))
 
 
-@pytest.mark.parametrize("name", [name for name in DEEP if build(name).metric(0, 1) is None])  # the rest only rank
+@pytest.mark.parametrize("name", [name for name in DEEP if not build(name).traits.similarity])  # the rest only rank
 def test_a_step_at_repeated_eigenvalues_is_the_limit_of_steps_near_them(name):
     model = build(name, 4).replace(hidden=())
     model = model.replace(decorrelation=0.0) if name == "dcca-sdl" else model  # its L1 penalty has a kink there

@@ -10,9 +10,10 @@ from numpy.testing import assert_allclose
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, NCCA, PCCA, PLS, PPCCA, InputError, SparseCCA, fit
-from jaxcca._fit import adapting, choosing, evidence
+from jaxcca._fit import choosing, evidence
 from jaxcca._formulas import canonical
 from jaxcca._runtime import devices
+from jaxcca.transforms import _given
 from tests import reference
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
@@ -115,8 +116,9 @@ def test_a_deep_fit_reads_back_a_few_scalars_an_epoch(monitor, no_host_factorisa
 
 
 def test_adapting_and_the_check_read_back_only_a_sample(read_back, monkeypatch):
-    monkeypatch.setattr(adapting, "SAMPLE", 60)
-    monkeypatch.setattr(choosing, "_TEACHING_ROWS", 60)
+    monkeypatch.setattr(_given, "SAMPLE", 60)
+    monkeypatch.setattr(jaxcca.selection, "SAMPLE", 60)
+    monkeypatch.setattr(choosing, "_FOREST_ROWS", 60)
     x, y, z = (v.astype(np.float32) for v in reference.views(1200))
     host = fit(DPCCA(2), (x, y), z)
     read_back.clear()

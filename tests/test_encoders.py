@@ -71,7 +71,7 @@ class Noisy(nn.Module):
 def test_randomness_is_on_in_training_and_off_in_use(module, nested):
     encoder = nn.Sequential([nn.Sequential([module]), jnp.asarray]) if nested else module
     model = DCCAEY(6, encoders=(encoder, encoder))
-    params = model.init(KEY, Batch((X, X)))[0]
+    params = model.init_params(KEY, Batch((X, X)))
     assert_array_equal(model.encode(params, X, 0), X)
     first, second = (model.encode(params, X, 0, key) for key in jax.random.split(KEY))
     assert min(np.mean(first != X), np.mean(first != second)) > 0.4
@@ -210,4 +210,4 @@ def test_an_nnx_module(bridged, tmp_path):
     assert_array_equal(jaxcca.load(tmp_path, model).transform(X), fitted.transform(X))
     if not bridged:  # it starts from the instance's weights, and leaves them alone
         module.eval()
-        assert_allclose(model.encode(model.init(KEY, Batch((X, Y)))[0], X, 0), module(X), atol=1e-5)
+        assert_allclose(model.encode(model.init_params(KEY, Batch((X, Y))), X, 0), module(X), atol=1e-5)

@@ -10,8 +10,8 @@ from scipy.special import logsumexp
 import jaxcca
 from jaxcca import CCA, Contrastive, InputError, fit
 from jaxcca._core.batch import Rows
+from jaxcca.selection import hold_out
 from jaxcca.train.batches import partners
-from jaxcca.train.validation import hold_out
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -43,7 +43,7 @@ def test_partners_stay_in_their_group_and_change_each_epoch():
 @pytest.mark.parametrize("share", [None, 0.3])
 def test_a_group_is_held_out_whole(seed, share):
     groups = np.random.default_rng(seed).integers(40, size=240)
-    train, held = hold_out(Rows((X, Y), groups=groups), share, seed)
+    train, held = hold_out(len(X), share, groups=groups, seed=seed)
     assert not set(groups[train]) & set(groups[held])
     assert 0 <= len(held) - 240 * (share or 0.1) < np.bincount(groups).max()
     assert sorted([*train, *held]) == list(range(240))
@@ -61,7 +61,7 @@ def test_pairing_afresh_drops_what_only_a_row_and_its_partner_share():
 
 def test_validation_counts_no_row_of_the_same_group_as_a_rival():
     same = np.eye(60)[GROUPS]  # identical within each group, so all but the first would lose the tie
-    model = Contrastive(8, encoders=(jaxcca.deep.networks.MLP((), 8, "relu"),) * 2)
+    model = Contrastive(8, encoders=(jaxcca.encoders.MLP((), 8, "relu"),) * 2)
     start = fit(model, (same, same), epochs=0)
     start = start.replace(params=start.params | {"view1": start.params["view0"]})
     assert fit(model, (same, same), groups=GROUPS, start=start, validation=0.2, monitor="retrieval", epochs=0).history[

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import CCA, Index, InputError, JaxccaWarning, fit
-from jaxcca._storage import index
+from jaxcca._fit import index
 from tests.reference import corpus
 
 pytestmark = pytest.mark.tiny

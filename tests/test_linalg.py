@@ -45,11 +45,15 @@ def test_singular_matrix_gets_the_pseudo_inverse_and_its_derivative():
 
 
 @pytest.mark.parametrize("size", [1, 7, 301])
-def test_inverse_cholesky_and_solve(size):
+def test_inverse_cholesky(size):
     matrix = spd(size, 100)
     assert_allclose(jax.jit(linalg.inv_cholesky)(matrix), np.linalg.inv(np.linalg.cholesky(matrix)).T, atol=2e-4)
-    right = np.ones((size, 2))
-    assert_allclose(jax.jit(linalg.solve)(matrix, right), np.linalg.solve(matrix, right), atol=5e-3)
+
+
+def test_the_derivative_of_inverse_cholesky_is_that_of_the_factorisation():
+    matrix, change = jnp.asarray(spd(9, 50)), jnp.asarray(spd(9, 3))
+    ours, theirs = (jax.jvp(root, (matrix,), (change,))[1] for root in (linalg.inv_cholesky, linalg._by_factor))
+    assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4 * abs(theirs).max())
 
 
 def test_accelerator_branch_of_inverse_cholesky():

@@ -87,6 +87,5 @@ def test_a_batch_too_small_for_its_average_is_refused():
 
 def test_the_targets_do_not_depend_on_the_scale_of_the_outputs():
     x, y, _ = reference.views(widths=(4, 4, 1))
-    model = DCCANOI(4, ridge=0.1)
-    losses = [model.noi_loss(x, s * y, np.cov(x.T), np.cov(s * y.T)) for s in (1e-3, 1e-6)]
+    losses = [jaxcca.losses.noi(x, s * y, np.cov(x.T), np.cov(s * y.T), 0.1) for s in (1e-3, 1e-6)]
     assert_allclose(*losses, rtol=2e-3)

@@ -74,7 +74,8 @@ def test_the_other_released_models_open(name):
 def test_a_half_finished_run_ends_where_the_release_did(name, tmp_path):
     (model, views, given, options), epochs = CHECKPOINTS[name], []
     case = model, views, given, options | {"callback": lambda record: epochs.append(record.epoch)}
-    assert_same(cases.train(case, 4, shutil.copytree(SAVED / name, tmp_path / "copy")), expected(name), 2e-3)
+    cases.train(case, 3, folder := shutil.copytree(SAVED / name, tmp_path / "copy"))  # and so in today's format
+    assert_same(cases.train(case, 4, folder), expected(name), 2e-3)
     assert epochs == [3, 4]
 
 

@@ -15,7 +15,7 @@ import jaxcca
 from jaxcca import DCCAEY, DCCANOI, DPCCA, Contrastive, InputError, fit
 from jaxcca._core.batch import Rows
 from jaxcca._fit.zoo import registry
-from jaxcca._formulas.sparse_rows import SparseRows
+from jaxcca._formulas.sparse_rows import SparseRows, pack
 from jaxcca.train import packed
 from jaxcca.train.optimizer import default_optimizer
 
@@ -57,8 +57,12 @@ def test_the_product_and_its_gradient_are_scipys(form, seed, monkeypatch):
 
 
 def test_skipping_the_unused_rows_changes_nothing_and_lowers_for_accelerators():
-    rows, model, optimizer = Rows(tuple(x.astype("f") for x in TRAIN)), Contrastive(4), default_optimizer(3, False)
-    start = state = jaxcca.init(model, optimizer, jax.random.key(0), packed.packed(rows))
+    rows, model, optimizer = (
+        Rows(tuple(x.astype("f") for x in TRAIN)),
+        Contrastive(4),
+        default_optimizer(steps_per_epoch=3),
+    )
+    start = state = jaxcca.init(model, optimizer, jax.random.key(0), pack(rows.batch))
     ((data, count),) = packed.Packed(rows).segments(np.arange(24).reshape(3, 8))
     assert data.views[0].used.shape[1] < 300
     for number in range(count):
@@ -146,11 +150,10 @@ def test_it_saves_resumes_shards_sweeps_and_goes_on(fitted, tmp_path):
     assert swept.table["score"][1] > 3 * swept.table["score"][0]
 
 
-def test_a_checkpoint_without_tables_goes_on_without_them(tmp_path):
+def test_a_checkpoint_without_tables_is_another_run(tmp_path):
     fit(DCCANOI(4, tables=False), TRAIN, epochs=1, checkpoint=tmp_path)
-    for epochs in (2, 3):
-        resumed = fit(DCCANOI(4), TRAIN, epochs=epochs, checkpoint=tmp_path)
-    assert_array_equal(resumed.embed(NEW[0]), fit(DCCANOI(4, tables=False), TRAIN, epochs=3).embed(NEW[0]))
+    with pytest.raises(InputError, match=r"differs in .*tables"):
+        fit(DCCANOI(4), TRAIN, epochs=2, checkpoint=tmp_path)
 
 
 class Normalized(nn.Module):
@@ -178,7 +181,7 @@ def test_noi_embeds_what_its_contrastive_term_saw():
     "model", [DPCCA(4, variant="a"), DPCCA(4, variant="b"), DCCANOI.published(4)], ids=["a", "b", "noi"]
 )
 def test_the_published_forms_have_no_tables(model):
-    assert not model.for_views(tuple(TRAIN)).tables
+    assert not model.traits.embeds_sparse
 
 
 def test_divergence_keeps_a_finite_state():

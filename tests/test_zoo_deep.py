@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCASDL, Batch, ImagePivot, InputError, fit
-from jaxcca.deep import lstm
+from jaxcca.encoders import _lstm as lstm
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -54,7 +54,7 @@ def test_only_the_absolute_penalty_lets_components_repeat():
 
     def overlap(penalty):
         fitted = fit(DCCASDL(24, hidden=(64,), penalty=penalty), views, epochs=40, learning_rate=0.01)
-        outputs = fitted.model.encode(fitted.params, fitted._preprocessors.views[0](views[0], np.float32), 0)
+        outputs = fitted.model.encode(fitted.params, fitted.transforms.views[0](views[0], np.float32), 0)
         return np.abs(np.corrcoef(outputs.T) - np.eye(24)).max()
 
     assert overlap("squared") < 0.3
@@ -77,7 +77,7 @@ def test_a_published_form_trains_and_opens_again(cls, tmp_path):
 def loss_at_random(model, views):
     """With no parameter left at 0. Also those, in float64."""
     rng, batch = np.random.default_rng(0), Batch(tuple(x.astype(np.float32) for x in views))
-    params = jax.tree.map(lambda x: 0.1 * rng.normal(size=x.shape), model.init(jax.random.key(0), batch)[0])
+    params = jax.tree.map(lambda x: 0.1 * rng.normal(size=x.shape), model.init_params(jax.random.key(0), batch))
     return model.loss(params, (), batch, jax.random.key(0))[0], params
 
 
@@ -142,7 +142,7 @@ def test_the_variational_loss_bounds_the_exact_likelihood():
 def test_the_lstm_that_skips_padding_equals_flaxs(monkeypatch, unrounded):
     rng = np.random.default_rng(0)
     tokens = rng.integers(1, 20, (150, 9)) * (np.arange(9) < rng.integers(0, 10, (150, 1)))
-    encoder = lstm.SentenceEncoder(20, 6, 4)
+    encoder = lstm.LSTM(20, 6, 4)
     params = jax.tree.map(lambda x: 0.5 * rng.normal(size=x.shape), encoder.init(jax.random.key(0), tokens))
 
     def run():
@@ -195,7 +195,7 @@ def test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot):
     assert recall(fitted, new[a], new[b], a, b) > 0.9
     assert np.square(fitted.predict(new[a], a, to=b) - new[b]).mean() < 0.2 * new[b].var()
     state = fitted.model.encode
-    raw = [np.asarray(state(fitted.params, fitted._preprocessors.views[i](new[i]), i)) for i in (a, b)]
+    raw = [np.asarray(state(fitted.params, fitted.transforms.views[i](new[i]), i)) for i in (a, b)]
     assert jaxcca.metrics.recall_at_k(jaxcca.retrieval.ranks(*raw)) > 0.7  # the networks align them, not the head
 
 
@@ -203,7 +203,7 @@ def test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot):
 def test_the_ranking_loss(similarity):
     batch = Batch(tuple(view[:5].astype(np.float32) for view in three_views(5, 1)))
     model = ImagePivot(4, hidden=(), similarity=similarity, margin=0.3)
-    params, _ = model.init(jax.random.key(0), batch)
+    params = model.init_params(jax.random.key(0), batch)
     first, second, image = map(np.asarray, model.outputs(params, batch))
 
     def score(a, b):

@@ -1,14 +1,13 @@
 """Paired rows: as a loss sees them, and as `fit` holds them."""
 
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import jax
 import numpy as np
 
-# Rows × columns, as a NumPy or JAX array or a SciPy CSR array.
-Matrix = Any
-Pair = tuple[int, int]
+from jaxcca._core.types import Matrix, RowNumbers
+
 T = TypeVar("T")
 
 MIN_PAIRED = 3  # with fewer rows in common, two views have no correlation to speak of
@@ -26,7 +25,7 @@ class Batch(NamedTuple):
     """
 
     views: tuple[Matrix, ...]
-    given: Any = None
+    given: Matrix = None
     present: Any = None
     groups: Any = None
 
@@ -38,7 +37,7 @@ class PerInput(NamedTuple, Generic[T]):
     given: T | None = None
 
     @classmethod
-    def split(cls, items: Any, n_views: int) -> "PerInput[T]":
+    def split(cls, items: Any, n_views: int) -> Self:
         """From a flat list in which Z, if there is one, follows the views: the order of files and of chunks."""
         return cls(tuple(items[:n_views]), items[n_views] if len(items) > n_views else None)
 
@@ -51,10 +50,14 @@ class Rows(NamedTuple):
     """A data set: the fields of `Batch`, and each row's weight if they differ."""
 
     views: tuple[Matrix, ...]
-    given: Any = None
+    given: Matrix = None
     present: Any = None
     weights: Any = None
     groups: Any = None
+
+    @classmethod
+    def of(cls, batch: "Batch | Rows") -> "Rows":
+        return batch if isinstance(batch, Rows) else cls(batch.views, batch.given, batch.present, None, batch.groups)
 
     @property
     def size(self) -> int:
@@ -74,12 +77,25 @@ class Rows(NamedTuple):
             views=tuple(map(function, self.views)), given=None if self.given is None else function(self.given)
         )
 
-    def take(self, index: Any) -> "Rows":
-        return jax.tree.map(lambda x: x[index], self)
+    def take(self, index: RowNumbers | slice) -> "Rows":
+        return self.take_each(index)[0]
+
+    def take_each(self, *indexes: RowNumbers | slice) -> list["Rows"]:
+        """What is on a device is picked by one program, and not copied if all of it is wanted."""
+        leaves, structure = jax.tree.flatten(self)
+        resident = [x for x in leaves if isinstance(x, jax.Array)]
+        picked = [list(resident) for _ in indexes]
+        if resident and not all(isinstance(i, slice) and len(range(self.size)[i]) == self.size for i in indexes):
+            with jax.enable_x64(any(x.dtype == np.float64 for x in resident)):
+                picked = _take(resident, [np.arange(self.size)[index] for index in indexes])
+        return [
+            jax.tree.unflatten(structure, [arrays.pop(0) if isinstance(x, jax.Array) else x[index] for x in leaves])
+            for index, arrays in zip(indexes, picked, strict=True)
+        ]
 
     def sample(self, count: int) -> "Rows":
         """At most `count` rows, the same ones each time."""
-        return self.take(np.random.default_rng(0).permutation(self.size)[:count])
+        return self.take(np.random.default_rng(0).permutation(self.size)[:count] if self.size > count else slice(count))
 
     def paired(self, i: int, j: int) -> Any:
         """An index of the rows that have both views."""
@@ -93,3 +109,8 @@ class Rows(NamedTuple):
         if self.present is None:
             return self.weights
         return (self.present[:, i] & self.present[:, j]) * (1.0 if self.weights is None else self.weights)
+
+
+@jax.jit
+def _take(arrays: list[jax.Array], indexes: list[RowNumbers]) -> list[list[jax.Array]]:
+    return [[x[index] for x in arrays] for index in indexes]

@@ -3,30 +3,37 @@
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
+import flax.linen as nn
 from flax import struct
 
-from jaxcca._core.batch import Pair
 from jaxcca._core.errors import InputError, require_count
+from jaxcca._core.types import Pair
 
-Params = Any
-Stats = Any
+
+class Traits(NamedTuple):
+    """What `fit` must know of a model before it reads the rows."""
+
+    many_views: bool = False
+    given_as: Literal["confound", "view"] | None = None  # what a Z is to the model, if it takes one
+    allows_missing: bool = False  # a row may lack a view
+    reads_labels: bool = False  # a view that is a list of a few short strings holds labels, not sentences
+    reads_tokens: bool = False  # sentences become word numbers, not n-gram features, in all views but a pivot
+    embeds_sparse: bool = False  # a sparse view gets an embedding table, so text can have a larger vocabulary
+    closed_form: "Model | None" = None  # the transforms are suited to it, and networks have to beat it
+    given_network: nn.Module | None = None
+    similarity: Literal["cosine", "order"] | None = None  # that the outputs are trained for, so `embed` gives them
+    centres_outputs: bool = False  # before that similarity
+    batch_size: int = 256
+    learning_rate: float = 2e-3
+    min_gain: float = 1e-3  # in the validation score, for embedding tables to go on training
 
 
 def static(**options: Any) -> Any:
     """A setting that fixes shapes or code. The other settings are leaves, which vmap can sweep."""
     return struct.field(pytree_node=False, **options)
-
-
-def changed(default: Any, released: Any) -> Any:
-    """A new static setting whose default is not what format 1 did. Files that lack it mean the `released` value."""
-    return static(default=default, kw_only=True, metadata={"released": released})
-
-
-def released_settings(model: "Model | type[Model]") -> dict[str, Any]:
-    return {field.name: field.metadata["released"] for field in settings_of(model) if "released" in field.metadata}
 
 
 def _tuples(value: Any) -> Any:
@@ -40,10 +47,6 @@ class Model(struct.PyTreeNode):
 
     needs_given: ClassVar[bool] = False
     many_views: ClassVar[bool] = False
-    allows_missing: ClassVar[bool] = False
-    has_pivot: ClassVar[bool] = False  # then Z, if given, is one more view
-    reads_labels: ClassVar[bool] = False  # a view that is a list of a few short strings holds labels, not sentences
-    centres_outputs: ClassVar[bool] = False  # in its loss, so that they must be centred for `metric` too
     paper: ClassVar[dict[str, Any]] = {}  # its authors' settings, where those are not the defaults
 
     @classmethod
@@ -80,45 +83,32 @@ class Model(struct.PyTreeNode):
         """Raise `InputError` for a setting that cannot be used."""
         require_count("n_components", self.n_components)
 
-    def for_given(self, has_given: bool) -> Self:
-        """With its use of Z settled, if it can do with or without one."""
-        return self
-
-    def require_inputs(self, n_views: int, has_given: bool) -> None:
-        name = type(self).__name__
-        if n_views < 2 or (n_views > 2 and not self.many_views):
-            raise InputError(f"{name} takes two views{' or more' * self.many_views}, as in (x, y), but got {n_views}")
-        if self.needs_given and not has_given:
-            raise InputError(f"{name} needs Z; pass given= (--given), or use a model that is not partial")
-        if has_given and not self.needs_given:
-            fix = "fit it as one more view" if self.many_views else "use a partial model, such as PCCA"
-            raise InputError(f"{name} would ignore Z; leave out given= (--given), or {fix}")
+    @property
+    def traits(self) -> Traits:
+        return Traits(self.many_views, "confound" if self.needs_given else None)
 
     def pairs(self, n_views: int) -> list[Pair]:
-        """The pairs of views that the model ties together."""
+        """The pairs of views that the model ties together. Raise `InputError` if it cannot take that many."""
+        if n_views < 2 or (n_views > 2 and not self.many_views):
+            counts = "two views or more" if self.many_views else "two views"
+            raise InputError(f"{type(self).__name__} takes {counts}, as in (x, y), but got {n_views}")
         return list(itertools.combinations(range(n_views), 2))
 
-    @property
-    def prefers_tables(self) -> bool:
-        """Whether a sparse view of any width gets a trained table. Then text can have a larger vocabulary."""
-        return False
 
-    @property
-    def adapts(self) -> bool:
-        """Whether `fit` whitens its views, searches Z, and may keep linear encoders."""
-        return False
-
-    def token_views(self, n_views: int) -> Sequence[int]:
-        """The views whose sentences become rows of word numbers, rather than n-gram features."""
-        return ()
-
-    def metric(self, view: int, to: int) -> Any:
-        """The retrieval method for the raw outputs, if the model trains them for one."""
-        return None
+def require_inputs(model: Model, n_views: int, has_given: bool) -> None:
+    """`has_given` is for a Z that is not among the views."""
+    model.pairs(n_views)
+    name = type(model).__name__
+    if model.needs_given and not has_given:
+        raise InputError(f"{name} needs Z; pass given= (--given), or use a model that is not partial")
+    if has_given and not model.needs_given:
+        fix = "fit it as one more view" if model.traits.many_views else "use a partial model, such as PCCA"
+        raise InputError(f"{name} would ignore Z; leave out given= (--given), or {fix}")
 
 
-def settings_of(model: Model | type[Model]) -> list[dataclasses.Field]:
-    return [field for field in dataclasses.fields(model) if field.name != "_kind"]
+def settings(model: Model) -> dict[str, Any]:
+    """The constructor's arguments, by name."""
+    return {field.name: vars(model)[field.name] for field in dataclasses.fields(model) if field.name != "_kind"}
 
 
 class Entry(NamedTuple):

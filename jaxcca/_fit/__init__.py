@@ -1,1 +1,1 @@
-"""`fit`, `finish` and `sweep`, and what they return."""
+"""`fit` and its stages, and the fitted model."""

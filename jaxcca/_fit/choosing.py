@@ -1,126 +1,152 @@
-"""The end of a partial model's fit: networks or linear encoders, and the evidence on whichever is kept."""
+"""The last stage of `fit`: networks or the closed form, by held-out rows; and the evidence on whichever is kept."""
 
 import functools
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import cast
 
+import jax
 import numpy as np
 
+from jaxcca import selection
 from jaxcca._core.batch import Rows
-from jaxcca._fit import evidence, heads
-from jaxcca._fit.adapting import Linear
+from jaxcca._core.model import settings
+from jaxcca._fit import evidence
+from jaxcca._fit.closed_form import heads_of
 from jaxcca._fit.evidence import Evidence
-from jaxcca._fit.result import Fitted
-from jaxcca._fit.training_data import prepare
+from jaxcca._fit.finishing import networks_of
+from jaxcca._fit.preparing import prepare
+from jaxcca._fit.recipe import Recipe
+from jaxcca._fit.result import Fitted, assemble, scores_of, with_diagnostics
 from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.moments import standardizer
+from jaxcca._formulas.canonical import leading_signs
+from jaxcca._formulas.moments import nonzero
 from jaxcca._inputs.inputs import Inputs
-from jaxcca._inputs.preprocessing import Preprocessors, working_dtype
+from jaxcca._runtime import memory
+from jaxcca._runtime.arrays import working_dtype
 from jaxcca._runtime.devices import to_host
-from jaxcca.linear._base import Solution
-from jaxcca.linear._dense import require_ranks
+from jaxcca.deep.base import DeepModel
+from jaxcca.linear._base import LinearModel, Solution
+from jaxcca.linear.invariant import for_use_with_given
 from jaxcca.train.history import History
+from jaxcca.train.loop import Run
+from jaxcca.transforms._given import leak_predictors
+from jaxcca.transforms._search import FEW_NUMBERS
+from jaxcca.transforms._transform import Transforms, step_of
 
-_TEACHING_ROWS, _CHECKED_COMPONENTS = 3000, 32
-# The held-out rows pick the model and also test it. So the linear encoders get this share of a test's level, and
-# every rival that might have been kept shares the rest.
+Candidate = Callable[[Inputs], Fitted]  # it fits its last linear stage to these rows
+
+_FOREST_ROWS, _CHECKED_COMPONENTS = 3000, 32
+# The held-out rows pick the model and also test it. So the closed form gets this share of a test's level, and every
+# rival that might have been kept shares the rest.
 _FIRST_SHARE = 0.95
 
 
-class Split(NamedTuple):
-    everything: Inputs
-    seen: Inputs
-    held: Inputs | None
+def too_few_rows(recipe: Recipe, transforms: Transforms) -> str | None:
+    """Why networks are not worth a trial, if they are not and the closed form may stand in for them."""
+    if recipe.must_train or not _may_fall_back(recipe, transforms):
+        return None
+    size, needed = recipe.split.seen.rows.size, max(1000, 10 * max(_white_widths(transforms)))
+    return f"{size:,} training rows are too few for networks, which need {needed:,}" if size < needed else None
 
 
-def may_be_linear(model: Any, inputs: Inputs, maps: Preprocessors) -> bool:
+def _may_fall_back(recipe: Recipe, transforms: Transforms) -> bool:
     """If the user has left the encoders to `fit`, and the views are whitened, wide enough and in memory."""
-    if not model.adapts or inputs.on_disk:
+    chosen = settings(recipe.model)
+    is_left_open = all(chosen.get(name) is None for name in ("hidden", "encoders", "linear_start", "given_encoder"))
+    if not recipe.model.traits.closed_form or not is_left_open or recipe.split.seen.on_disk:
         return False
-    chosen = model.hidden, model.encoders, model.linear_start, model.given_encoder
-    widths = [own.affine.weights.shape[1] if own and own.bounds is not None else 0 for own in maps.views]
-    return all(own is None for own in chosen) and min(widths) >= model.n_components
+    return min(_white_widths(transforms)) >= recipe.model.n_components
 
 
-def has_few_rows(inputs: Inputs, maps: Preprocessors) -> bool:
-    """Too few for networks to be worth a trial: under 1,000, or under ten for each column of a prepared view."""
-    return inputs.rows.size < max(1000, *(10 * own.affine.weights.shape[1] for own in maps.views if own))
+def _white_widths(transforms: Transforms) -> list[int]:
+    affines = (step_of(transform, Affine) for transform in transforms.views)
+    return [affine.weights.shape[1] if affine and affine.weights.ndim == 2 else 0 for affine in affines]
 
 
-def linear(model: Any, inputs: Inputs, maps: Preprocessors, history: History | None, direct: bool) -> Fitted:
-    """The model with linear encoders, solved in closed form. If `direct`, it may have others for use with Z."""
-    rows, model = prepare(inputs.rows, maps, inputs), model.replace(hidden=(), linear_start=False)
-    free = Linear.of(model, rows)
-    require_ranks(ranks := tuple(int(w.any(0).sum()) for w in free.weights), model.n_components, given=True)
-    better, params = free.with_given(model, inputs) if direct else None, free.params(working_dtype(inputs.rows.views))
-    turn = free.rotation_to(better) if better else np.eye(model.n_components)
-    encoders = [Affine(np.zeros(len(w)), w) for w in free.weights]
-    projections = tuple(Affine(free.mean[own] @ w, turn) for own, w in zip(free.spans[:2], free.weights, strict=True))
-    solution = Solution(projections, (better or free).correlations, ranks, params)
-    outputs = rows._replace(views=tuple(encode(x) for encode, x in zip(encoders, rows.views, strict=True)))
-    own = heads.from_rows(solution, outputs, inputs.rows.views)
-    if better:
-        own = tuple(head._replace(direct=direct) for head, direct in zip(own, better.residual_maps(), strict=True))
-    return Fitted._of(model, solution, inputs.schemas, maps, own, history)
+def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
+    """With no `run`, the closed form is all there is."""
+    memory.release()
+    networks = run and functools.partial(networks_of, run, transforms)
+    model = cast(LinearModel, recipe.model.traits.closed_form)
+    free = functools.partial(_closed_form, model, transforms, False)
+    if not recipe.is_checked:
+        return (networks or free)(recipe.split.everything)
+
+    tries = 2 * (run.schedule.epochs + 1) if run else 1  # two starts, and any of their epochs
+    has_held = recipe.split.held is not None and recipe.split.held.rows.size >= evidence.MIN_ROWS
+    if networks and not (has_held and _may_fall_back(recipe, transforms)):
+        fitted = _best(recipe, networks, [], level=1 / tries, rival_level=0)
+    else:
+        rivals = [*([networks] if networks else []), functools.partial(_closed_form, model, transforms, True)]
+        fitted = _best(recipe, free, rivals, _FIRST_SHARE, (1 - _FIRST_SHARE) / (tries + 1))
+    if isinstance(recipe.model, DeepModel) and not isinstance(fitted.model, DeepModel):
+        reason = "networks did no better on the held-out rows" if run else too_few_rows(recipe, transforms)
+        fitted = _as_encoders(fitted, recipe, run.progress.history if run else History(), reason)
+    if fitted.diagnostics.evidence:
+        fitted.diagnostics.evidence.warn(promised=bool(settings(recipe.model).get("invariance")))
+    return fitted
 
 
-def choose(
-    model: Any,
-    split: Split,
-    maps: Preprocessors,
-    networks: Callable[[Inputs], Fitted] | None,
-    history: History | None,
-    tries: int,
-) -> Fitted:
-    """`networks` fits the trained ones' head to some rows. They were the best of `tries` on the held-out rows."""
-    line, both = (functools.partial(linear, model, maps=maps, history=history, direct=own) for own in (False, True))
-    seen, held = split.seen, split.held
+def _best(recipe: Recipe, first: Candidate, rivals: Sequence[Candidate], level: float, rival_level: float) -> Fitted:
+    """The first rival that beats the `first` candidate without leaking more, or else that one. It gets all the rows."""
+    everything, seen, held = recipe.split
     if held is None or held.rows.size < evidence.MIN_ROWS:
-        fitted = (networks or line)(split.everything)
-        rows = split.everything.rows
-        return _with_evidence(fitted, _measure(fitted, rows), None) if rows.size >= evidence.MIN_ROWS else fitted
+        fitted = first(everything)
+        if everything.rows.size < evidence.MIN_ROWS:
+            return fitted
+        return with_diagnostics(fitted, evidence=_measure(fitted, everything.rows)._replace(p=None))
 
-    is_open = may_be_linear(model, seen, maps)
-    build: Callable[[Inputs], Fitted] = line if is_open or not networks else networks
-    kept, found, level = build(seen), None, _FIRST_SHARE if is_open else 1 / tries
-    rivals: list[Callable[[Inputs], Fitted]] = [networks, both] if networks else [both]
-    for rival in rivals if is_open else ():
-        if not _is_better(trial := rival(seen), kept, held.rows):
+    winner, kept, rows = first, first(seen), to_host(held.rows)
+    measure = functools.cache(lambda fitted: _measure(fitted, seen.rows, rows))
+    for rival in rivals:
+        trial = rival(seen)
+        if not selection.beats(scores_of(trial, rows)[1], scores_of(kept, rows)[1]):
             continue
-        own = _measure(trial, seen.rows, held.rows)
-        if own.worst:  # it may have gained by the confound
-            found = found or _measure(kept, seen.rows, held.rows)
-        if not own.worst or (found and own.worst < found.worst):
-            build, kept, found, level = rival, trial, own, (1 - _FIRST_SHARE) / (tries + 1)
+        if not measure(trial).worst or measure(trial).worst < measure(kept).worst:  # or it gained by the confound
+            winner, kept, level = rival, trial, rival_level
             break
-    found = found or _measure(kept, seen.rows, held.rows)
-    return _with_evidence(kept if seen is split.everything else build(split.everything), found, level)
-
-
-def _is_better(rival: Fitted, line: Fitted, held: Rows) -> bool:
-    """By three standard errors: networks were picked on these rows, and can hide a confound as lines cannot."""
-
-    def agreement(fitted: Fitted) -> np.ndarray:
-        f, g = (standardizer(x)(x) for x in fitted._scores(held)[1])
-        return 1 - np.square(f - g).clip(max=25).mean(1) / 2  # of each row; their mean is the mean correlation
-
-    gain = agreement(rival) - agreement(line)
-    return bool(gain.mean() > max(3 * gain.std() / len(gain) ** 0.5, 0.01))
+    p = np.minimum(np.asarray(measure(kept).p) / level, 1)
+    return with_diagnostics(kept if seen is everything else winner(everything), evidence=measure(kept)._replace(p=p))
 
 
 def _measure(fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
-    parts = [to_host(own.sample(_TEACHING_ROWS)) for own in (seen, held) if own]
-    found = [(*fitted._scores(rows), fitted._clues(rows.given)) for rows in parts]
-    plain, given = (
-        [np.vstack(own)[:, :_CHECKED_COMPONENTS] for own in zip(*(part[i] for part in found), strict=True)]
-        for i in (0, 1)
-    )
-    z, first = np.vstack([part[2] for part in found]), parts[0].size if held else 0
-    return Evidence.of(plain, given, z, first, parts[-1].groups)
+    """On the `held` rows if there are any. The `seen` ones then only teach the forest."""
+    parts = [to_host(rows.sample(_FOREST_ROWS)) for rows in (seen, held) if rows]
+    scores = [scores_of(fitted, rows) for rows in parts]
+    plain, given = jax.tree.map(lambda *each: np.vstack(each)[:, :_CHECKED_COMPONENTS], *scores)
+    z = np.vstack([leak_predictors(fitted.transforms.given, rows.given) for rows in parts])
+    return Evidence.of(plain, given, z, parts[0].size if held else 0, parts[-1].groups)
 
 
-def _with_evidence(fitted: Fitted, found: Evidence, level: float | None) -> Fitted:
-    """With no `level`, the evidence is from the training rows, whose correlations prove nothing."""
-    found.warn(promised=bool(getattr(fitted.model, "invariance", 0)))
-    arrays = found._asdict() | {"p": np.minimum(found.p / (level or 1), 1), "held": np.array(float(bool(level)))}
-    return fitted.replace(_structure={f"evidence/{name}": x for name, x in arrays.items()})  # type: ignore[attr-defined]
+def _closed_form(model: LinearModel, transforms: Transforms, with_given: bool, inputs: Inputs) -> Fitted:
+    """If `with_given`, it may have second encoders, for when `transform` gets Z. They need a Z of few numbers."""
+    rows, schema = prepare(inputs.rows, transforms, inputs), inputs.schemas.given
+    solution = _with_fixed_signs(model.solve(rows), step_of(transforms.views[0], Affine))
+    direct: Sequence[Affine | None] = [None] * len(rows.views)
+    if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
+        solution, direct = for_use_with_given(rows, solution, schema.width) or (solution, direct)
+    heads = [
+        head._replace(direct=maps) for head, maps in zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
+    ]
+    return assemble(model, solution, inputs.schemas, transforms, tuple(heads))
+
+
+def _with_fixed_signs(solution: Solution, whitening: Affine | None) -> Solution:
+    """By the weights on the user's columns, in no units, since the signs of the whitened axes are arbitrary."""
+    if whitening is None or whitening.weights.ndim == 1:
+        return solution
+    axes = whitening.weights / nonzero(np.linalg.norm(whitening.weights, axis=1, keepdims=True))
+    signs = np.diag(leading_signs(axes @ solution.projections[0].weights))
+    return solution._replace(projections=tuple(project.then(signs) for project in solution.projections))
+
+
+def _as_encoders(linear: Fitted, recipe: Recipe, history: History, reason: str | None) -> Fitted:
+    """The closed form as a deep model whose MLPs have no hidden layer, so that training can go on from it."""
+    params, heads, dtype = {}, [], working_dtype(recipe.split.everything.rows.views)
+    for view, head in enumerate(linear.heads):
+        mean, weights, _ = head.scores
+        params[f"view{view}"] = {"network": {"Dense_0": {"kernel": jax.device_put(weights.astype(dtype))}}}
+        heads.append(head._replace(scores=Affine(mean @ weights, np.eye(weights.shape[1]))))
+    model = recipe.model.replace(hidden=(), linear_start=False)
+    fitted = linear.replace(model=model, params=params, heads=tuple(heads))
+    return with_diagnostics(fitted, history=history, fallback=reason)

@@ -1,65 +1,70 @@
 """Fitting a model in closed form: to rows in memory, or to sums of products from one pass over a stream."""
 
 import itertools
-from typing import Any
 
 import jax
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
+from jaxcca._core.model import require_inputs, settings
+from jaxcca._core.types import RowNumbers
 from jaxcca._fit import heads
-from jaxcca._fit.result import Fitted
+from jaxcca._fit.heads import Head
+from jaxcca._fit.preparing import fit_transforms
+from jaxcca._fit.result import Fitted, assemble, without_tests
 from jaxcca._formulas.moments import Sums
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._inputs import stream
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.pooled import require_alike
-from jaxcca._inputs.preprocessing import Preprocessors, preprocess
-from jaxcca._inputs.schema import Schema
+from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
-from jaxcca.linear._base import JointModel, LinearModel, Solution
+from jaxcca.linear._base import JointModel, LinearModel, Solution, Structure
 from jaxcca.linear._joint import Joint
+from jaxcca.transforms._transform import Transform, Transforms, apply, identities
 
 
 def solve(model: LinearModel, inputs: Inputs) -> Fitted:
     rows = inputs.rows
-    tall = not any(sparse.issparse(x) or x.shape[1] > rows.size for x in rows.matrices)
-    if isinstance(model, JointModel) and tall and rows.present is None and not getattr(model, "splines", None):
+    is_tall = not any(sparse.issparse(x) or x.shape[1] > rows.size for x in rows.matrices)
+    if isinstance(model, JointModel) and is_tall and rows.present is None and not settings(model).get("splines"):
         return _from_scatter(model, Scatter.of(rows), inputs.schemas, rows.weights is not None)
-    maps = preprocessors(model, inputs)
-    found, kept = solved(model, prepared := preprocess(rows, maps))
-    # Behind a preprocessor, the structure is not that of the user's columns.
-    found = found._replace(structure=None) if any(maps.views) else found
-    own = heads.from_rows(
-        found, *((prepared, rows.views) if kept is None else (prepared.take(kept), rows.take(kept).views))
-    )
-    return _checked(Fitted._of(model, found, inputs.schemas, maps, own), rows.weights is not None or kept is not None)
+    transforms = fit_transforms(model, inputs)
+    solution, kept = solve_rows(model, prepared := apply(transforms, rows))
+    if any(transform.steps for transform in transforms.views):  # then the loadings are not of the user's columns
+        solution = solution._replace(structure=Structure())
+    if kept is not None:
+        prepared, rows = prepared.take(kept), rows.take(kept)
+    fitted = assemble(model, solution, inputs.schemas, transforms, heads_of(solution, prepared, rows))
+    return _with_valid_tests(fitted, rows.weights is not None or kept is not None)
 
 
-def solved(model: LinearModel, rows: Rows) -> tuple[Solution, Any]:
-    """And an index of the rows that count, if the model left any out."""
+def solve_rows(model: LinearModel, rows: Rows) -> tuple[Solution, RowNumbers | None]:
+    """And the rows that count, if the model left any out."""
     if (inliers := model.inliers(rows)) is None:
         return model.solve(rows), None
     kept = None if inliers.all() else np.flatnonzero(inliers)
     return model.solve(rows if kept is None else rows.take(kept))._replace(params={"inliers": inliers}), kept
 
 
-def preprocessors(model: LinearModel, inputs: Inputs) -> Preprocessors:
-    only_given = Preprocessors((None,) * len(inputs.rows.views), inputs.given_preprocessor(model))
-    return only_given._replace(views=model.preprocessors(preprocess(inputs.rows, only_given)))
+def heads_of(solution: Solution, prepared: Rows, original: Rows) -> tuple[Head, ...]:
+    if any(map(sparse.issparse, original.views)):
+        prepared = devices.to_host(prepared)
+    bare = Solution(solution.projections, solution.correlations)
+    return heads.from_rows(bare, prepared, original.views, heads.seldom_paired(original, len(solution.correlations)))
 
 
 def solve_stream(model: LinearModel, source: stream.Stream, shared: bool = False) -> Fitted:
     """If the rows are `shared` out between processes, each sums its own, and only the sums travel."""
-    if getattr(model, "splines", None):
+    if settings(model).get("splines"):
         raise InputError("the knots of splines need all the rows at once; pass arrays, or put the splines in Z")
     if not isinstance(model, JointModel):
         raise InputError(f"{type(model).__name__} needs all its rows at once; pass arrays, or a sample of the rows")
     schemas, chunks = stream.read(source, model.needs_given)
-    model.require_inputs(len(schemas.views), model.needs_given)
-    require_flat(schemas)
+    require_inputs(model, len(schemas.views), model.needs_given)
+    schemas.require_flat()
     first = next(chunks)
     if shared:
         require_alike(schemas, first)
@@ -76,19 +81,16 @@ def solve_stream(model: LinearModel, source: stream.Stream, shared: bool = False
     return _from_scatter(model, scatter, schemas)
 
 
-def require_flat(schemas: PerInput[Schema]) -> None:
-    for schema in schemas.flat:
-        schema.require_flat()
-
-
-def _from_scatter(model: JointModel, scatter: Scatter, schemas: PerInput[Schema], weighted: bool = False) -> Fitted:
+def _from_scatter(model: JointModel, scatter: Scatter, schemas: Schemas, weighted: bool = False) -> Fitted:
     moments = scatter.standardized()
-    found = model.solve_joint(Joint.from_moments(moments, scatter.columns, scatter.size))
-    own = heads.from_moments(found.projections, moments, scatter.columns)
-    unchanged: Preprocessors = Preprocessors((None,) * len(schemas.views))
-    return _checked(Fitted._of(model, found, schemas, unchanged, own), weighted)
+    solution = model.solve_joint(Joint.from_moments(moments, scatter.columns, scatter.size))
+    transforms: Transforms = identities(len(schemas.views), schemas.given and Transform())
+    fitted = assemble(
+        model, solution, schemas, transforms, heads.from_scatter(solution.projections, moments, scatter.columns)
+    )
+    return _with_valid_tests(fitted, weighted)
 
 
-def _checked(fitted: Fitted, weighted: bool) -> Fitted:
+def _with_valid_tests(fitted: Fitted, weighted: bool) -> Fitted:
     """The classical tests count independent rows, which weights may not be, and know nothing of tuning."""
-    return fitted._without_tests() if weighted or getattr(fitted.model, "tuned", None) else fitted
+    return without_tests(fitted) if weighted or settings(fitted.model).get("tuned") else fitted

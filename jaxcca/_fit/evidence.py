@@ -23,7 +23,7 @@ class Evidence(NamedTuple):
     sure: np.ndarray  # [leak, leak_given] × views × components: 1 where it is noticeable, and more than chance
     correlation: np.ndarray
     surviving: np.ndarray
-    p: np.ndarray
+    p: np.ndarray | None  # None for the training rows, whose correlations prove nothing
 
     @classmethod
     def of(
@@ -41,7 +41,7 @@ class Evidence(NamedTuple):
         guess = np.zeros_like(scores) if z is None else _out_of_bag(z, scores, seed)
         # A forest understates what it has barely learned, so the test takes its guess at the best scale. The rows
         # that the model was fitted to can only hide a leak, and so may add to the proof of one.
-        proven = np.max([_proven(scores[own:], guess[own:]) for own in {0, first}], 0)
+        proven = np.max([_proven(scores[start:], guess[start:]) for start in {0, first}], 0)
         scores, guess = (x[first:] - x[first:].mean(0) for x in (scores, guess))
         leak, sure = np.maximum(1 - np.square(scores - guess).mean(0) / nonzero(scores.var(0)), proven), proven > 0
         # Only as much of a guess as is of use comes off. Its errors are alike in both views, and would correlate.
@@ -69,10 +69,12 @@ class Evidence(NamedTuple):
     def table(self) -> Any:
         import pandas as pd  # slow to import
 
-        columns = {f"leak {view}": own for view, own in enumerate(self.leak)}
-        columns |= {"leak given Z": self.leak_given.max(0), "correlation": self.correlation}
-        columns |= {"surviving": self.surviving} | ({} if self.confounded else {"p": self.p})
-        return pd.DataFrame(columns, pd.RangeIndex(1, len(self.p) + 1, name="component"))
+        columns = {f"leak {view}": shares for view, shares in enumerate(self.leak)}
+        columns["leak given Z"] = self.leak_given.max(0)
+        if self.p is not None:
+            columns |= {"correlation": self.correlation, "surviving": self.surviving}
+            columns |= {} if self.confounded else {"p": self.p}
+        return pd.DataFrame(columns, pd.RangeIndex(1, len(self.correlation) + 1, name="component"))
 
     def warn(self, promised: bool) -> None:
         """A leak in the scores without Z is a fault only if the model has `promised` none."""

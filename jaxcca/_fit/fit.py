@@ -1,34 +1,34 @@
 """`fit`: the one verb for every model."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import jax
-import numpy as np
 from jax.sharding import Mesh
 
-from jaxcca._core.batch import PerInput, Rows
-from jaxcca._core.errors import InputError, brief, require_count, warn
+from jaxcca._core.errors import InputError, brief, require_count
 from jaxcca._core.model import Model
-from jaxcca._fit import closed_form, deep, options
-from jaxcca._fit.choosing import Split
+from jaxcca._core.types import StrPath
+from jaxcca._fit import closed_form
+from jaxcca._fit.choosing import conclude, too_few_rows
+from jaxcca._fit.preparing import continued_transforms, fit_transforms
+from jaxcca._fit.reading import Source
+from jaxcca._fit.recipe import Options, Recipe, plan
 from jaxcca._fit.result import Fitted
-from jaxcca._inputs import stream
+from jaxcca._fit.training import train
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._inputs.titles import Views, in_order
-from jaxcca._runtime import devices, memory
-from jaxcca._storage.checkpoint import as_begun
-from jaxcca.data.lines import StrPath
+from jaxcca._runtime import devices
+from jaxcca._storage.checkpoint import Checkpoint, as_begun
 from jaxcca.deep.base import DeepModel
-from jaxcca.linear._base import JointModel, LinearModel
+from jaxcca.linear._base import LinearModel
+from jaxcca.linear._penalized import for_given
+from jaxcca.selection import Monitor
 from jaxcca.train.history import Epoch
-from jaxcca.train.validation import Monitor
-
-_FEW_ROWS = 8
+from jaxcca.train.optimizer import Optimizer
+from jaxcca.transforms._transform import Transforms
 
 
 def fit(
@@ -39,7 +39,7 @@ def fit(
     epochs: int | None = None,
     batch_size: int | None = None,
     seed: int = 0,
-    optimizer: Any = None,
+    optimizer: Optimizer = None,
     learning_rate: float | None = None,
     validation: Sequence[Any] | float | None = None,
     monitor: Monitor | None = None,
@@ -67,7 +67,7 @@ def fit(
             rows (a fifth for `DPCCA` of tables), at most 1,000, and stop when the score on them stops rising.
         batch_size: 256 by default for most models and up to 2,048 with tables, or all rows if there are fewer.
         seed: Fixes the first parameters, the order of the batches and the held-out rows.
-        optimizer: Any optax optimiser. The default is AdamW, with the parameters averaged over the last steps.
+        optimizer: Any optax optimiser. By default `jaxcca.default_optimizer`.
         learning_rate: That of the default optimiser; 2e-3 by default, and 7e-4 for `DVCCA`.
         validation: Held-out (x, y), or (x, y, z) for a partial model; or a share of the rows to hold out.
         monitor: The validation score: "retrieval" by default for text and sparse views, else "correlation".
@@ -96,111 +96,54 @@ def fit(
     """
     require_model(model)
     require_count("seed", seed, 0)
-    model, views = model.for_given(given is not None), in_order(views)
-    settings: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "optimizer": optimizer}
-    settings |= {"learning_rate": learning_rate, "monitor": monitor, "patience": patience}
-    sharding = devices.by_rows(mesh)
-    shared = devices.spans_processes(sharding)
-    source = _as_stream(model, views, given, shared)
-    if source and sample_weight is not None:
-        raise InputError("rows on disk cannot be weighted; leave out sample_weight, or pass arrays in memory")
-    if source and missing != "error":
-        raise InputError("rows on disk must be whole; leave out missing, and mend each chunk")
-    if source and groups is not None:
-        raise InputError("rows on disk cannot be grouped; leave out groups, or pass arrays in memory")
-
+    model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
+    options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience)
+    source = Source(in_order(views), given, text, sample_weight, groups, missing, devices.spans_processes(sharding))
     if isinstance(model, LinearModel):
-        unused = {"validation": validation, "checkpoint": checkpoint, "start": start, "callback": callback}
-        require_no_training(model, settings | unused | {"groups": groups})
-        if source:
-            return closed_form.solve_stream(model, source, shared)
-        return closed_form.solve(model, read(model, views, given, text, sample_weight, shared=shared, missing=missing))
+        unused = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback, "groups": groups}
+        unused |= {} if model.traits.closed_form else {"validation": validation}
+        require_no_training(model, options.of_training | unused)
+        stream = source.as_stream(model)
+        return (
+            closed_form.solve_stream(model, stream, source.shared)
+            if stream
+            else solve(model, source.read(model), options)
+        )
 
-    assert isinstance(model, DeepModel)
-    holds_out = validation is not None or epochs is None
-    if not holds_out and (monitor or patience):
-        raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs=")
-    if source and holds_out and not isinstance(validation, tuple | list):
-        raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
     if callback is not None and not callable(callback):
         raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
     if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):
         raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
-    model = deep.like(start, model) if start else as_begun(model, checkpoint)
-    with contextlib.ExitStack() as files:
-        if source:
-            inputs = files.enter_context(_on_disk(model, source, shared))
-        else:
-            inputs = read(model, views, given, text, sample_weight, start, shared, groups, missing)
-        if start and any(
-            ours != theirs for ours, theirs in zip(inputs.schemas.flat, start._schemas.flat, strict=False)
-        ):
-            raise InputError("the stream's columns are not those that start was fitted on; pass the same, in order")
-        model = model if start else model.for_views(inputs.rows.views)
-        model = model.for_task(options.is_tabular(inputs, monitor))
-        seen, held = options.split(model, inputs, validation, seed) if holds_out else (inputs, None)
-        plan = options.plan(model, seen, seed=seed, **settings)
-        if seen.rows.size <= max(_FEW_ROWS, 2 * model.n_components):
-            warn(
-                f"networks can bring any {seen.rows.size} rows to a correlation of 1, whatever the data; "
-                "use more rows, or a linear model with a ridge"
-            )
-        extras: dict[str, Any] = {"start": start, "callback": callback, "progress": progress, "sharding": sharding}
-        of_training = epochs, batch_size, optimizer, learning_rate, patience, checkpoint, callback
-        extras["must_train"] = any(option is not None for option in of_training)
-        return deep.train(model, plan, Split(inputs, seen, held), folder=checkpoint, **extras)
+    model = as_begun(model, checkpoint)
+    with source.opened(model, start.schemas if start else None) as inputs:
+        recipe = plan(model, inputs, options, start)
+        folder = None if checkpoint is None else open_checkpoint(checkpoint, recipe)
+        transforms = transforms_of(recipe, folder)
+        skips_networks = too_few_rows(recipe, transforms) and not (folder and folder.saved)
+        run = None if skips_networks else train(recipe, transforms, folder, callback, progress, sharding)
+        return conclude(recipe, transforms, run)
 
 
-def read(
-    model: Model,
-    views: Any,
-    given: Any,
-    text: TextFeatures | None = None,
-    weights: Any = None,
-    start: Fitted | None = None,
-    shared: bool = False,
-    groups: Any = None,
-    missing: Missing = "error",
-) -> Inputs:
-    """Checked, and placed where the work will be done."""
-    if isinstance(views, tuple | list) and any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
-        raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
-    if (
-        start
-        and isinstance(views, tuple | list)
-        and start.n_views != len(views) + (model.has_pivot and given is not None)
-    ):
-        raise InputError(f"start was fitted on {start.n_views} views; pass the same ones")
-    inputs = Inputs.read(model, views, given, text, weights, start._schemas.flat if start else (), groups, missing)
-    if isinstance(model, LinearModel):
-        closed_form.require_flat(inputs.schemas)
-    return (inputs.gathered() if shared else inputs).placed(always=isinstance(model, DeepModel))
+def solve(model: LinearModel, inputs: Inputs, options: Options) -> Fitted:
+    """`InvariantCCA` goes through the stages of a deep model, less the training. The others need no held-out rows."""
+    if not model.traits.closed_form:
+        return closed_form.solve(model, inputs)
+    recipe = plan(model, inputs, options)
+    return conclude(recipe, transforms_of(recipe), None)
 
 
-@contextlib.contextmanager
-def _on_disk(model: Model, source: Stream, shared: bool) -> Iterator[Inputs]:
-    schemas, chunks = stream.read(source, model.needs_given)
-    model.require_inputs(len(schemas.views), model.needs_given)
-    with stream.on_disk(source, chunks) as arrays:
-        inputs = Inputs(schemas, Rows(*PerInput.split(arrays, len(schemas.views))), on_disk=True)
-        yield inputs.gathered() if shared else inputs
+def transforms_of(recipe: Recipe, checkpoint: Checkpoint | None = None) -> Transforms:
+    if checkpoint and checkpoint.saved:
+        return checkpoint.transforms
+    if recipe.start:
+        return continued_transforms(recipe.model, recipe.split.seen, recipe.start.transforms)
+    return fit_transforms(recipe.model, recipe.split.seen)
 
 
-def _as_stream(model: Model, views: Any, given: Any, shared: bool) -> Stream | None:
-    """Memory-mapped arrays stream if a copy of them would not fit."""
-    if isinstance(views, Stream):
-        if given is not None:
-            raise InputError("given= cannot go with a stream; make Z the last part of each chunk")
-        return views
-    arrays = [*views, *([] if given is None else [given])] if isinstance(views, tuple | list) else []
-    size = sum(x.size for x in arrays if isinstance(x, np.ndarray)) * (1 if isinstance(model, JointModel) else 12)
-    if shared:  # each process would get the rows of all
-        size = np.sum(devices.from_every_process(np.array([[size]], np.float64)))
-    if any(isinstance(x, np.memmap) for x in arrays) and size > memory.capacity() / 4:
-        model.require_inputs(len(views), given is not None and not model.has_pivot)
-        return Stream.from_arrays(*arrays)
-    memory.require_memory(size, "working on these rows in memory", "pass memory-mapped arrays, or a jaxcca.Stream")
-    return None
+def open_checkpoint(path: StrPath, recipe: Recipe) -> Checkpoint:
+    assert recipe.schedule
+    _, seen, held = recipe.split
+    return Checkpoint.of(path, recipe.model, recipe.schedule, seen, held, recipe.start and recipe.start.params)
 
 
 def require_model(model: Any) -> None:

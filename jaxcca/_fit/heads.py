@@ -1,19 +1,20 @@
 """The last stage of every model: linear maps from its outputs to canonical scores, and on to predictions."""
 
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
 import numpy as np
+from jax.typing import DTypeLike
 from scipy import sparse
-from scipy.linalg import block_diag
 
-from jaxcca._core.batch import Matrix, Rows
+from jaxcca._core.batch import Rows
+from jaxcca._core.types import Dense, Matrix, Pair, Vector
 from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.moments import column_means, nonzero, total
-from jaxcca._formulas.scatter import Columns, Standardized
-from jaxcca._formulas.whitening import least_squares, regression, sparse_slopes
+from jaxcca._formulas.moments import column_means, nonzero
+from jaxcca._formulas.scatter import Columns, Scatter, Standardized
+from jaxcca._formulas.whitening import cross_covariance, least_squares
 from jaxcca._runtime.arrays import astype, formula, hstack, namespace
-from jaxcca._runtime.devices import to_host
 from jaxcca._runtime.memory import release
 from jaxcca.linear._base import Solution
 
@@ -28,7 +29,7 @@ class Head(NamedTuple):
     direct: Affine | None = None  # [the encoder's inputs, c] -> scores given Z, if they beat those of the outputs
 
     @formula("dtype")
-    def transform(self, outputs: Matrix, features: Any, factors: Any, dtype: Any) -> Any:
+    def transform(self, outputs: Matrix, features: Dense | None, factors: Vector | None, dtype: DTypeLike) -> Dense:
         scores = self.scores(outputs)
         if features is not None and self.explained:
             scores = scores - self.explained(features)
@@ -36,101 +37,107 @@ class Head(NamedTuple):
             return astype(scores if factors is None else scores * factors, dtype)
 
     @formula("columns", "dtype")
-    def predict(self, outputs: Matrix, features: Any, columns: range, dtype: Any) -> Any:
+    def predict(self, outputs: Matrix, features: Dense | None, columns: range, dtype: DTypeLike) -> Dense:
         scores = self.scores(outputs)
-        found = (
-            self.other_given(hstack([scores, features]))
-            if features is not None and self.other_given
-            else self.other(scores)
-        )
-        return astype(found[:, columns.start : columns.stop], dtype)
+        if features is not None and self.other_given:
+            return astype(self.other_given(hstack([scores, features]))[:, columns.start : columns.stop], dtype)
+        return astype(self.other(scores)[:, columns.start : columns.stop], dtype)
 
 
-def from_rows(solution: Solution, outputs: Rows, targets: tuple[Matrix, ...]) -> tuple[Head, ...]:
-    """The `targets` are the views as the user passed them. They may be sparse, or wider than they are tall."""
-    if any(map(sparse.issparse, targets)):
-        outputs = to_host(outputs)
-    scores = [project(x) for project, x in zip(solution.projections, outputs.views, strict=True)]
-    targets = tuple(x if x.dtype.kind == "f" else np.zeros(x.shape) for x in targets)  # word numbers have no mean
+def _build(projection: Affine, moments: Standardized, covariance: Callable[[Dense], Dense], offset: Vector) -> Head:
+    """From the `moments` of [scores, c], and the targets' mean.
 
-    def predictor(i: int, j: int) -> Affine:
-        if outputs.present is None or outputs.n_paired(i, j) > 2 * len(solution.correlations):
-            return jax.device_get(regression(targets[j], scores[i], outputs.pair_weights(i, j)))
-        # Views that are seldom or never paired meet in the shared space.
-        own = jax.device_get(regression(targets[j], scores[j], outputs.pair_weights(j, j)))
-        return own._replace(weights=solution.correlations[:, None] * own.weights)
-
-    heads = []
-    for i, project in enumerate(solution.projections):
-        others = [j for j in range(len(targets)) if j != i]
-        if (given := outputs.given) is None:
-            heads.append(Head(project, _side_by_side([predictor(i, j) for j in others])))
-            continue
-        both, weights = hstack([scores[i], given]), outputs.pair_weights(i, i)
-        each = jax.device_get([regression(targets[j], both, outputs.pair_weights(i, j)) for j in others])
-        other_given, typical = _side_by_side(each), jax.device_get(regression(given, scores[i], weights))
-        # The regression on the scores alone is that on both, at the Z which the scores predict.
-        of_scores, through = np.vsplit(other_given.weights, [len(typical.mean)])
-        other = Affine(typical.mean, of_scores + typical.weights.astype(through.dtype) @ through, other_given.offset)
-        head = Head(project, other, regression(scores[i], given, weights), other_given)
-        heads.append(head)
-    return tuple(heads)
-
-
-def _side_by_side(maps: list[Affine]) -> Affine:
-    if len(maps) == 1:
-        return maps[0]
-    offsets = [own.offset + (maps[0].mean - own.mean) @ own.weights for own in maps]
-    return Affine(maps[0].mean, np.hstack([own.weights for own in maps]), np.concatenate(offsets))
+    `covariance` takes weights on those columns, and gives the covariance of the weighted sums with the targets.
+    Weighing first keeps float32 products accurate where features of Z nearly repeat each other.
+    """
+    (mean, scale, gram), k = moments, projection.weights.shape[1]
+    xp = namespace(moments)
+    slopes = covariance(scale[:, None] * least_squares(gram, xp.eye(len(gram))) * scale)
+    if len(gram) == k:
+        return Head(projection, Affine(mean, slopes, offset))
+    deviation = (scale > 0) / nonzero(scale)
+    # The regression on the scores alone is that on both, at the c which the scores predict.
+    typical = scale[:k, None] * least_squares(gram[:k, :k], gram[:k]) * deviation
+    explained = Affine(mean[k:], scale[k:]).then(least_squares(gram[k:, k:], gram[k:, :k]) * deviation[:k])
+    other = Affine(mean[:k], typical.astype(slopes.dtype) @ slopes, offset)
+    return Head(projection, other, explained._replace(offset=mean[:k]), Affine(mean, slopes, offset))
 
 
 @formula("columns")
-def from_moments(projections: tuple[Affine, ...], moments: Standardized, columns: Columns) -> tuple[Head, ...]:
-    """The same, with no further pass over the rows. With no `targets` among the columns, the views are those."""
-    (mean, scale, correlation), xp, heads = moments, namespace(moments), []
-    spread, z = (scale > 0) / nonzero(scale), slice(columns.given.start, columns.given.stop)
-    for i, project in enumerate(projections):
-        own, k = slice(columns.views[i].start, columns.views[i].stop), project.weights.shape[1]
-        others = np.concatenate([span for j, span in enumerate(columns.targets or columns.views) if j != i])
-        # The covariance of [scores, standardised c] with every standardised column; with themselves; with the targets.
-        weights = spread[own, None] * project.weights
-        rows = xp.vstack([weights.T @ correlation[own], correlation[z]])
-        gram, cross = xp.hstack([rows[:, own] @ weights, rows[:, z]]), rows[:, others] * spread[others]
-        head = Head(project, Affine(xp.zeros(k), least_squares(gram[:k, :k], cross[:k]), mean[others]))
-        if columns.given:
-            centre, unit = xp.concatenate([xp.zeros(k), mean[z]]), xp.concatenate([xp.ones(k), scale[z]])
-            head = head._replace(
-                explained=Affine(mean[z], scale[z]).then(least_squares(gram[k:, k:], gram[k:, :k])),
-                other_given=Affine(centre, unit[:, None] * least_squares(gram, cross), mean[others]),
-            )
-        heads.append(head)
-    return tuple(heads)
+def from_scatter(projections: tuple[Affine, ...], moments: Standardized, columns: Columns) -> tuple[Head, ...]:
+    """With no further pass over the rows. With no `targets` among the columns, the views are those."""
+    (mean, scale, correlation), xp = moments, namespace(moments)
+    deviation, z = (scale > 0) / nonzero(scale), slice(columns.given.start, columns.given.stop)
+
+    def head(view: int, project: Affine) -> Head:
+        span, k = slice(columns.views[view].start, columns.views[view].stop), project.weights.shape[1]
+        targets = np.concatenate([other for j, other in enumerate(columns.targets or columns.views) if j != view])
+        # The covariance of [scores, standardised c] with every standardised column.
+        weights = deviation[span, None] * project.weights
+        rows = xp.vstack([weights.T @ correlation[span], correlation[z]])
+        joint = Standardized(
+            xp.concatenate([xp.zeros(k), mean[z]]),
+            xp.concatenate([xp.ones(k), scale[z]]),
+            xp.hstack([rows[:, span] @ weights, rows[:, z]]),
+        )
+        cross = rows[:, targets] * deviation[targets] / nonzero(joint.scale)[:, None]
+        return _build(project, joint, lambda sums: sums.T @ cross, mean[targets])
+
+    return tuple(itertools.starmap(head, enumerate(projections)))
 
 
-def for_tables(
-    projections: tuple[Affine, ...], moments: Standardized, columns: Columns, outputs: Rows, targets: tuple[Matrix, ...]
+def seldom_paired(rows: Rows, count: int) -> tuple[Pair, ...]:
+    """The views that have too few rows in common for a regression on `count` scores."""
+    pairs = itertools.permutations(range(len(rows.views)), 2)
+    return tuple(pair for pair in pairs if rows.present is not None and rows.n_paired(*pair) <= 2 * count)
+
+
+@formula("seldom")
+def from_rows(
+    solution: Solution, outputs: Rows, targets: tuple[Matrix, ...], seldom: tuple[Pair, ...]
 ) -> tuple[Head, ...]:
-    """The same for sparse `targets`, which are too wide to be among the columns. Each is read once."""
-    (mean, scale, correlation), z, heads = moments, np.array(columns.given, int), []
-    for i, project in enumerate(projections):
-        own, k = np.array(columns.views[i]), project.weights.shape[1]
-        both, unit = np.concatenate([own, z]), np.concatenate([np.ones(k), scale[z]])
-        basis = block_diag(project.weights / nonzero(scale[own, None]), np.eye(len(z)))  # to [scores, standardised c]
-        gram = basis.T @ correlation[np.ix_(both, both)] @ basis
-        inverse = least_squares(gram, basis.T).T * unit / (total(targets[0], outputs.weights) - 1)
-        others = sparse.hstack(targets[:i] + targets[i + 1 :], "csr") if len(targets) > 2 else targets[1 - i]
-        rows = outputs.views[i] if outputs.given is None else np.hstack([outputs.views[i], outputs.given])
-        rows = Affine(mean[both], scale[both]).then(inverse)(rows, others.dtype)
-        slopes, offset = sparse_slopes(others, rows, outputs.weights), column_means(others, outputs.weights)
-        head = Head(project, Affine(np.zeros(k), slopes, offset))
-        del rows
-        release()
-        if columns.given:
-            typical = least_squares(gram[:k, :k], gram[:k]) / nonzero(unit)
-            head = head._replace(
-                other=Affine(np.zeros(k), typical.astype(slopes.dtype) @ slopes, offset),
-                explained=Affine(mean[z], scale[z]).then(least_squares(gram[k:, k:], gram[k:, :k])),
-                other_given=Affine(np.concatenate([np.zeros(k), mean[z]]), slopes, offset),
-            )
+    """The `targets` are the views as the user passed them. They may be sparse, or too wide to have a covariance."""
+    xp, k = namespace(solution, outputs, targets), len(solution.correlations)
+    dtype = np.float32 if any(map(sparse.issparse, targets)) else np.float64  # the slopes are as large as a table
+
+    def regress(view: int, to: int) -> Head:
+        weights, target = outputs.pair_weights(view, to), targets[to]
+        target = target if target.dtype.kind == "f" else xp.zeros(target.shape)  # word numbers have no mean
+        predictors = solution.projections[view](outputs.views[view], dtype)
+        predictors = predictors if outputs.given is None else xp.hstack([predictors, outputs.given])
+        moments = Scatter.of(Rows((predictors,), weights=weights)).standardized()
+
+        def covariance(sums: Dense) -> Dense:
+            return cross_covariance(Affine(moments.mean, sums)(predictors, dtype), target, weights)
+
+        return _build(solution.projections[view], moments, covariance, column_means(target, weights))
+
+    def in_shared_space(to: int) -> Head:
+        """A view's scores, shrunk by their correlations, stand for those of one that it is seldom paired with."""
+        head = regress(to, to)
+
+        def shrunk(affine: Affine) -> Affine:
+            factors = xp.concatenate([solution.correlations, xp.ones(len(affine.weights) - k)])
+            return affine._replace(weights=factors[:, None].astype(affine.weights.dtype) * affine.weights)
+
+        return head._replace(other=shrunk(head.other), other_given=head.other_given and shrunk(head.other_given))
+
+    heads = []
+    for view, project in enumerate(solution.projections):
+        others = (to for to in range(len(targets)) if to != view)
+        parts = [in_shared_space(to) if (view, to) in seldom else regress(view, to) for to in others]
+        head = Head(project, _side_by_side([part.other for part in parts]))
+        if outputs.given is not None:
+            explained = (parts[0] if outputs.present is None else regress(view, view)).explained
+            head = head._replace(explained=explained, other_given=_side_by_side([part.other_given for part in parts]))
         heads.append(head)
+        release()
     return tuple(heads)
+
+
+def _side_by_side(maps: list) -> Affine:
+    if len(maps) == 1:
+        return maps[0]
+    xp, mean = namespace(maps), maps[0].mean
+    offsets = [affine.offset + (mean - affine.mean) @ affine.weights for affine in maps]
+    return Affine(mean, xp.hstack([affine.weights for affine in maps]), xp.concatenate(offsets))

@@ -2,28 +2,32 @@
 
 import functools
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 import jax
 import numpy as np
 from flax import struct
+from jax.typing import DTypeLike
 
 from jaxcca._core.batch import PerInput, Rows
-from jaxcca._core.errors import InputError, require_choice
-from jaxcca._core.model import Model, Params
-from jaxcca._fit import blocks, stages
+from jaxcca._core.errors import InputError
+from jaxcca._core.model import Model, require_inputs
+from jaxcca._core.types import Dense, Matrix, Params
+from jaxcca._fit.blocks import Known
+from jaxcca._fit.diagnostics import Diagnostics
 from jaxcca._fit.heads import Head
-from jaxcca._formulas.affine import Affine, dense
-from jaxcca._inputs import titles
-from jaxcca._inputs.preprocessing import Preprocessors, network_inputs, preprocess, working_dtype
-from jaxcca._inputs.schema import Schema, paired
+from jaxcca._fit.preparing import encoder_inputs
+from jaxcca._formulas.affine import Affine, dense, require_float32_suffices, rounds_away
+from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import is_traced, on_device, widest_float
+from jaxcca._runtime.arrays import all_finite, astype, hstack, is_traced, on_device, widest_float, working_dtype
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import Solution
-from jaxcca.retrieval import Method
+from jaxcca.retrieval import Method, component_weights
+from jaxcca.selection import retrieval_method
 from jaxcca.train.history import History
 from jaxcca.train.outputs import encode
+from jaxcca.transforms._transform import Transform, Transforms, apply, step_of
 
 if TYPE_CHECKING:
     from jaxcca._fit.summary import Summary
@@ -31,7 +35,7 @@ if TYPE_CHECKING:
 
 @struct.dataclass(eq=False, repr=False)
 class Fitted:
-    """What `fit`, `finish` and `load` return.
+    """What `fit`, `finish` and `load` return. A row goes through its schema, transform, encoder and head.
 
     It is a pytree. `transform`, `predict` and `embed` work under jit, vmap, grad and `jax.export`, with respect to
     the rows or to the model. They give JAX arrays for JAX arrays, and NumPy arrays for anything else.
@@ -41,49 +45,28 @@ class Fitted:
         correlations: Of the scores on the training rows, given Z for a partial model, in descending order. With a
             ridge, and for PLS and the sparse models, the order is that of the model's objective.
         ranks: Of what the linear stage saw of each view, or None if that was sparse.
+        schemas: How each input is read: its columns, labels or vocabulary. It has `views` and `given`.
+        transforms: The `Transform` of each input, as `views` and `given`.
         params: A deep model's parameters. None for a model in closed form, unless it has some.
+        heads: For each view, affine maps: `scores` of its encoder's outputs; the `other` views from those; and the
+            part that Z has `explained`.
+        diagnostics: What `summary` and `history` are made from.
+        needs_float64: For each input, whether its offset is too large for float32, and so for jit.
     """
 
     model: Model
     correlations: np.ndarray
     ranks: tuple[int, ...] | None = struct.field(pytree_node=False)
+    schemas: Schemas = struct.field(pytree_node=False)
+    transforms: Transforms
     params: Params | None
-    _history: tuple[Any, ...] | None  # as float arrays, so that jit need not compile for each, and grad can pass
-    _schemas: PerInput[Schema] = struct.field(pytree_node=False)
-    _preprocessors: Preprocessors
-    _heads: tuple[Head, ...]
-    _structure: dict[str, np.ndarray]
-    _needs_float64: PerInput[bool] = struct.field(pytree_node=False)
+    heads: tuple[Head, ...]
+    diagnostics: Diagnostics
+    needs_float64: PerInput[bool] = struct.field(pytree_node=False)
 
-    @classmethod
-    def _of(
-        cls,
-        model: Model,
-        solution: Solution,
-        schemas: PerInput[Schema],
-        preprocessors: Preprocessors,
-        heads: tuple[Head, ...],
-        history: History | None = None,
-    ) -> "Fitted":
-        heads, deep = jax.device_get(heads), isinstance(model, DeepModel)
-        # The first map that each input meets. A network that takes its input unchanged has none.
-        views = (
-            own.affine if own else None if deep else head.scores
-            for own, head in zip(preprocessors.views, heads, strict=True)
-        )
-        given = preprocessors.given.affine if preprocessors.given else None if deep else heads[0].explained
-        return cls(
-            jax.tree.map(lambda setting: float(setting) if type(setting) is int else setting, model),
-            np.asarray(solution.correlations, widest_float()),
-            solution.ranks,
-            solution.params,
-            history and tuple(np.array(part, float) for part in history),
-            schemas,
-            preprocessors,
-            heads,
-            {name: np.asarray(x, float) for name, x in (solution.structure or {}).items()},
-            PerInput(tuple(map(stages.rounds_away, views)), stages.rounds_away(given)),
-        )
+    if TYPE_CHECKING:
+
+        def replace(self, **fields: Any) -> Self: ...
 
     def transform(self, x: Any, view: int | str = 0, given: Any = None) -> Any:
         """The canonical scores of one view.
@@ -96,7 +79,7 @@ class Fitted:
         Returns:
             Rows × components. A row's scores do not depend on the other rows.
         """
-        return self._apply(stages.transform, x, view, given)
+        return self._apply(_transform, x, view, given)
 
     def predict(self, x: Any, view: int | str = 0, given: Any = None, *, to: int | str | None = None) -> Any:
         """The conditional mean of another view: its regression on these scores, and on Z if that is given.
@@ -112,11 +95,15 @@ class Fitted:
             Rows of that view, in its own units and shape. Labels have a column for each level.
         """
         if isinstance(x, Mapping):
-            return blocks.predict(self, x, given, to)
-        to = self._target(to, [view := self._number(view)])
-        if self._schemas.views[to].is_tokens:
+            views, given = self._several(x, given)
+            first, to = next(iter(views)), self.schemas.target(to, list(views))
+            return (
+                np.asarray(self.predict(views[first], first, given, to=to)) + self._known(views, given, to).correction()
+            )
+        to = self.schemas.target(to, [view := self.schemas.number(view)])
+        if self.schemas.views[to].is_tokens:
             raise InputError(f"view {to} is a sequence of words, which has no mean; retrieve with embed instead")
-        return self._apply(stages.predict, x, view, given, to)
+        return self._apply(_predict, x, view, given, to)
 
     def classify(self, x: Any, view: int | str = 0, given: Any = None, *, to: int | str | None = None) -> np.ndarray:
         """The label whose mean scores are nearest: linear discriminant analysis, with every level equally likely.
@@ -130,7 +117,11 @@ class Fitted:
         Returns:
             A label for each row, as text.
         """
-        return blocks.classify(self, x if isinstance(x, Mapping) else {view: x}, given, to)
+        views, given = self._several(x if isinstance(x, Mapping) else {view: x}, given)
+        to = self.schemas.target(to, list(views), labels_first=True)
+        if not self.schemas.views[to].is_labels:
+            raise InputError(f"view {to} is not one column of labels; fit with a categorical series as a view")
+        return np.array(self.schemas.views[to].names)[self._known(views, given, to).nearest_level()]
 
     def embed(self, x: Any, view: int | str = 0) -> Any:
         """Vectors for retrieval. Compare them by `metric`.
@@ -143,7 +134,7 @@ class Fitted:
             The scores, with the better correlated components weighed more. A model that trains its outputs for
             retrieval gives those instead.
         """
-        return self._apply(stages.embed, x, view, None)
+        return self._apply(_embed, x, view, None)
 
     def metric(self, view: int = 0, to: int = 1) -> Method:
         """How to compare the vectors of `embed`.
@@ -155,7 +146,7 @@ class Fitted:
         Returns:
             A `method` for `retrieval.top_k`.
         """
-        return self.model.metric(view, to) or "cosine"
+        return retrieval_method(self.model, self.n_views, view, to)
 
     def weights(self, view: int | str = 0) -> np.ndarray:
         """The weights of a linear model.
@@ -166,11 +157,11 @@ class Fitted:
         Returns:
             Columns × components. The scores are the centred columns times these.
         """
-        view = self._number(view)
-        first, weights = self._preprocessors.views[view], self._heads[view].scores.weights
-        if isinstance(self.model, DeepModel) or (first and (first.gain is not None or first.expansion)):
+        view = self.schemas.number(view)
+        steps, weights = self.transforms.views[view].steps, self.heads[view].scores.weights
+        if isinstance(self.model, DeepModel) or not all(isinstance(step, Affine) for step in steps):
             raise InputError(f"{type(self.model).__name__} is not linear in its columns, so it has no weights")
-        return first.affine.then(weights).weights if first else weights
+        return steps[0].then(weights).weights if steps else weights
 
     def summary(self) -> "Summary":
         """What the model means.
@@ -181,31 +172,18 @@ class Fitted:
         """
         from jaxcca._fit.summary import Summary  # pandas is slow to import
 
-        title = f"{type(self.model).__name__} with {len(self.correlations)} component(s)"
-        if self._schemas.given:
-            title += f", given {self._schemas.given.describe()}"
-        if "0/loadings" in self._structure and self.ranks:
-            title += f"; the views have ranks {' and '.join(map(str, self.ranks))}"
-        if self.model.adapts and self.model.hidden == ():  # type: ignore[attr-defined]
-            title += "; the encoders are linear"
-        elif (history := self.history) and history.score:
-            kept, score = history.best_epoch, history.score[history.best_epoch]
-            title += f"; kept epoch {kept} of {len(history.loss)}, with validation score {score:.4f}"
-        arrays = self.correlations, [head.scores.weights for head in self._heads], self._structure
-        return Summary(title, self._schemas.views, *jax.device_get(arrays))
+        arrays = self.correlations, [head.scores.weights for head in self.heads], self.diagnostics
+        return Summary(type(self.model).__name__, self.schemas, self.ranks, *jax.device_get(arrays))
 
     @property
     def history(self) -> History | None:
-        """The `loss` and validation `score` of each epoch, and the `best_epoch`; None unless `fit` trained it."""
-        if self._history is None:
-            return None
-        loss, score, best = map(np.asarray, self._history)
-        return History(tuple(loss.tolist()), tuple(score.tolist()), best.astype(int).tolist())
+        """The `loss` and validation `score` of each epoch, and the `best_epoch`; None unless it was trained."""
+        return self.diagnostics.history
 
     @property
     def n_views(self) -> int:
         """Z is not counted, unless the model took it as one more view."""
-        return len(self._heads)
+        return len(self.heads)
 
     def is_text(self, view: int) -> bool:
         """What kind of input a view takes.
@@ -216,143 +194,168 @@ class Fitted:
         Returns:
             Whether it was fitted on sentences.
         """
-        return self._schemas.flat[view].vocabulary is not None
+        return self.schemas.flat[view].vocabulary is not None
 
-    def _without_tests(self) -> "Fitted":
-        kept = {name: x for name, x in self._structure.items() if name not in ("spectrum", "sizes")}
-        return self.replace(_structure=kept)  # type: ignore[attr-defined]
+    def _several(self, views: Mapping[Any, Any], given: Any) -> tuple[dict[int, Any], Any]:
+        """By number, and with their rows matched."""
+        numbered = {self.schemas.number(view): x for view, x in views.items() if x is not None}
+        if not numbered or self.diagnostics.structure.scores is None:
+            raise InputError("this needs at least one view, and a linear model of dense views; use predict on one view")
+        require_inputs(self.model, self.n_views, given is not None)
+        if all(self.schemas.views[view].as_rows(x)[1] for view, x in numbered.items()):  # lone rows
+            return numbered, given
+        matched = self.schemas.matched(numbered, Z=given)
+        return {view: matched[view] for view in numbered}, matched.get("Z")
 
-    def _number(self, view: Any, argument: str = "view") -> int:
-        return titles.number(view, [own.title for own in self._schemas.views], argument)
+    def _known(self, views: dict[int, Any], given: Any, to: int) -> Known:
+        scores = {view: np.asarray(self.transform(x, view, given), float) for view, x in views.items()}
+        return Known.of(scores, to, self.heads, self.schemas, np.asarray(self.diagnostics.structure.scores))
 
-    def _matched(self, views: Any, wanted: Any, **others: Any) -> dict[Any, Any]:
-        """Some views by number, and any other inputs by name, with their rows matched."""
-        if not isinstance(views, Mapping | tuple | list):
-            raise InputError(f"views is a {type(views).__name__}; pass them together, as in (x, y)")
-        have = {self._number(key): x for key, x in (views.items() if isinstance(views, Mapping) else enumerate(views))}
-        numbers = list(have) if wanted is None else list(map(self._number, wanted))
-        if lacking := [i for i in numbers if i not in have]:
-            raise InputError(f"views lacks view {lacking[0]}; pass its rows too")
-        inputs = {i: have[i] for i in numbers} | {name: x for name, x in others.items() if x is not None}
-        found = paired({f"view {key}" if key in have else str(key): x for key, x in inputs.items()})
-        return dict(zip(inputs, found, strict=True))
-
-    def _labels_view(self, known: list[int]) -> int | None:
-        """If just one of the other views is a column of labels."""
-        found = [i for i, own in enumerate(self._schemas.views) if own.is_labels and i not in known]
-        return found[0] if len(found) == 1 else None
-
-    def _target(self, to: Any, known: list[int]) -> int:
-        others = [other for other in range(self.n_views) if other not in known]
-        to = self._number(others[0] if to is None and len(others) == 1 else to, "to")
-        require_choice("to", to, others)
-        return to
-
-    def _scores(self, rows: Rows) -> tuple[list[np.ndarray], list[np.ndarray]]:
-        """Of rows that have been read, on the host: without Z, and with it."""
-        rows, own = devices.to_host(rows), self._for_host
-        plain, given = (
-            [np.asarray(stages.transform(own, x, z, view, None, np.float64)) for view, x in enumerate(rows.views)]
-            for z in (None, rows.given)
-        )
-        return plain, given
-
-    def _clues(self, z: Any) -> np.ndarray:
-        """What a check may predict the scores from: Z, and the first few functions of it that `fit` found."""
-        first = self._for_host._preprocessors.given
-        if first and first.terms:
-            return np.hstack([z, first(z)[:, len(first.terms.kept) :][:, :4]])
-        return first(z) if first and first.affine.weights.ndim == 2 else dense(z)
-
-    def _column_means(self, view: int | None) -> list[float]:
-        """Of a view's training rows, or of Z's for None. A column of labels has that of its first indicator."""
-        schema = self._schemas.given if view is None else self._schemas.views[view]
-        first = self._preprocessors.given if view is None else self._preprocessors.views[view]
-        if first and not first.keeps_sparse:
-            means = first.affine.mean
-        elif view is None:
-            means = self._heads[0].explained.mean  # type: ignore[union-attr]
-        else:  # another view's prediction from average scores
-            means = self._heads[int(not view)].other.offset[self._columns_of(view, int(not view))]
-        assert schema
-        return [float(means[span.start]) for span in schema.spans]
-
-    def _columns_of(self, to: int, view: int) -> range:
-        """Among those that a view's head predicts."""
-        start = sum(own.width for other, own in enumerate(self._schemas.views[:to]) if other != view)
-        return range(start, start + self._schemas.views[to].width)
-
-    def _apply(self, stage: Callable[..., Any], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
-        x, z, lone = self._read(x, view := self._number(view), given)
+    def _apply(self, stage: Callable[..., Dense], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
+        view = self.schemas.number(view)
+        if given is not None:
+            require_inputs(self.model, self.n_views, has_given=True)
+        x, z, is_lone = self.schemas.read(x, view, given)
         traced, stays, dtype = is_traced(self, x, z), on_device(x, z), working_dtype([x])
-        if self._needs_float64.views[view] or (z is not None and self._needs_float64.given):
-            self._require_float64(view, traced, [x, z])
+        if self.needs_float64.views[view] or (z is not None and self.needs_float64.given):
+            is_whole = self.heads[view].scores.mean.dtype == np.float64  # it is not, once it has been through jit
+            is_wide = widest_float() == np.float64 and all(rows.dtype == np.float64 for rows in jax.tree.leaves((x, z)))
+            require_float32_suffices(is_whole and (is_wide or not traced))
         if traced:
-            values = stages.traced(stage, self, dense(x), dense(z), view, to, dtype)
+            values = _traced(stage, self, dense(x), dense(z), view, to, dtype)
         else:
             with jax.core.eval_context():  # these rows are constants, even inside the caller's jit
                 x, z = devices.place((x, z))
-                fitted = self._for_device if on_device(x) else self._for_host
+                fitted = self._on_device if on_device(x) else self._on_host
                 if (home := devices.home((x, z))) is not None:
-                    fitted = fitted.replace(params=jax.device_put(fitted.params, home))  # type: ignore[attr-defined]
-                values = stage(fitted, x, z, view, to, np.float64 if stage is stages.predict and not stays else dtype)
-                stages.require_finite(values := values if stays else np.asarray(values))
-        values = values if to is None else self._schemas.views[to].unflatten(values)
-        return values[0] if lone else values
-
-    def _read(self, x: Any, view: int, given: Any) -> tuple[Any, Any, bool]:
-        """The view and Z as matrices, and whether x was a lone row."""
-        schema, z_schema = self._schemas.views[view], self._schemas.given
-        x, lone = schema.as_rows(x)
-        if given is None:
-            return schema.read(*paired({schema.name: x})), None, lone
-        self.model.require_inputs(self.n_views, has_given=True)
-        assert z_schema
-        z = z_schema.as_rows(
-            [given] if np.isscalar(given) else given[None] if getattr(given, "ndim", 1) == 0 else given
-        )[0]
-        x, z = paired({schema.name: x, "Z": z})
-        return schema.read(x), z_schema.read(z), lone
-
-    def _require_float64(self, view: int, traced: bool, rows: list[Any]) -> None:
-        kept = self._heads[view].scores.mean.dtype == np.float64  # it is not, once the model has been through jit
-        exact = widest_float() == np.float64 and all(x.dtype == np.float64 for x in rows if x is not None)
-        if not kept or (traced and not exact):
-            raise InputError(
-                "an input's offset is so much larger than its spread, as with Unix times, that JAX's float32 would "
-                "round the detail away; subtract the offset before fit, enable jax_enable_x64, or keep the model "
-                "and the rows out of jit"
-            )
-
-    def _outputs(self, x: Any, z: Any, view: int) -> tuple[Any, Any]:
-        """What the view's head takes, and the features of Z."""
-        rows = Rows(tuple(x if other == view else None for other in range(self.n_views)), z)
-        if isinstance(self.model, DeepModel):
-            rows = network_inputs(rows, self._preprocessors, self._schemas, working_dtype([x]))
-            rows = encode(self.model, self.params, rows)
-        else:
-            rows = preprocess(rows, self._preprocessors)
-        return rows.views[view], dense(rows.given)
+                    fitted = fitted.replace(params=jax.device_put(fitted.params, home))
+                values = stage(fitted, x, z, view, to, np.float64 if stage is _predict and not stays else dtype)
+                _require_finite(values := values if stays else np.asarray(values))
+        values = values if to is None else self.schemas.views[to].unflatten(values)
+        return values[0] if is_lone else values
 
     @functools.cached_property
-    def _for_host(self) -> "Fitted":
-        return self._with_maps(jax.device_get)
+    def _on_host(self) -> "Fitted":
+        return self._moved(jax.device_get)
 
     @functools.cached_property
-    def _for_device(self) -> "Fitted":
-        return self._with_maps(devices.put)
+    def _on_device(self) -> "Fitted":
+        return self._moved(devices.put)
 
-    def _with_maps(self, move: Callable[[Affine], Affine]) -> "Fitted":
-        maps, heads = jax.tree.map(
-            lambda x: move(x) if isinstance(x, Affine) else x,
-            (self._preprocessors, self._heads),
-            is_leaf=lambda x: isinstance(x, Affine),
-        )
-        own = {"correlations": np.asarray(self.correlations), "params": jax.device_put(self.params)}
-        return self.replace(_preprocessors=maps, _heads=heads, **own)  # type: ignore[attr-defined]
+    def _moved(self, move: Callable[[Any], Any]) -> "Fitted":
+        """The networks run on a device, wherever the rows are."""
+        transforms, heads = move((self.transforms, self.heads))
+        correlations, params = np.asarray(self.correlations), jax.device_put(self.params)
+        return self.replace(transforms=transforms, heads=heads, correlations=correlations, params=params)
 
     def __repr__(self) -> str:
         if not isinstance(self.correlations, np.ndarray):
             return f"Fitted({type(self.model).__name__}, correlations={self.correlations}, ranks={self.ranks})"
         correlations = np.array2string(self.correlations, precision=4, threshold=8, separator=", ")
         return f"Fitted({type(self.model).__name__}, correlations={correlations}, ranks={self.ranks})"
+
+
+def assemble(
+    model: Model,
+    solution: Solution,
+    schemas: Schemas,
+    transforms: Transforms,
+    heads: tuple[Head, ...],
+    history: History | None = None,
+) -> Fitted:
+    """Every number is a float, so that grad can pass through the result."""
+    model = jax.tree.map(lambda setting: float(setting) if type(setting) is int else setting, model)
+    correlations, heads = np.asarray(solution.correlations, widest_float()), jax.device_get(heads)
+    diagnostics = Diagnostics(solution.structure).updated(history=history)
+    rounding = needs_float64(model, transforms, heads)
+    return Fitted(
+        model, correlations, solution.ranks, schemas, transforms, solution.params, heads, diagnostics, rounding
+    )
+
+
+def needs_float64(model: Model, transforms: Transforms, heads: tuple[Head, ...]) -> PerInput[bool]:
+    """Of the first map that each input meets. A network that takes its input unchanged has none."""
+
+    def first(transform: Transform | None, of_head: Affine | None) -> bool:
+        return rounds_away(step_of(transform, Affine) or (None if isinstance(model, DeepModel) else of_head))
+
+    views = tuple(map(first, transforms.views, (head.scores for head in heads)))
+    return PerInput(views, first(transforms.given, heads[0].explained))
+
+
+def with_diagnostics(fitted: Fitted, **parts: Any) -> Fitted:
+    return fitted.replace(diagnostics=fitted.diagnostics.updated(**parts))
+
+
+def without_tests(fitted: Fitted) -> Fitted:
+    return with_diagnostics(fitted, structure=fitted.diagnostics.structure._replace(spectrum=None, sizes=None))
+
+
+def column_means(fitted: Fitted, view: int) -> list[float]:
+    """Of a view's training rows, or of Z's for -1. A column of labels has that of its first indicator."""
+    if affine := step_of(fitted.transforms.flat[view], Affine) or (fitted.heads[0].explained if view < 0 else None):
+        means = affine.mean
+    else:  # another view's prediction from average scores
+        means = fitted.heads[int(not view)].other.offset[fitted.schemas.columns_of(view, int(not view))]
+    return [float(means[span.start]) for span in fitted.schemas.flat[view].spans]
+
+
+def scores_of(fitted: Fitted, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
+    """Each view's scores on the host, for rows that have been read: without Z, and with it."""
+    rows = devices.to_host(rows)
+    outputs, plain, given = head_inputs(fitted, rows), [], []
+    for view, (head, x) in enumerate(zip(fitted.heads, outputs.views, strict=True)):
+        plain.append(head.transform(x, None, None, np.float64))
+        if head.direct:
+            given.append(_transform(fitted, rows.views[view], rows.given, view, None, np.float64))
+        else:
+            given.append(head.transform(x, outputs.given, None, np.float64))
+    return plain, given
+
+
+def head_inputs(fitted: Fitted, rows: Rows) -> Rows:
+    """What the head of each view that is not None takes, and the features of Z."""
+    if isinstance(fitted.model, DeepModel):
+        dtype = working_dtype(jax.tree.leaves(rows.views))
+        return encode(fitted.model, fitted.params, encoder_inputs(rows, fitted.transforms, fitted.schemas, dtype))
+    rows = apply(fitted.transforms, rows)
+    return rows._replace(given=dense(rows.given))
+
+
+def _outputs(fitted: Fitted, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, Dense | None]:
+    rows = head_inputs(fitted, Rows(tuple(x if other == view else None for other in range(fitted.n_views)), z))
+    return rows.views[view], rows.given
+
+
+def _transform(fitted: Fitted, x: Matrix, z: Matrix, view: int, _: None, dtype: DTypeLike) -> Dense:
+    if z is not None and (direct := fitted.heads[view].direct):
+        transforms = Transforms((fitted.transforms.views[view],), fitted.transforms.given)
+        return direct(hstack(apply(transforms, Rows((x,), z)).matrices), dtype)
+    return fitted.heads[view].transform(*_outputs(fitted, x, z, view), None, dtype)
+
+
+def _predict(fitted: Fitted, x: Matrix, z: Matrix, view: int, to: int, dtype: DTypeLike) -> Dense:
+    return fitted.heads[view].predict(*_outputs(fitted, x, z, view), fitted.schemas.columns_of(to, view), dtype)
+
+
+def _embed(fitted: Fitted, x: Matrix, z: None, view: int, _: None, dtype: DTypeLike) -> Dense:
+    outputs, head, traits = _outputs(fitted, x, z, view)[0], fitted.heads[view], fitted.model.traits
+    if not traits.similarity:
+        return head.transform(outputs, None, component_weights(fitted.correlations), dtype)
+    if traits.centres_outputs:
+        return Affine(head.scores.mean, np.ones(len(head.scores.mean)))(outputs, dtype)
+    return astype(outputs, dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("stage", "view", "to", "dtype"))
+def _traced(
+    stage: Callable[..., Dense], fitted: Fitted, x: Dense, z: Dense | None, view: int, to: int | None, dtype: DTypeLike
+) -> Dense:
+    """Through jit, everything is traced and in the caller's precision, whichever argument was."""
+    return stage(fitted, x, z, view, to, dtype)
+
+
+def _require_finite(values: Dense) -> None:
+    if not all_finite(values):
+        row = np.argmin(np.isfinite(np.asarray(values)).all(1))
+        raise InputError(f"row {row} is so far from the training rows that it overflows; check its units")

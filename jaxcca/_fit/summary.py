@@ -9,9 +9,8 @@ import pandas as pd
 
 from jaxcca._core.errors import InputError
 from jaxcca._fit.classical import classical_tests
-from jaxcca._fit.evidence import Evidence
-from jaxcca._inputs import titles
-from jaxcca._inputs.schema import Schema
+from jaxcca._fit.diagnostics import Diagnostics
+from jaxcca._inputs.schemas import Schemas
 
 _COMPONENTS, _COLUMNS = 6, 12  # the most that are printed
 
@@ -24,47 +23,59 @@ class Summary:
 
     def __init__(
         self,
-        title: str,
-        schemas: Sequence[Schema],
+        name: str,
+        schemas: Schemas,
+        ranks: tuple[int, ...] | None,
         correlations: np.ndarray,
         weights: Sequence[np.ndarray],
-        structure: dict[str, np.ndarray],
+        diagnostics: Diagnostics,
     ) -> None:
-        self.title, self._schemas, self._weights, self._structure = title, schemas, weights, structure
-        self.views = [own.title or f"view {i}" for i, own in enumerate(schemas)]
+        self._schemas, self._weights = schemas, weights
+        self._structure, self._evidence = diagnostics.structure, diagnostics.evidence
+        self.views = [schema.title or f"view {i}" for i, schema in enumerate(schemas.views)]
         self.correlations = pd.Series(correlations, pd.RangeIndex(1, len(correlations) + 1, name="component"), float)
+        self.title = f"{name} with {len(correlations)} component(s)"
+        if schemas.given:
+            self.title += f", given {schemas.given.describe()}"
+        if self._structure.loadings and ranks:
+            self.title += f"; the views have ranks {' and '.join(map(str, ranks))}"
+        if diagnostics.fallback:
+            self.title += f"; the encoders are linear: it fell back on InvariantCCA, since {diagnostics.fallback}"
+        elif (history := diagnostics.history) and history.score:
+            kept, score = history.best_epoch, history.score[history.best_epoch]
+            self.title += f"; kept epoch {kept} of {len(history.loss)}, with validation score {score:.4f}"
 
     def weights(self, view: int | str = 0, standardized: bool = False) -> pd.DataFrame:
         """The scores are the centred columns times these; or the standardised columns times the `standardized`."""
-        table = self._table(view, "standardized")
-        return table if standardized else pd.DataFrame(self._weights[self._number(view)], table.index, table.columns)
+        table = self._table(view, self._structure.standardized)
+        return table if standardized else self._table(view, self._weights)
 
     def loadings(self, view: int | str = 0) -> pd.DataFrame:
         """Each column's correlation with its own view's scores. These are steadier than the weights."""
-        return self._table(view, "loadings")
+        return self._table(view, self._structure.loadings)
 
     def cross_loadings(self, view: int | str = 0) -> pd.DataFrame:
         """Each column's correlation with the other view's scores, or its mean over several."""
-        return self._table(view, "cross_loadings")
+        return self._table(view, self._structure.cross_loadings)
 
     def selected(self, view: int | str = 0) -> pd.DataFrame:
         """A sparse model's standardised weights, for the columns that some component selects; the largest first.
 
         Those of `SGCCA` apply to what a view's earlier scores leave of it.
         """
-        if "0/selected" not in self._structure:
+        if self._structure.selected is None:
             raise InputError("this model uses every column; see loadings, or fit SparseCCA or SGCCA")
-        table = self._table(view, "selected")
+        table = self._table(view, self._structure.selected)
         table = table[table.any(axis=1)]
         return table.iloc[np.lexsort(-table.abs().to_numpy().T[::-1])]
 
     @property
     def pairs(self) -> pd.DataFrame:
         """The correlation of the scores of each pair of views, whether or not the model links them."""
-        if "scores" not in self._structure:
+        if self._structure.scores is None:
             raise InputError("this needs a linear model of dense views; correlate the results of transform instead")
         count, views = len(self.correlations), range(len(self.views))
-        each = self._structure["scores"].reshape(len(views), count, len(views), count)
+        each = self._structure.scores.reshape(len(views), count, len(views), count)
         rows = {(self.views[i], self.views[j]): each[i, :, j].diagonal() for i in views for j in views if i < j}
         return pd.DataFrame(rows, self.correlations.index).T.rename_axis(index=["view", "with"])
 
@@ -81,41 +92,38 @@ class Summary:
     @property
     def tests(self) -> pd.DataFrame:
         """Wilks, Pillai, Hotelling-Lawley and Roy. They assume independent, normal rows; Roy's p is a lower bound."""
-        if "spectrum" not in self._structure:
+        spectrum, sizes = self._structure.spectrum, self._structure.sizes
+        if spectrum is None or sizes is None:
             raise InputError(
                 "the classical tests need CCA or PCCA of dense views, with no ridge, tuning or weights, and more rows "
                 "than columns; use inference.permutation_test or inference.cross_validate"
             )
-        return classical_tests(self._structure["spectrum"], *self._structure["sizes"].astype(int).tolist())
+        return classical_tests(np.asarray(spectrum), *sizes.astype(int).tolist())
 
     @property
     def leak(self) -> pd.DataFrame:
         """What `fit` found on its held-out rows, as `inference.leak` would. Without any, only the leaks are there."""
-        if "evidence/leak" not in self._structure:
+        if self._evidence is None:
             raise InputError(
-                "only a deep partial model of dense rows is checked in fit; use inference.leak on new rows"
+                "fit checks only InvariantCCA and deep partial models, of dense rows; use inference.leak on new rows"
             )
-        found = Evidence(*(self._structure[f"evidence/{name}"] for name in Evidence._fields))
-        return found.table() if self._structure["evidence/held"] else found.table().iloc[:, :3]
+        return self._evidence.table()
 
-    def _number(self, view: int | str) -> int:
-        return titles.number(view, [own.title for own in self._schemas])
-
-    def _table(self, view: int | str, kind: str) -> pd.DataFrame:
-        view = self._number(view)
-        if f"{view}/{kind}" not in self._structure:
+    def _table(self, view: int | str, matrices: Sequence[Any] | None) -> pd.DataFrame:
+        view = self._schemas.number(view)
+        if matrices is None:
             raise InputError(
                 "loadings need a linear model of whole, dense views; correlate columns with scores instead"
             )
-        return pd.DataFrame(self._structure[f"{view}/{kind}"], self._schemas[view].names, self.correlations.index)
+        return pd.DataFrame(matrices[view], self._schemas.views[view].names, self.correlations.index)
 
     def _sections(self) -> dict[str, pd.DataFrame]:
         sections = {"Correlations on the training rows": self.correlations.to_frame("correlation").T}
-        if "scores" in self._structure and len(self.views) > 2:
+        if self._structure.scores is not None and len(self.views) > 2:
             sections["Those of each pair of views"] = self.pairs
-        if "0/loadings" in self._structure:
+        if self._structure.loadings:
             sections["Shares of variance"] = self.variance
-            if "0/selected" in self._structure:
+            if self._structure.selected:
                 counts = {name: (self.selected(view) != 0).sum() for view, name in enumerate(self.views)}
                 sections["Columns selected"] = pd.DataFrame(counts).T
             for view, name in enumerate(self.views):
@@ -125,13 +133,13 @@ class Summary:
                     table = table.iloc[np.argsort(-table.abs().max(axis=1).to_numpy())[:_COLUMNS]]
                 sections[heading] = table
         sections = {heading: t.iloc[:, :_COMPONENTS].map(_rounded) for heading, t in sections.items()}
-        if "evidence/leak" in self._structure:
-            rows = "held-out" if self._structure["evidence/held"] else "training"
+        if self._evidence:
+            rows = "training" if self._evidence.p is None else "held-out"
             table = self.leak[:_COMPONENTS].apply(
-                lambda own: own.map(("{:.2g}" if own.name == "p" else "{:.4f}").format)
+                lambda column: column.map(("{:.2g}" if column.name == "p" else "{:.4f}").format)
             )
             sections[f"On the {rows} rows; a leak is the share of a score that Z predicts"] = table.T
-        if "spectrum" in self._structure:
+        if self._structure.spectrum is not None:
             tests = self.tests[self.tests.index.get_level_values(1) <= min(_COMPONENTS, len(self.correlations))]
             sections["Tests that this correlation and all later ones are zero"] = tests.map(_figure)
         return sections

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import itertools
 import math
-import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,26 +14,27 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
+from jaxcca import selection
 from jaxcca._core.errors import InputError, warn
-from jaxcca._core.model import Model, settings_of
-from jaxcca._fit import closed_form, deep
-from jaxcca._fit import options as planning
-from jaxcca._fit.choosing import Split
-from jaxcca._fit.fit import read, require_model, require_no_training
+from jaxcca._core.model import Model, require_inputs, settings
+from jaxcca._core.types import StrPath
+from jaxcca._fit import closed_form, training
+from jaxcca._fit.choosing import conclude
+from jaxcca._fit.fit import open_checkpoint, require_model, require_no_training, solve, transforms_of
+from jaxcca._fit.preparing import fit_transforms
+from jaxcca._fit.reading import Source
+from jaxcca._fit.recipe import Options, Recipe, Split, held_out, monitor_of, plan, settled
 from jaxcca._fit.result import Fitted
-from jaxcca._fit.training_data import TrainingData, preprocessors, unchanged
-from jaxcca._inputs.preprocessing import preprocess
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._inputs.titles import Views, in_order
 from jaxcca._runtime.devices import by_rows
-from jaxcca._storage.checkpoint import Checkpoint, as_begun, described
-from jaxcca.data.lines import StrPath
-from jaxcca.deep.base import DeepModel
+from jaxcca._storage.checkpoint import Checkpoint, as_begun
+from jaxcca._storage.settings import describe
 from jaxcca.linear._base import LinearModel
-from jaxcca.linear._penalized import PenalizedModel
-from jaxcca.train import loop
+from jaxcca.linear._penalized import chosen_from, for_given
+from jaxcca.selection import Monitor
 from jaxcca.train.reporting import counter
-from jaxcca.train.validation import Monitor, agreement
+from jaxcca.transforms._transform import Transforms, apply
 
 Grid = Mapping[str, Sequence[Any]]
 
@@ -114,68 +115,67 @@ def sweep(
     import pandas as pd  # slow to import
 
     require_model(model)
-    model, views = model.for_given(given is not None), in_order(views)
-    model = as_begun(model, checkpoint) if isinstance(model, DeepModel) else model
-    settings = expand(model, grid, _OPTIONS)
+    model = as_begun(for_given(model, given is not None), checkpoint)
+    points = expand(model, grid, _OPTIONS)
     if unknown := sorted(set(options) - {*_OPTIONS, "optimizer"}):
         raise InputError(f"sweep has no option {unknown[0]}; put the model's settings in the model or the grid")
-    models: list[Any] = [model.replace(**{k: v for k, v in chosen.items() if k not in _OPTIONS}) for chosen in settings]
-    models = [own.chosen_from(settings) if isinstance(own, PenalizedModel) else own for own in models]
-    each = [options | {k: v for k, v in chosen.items() if k in _OPTIONS} for chosen in settings]
-    # All settings share their features, so these must suit any that has no table.
-    inputs = read(min(models, key=lambda own: own.prefers_tables), views, given, text, sample_weight, groups=groups)
+    models = [model.replace(**{k: v for k, v in point.items() if k not in _OPTIONS}) for point in points]
+    models = [chosen_from(candidate, points) for candidate in models]
+    common = Options(validation, monitor, **options)
+    each = [common._replace(**{k: v for k, v in point.items() if k in _OPTIONS}) for point in points]
+    # All settings share their features, so these must suit any that has no embedding table.
+    plainest = min(models, key=lambda candidate: candidate.traits.embeds_sparse)
+    inputs = Source(in_order(views), given, text, sample_weight, groups).read(plainest)
     for candidate in models:
         candidate.validate()
-        candidate.require_inputs(len(inputs.rows.views), model.needs_given)
-    if isinstance(model, DeepModel):
-        models = [own.for_views(inputs.rows.views).for_task(planning.is_tabular(inputs, monitor)) for own in models]
-    split = Split(inputs, *planning.split(models[0], inputs, validation, options.get("seed", 0)))
-    sharding = by_rows(mesh, local=True)
+        require_inputs(candidate, len(inputs.rows.views), model.needs_given)
+    split, sharding = held_out(settled(models[0], inputs, common), inputs, common), by_rows(mesh, local=True)
 
     outcomes: dict[int, Outcome] = {}
     with counter(progress, len(models), "settings") as advance:
         if isinstance(model, LinearModel):
-            require_no_training(model, each[0] | {"seed": None, "checkpoint": checkpoint, "groups": groups})
+            require_no_training(model, each[0].of_training | {"checkpoint": checkpoint, "groups": groups})
             for i, candidate in enumerate(models):
-                outcomes[i] = _guarded(_solve_one, 1, candidate, split, planning.choose_monitor(monitor, inputs))[0]
+                outcomes[i] = _guarded(_solve_one, 1, candidate, split, common)[0]
                 advance(len(outcomes))
         else:
-            jobs = [(m, planning.plan(m, split.seen, monitor=monitor, **o)) for m, o in zip(models, each, strict=True)]
-            prepared: dict[Any, TrainingData] = {}
-            for group in _groups(jobs):
-                found = _guarded(
-                    _train_group, len(group), [jobs[i] for i in group], split, sharding, checkpoint, prepared
-                )
-                outcomes.update(zip(group, found, strict=True))
+            recipes = [
+                plan(candidate, inputs, chosen, split=split) for candidate, chosen in zip(models, each, strict=True)
+            ]
+            fitted_transforms: dict[Any, Transforms] = {}
+            for group in _groups(recipes):
+                members = [recipes[i] for i in group]
+                results = _guarded(_train_group, len(group), members, sharding, checkpoint, fitted_transforms)
+                outcomes.update(zip(group, results, strict=True))
                 advance(len(outcomes))
 
     ordered = [outcomes[i] for i in range(len(models))]
     if score:
         ordered = [o._replace(score=float(score(o.fitted()))) if o.fitted else o for o in ordered]
-    table = pd.DataFrame(settings).join(pd.DataFrame(ordered).drop(columns="fitted").dropna(axis=1, how="all"))
+    table = pd.DataFrame(points).join(pd.DataFrame(ordered).drop(columns="fitted").dropna(axis=1, how="all"))
     failed = [i for i, outcome in enumerate(ordered) if outcome.error]
     if all(math.isnan(outcome.score) for outcome in ordered):
         raise InputError(f"no setting has a score; the first says: {ordered[0].error or 'score= gave NaN'}")
     if failed:
-        warn(f"{len(failed)} of {len(ordered)} settings failed, first {settings[failed[0]]}; the table says why")
+        warn(f"{len(failed)} of {len(ordered)} settings failed, first {points[failed[0]]}; the table says why")
     winner = int(np.nanargmax([outcome.score for outcome in ordered]))
     build = ordered[winner].fitted
     assert build
-    return Sweep(table, build(), settings[winner], ordered)
+    return Sweep(table, build(), points[winner], ordered)
 
 
 def expand(model: Model, grid: Grid | Sequence[Grid], options: Sequence[str] = ()) -> list[dict[str, Any]]:
-    known, settings = [*(field.name for field in settings_of(model)), *options], []
+    known, points = [*settings(model), *options], []
     for part in [grid] if isinstance(grid, Mapping) else grid:
         for name, values in part.items():
             if name not in known:
                 raise InputError(f"the grid names {name!r}, which is not a setting; use some of {', '.join(known)}")
             if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
                 raise InputError(f"the grid has {name}: {values!r}; give a list of the values to try")
-        settings += [dict(zip(part, values, strict=True)) for values in itertools.product(*part.values())]
-    if not settings:
+        points += [dict(zip(part, values, strict=True)) for values in itertools.product(*part.values())]
+    if not points:
         raise InputError('the grid is empty; give one such as {"learning_rate": [1e-3, 1e-4]}')
-    return settings
+    return points
 
 
 def _guarded(function: Callable[..., list[Outcome]], count: int, *arguments: Any) -> list[Outcome]:
@@ -185,72 +185,49 @@ def _guarded(function: Callable[..., list[Outcome]], count: int, *arguments: Any
         return [Outcome(error=str(error))] * count
 
 
-def _solve_one(model: LinearModel, split: Split, monitor: Monitor) -> list[Outcome]:
+def _solve_one(model: LinearModel, split: Split, options: Options) -> list[Outcome]:
     assert split.held
-    maps = closed_form.preprocessors(model, split.seen)
-    seen, new = (preprocess(part.rows, maps) for part in (split.seen, split.held))
-    found = float(agreement(model, closed_form.solved(model, seen)[0], seen, new, monitor))
-    return [Outcome(found, functools.partial(closed_form.solve, model, split.everything))]
+    transforms = fit_transforms(model, split.seen)
+    seen, held = apply(transforms, split.seen.rows), apply(transforms, split.held.rows)
+    solution = closed_form.solve_rows(model, seen)[0]
+    score = selection.score_of(solution, model, seen, held, monitor_of(split.everything, options))
+    return [Outcome(score, functools.partial(solve, model, split.everything, options))]
 
 
-def _groups(jobs: Sequence[tuple[Any, loop.Plan]]) -> list[list[int]]:
-    """A model's tree structure holds its static settings, so jobs that share it compile to one program."""
+def _groups(recipes: Sequence[Recipe]) -> list[list[int]]:
+    """A model's tree structure holds its static settings, so recipes that share it compile to one program."""
     groups: dict[Any, list[int]] = {}
-    for i, (model, plan) in enumerate(jobs):
-        groups.setdefault((jax.tree.structure(model), plan.batch_size), []).append(i)
+    for i, (model, _, schedule, *_) in enumerate(recipes):
+        assert schedule
+        groups.setdefault((jax.tree.structure(model), schedule.batch_size, _transforms_key(model)), []).append(i)
     return [group[i : i + _MOST_AT_ONCE] for group in groups.values() for i in range(0, len(group), _MOST_AT_ONCE)]
 
 
-def _train_group(
-    jobs: Sequence[tuple[DeepModel, loop.Plan]],
-    split: Split,
-    sharding: NamedSharding | None,
-    folder: StrPath | None,
-    prepared: dict[Any, TrainingData],
-) -> list[Outcome]:
-    checkpoints = [_checkpoint(folder, model, plan, split) for model, plan in jobs]
-    snapshots = [checkpoint.open() if checkpoint else None for checkpoint in checkpoints]
-    starts, plans = [model.starts(split.everything.rows.views) for model, _ in jobs], [plan for _, plan in jobs]
-    first, n_views = starts[0][0], len(split.seen.rows.views)
-    # All that the preprocessors depend on. Groups that share it share the prepared rows.
-    reduced = first.linear_start and first.n_components
-    adapted = first.adapts and (first.n_components, bool(first.given_encoder))  # type: ignore[attr-defined]
-    key = adapted, first.tables, reduced, tuple(first.pairs(n_views)), unchanged(first, split.seen)
-    if key not in prepared:
-        prepared.clear()
-        maps = snapshots[0].preprocessors() if snapshots[0] else preprocessors(first, split.seen)
-        prepared[key] = TrainingData.of(maps, split.seen, split.held, sharding)
-    data = prepared[key]
-    data.require_fit(first, plans[0])
-    stats = data.shapes(first, plans[0]).stats
-    for model, plan in jobs:
-        model.require_batch_size(plan.batch_size, stats)
-    # Trials run alone: under vmap, rounding could tip a near tie the other way.
-    models = [
-        old.chosen(own[0]) if old else data.best_start(own, plan)
-        for old, own, plan in zip(snapshots, starts, plans, strict=True)
-    ]
+def _transforms_key(model: Model) -> str:
+    """Models that differ only in other settings get the same transforms."""
+    names = "n_components", "encoders", "given_encoder", "linear_start", "standardize", "tables", "pivot", "parallel"
+    return repr((model.traits.closed_form, [settings(model).get(name) for name in names]))
 
-    outcomes = [Outcome()] * len(jobs)
-    for linear_start in {model.linear_start for model in models}:
-        members = [i for i, model in enumerate(models) if model.linear_start == linear_start]
-        runs, last_save = [data.run(models[i], plans[i], snapshots[i]) for i in members], time.monotonic()
-        for runs in loop.epochs(list(runs), data.feed):  # noqa: B020
-            if time.monotonic() - last_save >= _SAVE_SECONDS or not any(run.going for run in runs):
-                for i, run in zip(members, runs, strict=True):
-                    if checkpoint := checkpoints[i]:
-                        checkpoint.save(run, data.preprocessors)
-                last_save = time.monotonic()
-        for i, run in zip(members, runs, strict=True):
-            build = functools.partial(deep.conclude, jobs[i][0], run.ended(), split, data.preprocessors)
-            ended = Outcome(run.progress.best_score, build, run.progress.history.best_epoch)
-            outcomes[i] = Outcome(error=str(run.error)) if run.error else ended
+
+def _train_group(
+    recipes: Sequence[Recipe], sharding: NamedSharding | None, folder: StrPath | None, known: dict[Any, Transforms]
+) -> list[Outcome]:
+    checkpoints = [None if folder is None else _checkpoint(folder, recipe) for recipe in recipes]
+    if (key := _transforms_key(recipes[0].model)) not in known:
+        known[key] = transforms_of(recipes[0], checkpoints[0])
+    data = training.training_data(recipes[0].split, transforms := known[key], sharding)
+    (runs,) = deque(training.epochs(recipes, checkpoints, transforms, data, _SAVE_SECONDS), maxlen=1)
+    outcomes = []
+    for recipe, run in zip(recipes, runs, strict=True):
+        build = functools.partial(conclude, recipe, transforms, run.ended())
+        ended = Outcome(run.progress.best_score, build, run.progress.history.best_epoch)
+        outcomes.append(Outcome(error=str(run.error)) if run.error else ended)
     return outcomes
 
 
-def _checkpoint(folder: StrPath | None, model: DeepModel, plan: loop.Plan, split: Split) -> Checkpoint | None:
+def _checkpoint(folder: StrPath, recipe: Recipe) -> Checkpoint:
     """Each setting has a subfolder that is named by its values, so a grid can grow or change its order."""
-    if folder is None:
-        return None
-    name = hashlib.sha256(repr((described(model), plan._replace(optimizer=None))).encode()).hexdigest()[:16]
-    return Checkpoint.of(Path(folder, name), model, plan, split.seen, split.held)
+    assert recipe.schedule
+    values = describe(recipe.model), tuple(recipe.schedule._replace(optimizer=None))
+    checkpoint = open_checkpoint(Path(folder, hashlib.sha256(repr(values).encode()).hexdigest()[:16]), recipe)
+    return checkpoint if checkpoint.saved else checkpoint.from_earlier_sweep(folder)

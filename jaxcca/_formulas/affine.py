@@ -1,18 +1,19 @@
 """Affine maps of dense or sparse rows. Offsets and units come off here, before float32 can erase what is beneath."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix
+from jaxcca._core.errors import InputError
+from jaxcca._core.types import Matrix
 from jaxcca._runtime.arrays import astype, formula, on_device
 from jaxcca._runtime.blocks import THREADS, in_threads
 
 
 class Affine(NamedTuple):
-    """x -> (x - mean) @ weights + offset. One-dimensional weights scale each column, and may have no mean."""
+    """x -> (x - mean) @ weights + offset. One-dimensional weights scale each column."""
 
     mean: Any
     weights: Any
@@ -20,16 +21,7 @@ class Affine(NamedTuple):
 
     @formula("dtype")
     def __call__(self, x: Matrix, dtype: Any = np.float64) -> Any:
-        if on_device(self, x):
-            return astype(self._apply(x), dtype)
-        out = np.empty((x.shape[0], self.weights.shape[-1]), dtype)
-
-        def fill(rows: slice) -> None:
-            out[rows] = self._apply(x[rows])
-
-        each = in_threads if sparse.issparse(x) and x.nnz > 2**20 else map  # a dense product has its own threads
-        list(each(fill, row_chunks(x)))
-        return out
+        return astype(self._apply(x), dtype) if on_device(self, x) else by_chunks(self._apply, x, dtype)
 
     @formula()
     def then(self, weights: Any) -> "Affine":
@@ -38,10 +30,32 @@ class Affine(NamedTuple):
 
     def _apply(self, x: Matrix) -> Any:
         if self.weights.ndim == 1:
-            return (dense(x) - (0 if self.mean is None else self.mean)) * self.weights + self.offset
+            return (dense(x) - self.mean) * self.weights + self.offset
         if sparse.issparse(x):
             return x @ self.weights - (self.mean @ self.weights - self.offset)
         return (x - self.mean) @ self.weights + self.offset
+
+
+def rounds_away(affine: Affine | None) -> bool:
+    """Whether rounding its input to float32 would move an output of variance 1 by over 0.001, or overflow."""
+    if affine is None:
+        return False
+    mean, weights = np.asarray(affine.mean), np.asarray(affine.weights)
+    with np.errstate(over="ignore"):
+        if weights.ndim == 1:
+            moved = np.abs(mean * weights)
+        else:
+            moved = np.sqrt(np.einsum("i,ij,i,ij->j", mean, weights, mean, weights))
+    return bool(2**-24 * moved.max(initial=0) > 1e-3 or max(np.abs(weights).max(initial=0), np.abs(mean).max()) > 1e30)
+
+
+def require_float32_suffices(suffices: bool) -> None:
+    if not suffices:
+        raise InputError(
+            "an input's offset is so much larger than its spread, as with Unix times, that JAX's float32 would "
+            "round the detail away; subtract the offset before fit, enable jax_enable_x64, or keep the model "
+            "and the rows out of jit"
+        )
 
 
 def dense(x: Matrix) -> Any:
@@ -54,6 +68,21 @@ def sparse_product(x: Matrix, other: np.ndarray, order: Any = "C") -> np.ndarray
     out = np.empty((x.shape[0], other.shape[1]), np.result_type(x.dtype, other.dtype), order)
     parts = zip(np.array_split(out, count, axis=1), np.array_split(other, count, axis=1), strict=True)
     in_threads(lambda pair: np.copyto(pair[0], x @ pair[1]), parts)
+    return out
+
+
+def by_chunks(function: Callable[[Matrix], Any], x: Matrix, dtype: Any) -> np.ndarray:
+    """A function of each row, on the host, with only a few rows in float64 at a time."""
+    chunks = list(row_chunks(x))
+    if len(chunks) <= 1 and isinstance(x, np.ndarray):
+        return np.asarray(function(x)).astype(dtype, order="C", copy=False)
+    out = np.empty((x.shape[0], function(x[:1]).shape[1]), dtype)
+
+    def fill(rows: slice) -> None:
+        out[rows] = function(x[rows])
+
+    each = in_threads if sparse.issparse(x) and x.nnz > 2**20 else map  # a dense product has its own threads
+    list(each(fill, chunks))
     return out
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxcca import linalg
-from jaxcca._core.batch import Pair
+from jaxcca._core.types import Pair
 from jaxcca._formulas.moments import Blocks, inverse_sqrt
 from jaxcca._runtime.arrays import constant, namespace
 

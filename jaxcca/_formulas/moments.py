@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import MIN_PAIRED, Matrix, Pair, Rows
+from jaxcca._core.batch import MIN_PAIRED, Rows
+from jaxcca._core.types import Matrix, Pair
 from jaxcca._formulas.affine import Affine, row_chunks
 from jaxcca._runtime.arrays import constant, formula, namespace
 

@@ -8,11 +8,12 @@ import jax
 import numpy as np
 
 from jaxcca import linalg
-from jaxcca._core.batch import Matrix, Rows
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
+from jaxcca._core.types import Matrix
 from jaxcca._formulas.moments import Sums, inverse_sqrt
 from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import all_finite, formula, is_traced, namespace, on_device
+from jaxcca._runtime.arrays import all_finite, fold, formula, is_traced, namespace, on_device
 from jaxcca._runtime.blocks import one_thread_a_task
 from jaxcca._runtime.memory import require_memory
 
@@ -76,14 +77,20 @@ class Scatter:
         """`dtype` is that of the products within a chunk, and `run` maps a function over the chunks."""
         among, width = range(rows.size) if among is None else among, len(self.origin)
         size = max(2048, 2 * width, 2**20 // width) * (1 + 7 * on_device(self.sums))
-        size = len(among) if is_traced(rows) else size
+        arrays = [*rows.matrices, *targets], rows.weights
 
         def of_chunk(start: int) -> Sums:
             picked = slice(start, min(start + size, among.stop))
-            parts, weights = jax.tree.map(lambda x: x[picked], ([*rows.matrices, *targets], rows.weights))
-            return _sums(parts, weights, self.origin, self.per_unit, dtype)
+            return _sums(jax.tree.map(lambda x: x[picked], arrays), self.origin, self.per_unit, dtype)
 
-        self.sums = functools.reduce(_added, run(of_chunk, among[::size]), self.sums)
+        def add_traced(sums: Sums, start: Any) -> Sums:
+            chunk = jax.tree.map(lambda x: jax.lax.dynamic_slice_in_dim(x, start, size), arrays)
+            return _added(sums, _sums(chunk, self.origin, self.per_unit, dtype))
+
+        starts = among[::size]
+        if is_traced(rows) and len(starts) > 2:  # a loop, so that the program does not grow with the rows
+            self.sums, starts = fold(add_traced, self.sums, jax.numpy.array(starts[:-1])), starts[-1:]
+        self.sums = functools.reduce(_added, run(of_chunk, starts), self.sums)
         self.size += len(among)
 
     def standardized(self) -> Standardized:
@@ -103,7 +110,8 @@ def _start(sample: list[Any], scaled: bool) -> tuple[Any, Any, Sums]:
 
 
 @formula("dtype")
-def _sums(parts: list[Any], weights: Any, origin: Any, per_unit: Any, dtype: Any) -> Sums:
+def _sums(chunk: tuple[list[Any], Any], origin: Any, per_unit: Any, dtype: Any) -> Sums:
+    parts, weights = chunk
     with np.errstate(over="ignore", invalid="ignore"):
         return Sums.of(_shifted(parts, origin, per_unit, dtype), None if weights is None else weights.astype(dtype))
 

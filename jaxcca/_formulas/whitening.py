@@ -7,10 +7,10 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca import linalg
-from jaxcca._core.batch import Matrix
+from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine, row_chunks, sparse_product
 from jaxcca._formulas.moments import column_means, covariance, inverse_sqrt, standardizer, total, weighted
-from jaxcca._runtime.arrays import constant, formula, namespace, on_device
+from jaxcca._runtime.arrays import astype, constant, formula, namespace, on_device
 
 NULL = 1e-10  # a direction of standardised data with less variance than this has none
 
@@ -94,18 +94,19 @@ def least_squares(matrix: Any, cross: Any) -> Any:
 @formula()
 def regression(target: Matrix, predictors: Any, weights: Any = None, ridge: Any = 0.0) -> Affine:
     """The least-squares map from predictors to target."""
-    basis, mean = orthonormalizer(predictors, weights, ridge)[0], column_means(target, weights)
-    if sparse.issparse(target):  # in its own precision, since the weights are as large as a table
-        dual = basis.then(basis.weights.T / (total(target, weights) - 1))(predictors, target.dtype)
-        return Affine(basis.mean, sparse_slopes(target, dual, weights), mean)
-    white = weighted(basis(predictors), weights)
-    products = sum(white[rows].T @ (target[rows] - mean) for rows in row_chunks(target))
-    return Affine(basis.mean, basis.weights @ products / (total(white, weights) - 1), mean)
+    basis = orthonormalizer(predictors, weights, ridge)[0]
+    slopes = basis.weights @ cross_covariance(basis(predictors), target, weights)
+    return Affine(basis.mean, slopes, column_means(target, weights))
 
 
-def sparse_slopes(target: Matrix, dual: np.ndarray, weights: Any) -> np.ndarray:
-    """Predictors × targets. `dual` is the centred predictors, times the inverse of their sums of products."""
-    return sparse_product(target.T, weighted(dual, weights).astype(dual.dtype, copy=False), order="F").T
+def cross_covariance(centred: Any, target: Matrix, weights: Any) -> Any:
+    """Of centred columns with any others. With a sparse target it is in the precision of the former."""
+    dof, centred = total(target, weights) - 1, astype(weighted(centred, weights), centred.dtype)
+    if sparse.issparse(target):
+        products = sparse_product(target.T.astype(centred.dtype, copy=False), centred, order="F").T
+        return np.divide(products, dof, out=products)
+    mean = column_means(target, weights)
+    return sum(centred[rows].T @ (target[rows] - mean) for rows in row_chunks(target)) / dof
 
 
 @formula()

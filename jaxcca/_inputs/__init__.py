@@ -1,1 +1,1 @@
-"""From whatever users pass to views and Z: checks, labels, missing rows and fixed maps."""
+"""From whatever users pass to views and Z: checks, labels, missing rows and text."""

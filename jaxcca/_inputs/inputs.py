@@ -8,24 +8,21 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
-from jaxcca._core.errors import InputError, require_choice, warn
-from jaxcca._core.model import Model
-from jaxcca._formulas.splines import Terms
+from jaxcca._core.errors import InputError, require_choice
+from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._inputs import categories, cells, missing
 from jaxcca._inputs.pooled import Pooled, require_alike
-from jaxcca._inputs.preprocessing import Preprocessor, standardizing
 from jaxcca._inputs.schema import Schema, is_strings, learn, paired, warn_of_stray_columns
+from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.text import FOR_TABLES, TextFeatures
+from jaxcca._inputs.titles import Titled
 from jaxcca._runtime import devices
-
-_TEXT_GIVEN_WIDTH = 128
-_SPARSE_GIVEN_WIDTH = 1000
 
 
 class Inputs(NamedTuple):
     """The rows as matrices, and how they were read."""
 
-    schemas: PerInput[Schema]
+    schemas: Schemas
     rows: Rows
     allows_missing: bool = False
     on_disk: bool = False
@@ -47,10 +44,10 @@ class Inputs(NamedTuple):
         if not isinstance(views, tuple | list):
             raise InputError(f"views is a {type(views).__name__}; pass them together, as in fit(model, (x, y))")
         require_choice("missing", gaps, ("error", "drop", "mean"))
-        titles = getattr(views, "titles", ())
-        if model.has_pivot and given is not None:
+        titles, traits = views.titles if isinstance(views, Titled) else (), model.traits
+        if traits.given_as == "view" and given is not None:
             views, given = (*views, given), None
-        model.require_inputs(len(views), given is not None)
+        require_inputs(model, len(views), given is not None)
         named = {f"view {i}": view for i, view in enumerate(views)} | ({} if given is None else {"Z": given})
         parts, present = paired(named), None
         weights = None if weights is None else read_weights(weights, parts[0])
@@ -60,16 +57,17 @@ class Inputs(NamedTuple):
                 [cells.take(x, kept) for x in parts],
                 jax.tree.map(lambda x: x[kept], (weights, groups)),
             )
-        if model.allows_missing:
+        if traits.allows_missing:
             parts[: len(views)], present = missing.separate(parts[: len(views)])
         # Beside sentences, short strings are more likely words than labels.
-        lists = model.reads_labels and not text and not all(map(is_strings, parts[: len(views)]))
+        lists = traits.reads_labels and not text and not all(map(is_strings, parts[: len(views)]))
+        pivot = model.pairs(len(views))[0][0] if len(views) > 2 else None
 
         def read(i: int, name: str) -> tuple[Schema, Any]:
             if i < len(known):
                 return known[i], known[i].read(parts[i])
-            default = FOR_TABLES if model.prefers_tables and name != "Z" else TextFeatures()
-            features = None if i in model.token_views(len(views)) else text or default
+            default = FOR_TABLES if traits.embeds_sparse and name != "Z" else TextFeatures()
+            features = None if traits.reads_tokens and i != pivot else text or default
             schema, matrix = learn(parts[i], name, features, gaps == "mean", lists)
             return schema._replace(title=titles[i] if i < len(titles) else None), matrix
 
@@ -83,19 +81,16 @@ class Inputs(NamedTuple):
             )
         warn_of_stray_columns(schemas[: len(views)], rows.views)
         if given is not None and len(known) < len(parts) and not schemas[-1].vocabulary:
-            curved = [schemas[-1].position(column, "splines") for column in getattr(model, "splines", None) or ()]
+            curved = [schemas[-1].position(column, "splines") for column in settings(model).get("splines") or ()]
             categories.warn_of_codes(rows.given, schemas[-1].numbers(but=curved))
         if rows.present is not None:
             missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
-        return cls(PerInput.split(schemas, len(views)), rows, model.allows_missing, kept=kept)
+        return cls(Schemas.split(schemas, len(views)), rows, traits.allows_missing, kept=kept)
 
     @property
     def is_dense(self) -> bool:
         pairs = zip(self.rows.views, self.schemas.views, strict=True)
         return not any(sparse.issparse(x) or schema.vocabulary for x, schema in pairs)
-
-    def take(self, index: np.ndarray) -> "Inputs":
-        return self._replace(rows=self.rows.take(index), on_disk=False)
 
     def placed(self, always: bool = False) -> "Inputs":
         """With the views and Z where `devices.place` puts them. The masks and weights steer the host, and stay."""
@@ -134,28 +129,6 @@ class Inputs(NamedTuple):
             parts[:n_views], present = missing.separate(parts[:n_views])
         matrices = missing.restore(tuple(map(Schema.read, schemas, parts)), present)
         return self._replace(rows=Rows(*PerInput.split(matrices, n_views), present), on_disk=False)
-
-    def given_preprocessor(self, model: Any = None) -> Preprocessor | None:
-        """Z standardised, with any splines. Text is cut to its main topics: all its n-grams would explain anything."""
-        z, weights = self.rows.given, self.rows.weights
-        if z is None or self.schemas.given is None:
-            return None
-        if splines := getattr(model, "splines", None):
-            columns = sorted({self.schemas.given.position(column, "splines") for column in splines})
-            if sparse.issparse(z):
-                raise InputError("splines need a dense Z; pass it as an array or a data frame")
-            plain = standardizing(z, weights)
-            rows = plain(devices.to_host(z))
-            curved = [j for j in columns if len(np.unique(rows[:, j])) > 2]  # a line goes through any two
-            return plain._replace(terms=Terms.natural(rows, curved, model.spline_dof) if curved else None)
-        if self.schemas.given.vocabulary is not None:
-            return standardizing(z, weights, min(_TEXT_GIVEN_WIDTH, max(self.rows.size // 20, 16)))
-        if sparse.issparse(z) and z.shape[1] > _SPARSE_GIVEN_WIDTH:
-            warn(
-                f"Z is sparse with {z.shape[1]} columns, and only its {_SPARSE_GIVEN_WIDTH} leading directions "
-                "are removed; pass it dense to remove them all"
-            )
-        return standardizing(z, weights, _SPARSE_GIVEN_WIDTH)
 
 
 def read_weights(values: Any, first_view: Any) -> np.ndarray:

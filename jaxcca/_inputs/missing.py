@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix
 from jaxcca._core.errors import InputError
+from jaxcca._core.types import Matrix
 from jaxcca._inputs.cells import take
 from jaxcca._inputs.schema import is_strings
 

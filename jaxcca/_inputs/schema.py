@@ -10,13 +10,12 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix
 from jaxcca._core.errors import InputError, warn
+from jaxcca._core.types import Matrix
 from jaxcca._inputs import categories, cells, text
 from jaxcca._runtime.arrays import all_finite, astype, is_traced
 
 _ID = re.compile(r"(?i:(^|[\W_])id$)|[a-z]I[Dd]$")
-_LATER = ("title", "empty", "means")  # saved only where they are used
 
 
 class Schema(NamedTuple):
@@ -85,18 +84,6 @@ class Schema(NamedTuple):
         names = [f"{name} ({len(own)} levels)" if own else name for name, own in zip(names, levels, strict=True)]
         return ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
 
-    def to_json(self) -> dict[str, Any]:
-        fields = self._asdict() | {"vocabulary": self.vocabulary and [block._asdict() for block in self.vocabulary]}
-        return {name: value for name, value in fields.items() if value is not None or name not in _LATER}
-
-    @classmethod
-    def from_json(cls, entry: dict[str, Any]) -> "Schema":
-        blocks = entry["vocabulary"] and tuple(text.Block(**block) for block in entry["vocabulary"])
-        shape = entry.get("shape") and tuple(entry["shape"])
-        return cls(
-            entry["name"], entry["width"], entry["columns"], blocks, entry["levels"], shape, *map(entry.get, _LATER)
-        )
-
     def require_flat(self) -> None:
         if self.shape:
             raise InputError(
@@ -150,10 +137,10 @@ class Schema(NamedTuple):
         if self.shape and _ndim(x) == len(self.shape) and np.shape(x) == self.shape:
             return (x[None] if hasattr(x, "shape") else [x]), True
         if self.levels is not None and _ndim(x) == 1 and len(self.levels) > 1:
-            return (x.to_frame().T if _is_pandas(x) else [x]), True
+            return (x.to_frame().T if is_pandas(x) else [x]), True
         if self.vocabulary or self.levels or _ndim(x) != 1 or self.width == 1 or np.shape(x)[0] != self.width:
             return x, False
-        if _is_pandas(x):
+        if is_pandas(x):
             return x.to_frame().T.infer_objects(), True
         return (x.reshape(1, -1) if hasattr(x, "reshape") else [x]), True
 
@@ -194,7 +181,7 @@ def paired(inputs: Mapping[str, Any]) -> list[Any]:
     if len(set(counts.values())) > 1:
         listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise InputError(f"the row counts differ: {listing}; row i of each must be the same sample")
-    indexes = {name: x.index for name, x in inputs.items() if _is_pandas(x)}
+    indexes = {name: x.index for name, x in inputs.items() if is_pandas(x)}
     first = next(iter(indexes.values()), None)
     if first is None or all(index.equals(first) for index in indexes.values()):
         return list(inputs.values())
@@ -238,7 +225,7 @@ def sentences(x: Any, name: str) -> list[str] | None:
     return list(x)
 
 
-def _is_pandas(x: Any) -> bool:
+def is_pandas(x: Any) -> bool:
     pandas = sys.modules.get("pandas")  # slow to import, and loaded already if x came from it
     return pandas is not None and isinstance(x, pandas.DataFrame | pandas.Series)
 
@@ -279,7 +266,7 @@ def _flat_numbers(x: Any, name: str) -> tuple[Matrix, tuple[int, ...] | None]:
 
 
 def _dense(x: Any, name: str, columns: list[str] | None) -> np.ndarray:
-    if _is_pandas(x):
+    if is_pandas(x):
         for column, dtype in zip(columns or [x.name], x.dtypes if x.ndim == 2 else [x.dtype], strict=True):
             if dtype.kind in "cmM":
                 raise InputError(f"{name}, column {column!r}, holds {dtype} values; convert them to numbers")

@@ -13,6 +13,7 @@ from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.errors import InputError
 from jaxcca._inputs import categories
 from jaxcca._inputs.schema import Schema, learn, paired, sentences
+from jaxcca._inputs.schemas import Schemas
 
 Chunk = Sequence[Any]
 T = TypeVar("T")
@@ -50,7 +51,7 @@ class Stream:
         return stream
 
 
-def read(stream: Stream, has_given: bool) -> tuple[PerInput[Schema], Iterator[Rows]]:
+def read(stream: Stream, has_given: bool) -> tuple[Schemas, Iterator[Rows]]:
     """The schemas of the first chunk, and every chunk checked against them."""
     chunks = (c for c in (stream.chunks() if callable(stream.chunks) else stream.chunks) if not _is_empty(c))
     if (first := next(chunks, None)) is None:
@@ -67,7 +68,7 @@ def read(stream: Stream, has_given: bool) -> tuple[PerInput[Schema], Iterator[Ro
         return Rows(*PerInput.split(matrices, n_views))
 
     everything = itertools.starmap(checked, enumerate(itertools.chain([first], chunks)))
-    return PerInput.split(schemas, n_views), prefetched(everything)
+    return Schemas.split(schemas, n_views), prefetched(everything)
 
 
 def _schema(x: Any, name: str) -> Schema:

@@ -6,7 +6,7 @@ float64 enabled. Inside a user's jit, vmap or grad, the precision is the user's.
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
@@ -38,6 +38,11 @@ def constant(x: Any) -> Any:
 def widest_float() -> Any:
     """float64 if the user has enabled it in JAX, else float32."""
     return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def working_dtype(views: Sequence[Any]) -> Any:
+    """float64 if the user has enabled it in JAX and brought it, else float32."""
+    return np.float64 if widest_float() == np.float64 and any(x.dtype == np.float64 for x in views) else np.float32
 
 
 def precise(function: F) -> F:
@@ -88,9 +93,13 @@ def formula(*static: str) -> Callable[[F], F]:
     return decorate
 
 
-@formula("dtype")
 def astype(x: Any, dtype: Any) -> Any:
-    return x.astype(jax.dtypes.canonicalize_dtype(dtype)) if on_device(x) else x.astype(dtype, copy=False)
+    return x if x.dtype == dtype else _astype(x, dtype)
+
+
+@formula("dtype")
+def _astype(x: Any, dtype: Any) -> Any:
+    return x.astype(jax.dtypes.canonicalize_dtype(dtype)) if on_device(x) else x.astype(dtype)
 
 
 @formula()

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 import threadpoolctl
 
-from jaxcca._runtime.arrays import namespace
+from jaxcca._runtime.arrays import is_traced
 
 THREADS = min(8, os.cpu_count() or 1)
 _BLAS_SETTING = threading.Lock()  # it belongs to the whole process
@@ -21,20 +21,29 @@ _BLAS_SETTING = threading.Lock()  # it belongs to the whole process
 def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: int = 1) -> Any:
     """Apply a function to a tree of arrays, `size` rows at a time. The last block is padded, so it compiles once.
 
-    The results are where the arrays are: on the host, or on their device.
+    The arrays and the results are on the host. Or the arrays are traced, and then the loop is part of that program.
     """
-    rows, xp = jax.tree.leaves(arrays)[0].shape[0], namespace(arrays)
+    rows = jax.tree.leaves(arrays)[0].shape[0]
+    if is_traced(arrays):
+        return _scanned(function, size, arrays) if isinstance(rows, int) and rows > size else function(arrays)
 
     def run(start: int) -> Any:
         picked = (
             slice(start, start + size) if start + size <= rows else np.arange(start, start + size).clip(0, rows - 1)
         )
-        return jax.tree.map(xp.asarray, function(jax.tree.map(lambda x: x[picked], arrays)))
+        return jax.tree.map(np.asarray, function(jax.tree.map(lambda x: x[picked], arrays)))
 
     results, rest = [run(0)], range(size, rows, size)  # the first compiles
     with ThreadPoolExecutor(threads) as pool:
         results += map(run, rest) if threads == 1 else pool.map(run, rest)
-    return jax.tree.map(lambda *parts: xp.concatenate(parts)[:rows], *results)
+    return jax.tree.map(lambda *parts: np.concatenate(parts)[:rows], *results)
+
+
+def _scanned(function: Callable[[Any], Any], size: int, arrays: Any) -> Any:
+    rows = len(jax.tree.leaves(arrays)[0])
+    numbers = jax.numpy.arange(-(-rows // size) * size).clip(max=rows - 1).reshape(-1, size)
+    results = jax.lax.map(lambda picked: function(jax.tree.map(lambda x: x[picked], arrays)), numbers)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:rows], results)
 
 
 def in_threads(function: Callable[[Any], Any], items: Any) -> list[Any]:

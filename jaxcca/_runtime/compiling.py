@@ -32,14 +32,19 @@ def compiled(function: Callable[..., Any], *static: str, use: Use = "often", don
     return jax.jit(function, static_argnames=static, donate_argnames=donate, compiler_options=_options(use))
 
 
-@functools.cache
 def _options(use: Use) -> dict[str, Any]:
-    """This backend's, less any that this version of XLA does not have."""
-    options = dict({"cpu": _ON_CPU[use], "gpu": _ON_GPU}.get(jax.default_backend(), {}))
+    options = {"cpu": _ON_CPU[use], "gpu": _ON_GPU}.get(jax.default_backend(), {})
+    return {name: value for name, value in options.items() if name in _known()}
+
+
+@functools.cache
+def _known() -> set[str]:
+    """This backend's options, less any that this version of XLA does not have."""
+    options: Any = _ON_CPU["once"] | _ON_CPU["chains"] if jax.default_backend() == "cpu" else dict(_ON_GPU)
     while options:
         try:
             jax.jit(jnp.negative).lower(0.0).compile(options)
             break
         except jax.errors.JaxRuntimeError as error:
             del options[next((name for name in options if name in str(error)), next(iter(options)))]
-    return options
+    return set(options)

@@ -13,23 +13,29 @@ import re
 import shutil
 import types
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxcca._core.errors import InputError
+from jaxcca._core.types import StrPath
 from jaxcca._formulas.affine import row_chunks
 from jaxcca._runtime import memory
 from jaxcca._storage import places
-from jaxcca.data.lines import StrPath
 from jaxcca.data.writing import require_local
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 Arrays = dict[str, Any]
+
+
+class Stored(NamedTuple):
+    version: int
+    contents: dict[str, Any]
+    arrays: Arrays
 
 
 def exists(folder: StrPath, kind: str) -> bool:
@@ -37,12 +43,12 @@ def exists(folder: StrPath, kind: str) -> bool:
         return _manifest(folder, kind).exists()
 
 
-def peek(folder: StrPath, kind: str, part: str = "contents") -> Any:
-    """A part of the manifest, without the arrays. If there is none, or it is damaged, `read` says why."""
+def peek(folder: StrPath, kind: str) -> dict[str, Any]:
+    """The manifest, without the arrays. It is empty if there is none, or it is damaged, and then `read` says why."""
     with places.reaching(folder):
         try:
-            return json.loads(_manifest(folder, kind).read_bytes())[part]
-        except (OSError, ValueError, KeyError, TypeError, RecursionError):
+            return dict(json.loads(_manifest(folder, kind).read_bytes()))
+        except (OSError, ValueError, TypeError, RecursionError):
             return {}
 
 
@@ -74,7 +80,7 @@ def write(folder: StrPath, kind: str, contents: dict[str, Any], arrays: Arrays, 
         "contents_sha256": hashlib.sha256(text.encode()).hexdigest(),
     }
     with places.locked(manifest.parent) as is_alone:
-        earlier, is_whole = peek(folder, kind, "folder"), False
+        earlier, is_whole = peek(folder, kind).get("folder"), False
         try:
             _write_arrays(target, document["layout"], arrays)
             _read_arrays(target, document)
@@ -84,7 +90,7 @@ def write(folder: StrPath, kind: str, contents: dict[str, Any], arrays: Arrays, 
             cause = re.sub(r"\s*\[[^E].*", "", str(error).strip().split("\n")[0])[:200] or type(error).__name__
             raise OSError(f"cannot save to {folder}: {cause}; any {kind} that was there is intact") from error
         finally:
-            if current := peek(folder, kind, "folder"):
+            if current := peek(folder, kind).get("folder"):
                 # With no lock, any other subfolder may be one that is being written.
                 _remove(manifest.parent, kind, None if is_alone else [earlier, target.name], keep=current)
             elif not is_whole:  # a manifest that cannot be read may point to any whole version
@@ -102,7 +108,7 @@ def _switch(manifest: Any, target: Any, text: str) -> None:
     draft.replace(manifest)
 
 
-def _remove(folder: Any, kind: str, versions: list[str] | None, keep: str = "") -> None:
+def _remove(folder: Any, kind: str, versions: list[Any] | None, keep: str = "") -> None:
     """The subfolders of these versions, or of all for None."""
     with contextlib.suppress(OSError):
         for path in folder.iterdir():
@@ -111,21 +117,21 @@ def _remove(folder: Any, kind: str, versions: list[str] | None, keep: str = "") 
                 shutil.rmtree(path, ignore_errors=True) if isinstance(path, Path) else path.rmtree()
 
 
-def read(folder: StrPath, kind: str) -> tuple[dict[str, Any], Arrays]:
+def read(folder: StrPath, kind: str) -> Stored:
     if not exists(folder, kind):
         raise InputError(f"{folder} has no {kind}.json; give a folder that jaxcca saved a {kind} to")
     while True:
-        begun = peek(folder, kind, "folder")
+        begun = peek(folder, kind).get("folder")
         try:
             return _read(folder, _manifest(folder, kind))
         except (InputError, MemoryError):
             raise
         except Exception as error:  # Orbax and TensorStore report damage with many types, some of them bare
-            if peek(folder, kind, "folder") == begun:  # otherwise a new save has replaced the arrays
-                raise damaged(folder, kind, error) from error
+            if peek(folder, kind).get("folder") == begun:  # otherwise a new save has replaced the arrays
+                raise _damaged(folder, kind, error) from error
 
 
-def _read(folder: StrPath, manifest: Any) -> tuple[dict[str, Any], Arrays]:
+def _read(folder: StrPath, manifest: Any) -> Stored:
     document = json.loads(manifest.read_bytes())
     if document["version"] > FORMAT_VERSION:
         raise InputError(
@@ -136,7 +142,9 @@ def _read(folder: StrPath, manifest: Any) -> tuple[dict[str, Any], Arrays]:
         json.dumps(document["contents"]).encode()
     ).hexdigest():
         raise ValueError("the manifest does not match its checksum")
-    return document["contents"], _read_arrays(manifest.with_name(document["folder"]), document)
+    return Stored(
+        document["version"], document["contents"], _read_arrays(manifest.with_name(document["folder"]), document)
+    )
 
 
 def _write_arrays(target: Any, layout: str, arrays: Arrays) -> None:
@@ -209,7 +217,18 @@ def _alone() -> dict[str, Any]:
     return {"multiprocessing_options": options} if jax.process_count() > 1 else {}
 
 
-def damaged(folder: StrPath, kind: str, error: Exception) -> InputError:
+@contextlib.contextmanager
+def interpreting(folder: StrPath, kind: str) -> Iterator[None]:
+    """Round code that takes what was read to be whole."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError) as error:
+        raise _damaged(folder, kind, error) from error
+
+
+def _damaged(folder: StrPath, kind: str, error: Exception) -> InputError:
     cause = f"{type(error).__name__}: {error}".splitlines()[0][:160]
     return InputError(
         f"the {kind} in {folder} is damaged ({cause}); restore the whole folder from a copy, or make it again"

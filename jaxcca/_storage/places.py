@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcca._core.errors import InputError
-from jaxcca.data.lines import StrPath
+from jaxcca._core.types import StrPath
 from jaxcca.data.writing import as_url
 
 _PACKAGES = {"gs": "gcsfs", "s3": "s3fs", "az": "adlfs"}

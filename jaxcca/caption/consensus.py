@@ -4,24 +4,32 @@ To first order, a phrase adds its chance / BLEU's precision at its length, less 
 (Tromble, Kumar, Och and Macherey 2008). That is a sum over phrases, so it can be a term of the energy.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax import Array
 from scipy import sparse, special
 
-from jaxcca._core.batch import Matrix
-from jaxcca._formulas.affine import Affine, dense
+from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.types import Dense, Matrix, Params, Stats
+from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.moments import column_means, standardizer
-from jaxcca._runtime.compiling import compiled
+from jaxcca._formulas.sparse_rows import is_packed
 from jaxcca.decode.phrases import PhraseTable
+from jaxcca.deep.base import DeepModel
+from jaxcca.train.batches import in_memory
+from jaxcca.train.loop import Progress, Run
+from jaxcca.train.runs import initial_state, to_end
+from jaxcca.train.schedule import Schedule
 
 # These, and the optimiser's settings, were chosen on validation scenes.
 PRECISIONS = (0.85, 0.62, 0.46, 0.33)
 MISSES = 3.0  # a word starts four n-grams; the brevity penalty pays for one
-_WIDTH, _BATCH, _DROPOUT, _OWN_SHARE, _LENGTH = 128, 128, 0.4, 0.06, 9.0
+_WIDTH, _BATCH, _DROPOUT, _PHRASE_SHARE, _LENGTH = 128, 128, 0.4, 0.06, 9.0
 _FEWEST_STEPS, _MOST_STEPS = 100, 1000
 
 
@@ -44,69 +52,81 @@ def gains(hidden: Any, weights: Any, offset: Any, worth: Any) -> Any:
     return jax.nn.sigmoid(jnp.matmul(jax.nn.gelu(hidden), weights, precision="highest") + offset[None]) * worth[None]
 
 
-def learn(x: Matrix, present: Any, table: PhraseTable, epochs: int, seed: int) -> Consensus:
-    """`present` is inputs × phrases. A phrase's weights are mostly the sum of its words', so rare ones learn too."""
-    rng, (size, width), prior = np.random.default_rng(seed), x.shape, (present.sum(0) + 0.5) / (x.shape[0] + 1)
-    scaler, words = _scaler(x), table.grams.spelling(table.nodes)[:, : len(PRECISIONS)]
-    vocabulary, words = np.unique(words, return_inverse=True)
-    params = {
-        "first": rng.normal(0, 0.03, (width, _WIDTH)),
-        "bias": np.zeros((1, _WIDTH)),
-        "words": rng.normal(0, 0.01, (len(vocabulary), _WIDTH)),
-        "own": np.zeros((len(words), _WIDTH)),
-        "offset": np.zeros((1, len(words))),
-    }
-    params, base = jax.tree.map(lambda own: own.astype(np.float32), (params, special.logit(prior)[None]))
-    words, base = jax.device_put((words.astype(np.int32), base))
-    steps, batch = int(np.clip(epochs * size // _BATCH, _FEWEST_STEPS, _MOST_STEPS)), min(_BATCH, size)
-    order = np.concatenate([rng.permutation(size) for _ in range(steps * batch // size + 1)])
-    state, step = jax.tree.map(np.asarray, _optimizer(steps).init(params)), compiled(_step, use="steps", donate="carry")
-    carry, present = (params, state), present.astype(bool)
-    for rows in order[: steps * batch].reshape(steps, batch):
-        inputs = _dropped(x[rows], scaler, rng), present[rows].toarray()  # made while the last step runs
-        carry = step(jax.block_until_ready(carry), *inputs, words, base, steps)
-    params = jax.device_get(carry[0])
-    hidden = scaler.then(params["first"])._replace(offset=params["bias"][0])
-    output = Affine(
-        np.zeros(_WIDTH, np.float32), _output(params, np.asarray(words)).T, (params["offset"] + np.asarray(base))[0]
-    )
-    return Consensus(hidden._replace(weights=hidden.weights.astype(np.float32)), output)
+class _PhraseChances(DeepModel):
+    """The objective: the first view is the scaled inputs, and the second marks their phrases.
+
+    A phrase's weights are mostly the sum of its words', so rare ones learn too.
+    """
+
+    words: Array = None  # type: ignore[assignment]  # phrases × their first words' numbers
+    prior: Array = None  # type: ignore[assignment]  # each phrase's log odds
+    centre: Array = None  # type: ignore[assignment]
+    vocabulary: int = 0
+
+    def init_params(self, key: Array, batch: Batch) -> Params:
+        first, second = jax.random.split(key)
+        return {
+            "first": 0.03 * jax.random.normal(first, (len(self.centre), _WIDTH), jnp.float32),
+            "bias": jnp.zeros((1, _WIDTH), jnp.float32),
+            "words": 0.01 * jax.random.normal(second, (self.vocabulary, _WIDTH), jnp.float32),
+            "phrases": jnp.zeros((len(self.words), _WIDTH), jnp.float32),
+            "offset": jnp.zeros((1, len(self.words)), jnp.float32),
+        }
+
+    def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        x, present = batch.views
+        values = x.values if is_packed(x) else x
+        values *= jax.random.bernoulli(key, 1 - _DROPOUT, values.shape) / (1 - _DROPOUT)  # of the features that fire
+        x = x.replace(values=values).folded(x.width) if is_packed(x) else values
+        hidden = jax.nn.gelu((x - self.centre[None]) @ params["first"] + params["bias"])
+        logits = hidden @ _output(params, self.words).T + params["offset"] + self.prior[None]
+        # This has the cross-entropy's gradient, without its logarithms.
+        errors = jax.lax.stop_gradient(jax.nn.sigmoid(logits)) - present.folded(present.width)
+        return (errors * logits).sum() / len(x), stats
+
+
+def learn(x: Matrix, present: Matrix, table: PhraseTable, epochs: int, seed: int) -> Consensus:
+    """`present` is inputs × phrases."""
+    scaler, prior = _scaler(x), special.logit((present.sum(0) + 0.5) / (x.shape[0] + 1)).astype(np.float32)
+    vocabulary, words = np.unique(table.grams.spelling(table.nodes)[:, : len(PRECISIONS)], return_inverse=True)
+    if sparse.issparse(x):  # it is centred a batch at a time
+        x, centre = sparse.csr_array(x * scaler.weights[0], dtype=np.float32), scaler.mean * scaler.weights
+    else:
+        x, centre = scaler(x, np.float32), 0 * scaler.mean
+    arrays = jax.device_put({"words": words.astype(np.int32), "prior": prior, "centre": centre.astype(np.float32)})
+    model = _PhraseChances(_WIDTH, sparse_dropout=0.0, vocabulary=len(vocabulary), **arrays)
+
+    steps, size = int(np.clip(epochs * x.shape[0] // _BATCH, _FEWEST_STEPS, _MOST_STEPS)), min(_BATCH, x.shape[0])
+    rows = Rows((x, sparse.csr_array(present, dtype=np.float32))).sample(steps * size)
+    epochs = round(steps / (rows.size // size))
+    optimizer = _optimizer(epochs * (rows.size // size))
+    schedule = Schedule.of(model, rows, epochs=epochs, batch_size=size, optimizer=optimizer, seed=seed)
+    start = Run(model, schedule, None, Progress.at_start(initial_state(model, schedule, rows), None))
+    params = jax.device_get(to_end(start, in_memory(rows)).progress.best)
+
+    hidden = scaler.then(params["first"])
+    output = Affine(np.zeros(_WIDTH, np.float32), _output(params, words).T, params["offset"][0] + prior)
+    return Consensus(Affine(hidden.mean, hidden.weights.astype(np.float32), params["bias"][0]), output)
 
 
 def _scaler(x: Matrix) -> Affine:
     """Centred rows of a typical length that suits the optimiser. Sparse columns keep their relative scale."""
     if not sparse.issparse(x):
-        return (own := standardizer(x))._replace(weights=own.weights * _LENGTH / np.sqrt(x.shape[1]))
+        scaler = standardizer(x)
+        return scaler._replace(weights=scaler.weights * _LENGTH / np.sqrt(x.shape[1]))
     mean = column_means(x)
     variance = max(np.square(x.data, dtype=float).sum() / x.shape[0] - mean @ mean, 1e-30)
     return Affine(mean, np.full(len(mean), _LENGTH / np.sqrt(variance)))
 
 
-def _dropped(x: Matrix, scaler: Affine, rng: np.random.Generator) -> np.ndarray:
-    """Scaled rows, with dropout of the features that fire."""
-    if not sparse.issparse(x):
-        return scaler(x, np.float32) * (rng.random(x.shape) >= _DROPOUT) / np.float32(1 - _DROPOUT)
-    x.data = x.data * (rng.random(x.nnz) >= _DROPOUT) / np.float32(1 - _DROPOUT)
-    return (dense(x).astype(np.float32) - scaler.mean.astype(np.float32)) * scaler.weights.astype(np.float32)
+def _output(params: Params, words: Dense) -> Dense:
+    return sum((params["words"][numbers] for numbers in words.T), _PHRASE_SHARE * params["phrases"])
 
 
-def _output(params: dict[str, Any], words: Any) -> Any:
-    return sum((params["words"][own] for own in words.T), _OWN_SHARE * params["own"])
-
-
-def _optimizer(steps: Any) -> optax.GradientTransformation:
-    def rate(count: Any) -> Any:
+@functools.cache  # the same object, so that a second run finds its program
+def _optimizer(steps: int) -> optax.GradientTransformation:
+    def rate(count: Array) -> Array:
         share = (count + 1) / steps
         return 5e-3 * jnp.minimum(10 * share, (1 + jnp.cos(jnp.pi * share)) / 2)
 
     return optax.adamw(rate, weight_decay=0.8)
-
-
-def _step(carry: Any, x: Any, present: Any, words: Any, base: Any, steps: Any) -> Any:
-    def logits(params: dict[str, Any]) -> Any:
-        return jax.nn.gelu(x @ params["first"] + params["bias"]) @ _output(params, words).T + params["offset"] + base
-
-    params, state = carry
-    found, back = jax.vjp(logits, params)  # the cross-entropy itself is never needed, only its slope
-    updates, state = _optimizer(steps).update(back((jax.nn.sigmoid(found) - present) / len(x))[0], state, params)
-    return optax.apply_updates(params, updates), state

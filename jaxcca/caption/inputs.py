@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix
 from jaxcca._core.errors import InputError, warn
+from jaxcca._core.types import Matrix
 from jaxcca._inputs.schema import Schema, learn, paired
 from jaxcca._inputs.text import TextFeatures
 from jaxcca.caption.settings import Settings

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix
 from jaxcca._core.errors import InputError
+from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.krylov import truncated_svd
 from jaxcca._formulas.moments import column_means, standardizer

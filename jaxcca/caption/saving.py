@@ -3,18 +3,15 @@
 import dataclasses
 
 from jaxcca._core.errors import InputError
+from jaxcca._core.types import StrPath
 from jaxcca._formulas.affine import Affine
-from jaxcca._inputs.schema import Schema
 from jaxcca._storage import folder as store
-from jaxcca._storage import parts
+from jaxcca._storage import migrations, trees
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.settings import Settings
-from jaxcca.data.lines import StrPath
 from jaxcca.decode.phrases import PhraseTable
-
-_VERSION_ONE = {"epochs": 0, "consensus": 0.0, "symmetric": False}
 
 
 def save(path: StrPath, captioner: Captioner) -> None:
@@ -27,17 +24,16 @@ def save(path: StrPath, captioner: Captioner) -> None:
     if not isinstance(captioner, Captioner):
         raise InputError(f"cannot save a {type(captioner).__name__}; call save(path, captioner) after train")
     settings = dataclasses.asdict(captioner.settings)
+    parts = captioner._reader.schema, captioner._project, captioner._vectors, captioner._network
+    arrays: store.Arrays = {}
     contents = {
         "settings": {name: value.item() if hasattr(value, "item") else value for name, value in settings.items()},
         "kind": captioner._reader.kind,
-        "input": captioner._reader.schema.to_json(),
+        "parts": trees.pack(parts, "parts", arrays, [Consensus]),
         "captions": captioner.training_captions,
         "swapped": [" ".join(words) for words in captioner._swapped],
         "phrases": captioner.phrases,
     }
-    arrays = {**captioner._project._asdict(), "vectors": captioner._vectors}
-    for name, layer in captioner._network._asdict().items() if captioner._network else ():
-        parts.put_affine(arrays, name, layer)
     store.write(path, "captioner", contents, arrays)
 
 
@@ -50,26 +46,19 @@ def load(path: StrPath) -> Captioner:
     Returns:
         The captioner.
     """
-    contents, arrays = store.read(path, "captioner")
-    try:
-        settings = Settings(**_VERSION_ONE | contents["settings"])
-        texts = contents["captions"], contents.get("swapped", ()), contents["phrases"]
-        sentences, swapped, phrases = ([tuple(text.split(" ")) for text in own] for own in texts)
+    stored = store.read(path, "captioner")
+    with store.interpreting(path, "captioner"):
+        _, contents, arrays = migrations.captioner(stored)
+        settings = Settings(**contents["settings"])
+        schema, project, vectors, network = trees.unpack(contents["parts"], arrays, [Consensus])
+        sentences, swapped, phrases = (
+            [tuple(text.split(" ")) for text in contents[key]] for key in ("captions", "swapped", "phrases")
+        )
         table = PhraseTable.listed(sentences + swapped, phrases, settings.window)
         row = {text: i for i, text in enumerate(contents["phrases"])}
-        order, network = [row[text] for text in table.texts()], None
-        if settings.epochs:
-            hidden, (mean, weights, offset) = (parts.get_affine(arrays, name) for name in Consensus._fields)
-            network = Consensus(hidden, Affine(mean, weights[:, order], offset[order]))
-        return Captioner(
-            settings,
-            Reader(contents["kind"], Schema.from_json(contents["input"])),
-            Affine(*(arrays[name] for name in Affine._fields)),
-            sentences,
-            table,
-            arrays["vectors"][order],
-            network,
-            swapped,
-        )
-    except (LookupError, TypeError, AttributeError, ValueError) as error:
-        raise store.damaged(path, "captioner", error) from error
+        order = [row[text] for text in table.texts()]
+        if network:
+            mean, weights, offset = network.output
+            network = network._replace(output=Affine(mean, weights[:, order], offset[order]))
+        reader = Reader(contents["kind"], schema)
+        return Captioner(settings, reader, project, sentences, table, vectors[order], network, swapped)

@@ -30,13 +30,15 @@ class Findings(NamedTuple):
 
 
 def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: Request) -> Findings:
+    from jaxcca._core.model import settings
+
     inference, tables, pictures = jaxcca.inference, {}, {}
     groups, blocks, exchange = _design(groups, blocks, request.exchange)
     options: dict[str, Any] = {"seed": request.seed, "groups": groups}
     folds: dict[str, Any] = {"folds": 5 if request.folds is None else request.folds}
     if request.grid is not None:
         model, tried = inference.tune(model, views, given, grid=request.grid or None, **folds, **options)
-        chosen = ", ".join(f"{name}={getattr(model, name)}" for name in tried.index.names)
+        chosen = ", ".join(f"{name}={settings(model)[name]}" for name in tried.index.names)
         tables["cross_validation"] = Table(f"Held-out correlations by setting; {chosen} was chosen", tried)
         pictures["tuning"] = tried
     if request.grid is not None or request.folds is not None:

@@ -101,18 +101,21 @@ def fit(
     """Fit a model to paired views, and print its summary."""
     if text:
         memory.share_between_threads()
+    from jaxcca._core import model as models
+    from jaxcca._fit.result import without_tests
     from jaxcca._inputs.cells import count_rows
     from jaxcca._storage import folder as store
     from jaxcca.data import writing
+    from jaxcca.linear._penalized import for_given
 
     name = model or ("gcca" if more else "pcca" if given else "cca")
     partial = True if partial is None and given and more and not model else partial
     own = {"ridge": _ridge(ridge), "hidden": None if hidden is None else _widths(hidden), "partial": partial}
-    settings = _model(name, **own | _settings(changes or [])).for_given(given is not None)
+    settings = for_given(_model(name, **own | _settings(changes or [])), given is not None)
     paths = [a, b, *(more or []), *([given] if given else [])]
     # A model of many views treats Z as one more, unless it is partial.
-    n_views = len(paths) - (given is not None and (settings.needs_given or not settings.many_views))
-    settings.require_inputs(n_views, n_views < len(paths))
+    n_views = len(paths) - (given is not None and (settings.needs_given or not settings.traits.many_views))
+    models.require_inputs(settings, n_views, n_views < len(paths))
     if out:
         store.require_writable(out, "model")
     if plot:
@@ -123,7 +126,7 @@ def fit(
     selections = [columns_a, columns_b, *[None] * len(more or []), *([columns_z] if given else [])]
     if (columns_z or splines) and not given:
         raise InputError("--columns-z and --splines describe Z; pass its file as --given")
-    if splines and not hasattr(settings, "splines"):
+    if splines and "splines" not in models.settings(settings):
         raise InputError(f"--splines does not apply to {name}; use --model pcca, or dpcca, which finds its own")
     if exchange and not blocks:
         raise InputError("--exchange says how blocks are permuted; pass --blocks too")
@@ -155,7 +158,7 @@ def fit(
         options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
         options |= {"groups": labels} if isinstance(settings, jaxcca.DeepModel) else {}
         fitted = jaxcca.fit(found.model, named, z, seed=seed, checkpoint=checkpoint, progress=True, **options)
-        return fitted._without_tests() if groups or blocks else fitted, found
+        return without_tests(fitted) if groups or blocks else fitted, found
 
     try:
         fitted, found = (
@@ -189,14 +192,14 @@ def _require_plot(file: Path, model: Any, text: bool) -> None:
 
 
 def _model(name: str, **options: Any) -> Any:
-    from jaxcca._core.model import settings_of
+    from jaxcca._core.model import settings
     from jaxcca._fit.zoo import lookup
 
-    cls, _, settings = lookup(name)
+    cls, _, fixed = lookup(name)
     options = {key: value for key, value in options.items() if value is not None}
-    if unused := sorted(set(options) - {field.name for field in settings_of(cls)}):
+    if unused := sorted(options.keys() - settings(cls(1))):
         raise InputError(f"{unused[0]} does not apply to {name}; leave it out, or choose another --model")
-    return cls(**{"n_components": 1, **settings, **options})
+    return cls(**{"n_components": 1, **fixed, **options})
 
 
 def _settings(changes: list[str]) -> dict[str, Any]:
@@ -267,9 +270,12 @@ def _as_many_as_fit(run: Any, count: int) -> Any:
 
 
 def _as_json(name: str, rows: int, fitted: "jaxcca.Fitted", found: dict[str, Table]) -> str:
+    from jaxcca._core.model import settings
+
+    chosen = settings(fitted.model)
     result = {"model": name, "rows": rows, "correlations": fitted.correlations.tolist(), "ranks": fitted.ranks}
-    result |= {"ridge": getattr(fitted.model, "ridge", None), "history": fitted.history and fitted.history._asdict()}
-    result |= {key: getattr(fitted.model, key) for key in ("keep", "bound", "pca") if hasattr(fitted.model, key)}
+    result |= {"ridge": chosen.get("ridge"), "history": fitted.history and fitted.history._asdict()}
+    result |= {key: chosen[key] for key in ("keep", "bound", "pca") if key in chosen}
     summary, tables = fitted.summary(), {key: table.frame for key, table in found.items()}
     with contextlib.suppress(InputError):
         result["loadings"] = [summary.loadings(view).T.to_dict("list") for view in range(fitted.n_views)]

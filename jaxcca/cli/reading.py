@@ -136,19 +136,20 @@ class Reader:
 
     def like_training(self, fitted: "jaxcca.Fitted", paths: dict[int, Path]) -> list[Any]:
         """Files by view, with -1 for Z. A table gives the columns that it had in `fit`."""
+        from jaxcca._fit.result import column_means
         from jaxcca.data.frames import Choice, assemble
         from jaxcca.data.lines import read_lines
 
         views, choices = [view for view in paths if not fitted.is_text(view)], []
         for view, table in zip(views, self.open([paths[view] for view in views]), strict=True):
-            schema = fitted._schemas.flat[view]
+            schema = fitted.schemas.flat[view]
             columns = schema.columns if table.named or set(schema.columns or "?") <= set(table.columns) else None
             names = columns or [name for name in table.columns if table.ids is None or name != table.ids.name]
             if absent := [name for name in names if name not in table.columns]:
                 option = "--given" if view < 0 else f"--transpose, and which view it is; it was read as view {view}"
                 raise InputError(f"{table.path} has no column {absent[0]!r}, which it had in fit; check {option}")
             labels = [name for name, levels in zip(names, schema.levels or (), strict=False) if levels]
-            each = zip(names, schema.spans, fitted._column_means(None if view < 0 else view), strict=False)
+            each = zip(names, schema.spans, column_means(fitted, view), strict=False)
             means = {name: mean for name, span, mean in each if span.start not in (schema.empty or ())}
             choices.append(Choice(table, names, None, labels, means))
         tables = iter(assemble(choices, self.key, self.missing) if choices else ())

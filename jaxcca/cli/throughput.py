@@ -16,8 +16,9 @@ from scipy import sparse
 
 from jaxcca import caption, retrieval, scenes
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._core.model import Params, Stats
+from jaxcca._core.types import Params, Stats
 from jaxcca._fit.fit import fit
+from jaxcca._formulas.sparse_rows import pack
 from jaxcca.deep.base import DeepModel
 from jaxcca.deep.contrastive import Contrastive
 from jaxcca.deep.dcca_noi import DCCANOI
@@ -25,8 +26,8 @@ from jaxcca.deep.dpcca import DPCCA
 from jaxcca.deep.dpcca_online import OnlineDPCCA
 from jaxcca.linear.canonical import CCA
 from jaxcca.train.optimizer import default_optimizer
-from jaxcca.train.packed import Packed, compiled_segment, packed
-from jaxcca.train.step import compiled_epoch, compiled_init
+from jaxcca.train.packed import Packed, compiled_segment
+from jaxcca.train.step import compiled_epoch, init
 
 
 class Result(NamedTuple):
@@ -97,7 +98,7 @@ def _steps(small: bool) -> Iterator[Job]:
     rows = jnp.arange(len(x)).reshape(steps, size)
     for name, model in models.items():
         data = Batch((x, x + y), z if model.needs_given else None)
-        state = compiled_init()(model, optimizer, jax.random.key(0), data)
+        state = init(model, optimizer, jax.random.key(0), data)
         flops = steps * len(state.params) * (3 * sum(layers) - layers[0])
         yield Job(name, "steps", functools.partial(compiled_epoch(), model, optimizer, state, data, rows), steps, flops)
 
@@ -108,8 +109,8 @@ def sparse_steps(size: int, width: int, components: int, steps: int = 8) -> tupl
     columns = (width ** rng.random((2, 100 * count))).astype(np.int32) - 1
     places = np.arange(count, dtype=np.int32).repeat(100)
     rows = Rows(tuple(sparse.csr_array((np.ones(len(own), "f"), (places, own)), (count, width)) for own in columns))
-    model, optimizer = Contrastive(components).for_views(rows.views), default_optimizer(steps, False)
-    states = [compiled_init()(model, optimizer, jax.random.key(0), packed(rows.sample(size)))]
+    model, optimizer = Contrastive(components, tables=True), default_optimizer(steps_per_epoch=steps)
+    states = [init(model, optimizer, jax.random.key(0), pack(rows.sample(size).batch))]
 
     def train() -> Any:
         for data, real in Packed(rows).segments(np.arange(count).reshape(steps, size), model.sparse_dropout):

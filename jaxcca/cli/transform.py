@@ -56,11 +56,11 @@ def predict(
     """Write each row's predicted label, or values of another view, as CSV."""
     fitted = jaxcca.load(folder)
     named = views.split(",") if views else list(map(str, range(len(files))))
-    numbers = [fitted._number(_view(own)) for own in named]
+    numbers = [fitted.schemas.number(_view(own)) for own in named]
     if len(set(numbers)) != len(files):
         raise InputError(f"there are {len(files)} file(s) and {len(set(numbers))} in --views; name a view for each")
-    target = fitted._target(_view(to) if to else fitted._labels_view(numbers), numbers)
-    schema = fitted._schemas.views[target]
+    target = fitted.schemas.target(_view(to) if to else None, numbers, labels_first=True)
+    schema = fitted.schemas.views[target]
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
     parts = _read(
@@ -83,8 +83,10 @@ def _view(text: str) -> int | str:
 
 
 def _read(fitted: Any, files: dict[int, Path], given: Path | None, out: Path | None, reader: Reader) -> list[Any]:
+    from jaxcca._core.model import require_inputs
+
     if given:
-        fitted.model.require_inputs(fitted.n_views, has_given=True)
+        require_inputs(fitted.model, fitted.n_views, has_given=True)
     files = files | ({-1: given} if given else {})
     if out and out.exists() and any(path.exists() and out.samefile(path) for path in files.values()):
         raise InputError(f"{out} is one of the inputs; choose another --out")

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError, require_choice, warn
+from jaxcca._core.types import StrPath
 from jaxcca._inputs.cells import Missing
 from jaxcca.data.delimited import Dialect
-from jaxcca.data.lines import StrPath
 from jaxcca.data.tables import Table, open_table
 
 

@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxcca._core.errors import InputError, optional, require_choice
+from jaxcca._core.types import StrPath
 from jaxcca._runtime.memory import require_memory
-from jaxcca.data.lines import StrPath
 
 
 def read_hdf5(path: StrPath, split: str = "train") -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -3,7 +3,6 @@
 import functools
 import gzip
 import io
-import os
 import re
 import zlib
 from collections.abc import Callable, Sequence
@@ -13,9 +12,9 @@ from typing import IO
 import charset_normalizer
 
 from jaxcca._core.errors import InputError, warn
+from jaxcca._core.types import StrPath
 from jaxcca._runtime.memory import require_unpacked
 
-StrPath = str | os.PathLike[str]
 Opener = Callable[[], IO[bytes]]
 
 # Not str.splitlines, which also breaks at U+2028 and U+0085 inside a sentence.

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from jaxcca._core.errors import InputError, require_choice
-from jaxcca.data.lines import StrPath, read_parallel
+from jaxcca._core.types import StrPath
+from jaxcca.data.lines import read_parallel
 
 
 class Multi30K(NamedTuple):

@@ -12,9 +12,10 @@ import pandas as pd
 from scipy import sparse
 
 from jaxcca._core.errors import InputError, require_choice
+from jaxcca._core.types import StrPath
 from jaxcca.data import cells, containers
 from jaxcca.data.delimited import Dialect, Text
-from jaxcca.data.lines import StrPath, opener
+from jaxcca.data.lines import opener
 
 _PART = re.compile(r"(?i)(.*\.(?:xlsx|npz|mat)):(.+)")
 

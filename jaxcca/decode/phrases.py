@@ -8,7 +8,8 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.errors import InputError
-from jaxcca.data.lines import StrPath, read_lines
+from jaxcca._core.types import StrPath
+from jaxcca.data.lines import read_lines
 from jaxcca.decode.ngrams import BEGIN, END, NGrams, Words, tokenize
 
 

@@ -1,1 +1,1 @@
-"""Models trained by gradient steps: the base class, the networks, then one model a file."""
+"""Models trained by gradient steps: the base classes, then one model a file."""

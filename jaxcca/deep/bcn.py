@@ -9,10 +9,11 @@ from jax import Array
 from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import require_choice, require_range
-from jaxcca._core.model import Params, Stats, register, static
+from jaxcca._core.model import register, static
+from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel, to_rebuild
-from jaxcca.deep.networks import MLP
 from jaxcca.deep.pivot import PivotModel, both_present
+from jaxcca.encoders._modules import MLP
 
 
 @register("bcn", "Bridge correlational network: links views through a pivot, with no direct pairs")

@@ -8,9 +8,10 @@ from jax import Array
 from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, require_range
-from jaxcca._core.model import Params, Stats, register
+from jaxcca._core.model import Traits, register
+from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel
-from jaxcca.retrieval import Method, unit_rows
+from jaxcca.retrieval import unit_rows
 
 
 @register("contrastive", "Each row must pick its partner out of the batch; the first choice for retrieval")
@@ -44,12 +45,10 @@ class Contrastive(DeepModel):
         output = super().encode(params, x, view, key)
         return unit_rows(output) if key is None else output  # the loss takes cosines itself
 
-    def metric(self, view: int, to: int) -> Method:
-        return "cosine"
-
     @property
-    def prefers_tables(self) -> bool:
-        return self.tables or (self.tables is None and self.linear_start is None)
+    def traits(self) -> Traits:
+        embeds_sparse = self.linear_start is None if self.tables is None else self.tables
+        return super().traits._replace(embeds_sparse=embeds_sparse, similarity="cosine")
 
     def validate(self) -> None:
         super().validate()

@@ -7,7 +7,8 @@ from jax import Array
 from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, require_range
-from jaxcca._core.model import Params, Stats, register
+from jaxcca._core.model import Traits, register
+from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import PAPER_NETWORKS, DeepModel
 
 
@@ -31,8 +32,11 @@ class DCCA(DeepModel):
 
     ridge: float = 1e-4
 
-    default_batch_size: ClassVar[int] = 1024
     paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(batch_size=1024)
 
     def validate(self) -> None:
         super().validate()

@@ -6,7 +6,8 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.model import Params, Stats, register
+from jaxcca._core.model import register
+from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel
 
 

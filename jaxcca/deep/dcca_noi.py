@@ -5,13 +5,15 @@ from typing import NamedTuple
 from jax import Array
 
 from jaxcca._core.batch import Batch
-from jaxcca._core.model import Params, register
-from jaxcca.deep.noi import NOIModel, Running, track
+from jaxcca._core.model import register
+from jaxcca._core.types import Params
+from jaxcca.deep.noi import NOIModel, track
+from jaxcca.stats import Moments, moments
 
 
 class NOIStats(NamedTuple):
-    f: Running
-    g: Running
+    f: Moments
+    g: Moments
 
 
 @register("dcca-noi", "Deep CCA trained by nonlinear orthogonal iterations, on batches of any size")
@@ -40,15 +42,15 @@ class DCCANOI(NOIModel):
     """
 
     def loss(self, params: Params, stats: NOIStats, batch: Batch, key: Array) -> tuple[Array, NOIStats]:
-        rho = self.memory(len(batch.views[0]))
+        rho = self._rho(len(batch.views[0]), stats)
         f, g = self.outputs(params, batch, key)  # F(X), G(Y)
         (f, ff), (g, gg) = track(stats.f, f, rho), track(stats.g, g, rho)  # update the covariances
-        loss = self.noi_loss(f, g, ff.covariance, gg.covariance, batch.groups)  # regress each on the other, whitened
+        loss = self._noi_loss(f, g, ff.covariance, gg.covariance, batch.groups)  # regress each on the other
         return loss, NOIStats(ff, gg)
 
     @property
-    def suits_tables(self) -> bool:
+    def _suits_tables(self) -> bool:
         return True
 
     def init_stats(self, params: Params, batch: Batch) -> NOIStats:
-        return NOIStats(*map(Running.of, self.outputs(params, batch)))
+        return NOIStats(*map(moments, self.outputs(params, batch)))

@@ -7,8 +7,10 @@ from jax import Array
 from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import require_choice, require_range
-from jaxcca._core.model import Params, Stats, changed, register
+from jaxcca._core.model import register, static
+from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import PAPER_NETWORKS, DeepModel
+from jaxcca.stats import running
 
 
 @register("dcca-sdl", "Deep CCA with a soft decorrelation penalty in place of whitening")
@@ -33,7 +35,7 @@ class DCCASDL(DeepModel):
 
     decorrelation: float = 0.4
     rho: float = 0.1
-    penalty: Literal["squared", "absolute"] = changed("squared", released="absolute")
+    penalty: Literal["squared", "absolute"] = static(default="squared", kw_only=True)
 
     paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS | {"penalty": "absolute"}
 
@@ -45,8 +47,8 @@ class DCCASDL(DeepModel):
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         f, g = self.outputs(params, batch, key)
-        running = self.rho * stats + (1 - self.rho) * losses.own_correlations(f, g)
-        return losses.sdl(f, g, self.decorrelation, running, self.penalty), running
+        within = running(stats, losses.own_correlations(f, g), self.rho)
+        return losses.sdl(f, g, self.decorrelation, within, self.penalty), within
 
     def init_stats(self, params: Params, batch: Batch) -> Stats:
         return losses.own_correlations(*self.outputs(params, batch))

@@ -1,6 +1,6 @@
 """Deep partial CCA."""
 
-from typing import Any, ClassVar, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, Self
 
 import flax.linen as nn
 import jax
@@ -9,42 +9,27 @@ from flax import struct
 from jax import Array
 from jax.lax import stop_gradient
 
+from jaxcca import stats
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, require_choice, require_range
-from jaxcca._core.model import Params, register, static
+from jaxcca._core.model import Traits, register, static
+from jaxcca._core.types import Params, Scalar
 from jaxcca._formulas.canonical import unit_variance
 from jaxcca._formulas.invariant import invariant_cca
-from jaxcca.deep.base import add_network
-from jaxcca.deep.networks import ACTIVATIONS, flat
-from jaxcca.deep.noi import NOIModel, Running, blend, track
-from jaxcca.deep.pretrained import as_linen, require_module
-from jaxcca.linalg import inv_cholesky, matmul, solve
+from jaxcca.deep.base import Task, default_mlp
+from jaxcca.deep.partial_noi import ExactRegression, ExactStats, Partial, PartialNOI
+from jaxcca.encoders._encoder import GIVEN, Encoder, merged
+from jaxcca.encoders._modules import ACTIVATIONS, flat
+from jaxcca.encoders._pretrained import as_linen, require_module
+from jaxcca.linalg import matmul
+from jaxcca.linear.invariant import INVARIANCE, InvariantCCA
 from jaxcca.losses import mean_square
-
-INVARIANCE = 10.0
-
-
-class PartialStats(NamedTuple):
-    """All blocks average the same rows with the same weights, which keeps Σ_FF|Z and Σ_GG|Z positive."""
-
-    f: Running
-    g: Running
-    z: Running
-    cross: Array  # [Σ_ZF, Σ_ZG]
-
-
-class Regression(NamedTuple):
-    """Of [F, G] on Z, in any basis of Z."""
-
-    z: Array
-    cross: Array  # [Σ_ZF, Σ_ZG]
-    slopes: Array  # Σ_ZZ⁻¹ [Σ_ZF, Σ_ZG]
 
 
 @register("dpcca", "Deep partial CCA; a third network learns what Z predicts, and that is removed")
 @register("dpcca-a", "Deep partial CCA, the published Variant A: conditions on Z itself", variant="a")
 @register("dpcca-b", "Deep partial CCA, the published Variant B: conditions on a network of Z", variant="b")
-class DPCCA(NOIModel):
+class DPCCA(PartialNOI):
     """Maximise corr(F(X), G(Y) | Z) by NOI on the residuals F|Z and G|Z (Rotman, Vulić and Reichart 2018).
 
     It has the settings of `DCCANOI`, and these.
@@ -58,8 +43,8 @@ class DPCCA(NOIModel):
             the mean square of what H(Z) explains of F and of G. By default 10; but 0 in Variants A and B, and for
             retrieval, where Z describes the same thing as the views.
         adapt: Whether `fit` suits the model to a table. It clips outliers, whitens the views, and searches Z for the
-            columns and splines that matter. Unless you set `hidden`, `encoders` or `linear_start`, it keeps linear
-            encoders where networks do no better on held-out rows. By default it is on where `invariance` is by default.
+            columns and splines that matter. Unless you set `hidden`, `encoders` or `linear_start`, it falls back on
+            `InvariantCCA` where networks do no better on held-out rows. By default it is on where `invariance` is.
         like_authors: Follow the authors' program where it departs from their paper. Variant A passes Z through the
             `activation`, and Variant B holds Σ_ZZ⁻¹ fixed in the gradient.
 
@@ -76,104 +61,88 @@ class DPCCA(NOIModel):
     adapt: bool | None = static(default=None, kw_only=True)
     like_authors: bool = static(default=False, kw_only=True)
 
-    needs_given: ClassVar[bool] = True
-    paper: ClassVar[dict[str, Any]] = NOIModel.paper | {"like_authors": True}
-
-    def loss(self, params: Params, stats: PartialStats, batch: Batch, key: Array) -> tuple[Array, PartialStats]:
-        """Algorithm 1 of the paper's supplement."""
-        key, given_key = jax.random.split(key)
-        rho = self.memory(len(batch.views[0]), len(stats.cross))
-
-        f, g = self.outputs(params, batch, key)  # F(X), G(Y)
-        h = self._regressors(params, batch.given, given_key)  # Z, or H(Z)
-        both, h, new = self._update(stats, f, g, h, rho)  # update the covariances
-        regression = self._regress(both, h, stats, new, rho)  # Σ_ZZ⁻¹ [Σ_ZF, Σ_ZG]
-        f_rest, g_rest, ff, gg = _condition(both, new, regression)  # F|Z, G|Z, Σ_FF|Z, Σ_GG|Z
-        loss = self.noi_loss(f_rest, g_rest, ff, gg, batch.groups)  # regress each on the other, whitened and fixed
-
-        if self.invariance is not None or self._usual_invariance:
-            explained = stop_gradient(both - jnp.hstack([f_rest, g_rest]))
-            # The mean square of what Z explains, in a form whose gradient needs only this batch.
-            loss += self._invariance * (mean_square(both) - mean_square(both - explained))
-        if self.variant == "predictive" and self.given_network():  # H's only loss: to predict F and G
-            loss += mean_square(stop_gradient(both) - matmul(h, stop_gradient(regression.slopes)))
-        return loss, new
-
-    def _update(self, old: PartialStats, f: Array, g: Array, h: Array, rho: float) -> tuple[Array, Array, PartialStats]:
-        """The centred [F, G] and H, and the statistics with this batch folded in."""
-        (f, f_stats), (g, g_stats), (h, h_stats) = track(old.f, f, rho), track(old.g, g, rho), track(old.z, h, rho)
-        both = jnp.hstack([f, g])
-        return both, h, PartialStats(f_stats, g_stats, h_stats, blend(old.cross, self._fixed(h), both, rho))
-
-    def _regress(self, both: Array, h: Array, old: PartialStats, new: PartialStats, rho: float) -> Regression:
-        z, zz = self._fixed((h, new.z.covariance))
-        zz = stop_gradient(zz) if self.like_authors else zz
-        if self.variant != "a":
-            return Regression(z, new.cross, solve(zz, new.cross, self.ridge))
-        # Once Z is white its covariances are the slopes, and the gradient needs no solve.
-        root = inv_cholesky(zz, self.ridge)
-        cross = blend(matmul(root.T, old.cross), z := matmul(z, root), both, rho)
-        return Regression(z, cross, cross)
-
-    def _fixed(self, x: Any) -> Any:
-        """Only in Variant B does the correlation train H."""
-        return x if self.variant == "b" else stop_gradient(x)
-
-    def _regressors(self, params: Params, given: Any, key: Array | None = None) -> Array:
-        if (network := self.given_network()) is not None:
-            return self.run(params, "given", network, given, key)
-        return ACTIVATIONS[self.activation](flat(given)) if self.like_authors else flat(given)
+    paper: ClassVar[dict[str, Any]] = PartialNOI.paper | {"like_authors": True}
 
     @property
-    def suits_tables(self) -> bool:
+    def _regression(self) -> ExactRegression:
+        if self.variant != "b":  # only there does the correlation train H
+            return ExactRegression(self.ridge)
+        return ExactRegression(self.ridge, jnp.asarray, stop_gradient if self.like_authors else jnp.asarray)
+
+    def _regressors(self, params: Params, given: Array, key: Array | None = None) -> Array:
+        if (network := self._given_network) is not None:
+            return self.run(params, GIVEN, network, given, key)
+        return ACTIVATIONS[self.activation](flat(given)) if self.like_authors else flat(given)
+
+    def _penalties(self, partial: Partial) -> Scalar:
+        outputs, rest = partial.outputs, jnp.hstack([partial.f, partial.g])
+        penalty: Scalar = 0.0
+        if self.invariance is not None or self._default_invariance:
+            # The mean square of what Z explains, in a form whose gradient needs only this batch.
+            explained = stop_gradient(outputs - rest)
+            penalty += self._invariance * (mean_square(outputs) - mean_square(outputs - explained))
+        if self.variant == "predictive" and self._given_network:  # H's only loss: to predict F and G
+            penalty += mean_square(stop_gradient(outputs) - matmul(partial.z, stop_gradient(partial.slopes)))
+        return penalty
+
+    def condition(self, params: Params, given: Array) -> Array:
+        h = self._regressors(params, given)
+        return h if self._given_network is None or given.ndim > 2 else jnp.hstack([given, h])
+
+    def init_params(self, key: Array, batch: Batch) -> Params:
+        (key, given_key), network = jax.random.split(key), self._given_network
+        params = super().init_params(key, batch)
+        return params if network is None else merged(params, Encoder(network, GIVEN).init(given_key, batch.given))
+
+    def _linear_weights(self, batch: Batch, count: int) -> tuple[Array, ...]:
+        if not self.adapt:
+            return super()._linear_weights(batch, count)
+        (x, y), covariance = batch.views, stats.moments(jnp.hstack([*batch.views, batch.given])).covariance
+        weights, rest = invariant_cca(covariance, (x.shape[1], y.shape[1]), count, self._invariance)
+        return tuple(unit_variance(rest, weights))
+
+    @property
+    def _given_network(self) -> nn.Module | None:
+        if self.variant == "a" or self.given_encoder is not None or (self.adapt and self.hidden == ()):
+            return self.given_encoder
+        # To predict both views takes up to twice their width; past 128 a batch cannot support the regression.
+        width = self.n_components if self.variant == "b" else min(max(32, 2 * self.n_components), 128)
+        network = default_mlp(self, width)
+        # Beside embedding tables, a wide network would be most of a step.
+        return network.clone(hidden=(width, width)) if self.tables and self.hidden is None else network
+
+    def _running_columns(self, stats: ExactStats) -> int:
+        return stats.cross.shape[0]
+
+    @property
+    def _suits_tables(self) -> bool:
         return self.variant == "predictive"
 
     @property
-    def _usual_invariance(self) -> float:
+    def _default_invariance(self) -> float:
         return INVARIANCE * (self.variant == "predictive" and not self.tables)
 
     @property
     def _invariance(self) -> float:
-        return self._usual_invariance if self.invariance is None else self.invariance
+        return self._default_invariance if self.invariance is None else self.invariance
 
     @property
-    def adapts(self) -> bool:
-        return bool(self.adapt)
+    def traits(self) -> Traits:
+        closed_form = InvariantCCA(self.n_components, self._invariance) if self.adapt else None
+        return super().traits._replace(closed_form=closed_form, given_network=self._given_network)
 
-    def for_task(self, tabular: bool) -> "DPCCA":
-        invariance = self._usual_invariance * tabular if self.invariance is None else self.invariance
-        adapt = tabular and (self.variant == "predictive" if self.adapt is None else self.adapt)
-        return self.replace(invariance=invariance if invariance or self._usual_invariance else None, adapt=adapt)
-
-    def given_network(self) -> nn.Module | None:
-        if self.variant == "a" or self.given_encoder is not None or (self.adapt and self.hidden == ()):
-            return self.given_encoder
-        # To predict both views takes up to twice their width; past 128 a batch cannot support the regression.
-        network = self.mlp(self.n_components if self.variant == "b" else min(max(32, 2 * self.n_components), 128))
-        # Beside tables, a wide network would be most of a step.
-        return network.clone(hidden=(network.outputs,) * 2) if self.tables and self.hidden is None else network
-
-    def condition(self, params: Params, given: Array) -> Array:
-        h = self._regressors(params, given)
-        return h if self.given_network() is None or given.ndim > 2 else jnp.hstack([given, h])
-
-    def init_params(self, key: Array, batch: Batch) -> Params:
-        (key, given_key), network = jax.random.split(key), self.given_network()
-        params = super().init_params(key, batch)
-        return params if network is None else add_network(params, "given", network, given_key, batch.given)
-
-    def _linear_solution(self, batch: Batch) -> list[Array]:
-        if not self.adapt:
-            return super()._linear_solution(batch)
-        x, y, z = map(flat, (*batch.views, batch.given))
-        count, together = min(self.n_components, x.shape[1], y.shape[1]), Running.of(jnp.hstack([x, y, z]))
-        weights, rest = invariant_cca(together.covariance, (x.shape[1], y.shape[1]), count, self._invariance)
-        return [jnp.pad(w, ((0, 0), (0, self.n_components - count))) for w in unit_variance(rest, weights)]
-
-    def init_stats(self, params: Params, batch: Batch) -> PartialStats:
-        (f, g), h = self.outputs(params, batch), self._regressors(params, batch.given)
-        nothing = Running(*jnp.zeros(2, f.dtype))
-        return self._update(PartialStats(nothing, nothing, nothing, nothing.mean), f, g, h, rho=0.0)[2]
+    def settle(self, task: Task) -> Self:
+        model, invariance, adapt = super().settle(task), self.invariance, self.adapt
+        if task.start:
+            adapt = task.start.traits.closed_form is not None
+        if invariance is None and isinstance(task.start, DPCCA):
+            invariance = task.start.invariance or 0.0
+        if invariance is None:
+            invariance = model._default_invariance * task.is_tabular
+        return model.replace(
+            invariance=invariance if invariance or model._default_invariance else None,  # None spares the step the term
+            adapt=task.is_tabular and (self.variant == "predictive" if adapt is None else adapt),
+        )
 
     @classmethod
     def published(cls, n_components: int, **settings: Any) -> Self:
@@ -204,10 +173,3 @@ class DPCCA(NOIModel):
             require_module("given_encoder", self.given_encoder)
             if self.variant == "a":
                 raise InputError('variant="a" has no network for Z; leave out given_encoder, or use another variant')
-
-
-def _condition(both: Array, stats: PartialStats, regression: Regression) -> tuple[Array, Array, Array, Array]:
-    """F|Z = F - Σ_FZ Σ_ZZ⁻¹ Z and Σ_FF|Z = Σ_FF - Σ_FZ Σ_ZZ⁻¹ Σ_ZF, and the same for G."""
-    f_rest, g_rest = jnp.hsplit(both - matmul(regression.z, regression.slopes), 2)
-    (zf, zg), (f_slopes, g_slopes) = jnp.hsplit(regression.cross, 2), jnp.hsplit(regression.slopes, 2)
-    return f_rest, g_rest, stats.f.covariance - matmul(zf.T, f_slopes), stats.g.covariance - matmul(zg.T, g_slopes)

@@ -9,9 +9,11 @@ from jax import Array
 from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import require_count, require_range
-from jaxcca._core.model import Params, Stats, register, static
-from jaxcca.deep.base import DeepModel, add_network, to_rebuild
-from jaxcca.deep.networks import MLP
+from jaxcca._core.model import Traits, register, static
+from jaxcca._core.types import Params, Stats
+from jaxcca.deep.base import DeepModel, default_mlp, to_rebuild
+from jaxcca.encoders._encoder import Encoder
+from jaxcca.encoders._modules import MLP
 
 _FIRST_LOG_DEVIATION = -2.0  # a sharp posterior lets the decoders see the means from the first step
 
@@ -39,7 +41,6 @@ class DVCCA(DeepModel):
     noise: float = 1.0
 
     many_views: ClassVar[bool] = True
-    default_learning_rate: ClassVar[float] = 7e-4  # chosen on held-out noisy MNIST
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         views, keys = [to_rebuild(x) for x in batch.views], jax.random.split(key, 2 + len(batch.views))
@@ -64,14 +65,18 @@ class DVCCA(DeepModel):
 
     @property
     def _private_network(self) -> MLP:
-        return self.mlp(self.n_components + 2 * self._private)
+        return default_mlp(self, self.n_components + 2 * self._private)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
-        own, decoders, (key, *_) = jax.random.split(key, (3, len(batch.views)))
+        private, decoders, (key, *_) = jax.random.split(key, (3, len(batch.views)))
         params = super().init_params(key, batch)
         for view, x in enumerate(map(to_rebuild, batch.views)):
-            params = add_network(params, f"private{view}", self._private_network, own[view], x)
+            params |= Encoder(self._private_network, f"private{view}").init(private[view], x)
         return self.add_decoders(params, decoders, batch, self.n_components + self._private)
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(learning_rate=7e-4)  # chosen on held-out noisy MNIST
 
     def validate(self) -> None:
         super().validate()

@@ -1,8 +1,7 @@
 """Image pivoting."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 import flax.linen as nn
 import jax.numpy as jnp
@@ -10,14 +9,14 @@ from jax import Array
 from jax.lax import rsqrt
 
 from jaxcca import losses
-from jaxcca._core.batch import Batch, Matrix, Pair
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, require_choice, require_count, require_range
-from jaxcca._core.model import Params, Stats, changed, register, static
-from jaxcca.deep.base import DeepModel
-from jaxcca.deep.lstm import SentenceEncoder, as_a_sum
-from jaxcca.deep.networks import MLP
+from jaxcca._core.model import Traits, register, static
+from jaxcca._core.types import Pair, Params, Stats
+from jaxcca.deep.base import Task
 from jaxcca.deep.pivot import PivotModel, both_present
-from jaxcca.retrieval import Method
+from jaxcca.encoders._lstm import LSTM, as_a_sum
+from jaxcca.encoders._modules import MLP
 
 _MARGINS = {"cosine": (0.4, 0.2), "order": (0.2, 0.05)}  # chosen on held-out Multi30K sentences, and the authors'
 
@@ -54,7 +53,7 @@ class ImagePivot(PivotModel):
     parallel: bool = static(default=True)
     width: int = static(default=128)
     vocabularies: tuple[int, ...] = static(default=())
-    like_authors: bool = changed(False, released=True)
+    like_authors: bool = static(default=False, kw_only=True)
 
     paper: ClassVar[dict[str, Any]] = {"width": 1024, "like_authors": True}
 
@@ -68,35 +67,33 @@ class ImagePivot(PivotModel):
         if self.linear_start:
             raise InputError("ImagePivot has no linear start; leave out linear_start")
 
-    def token_views(self, n_views: int) -> Sequence[int]:
-        return range(2) if n_views == 2 else [view for _, view in super().pairs(n_views)]
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(reads_tokens=True, similarity=self.similarity)
 
     def pairs(self, n_views: int) -> list[Pair]:
         """In each, the first is the more specific under "order"."""
         spokes = super().pairs(n_views)
         return spokes + (list(itertools.combinations([view for _, view in spokes], 2)) if self.parallel else [])
 
-    def metric(self, view: int, to: int) -> Method:
-        pivot = self.pivot % max(len(self.vocabularies), 2)
-        downwards = view == pivot or (to != pivot and view <= to)
-        return self.similarity if downwards or self.similarity == "cosine" else "reverse-order"
-
-    def starts(self, views: tuple[Matrix, ...]) -> tuple[DeepModel, ...]:
-        return (self.replace(vocabularies=tuple(int(x.max()) + 1 if x.dtype.kind == "i" else 0 for x in views)),)
+    def settle(self, task: Task) -> Self:
+        start = task.start
+        vocabularies = start.vocabularies if isinstance(start, ImagePivot) else task.vocabularies
+        return super().settle(task).replace(vocabularies=vocabularies, linear_start=False)
 
     def network(self, view: int) -> nn.Module:
         sizes = self.vocabularies
         if self.encoders or not sizes:
             return super().network(view)
         if sizes[view]:
-            return SentenceEncoder(sizes[view], max(self.width, self.n_components), self.n_components)
+            return LSTM(sizes[view], max(self.width, self.n_components), self.n_components)
         is_image = any(sizes) and view == self.pivot % len(sizes)
         return MLP(self.hidden or (), self.n_components, self.activation) if is_image else super().network(view)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
         params = super().init_params(key, batch)
         for view in range(len(batch.views)):
-            if isinstance(self.network(view), SentenceEncoder) and not self.like_authors:
+            if isinstance(self.network(view), LSTM) and not self.like_authors:
                 params[f"view{view}"]["network"] = as_a_sum(params[f"view{view}"]["network"])
         return params
 

@@ -4,9 +4,10 @@ from typing import ClassVar
 
 from jax import Array
 
-from jaxcca._core.batch import Batch, Pair
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import require_choice
-from jaxcca._core.model import static
+from jaxcca._core.model import Traits, static
+from jaxcca._core.types import Pair
 from jaxcca.deep.base import DeepModel
 
 
@@ -16,14 +17,14 @@ class PivotModel(DeepModel):
     pivot: int = static(default=-1)
 
     many_views: ClassVar[bool] = True
-    allows_missing: ClassVar[bool] = True
-    has_pivot: ClassVar[bool] = True
 
-    def require_inputs(self, n_views: int, has_given: bool) -> None:
-        super().require_inputs(n_views, has_given)
-        require_choice("pivot", self.pivot, range(-1, n_views))
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(given_as="view", allows_missing=True)
 
     def pairs(self, n_views: int) -> list[Pair]:
+        super().pairs(n_views)
+        require_choice("pivot", self.pivot, range(-1, n_views))
         pivot = self.pivot % n_views
         return [(pivot, view) for view in range(n_views) if view != pivot]
 

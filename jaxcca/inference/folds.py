@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcca._core.batch import MIN_PAIRED, Pair, PerInput, Rows
+from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
+from jaxcca._core.types import Pair
 from jaxcca._fit.fit import fit
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._formulas.whitening import regression
@@ -126,7 +127,7 @@ def _scores(fitted: Any, views: Sequence[Any], given: Any) -> Rows:
 
 
 def _present(model: Any, x: Any) -> np.ndarray:
-    return missing.has_rows(x) if model.allows_missing else np.ones(cells.count_rows(x), bool)
+    return missing.has_rows(x) if model.traits.allows_missing else np.ones(cells.count_rows(x), bool)
 
 
 def _held(model: PenalizedModel, found: Solution, rows: Rows, held: Any) -> Held:

@@ -7,7 +7,9 @@ import pandas as pd
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, brief, require_count, warn
+from jaxcca._core.model import require_inputs
 from jaxcca._fit.evidence import MIN_ROWS, Evidence
+from jaxcca._fit.preparing import given_transform
 from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import learn, paired
@@ -15,6 +17,7 @@ from jaxcca._inputs.text import TextFeatures
 from jaxcca._inputs.titles import Views, in_order
 from jaxcca._runtime.devices import to_host
 from jaxcca.inference.study import labels
+from jaxcca.transforms._given import leak_predictors
 
 _MOST_ROWS = 20_000
 
@@ -80,7 +83,7 @@ def _evidence(fitted: Fitted, views: Views, given: Any, groups: Any, seed: int) 
     require_count("seed", seed, 0)
     partial = fitted.model.needs_given
     if partial:
-        fitted.model.require_inputs(fitted.n_views, given is not None)
+        require_inputs(fitted.model, fitted.n_views, given is not None)
     x, y, *rest = paired({"view 0": views[0], "view 1": views[1]} | ({} if given is None else {"Z": given}))
     plain, removed = (
         [np.asarray(fitted.transform(own, view, z), float) for view, own in enumerate((x, y))]
@@ -89,15 +92,16 @@ def _evidence(fitted: Fitted, views: Views, given: Any, groups: Any, seed: int) 
     if plain[0].ndim < 2 or len(plain[0]) < MIN_ROWS:
         raise InputError(f"there are too few rows to check; pass at least {MIN_ROWS}, and hundreds if you can")
     units = None if groups is None else labels(groups, "groups", views[0])
-    rows = Rows((*plain, *removed), _clues(fitted, rest[0]) if rest else None, groups=units)
+    rows = Rows((*plain, *removed), _predictors(fitted, rest[0]) if rest else None, groups=units)
     rows = rows.sample(_MOST_ROWS) if rows.size > _MOST_ROWS else rows
     return Evidence.of(rows.views[:2], rows.views[2:] if partial else None, rows.given, groups=rows.groups, seed=seed)
 
 
-def _clues(fitted: Fitted, given: Any) -> np.ndarray:
-    if schema := fitted._schemas.given:
-        return fitted._clues(to_host(schema.read(given)))
+def _predictors(fitted: Fitted, given: Any) -> np.ndarray:
+    """Z as the forest takes it."""
+    if schema := fitted.schemas.given:
+        return leak_predictors(to_host(fitted.transforms.given), to_host(schema.read(given)))
     schema, z = learn(given, "Z", TextFeatures())
-    first = Inputs(fitted._schemas._replace(given=schema), Rows((z,), z)).given_preprocessor()
-    assert first
-    return first(to_host(z))
+    transform = given_transform(None, Inputs(fitted.schemas._replace(given=schema), Rows((z,), z)))
+    assert transform
+    return transform(to_host(z))

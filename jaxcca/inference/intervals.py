@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 import pandas as pd
 import scipy  # its parts load on first use
@@ -11,7 +12,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_count, require_range, warn
 from jaxcca._core.model import Model
 from jaxcca._fit.closed_form import solve
-from jaxcca._fit.result import Fitted
+from jaxcca._fit.result import Fitted, scores_of
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.titles import Views
 from jaxcca._runtime.arrays import namespace
@@ -19,7 +20,7 @@ from jaxcca._runtime.memory import require_memory
 from jaxcca.inference.folds import Folds, Held, at_once
 from jaxcca.inference.refits import refits
 from jaxcca.inference.study import Study
-from jaxcca.linear._base import Solution
+from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._penalized import PenalizedModel
 from jaxcca.train.reporting import counter
 
@@ -81,16 +82,19 @@ def bootstrap(
         return np.bincount(rng.integers(count, size=count), minlength=count)
 
     found = _matched(study, whole, units, times, draws, seed, progress)
-    numbers = sum(x.size for key, x in whole._structure.items() if key.endswith("/loadings"))
-    require_memory(24 * draws * numbers, f"{draws:,} draws of {numbers:,} loadings", "use fewer draws or components")
+    count = sum(x.size for x in whole.diagnostics.structure.loadings or ())
+    require_memory(24 * draws * count, f"{draws:,} draws of {count:,} loadings", "use fewer draws or components")
     drawn, summary, span = list(found), whole.summary(), [(1 - level) / 2, (1 + level) / 2]
 
-    def percentiles(view: int, kind: str) -> pd.DataFrame:
-        ends = np.quantile([own[f"{view}/{kind}"] for own in drawn], span, axis=0)
-        return _table(summary._table(view, kind).stack(), ends.reshape(2, -1))
+    def percentiles(estimate: pd.DataFrame, draws: list[np.ndarray]) -> pd.DataFrame:
+        return _table(estimate.stack(), np.quantile(draws, span, axis=0).reshape(2, -1))
 
-    each = ([percentiles(view, kind) for view in range(whole.n_views)] for kind in ("loadings", "standardized"))
-    return Intervals(_table(summary.correlations, _correlation_bounds(study, whole, units, level, seed)), *each)
+    numbers = range(whole.n_views)
+    loadings = [percentiles(summary.loadings(i), [draw.loadings[i] for draw in drawn]) for i in numbers]
+    weights = [percentiles(summary.weights(i, True), [draw.standardized[i] for draw in drawn]) for i in numbers]
+    return Intervals(
+        _table(summary.correlations, _correlation_bounds(study, whole, units, level, seed)), loadings, weights
+    )
 
 
 def stability(
@@ -132,34 +136,35 @@ def stability(
 
     summary, done = whole.summary(), 0
     counts = [0 * summary.loadings(view).abs() for view in range(whole.n_views)]
-    for own in _matched(study, whole, study.units(groups), half, draws, seed, progress):
-        counts, done = [count + (own[f"{view}/selected"] != 0) for view, count in enumerate(counts)], done + 1
+    for draw in _matched(study, whole, study.units(groups), half, draws, seed, progress):
+        counts, done = [count + (draw.selected[view] != 0) for view, count in enumerate(counts)], done + 1
     return [(count / done).rename_axis(index=name) for count, name in zip(counts, summary.views, strict=True)]
 
 
 def _matched(
     study: Study, whole: Fitted, units: np.ndarray, draw: Callable[..., Any], draws: int, seed: int, progress: Any
-) -> Iterator[dict[str, np.ndarray]]:
+) -> Iterator[Any]:
     """Each draw's weights and loadings, with the order and signs of the `whole` fit's."""
     require_count("draws", draws, 2, MOST_DRAWS)
     require_count("seed", seed, 0)
     if units.max() < 3:
         raise InputError(f"there are {units.max() + 1} rows or groups, which is too few to draw from; give more")
 
-    def each() -> Iterator[dict[str, np.ndarray]]:
+    def each() -> Iterator[Any]:
         rng, lost, views = np.random.default_rng(seed), 0, range(whole.n_views)
+        loadings: Any = whole.diagnostics.structure.loadings
         weights = ([draw(rng, units.max() + 1)[units]] * 2 for _ in range(draws))
         with counter(progress, draws, "draws") as advance:
-            for done, (rank, own) in enumerate(refits([study.model], study.rows, weights, draws, _structure), 1):
+            for done, (rank, drawn) in enumerate(refits([study.model], study.rows, weights, draws, _structure), 1):
                 advance(done)
                 if rank[0] < study.model.n_components:
                     lost += 1
                     continue
                 # The drawn scores' covariances with the original ones, summed over the views.
-                match: Any = sum(whole._structure[f"{i}/loadings"].T @ own[f"{i}/standardized"][0] for i in views)
+                match: Any = sum(loadings[i].T @ drawn.standardized[i][0] for i in views)
                 first, order = scipy.optimize.linear_sum_assignment(np.abs(match), maximize=True)
                 signs = np.where(match[first, order] < 0, -1, 1).astype(np.float32)
-                yield {key: x[0][:, order] * signs for key, x in own.items()}
+                yield jax.tree.map(lambda x, order=order, signs=signs: x[0][:, order] * signs, drawn)
         if lost > draws / 2:
             raise InputError("most draws have too low a rank for these components; use fewer")
         if lost:
@@ -168,10 +173,9 @@ def _matched(
     return each()
 
 
-def _structure(_: PenalizedModel, found: Solution, *__: Any) -> tuple[Any, dict[str, Any]]:
-    kinds = ("/loadings", "/standardized", "/selected")
-    wanted = {key: x.astype(np.float32) for key, x in (found.structure or {}).items() if key.endswith(kinds)}
-    return namespace(wanted).asarray(found.ranks).min(), wanted
+def _structure(_: PenalizedModel, solution: Solution, *__: Any) -> tuple[Any, Structure]:
+    wanted = solution.structure._replace(scores=None, cross_loadings=None, spectrum=None)
+    return namespace(wanted).asarray(solution.ranks).min(), jax.tree.map(lambda x: x.astype(np.float32), wanted)
 
 
 def _correlation_bounds(study: Study, whole: Fitted, units: np.ndarray, level: float, seed: int) -> np.ndarray:
@@ -205,7 +209,7 @@ def _label_spans(study: Study) -> list[range]:
 def _standard_error(study: Study, whole: Fitted, units: np.ndarray) -> np.ndarray:
     """Of a correlation on Fisher's scale, from each group's influence; and no less than that of normal rows."""
     rows: Rows = study.inputs.rows
-    scores, pairs = whole._scores(rows)[1], study.model.pairs(whole.n_views)
+    scores, pairs = scores_of(whole, rows)[1], study.model.pairs(whole.n_views)
 
     def influence(f: np.ndarray, g: np.ndarray) -> np.ndarray:
         return f * g - (f * g).sum(0) / (len(f) - 1) * (f * f + g * g) / 2

@@ -10,7 +10,7 @@ from scipy import sparse
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, JaxccaWarning, require_count, warn
-from jaxcca._core.model import Model
+from jaxcca._core.model import Model, settings
 from jaxcca._formulas.moments import inverse_sqrt, standardizer
 from jaxcca._formulas.selection import unit
 from jaxcca._formulas.whitening import NULL
@@ -22,7 +22,7 @@ from jaxcca.inference import statistics
 from jaxcca.inference.exchange import Design, centred
 from jaxcca.inference.study import Study, levels
 from jaxcca.linear._dense import forced
-from jaxcca.linear._penalized import PenalizedModel, Penalty
+from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
 from jaxcca.train.reporting import counter
 
 MOST_PERMUTATIONS = 1_000_000
@@ -113,7 +113,7 @@ def permutation_test(
     rests = [_less(x, z) for x in rows.views]
     scores = [unit(project(x)) for project, x in zip(found.projections, rests, strict=True)]
 
-    is_plain = len(rests) == 2 and len(model.candidates()) == 1 and not model.penalty([1, 1]).ridge.any()
+    is_plain = len(rests) == 2 and len(candidates(model)) == 1 and not model.penalty([1, 1]).ridge.any()
     steps = 1 if are_own and not is_plain else model.n_components
     if steps < model.n_components:
         warn("only the first component is tested: removing it would mix the rows, so use blocks= for the others")
@@ -189,7 +189,7 @@ def _stepwise(
     model: PenalizedModel, views: list[Any], z: Any, scores: list[Any], whole: Design, orders: Orders
 ) -> Iterator[Any]:
     """Later scores are not orthogonal to earlier ones here, so all views' earlier scores come off, as if in Z."""
-    family, widths = model.candidates(), [x.shape[1] for x in views]
+    family, widths = candidates(model), [x.shape[1] for x in views]
     penalties, sides = [own.penalty(widths) for own in family], _sides(family, len(views))
     most = Penalty.stack(penalties).most
     for step in range(model.n_components):
@@ -207,7 +207,7 @@ def _stepwise(
                 _require_free([x.any(0).sum() for x in axes], design, penalty.ridge)
             selection = (rests, penalty.limit, penalty.keep[:, step]) if model.selects else None
             links = np.multiply(candidate.links(len(views)), np.not_equal.outer(sides, sides))
-            static = {"links": tuple(map(tuple, links.tolist())), "scheme": getattr(candidate, "scheme", "horst")}
+            static = {"links": tuple(map(tuple, links.tolist())), "scheme": settings(candidate).get("scheme", "horst")}
             cost = len(z) + max(widths) * model.selects
             found.append(
                 statistics.for_each(
@@ -276,4 +276,4 @@ def _needed(rho: float, values: np.ndarray, is_wilks: bool) -> float:
 def _method(model: PenalizedModel, design: Design) -> str:
     text = " of whole blocks" * (max(own.members.shape[1] for own in design.shapes) > 1)
     text += f" within {design.fixed.max() + 1:,} blocks, whose means are removed" * bool(design.fixed.any())
-    return text + f", allowing for the choice among {len(model.candidates())} settings" * (len(model.candidates()) > 1)
+    return text + f", allowing for the choice among {len(candidates(model))} settings" * (len(candidates(model)) > 1)

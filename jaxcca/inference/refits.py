@@ -11,7 +11,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import formula, on_device
 from jaxcca.linear._base import Solution
-from jaxcca.linear._penalized import PenalizedModel, Penalty
+from jaxcca.linear._penalized import PenalizedModel, Penalty, unpenalized
 
 # From a model, its solution, its weighted rows and the weights of the held-out rows, to what is wanted of a draw.
 Collect = Callable[[PenalizedModel, Solution, Rows, Any], Any]
@@ -27,7 +27,7 @@ def refits(
     A draw is the weights to fit with and those to judge on. The models differ only in their penalties.
     """
     widths = [x.shape[1] for x in rows.views]
-    model, penalties = models[0].unpenalized(), Penalty.stack([own.penalty(widths) for own in models])
+    model, penalties = unpenalized(models[0]), Penalty.stack([own.penalty(widths) for own in models])
     width, side = sum(widths), min(sum(widths), rows.size)
     seconds = 1e-3 + rows.size * width * side / 5e9
     seconds += model.selects * model.n_components * (3e-3 * len(widths) + rows.size * width / 5e7)

@@ -7,13 +7,15 @@ import pandas as pd
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
-from jaxcca._fit.fit import read, require_model
+from jaxcca._fit.fit import require_model
+from jaxcca._fit.preparing import given_transform
+from jaxcca._fit.reading import Source
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Inputs
-from jaxcca._inputs.preprocessing import Preprocessors, preprocess
 from jaxcca._inputs.schema import paired
 from jaxcca._inputs.titles import in_order
-from jaxcca.linear._penalized import PenalizedModel
+from jaxcca.linear._penalized import PenalizedModel, for_given
+from jaxcca.transforms._transform import apply, identities
 
 
 class Study(NamedTuple):
@@ -25,8 +27,8 @@ class Study(NamedTuple):
     def of(cls, model: Any, views: Any, given: Any, missing: Missing, purpose: str) -> "Study":
         require_model(model)
         if isinstance(model, PenalizedModel):
-            model, views = model.for_given(given is not None), in_order(views)
-            inputs = read(model, views, given, missing=missing)
+            model, views = for_given(model, given is not None), in_order(views)
+            inputs = Source(views, given, missing=missing).read(model)
             if inputs.is_dense and inputs.rows.present is None:
                 return cls(model, inputs, views[0])
         raise InputError(
@@ -38,7 +40,7 @@ class Study(NamedTuple):
     def rows(self) -> Rows:
         """With Z as the model regresses on it."""
         rows = self.inputs.rows
-        return preprocess(rows, Preprocessors((None,) * len(rows.views), self.inputs.given_preprocessor(self.model)))
+        return apply(identities(len(rows.views), given_transform(self.model, self.inputs)), rows)
 
     def units(self, groups: Any) -> np.ndarray:
         """A number for each row, from 0, which those of a group share."""

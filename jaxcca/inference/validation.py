@@ -7,9 +7,11 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxcca._core.batch import PerInput
 from jaxcca._core.errors import InputError, require_choice, require_count
-from jaxcca._core.model import Model
-from jaxcca._fit.fit import read, require_model
+from jaxcca._core.model import Model, require_inputs, settings
+from jaxcca._fit.fit import require_model
+from jaxcca._fit.reading import Source
 from jaxcca._fit.sweep import Grid, expand
 from jaxcca._inputs import cells
 from jaxcca._inputs.cells import Missing
@@ -18,7 +20,7 @@ from jaxcca._inputs.schema import paired
 from jaxcca._inputs.titles import Views, in_order
 from jaxcca.inference.folds import Folds, Held, at_once, label_codes, one_by_one
 from jaxcca.inference.study import Study, labels
-from jaxcca.linear._penalized import PenalizedModel
+from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, unpenalized
 from jaxcca.train.reporting import counter
 
 RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
@@ -74,16 +76,16 @@ def tune(
         correlations, settings × components.
     """
     require_model(model)
-    settings = expand(model, _default_grid(model) if grid is None else grid)
-    if any("n_components" in own for own in settings):
+    points = expand(model, _default_grid(model) if grid is None else grid)
+    if any("n_components" in point for point in points):
         raise InputError("the table has a column for each component, so leave n_components out of the grid")
-    models = [model.replace(**own) for own in settings]
+    models = [model.replace(**point) for point in points]
     table = pd.DataFrame([own.mean() for own in _tables(models, views, given, **options)])
-    names = list(dict.fromkeys(name for own in settings for name in own))
-    columns = [pd.Index([getattr(own, name) for own in models], name=name, tupleize_cols=False) for name in names]
+    names = list(dict.fromkeys(name for point in points for name in point))
+    columns = [pd.Index([settings(tried)[name] for tried in models], name=name, tupleize_cols=False) for name in names]
     table.index = columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns)
     best = models[int(tuning_scores(table).argmax())]
-    return best.chosen_from(settings) if isinstance(best, PenalizedModel) else best, table
+    return chosen_from(best, points), table
 
 
 def tuning_scores(table: pd.DataFrame) -> np.ndarray:
@@ -106,21 +108,22 @@ def choose_ridge(
         The best model, and a data frame of the mean held-out correlations, ridges × components.
     """
     require_model(model)
-    if not hasattr(model, "ridge") or not len(ridges):
+    if "ridge" not in settings(model) or not len(ridges):
         raise InputError(f"there is no ridge to choose for {type(model).__name__}; use CCA, PCCA, GCCA or KCCA")
     values = [own if isinstance(own, tuple | list | str | None) else float(own) for own in ridges]
     return tune(model, views, given, grid={"ridge": values}, **options)
 
 
-def _default_grid(model: Any) -> Grid:
-    if hasattr(model, "ridge"):
+def _default_grid(model: Model) -> Grid:
+    if "ridge" in settings(model):
         return {"ridge": RIDGES}
-    if not getattr(model, "selects", False):
+    if "keep" not in settings(model) or not isinstance(model, PenalizedModel):
         raise InputError(f'{type(model).__name__} has no ridge or sparsity; pass a grid, such as {{"pca": [5, 20]}}')
-    if model.bound != type(model).bound:
+    keep = settings(model)["keep"]
+    if settings(model)["bound"] != settings(type(model)(1))["bound"]:
         return {"bound": BOUNDS}
-    if isinstance(model.keep, tuple):  # a view that keeps every column goes on doing so
-        return {"keep": [tuple(own and count for own in model.keep) for count in KEEPS]}
+    if isinstance(keep, tuple):  # a view that keeps every column goes on doing so
+        return {"keep": [tuple(kept and count for kept in keep) for count in KEEPS]}
     return {"keep": KEEPS}
 
 
@@ -141,12 +144,11 @@ def _tables(
     require_choice("missing", missing, ("error", "drop", "mean"))
     if not isinstance(views := in_order(views), tuple | list):
         raise InputError("pass the views together, as in cross_validate(model, (x, y))")
-    models = [own.for_given(given is not None) for own in models]
+    models = [for_given(model, given is not None) for model in models]
     for model in models:
         model.validate()
-        model.require_inputs(
-            len(views) + (model.has_pivot and given is not None), given is not None and not model.has_pivot
-        )
+        is_view = given is not None and model.traits.given_as == "view"
+        require_inputs(model, len(views) + is_view, given is not None and not is_view)
     parts = paired({f"view {i}": x for i, x in enumerate(views)} | ({} if given is None else {"Z": given}))
     kept = cells.complete_rows(parts) if missing == "drop" else None
     weights = None if sample_weight is None else read_weights(sample_weight, parts[0])
@@ -180,9 +182,9 @@ def _dense(models: Sequence[Any], parts: list[Any], n_views: int) -> Study | Non
     """If all the folds and models can be fitted at once."""
     if not isinstance(models[0], PenalizedModel) or any(map(sparse.issparse, parts)):
         return None
-    if any(own.unpenalized() != models[0].unpenalized() for own in models):
+    if any(unpenalized(model) != unpenalized(models[0]) for model in models):
         return None
-    inputs = read(models[0], parts[:n_views], parts[n_views] if len(parts) > n_views else None)
+    inputs = Source(*PerInput.split(parts, n_views)).read(models[0])
     is_text = inputs.schemas.given and inputs.schemas.given.vocabulary
     return (
         Study(models[0], inputs, parts[0]) if inputs.is_dense and inputs.rows.present is None and not is_text else None

@@ -2,30 +2,46 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxcca._core.batch import Rows
-from jaxcca._core.model import Model, Params
+from jaxcca._core.model import Model
+from jaxcca._core.types import Dense, Params, Vector
 from jaxcca._formulas.affine import Affine
-from jaxcca._inputs.preprocessing import Preprocessor
+from jaxcca.transforms._transform import Transform
+
+
+class Structure(NamedTuple):
+    """How a linear model's scores relate to the columns. Each tuple has columns × components for each view."""
+
+    scores: Dense | None = None  # the covariance of all the views' scores, side by side
+    standardized: tuple[Dense, ...] | None = None  # the weights on standardised columns
+    loadings: tuple[Dense, ...] | None = None
+    cross_loadings: tuple[Dense, ...] | None = None
+    selected: tuple[Dense, ...] | None = None  # a sparse model's weights
+    spectrum: Vector | None = None  # every canonical correlation, where the classical tests apply
+    sizes: Vector | None = None  # for those tests: the two ranks, and the degrees of freedom
 
 
 class Solution(NamedTuple):
     """A linear fit: the map from each view to its scores, their correlations, and each view's rank."""
 
     projections: tuple[Affine, ...]
-    correlations: Any
+    correlations: Vector
     ranks: tuple[Any, ...] | None = None
     params: Params = None
-    structure: dict[str, Any] | None = None  # loadings and the like, for a summary
+    structure: Structure = Structure()
+    unsettled: Any = 0  # components whose iteration stopped at its limit
 
 
 class LinearModel(Model):
-    """A model that is linear in its views, or in what its preprocessors make of them."""
+    """A model that is linear in its views, or in what its transforms make of them."""
 
-    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
-        return (None,) * len(rows.views)
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+        return (Transform(),) * len(rows.views)
 
-    def inliers(self, rows: Rows) -> Any:
-        """Marks the preprocessed rows to fit, if the model leaves any out."""
+    def inliers(self, rows: Rows) -> np.ndarray | None:
+        """Marks the transformed rows to fit, if the model leaves any out."""
         return None
 
     def solve(self, rows: Rows) -> Solution:

@@ -9,13 +9,14 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxcca._core.batch import Pair, Rows
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import RankError, warn
+from jaxcca._core.types import Pair
 from jaxcca._formulas import canonical
 from jaxcca._formulas.moments import blocks_of, column_means, mean_correlations, nonzero, total, weighted
 from jaxcca._formulas.whitening import residuals
 from jaxcca._runtime.arrays import formula, namespace
-from jaxcca.linear._base import Solution
+from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._joint import Joint
 
 Pairs = tuple[Pair, ...]
@@ -26,8 +27,8 @@ def of_pair(joint: Joint, count: int, ridge: Any = 0.0, pca: Any = np.inf) -> So
     """CCA. An infinite ridge gives PLS."""
     (wx, wy), ranks = joint.whiteners(ridge, pca)
     (u, v), spectrum = canonical.cca(wx.T @ joint.blocks[0][1] @ wy, count, namespace(wx).minimum(*ranks))
-    found = joint.solution([wx @ u, wy @ v], ranks, [(0, 1)], ridge)
-    return found._replace(structure={**(found.structure or {}), "spectrum": spectrum})
+    solution = joint.solution([wx @ u, wy @ v], ranks, [(0, 1)], ridge)
+    return solution._replace(structure=solution.structure._replace(spectrum=spectrum))
 
 
 @formula("count", "pairs", "links")
@@ -83,7 +84,7 @@ def _measured(found: Solution, rows: Rows, pairs: Pairs, ridge: Any) -> Solution
         return xp.where((i == j) | (rows.n_paired(i, j) > 2 * len(rho)), measured, xp.diag(rho[order]))
 
     projections = (p._replace(weights=p.weights[:, order] * s) for p, s in zip(found.projections, spreads, strict=True))
-    structure = {"scores": xp.block([[between(i, j) for j in views] for i in views])}
+    structure = Structure(xp.block([[between(i, j) for j in views] for i in views]))
     return Solution(tuple(projections), rho[order], found.ranks, structure=structure)
 
 
@@ -106,12 +107,12 @@ def require_ranks(ranks: Sequence[int], count: int, given: bool) -> None:
 
 def solve_pair(joint: Joint, count: int, ridge: Any = 0.0, pca: Any = np.inf) -> Solution:
     dof = int(joint.dof)
-    found = checked(of_pair(joint, count, ridge, pca), count, dof < int(joint.size) - 1)
-    structure, ranks = dict(found.structure or {}), found.ranks or ()
-    spectrum = structure.pop("spectrum")[: min(ranks)]
-    if not np.any(ridge) and sum(ranks) < dof:  # then the classical tests apply
-        structure.update(spectrum=np.minimum(spectrum, 1), sizes=np.array([*ranks, dof]))
-    return found._replace(structure=structure)
+    solution = checked(of_pair(joint, count, ridge, pca), count, dof < int(joint.size) - 1)
+    structure, ranks = solution.structure, solution.ranks or ()
+    if np.any(ridge) or sum(ranks) >= dof:  # then the classical tests do not apply
+        return solution._replace(structure=structure._replace(spectrum=None))
+    spectrum = np.asarray(structure.spectrum)[: min(ranks)].clip(max=1)
+    return solution._replace(structure=structure._replace(spectrum=spectrum, sizes=np.array([*ranks, dof])))
 
 
 def forced(ranks: Sequence[int], dof: int, ridges: Any = 0.0) -> int:

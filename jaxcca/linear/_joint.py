@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcca._core.batch import Pair, Rows
+from jaxcca._core.batch import Rows
+from jaxcca._core.types import Pair
 from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.moments import Blocks, inverse_sqrt, nonzero, standardizer, total, weighted
@@ -13,7 +14,7 @@ from jaxcca._formulas.scatter import Columns, Scatter, Standardized
 from jaxcca._formulas.whitening import NULL, residuals, whitener
 from jaxcca._runtime.arrays import formula, namespace
 from jaxcca._runtime.memory import require_memory
-from jaxcca.linear._base import Solution
+from jaxcca.linear._base import Solution, Structure
 
 
 class Joint(NamedTuple):
@@ -56,11 +57,11 @@ class Joint(NamedTuple):
         rho = canonical.correlations(self.blocks, weights, pairs)
         weights, rho = canonical.arrange(weights, rho, self._on_columns(0, weights[0]), ridge)
         with_scores = [[block @ w for block, w in zip(row, weights, strict=True)] for row in self.blocks]
-        structure = {"scores": xp.vstack([w.T @ xp.hstack(row) for w, row in zip(weights, with_scores, strict=True)])}
-        for i, row in enumerate(with_scores):
-            cross = sum(row[:i] + row[i + 1 :]) / (len(row) - 1)
-            for kind, value in {"standardized": weights[i], "loadings": row[i], "cross_loadings": cross}.items():
-                structure[f"{i}/{kind}"] = self._on_columns(i, value)
+        with_own = [row[i] for i, row in enumerate(with_scores)]
+        with_others = [sum(row[:i] + row[i + 1 :]) / (len(row) - 1) for i, row in enumerate(with_scores)]
+        scores = xp.vstack([w.T @ xp.hstack(row) for w, row in zip(weights, with_scores, strict=True)])
+        tables = [tuple(map(self._on_columns, range(len(kind)), kind)) for kind in (weights, with_own, with_others)]
+        structure = Structure._make([scores, *tables, None, None, None])
         return Solution(tuple(map(Affine.then, self.bases, weights)), rho, tuple(ranks), structure=structure)
 
     def _on_columns(self, view: int, values: Any) -> Any:

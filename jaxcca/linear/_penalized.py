@@ -1,15 +1,17 @@
 """What CCA, PLS, their sparse forms and their forms for many views have in common."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
 from flax import struct
 
-from jaxcca._core.batch import Pair, Rows
-from jaxcca._core.errors import InputError, brief, require_choice, require_count, require_range
-from jaxcca._core.model import static
+from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError, brief, require_choice, require_count, require_range, warn
+from jaxcca._core.model import M, Traits, settings, static
+from jaxcca._core.types import Pair
+from jaxcca._inputs.schema import is_pandas
 from jaxcca.linear._base import LinearModel, Solution
 
 _PENALTIES = ("ridge", "pca", "bound", "keep")
@@ -39,21 +41,21 @@ class PenalizedModel(LinearModel):
     tuned: tuple[Any, ...] | None = static(default=None, kw_only=True, repr=False, compare=False)
 
     selects: ClassVar[bool] = False  # it sets weights to zero
-    reads_labels: ClassVar[bool] = True
 
     def components(self, rows: Rows, penalty: Penalty) -> Solution:
         """Of whole, dense views. It takes its regularisation from `penalty`, and checks nothing."""
         raise NotImplementedError
 
     def __post_init__(self) -> None:
-        if hasattr(design := getattr(self, "design", None), "shape"):
+        if isinstance(design := vars(self).get("design"), np.ndarray | jax.Array) or is_pandas(design):
             object.__setattr__(self, "design", np.asarray(design).tolist())
         super().__post_init__()
         if self.partial:
             object.__setattr__(self, "needs_given", True)
 
-    def for_given(self, has_given: bool) -> Self:
-        return self.replace(partial=True) if has_given and self.partial is None else self
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(given_as=None if self.partial is False else "confound", reads_labels=True)
 
     def validate(self) -> None:
         super().validate()
@@ -70,32 +72,24 @@ class PenalizedModel(LinearModel):
         for value in self._values("keep"):
             for count in value if isinstance(value, tuple) and value else [value]:
                 require_count("keep", count)
-        if self._values("keep") and getattr(self, "bound", None) != getattr(type(self), "bound", None):
+        if self._values("keep") and settings(self)["bound"] != settings(type(self)(1))["bound"]:
             raise InputError("bound and keep both say how many columns stay; set one of them")
 
-    def require_inputs(self, n_views: int, has_given: bool) -> None:
-        super().require_inputs(n_views, has_given)
-        if self.splines and not has_given:
-            raise InputError("splines are of a confound Z; pass given= to a partial model, or leave them out")
-        for name in _PENALTIES:
-            self.each(name, n_views, None)
-        self.links(n_views)
-
-    def each(self, name: str, n_views: int, default: Any) -> list[Any]:
+    def _each(self, name: str, n_views: int, default: Any) -> list[Any]:
         """A setting's value for each view."""
-        value = getattr(self, name, None)
+        value = settings(self).get(name)
         if isinstance(value, tuple) and len(value) != n_views:
             raise InputError(f"{name}={value} is not valid; give one number, or one for each of the {n_views} views")
         return [default if own is None else own for own in (value if isinstance(value, tuple) else [value] * n_views)]
 
     def penalty(self, widths: Sequence[int]) -> Penalty:
-        count, each = len(widths), self.each
+        count, each = len(widths), self._each
         keep = np.zeros((count, self.n_components), np.int32)
         for row, own, width in zip(keep, each("keep", count, 0), widths, strict=True):
             counts = np.atleast_1d(own).clip(max=width)  # the last serves any later components
             row[:] = counts[np.arange(len(row)).clip(max=len(counts) - 1)] % width
         bounds = [1.0] * count if self._values("keep") else each("bound", count, 1.0)
-        ridge = each("ridge", count, 0.0 if hasattr(self, "ridge") else np.inf)
+        ridge = each("ridge", count, 0.0 if "ridge" in settings(self) else np.inf)
         limit = np.maximum(1, np.multiply(bounds, np.sqrt(widths)))
         return Penalty(
             np.array(ridge, float), np.array(each("pca", count, np.inf), float), limit, keep, int(keep.max())
@@ -103,7 +97,7 @@ class PenalizedModel(LinearModel):
 
     def links(self, n_views: int) -> tuple[tuple[float, ...], ...]:
         """How much each pair of views counts."""
-        if (design := getattr(self, "design", None)) is None:
+        if (design := settings(self).get("design")) is None:
             return tuple(tuple(float(i != j) for j in range(n_views)) for i in range(n_views))
         try:
             matrix = np.array(design, float).reshape(n_views, n_views) * (1 - np.eye(n_views))
@@ -119,31 +113,55 @@ class PenalizedModel(LinearModel):
         return tuple(map(tuple, (matrix / matrix.max()).tolist()))
 
     def pairs(self, n_views: int) -> list[Pair]:
+        pairs = super().pairs(n_views)
+        for name in _PENALTIES:
+            self._each(name, n_views, None)
         links = self.links(n_views)
-        return [(i, j) for i, j in super().pairs(n_views) if links[i][j]]
-
-    def candidates(self) -> list[Self]:
-        """The models that tuning chose this one from, and this one first."""
-        others = [self.replace(**dict(settings)) for settings in self.tuned or ()]
-        return [self, *(own for own in others if own != self)] if self in others else [self]
-
-    def chosen_from(self, grid: Sequence[dict[str, Any]]) -> Self:
-        """With a record of these settings, and of any that it was chosen from before."""
-        tried = [*map(dict, self.tuned or ()), *grid]
-        names = [name for name in (*_PENALTIES, "design", "scheme") if any(name in own for own in tried)]
-        models = [self.replace(**{name: own[name] for name in names if name in own}) for own in tried]
-        rows = dict.fromkeys(tuple((name, _plain(getattr(own, name))) for name in names) for own in models)
-        return self.replace(tuned=tuple(rows) if len(rows) > 1 else None)
-
-    def unpenalized(self) -> Self:
-        """What `components` reads. Models that are equal in that share a compiled program."""
-        return self.replace(tuned=None, **{name: None for name in _PENALTIES if hasattr(self, name)})
+        return [(i, j) for i, j in pairs if links[i][j]]
 
     def _values(self, name: str) -> list[Any]:
-        value = getattr(self, name, None)
-        return [own for own in (value if isinstance(value, tuple) else [value]) if own is not None]
+        value = settings(self).get(name)
+        return [entry for entry in (value if isinstance(value, tuple) else [value]) if entry is not None]
+
+
+def for_given(model: M, has_given: bool) -> M:
+    """With `partial` filled in, for a model that can do with or without a Z."""
+    if not isinstance(model, PenalizedModel):
+        return model
+    if has_given and model.partial is None and not model.needs_given and (role := model.traits.given_as):
+        if role == "view":
+            warn(
+                "GCCA takes Z as one more view, so what the views share with Z is found, not removed; if Z is a "
+                "confound set partial=True (--partial), and otherwise partial=False (--no-partial)"
+            )
+        return model.replace(partial=role == "confound")
+    return model
+
+
+def candidates(model: PenalizedModel) -> list[PenalizedModel]:
+    """The models that tuning chose this one from, and this one first."""
+    tried = [model.replace(**dict(values)) for values in model.tuned or ()]
+    return [model, *(other for other in tried if other != model)] if model in tried else [model]
+
+
+def chosen_from(model: M, grid: Sequence[dict[str, Any]]) -> M:
+    """With a record of these settings, and of any that it was chosen from before, if the model keeps one."""
+    if not isinstance(model, PenalizedModel):
+        return model
+    tried = [*map(dict, model.tuned or ()), *grid]
+    names = [name for name in (*_PENALTIES, "design", "scheme") if any(name in values for values in tried)]
+    each = [settings(model.replace(**{name: values[name] for name in names if name in values})) for values in tried]
+    rows = dict.fromkeys(tuple((name, _plain(values[name])) for name in names) for values in each)
+    return model.replace(tuned=tuple(rows) if len(rows) > 1 else None)
+
+
+def unpenalized(model: PenalizedModel) -> PenalizedModel:
+    """What `components` reads. Models that are equal in that share a compiled program."""
+    return model.replace(tuned=None, **{name: None for name in _PENALTIES if name in settings(model)})
 
 
 def _plain(value: Any) -> Any:
     """A NumPy or JAX number as Python's, which can be hashed."""
-    return tuple(map(_plain, value)) if isinstance(value, tuple) else value.item() if hasattr(value, "item") else value
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic | np.ndarray | jax.Array) else value

@@ -6,8 +6,9 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 
-from jaxcca._core.batch import MAX_COLUMNS, Matrix, Rows
+from jaxcca._core.batch import MAX_COLUMNS, Rows
 from jaxcca._core.errors import InputError, RankError
+from jaxcca._core.types import Matrix
 from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import Affine, sparse_product
 from jaxcca._formulas.krylov import truncated_svd

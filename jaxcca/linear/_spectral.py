@@ -6,7 +6,7 @@ from scipy import sparse
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
-from jaxcca._core.model import static
+from jaxcca._core.model import settings, static
 from jaxcca.linear._base import JointModel, Solution
 from jaxcca.linear._dense import of_pair, solve_pair, warn_if_forced
 from jaxcca.linear._joint import Joint
@@ -23,9 +23,9 @@ class SpectralModel(PenalizedModel, JointModel):
         return of_pair(Joint.of(rows), self.n_components, penalty.ridge, penalty.pca)
 
     def solve(self, rows: Rows) -> Solution:
-        if not self.has_sparse(rows):
+        if not self._has_sparse(rows):
             return self.solve_joint(Joint.of(rows))
-        ridges = self.each("ridge", 2, None if hasattr(self, "ridge") else float("inf"))
+        ridges = self._each("ridge", 2, None if "ridge" in settings(self) else float("inf"))
         solution = solve_sparse(rows, self.n_components, ridges)
         if ridges == [0, 0]:
             used = 0 if rows.given is None else rows.given.shape[1]
@@ -38,7 +38,7 @@ class SpectralModel(PenalizedModel, JointModel):
         warn_if_forced(solution.ranks or (), joint.size, joint.dof, penalty.ridge)
         return solution
 
-    def has_sparse(self, rows: Rows) -> bool:
+    def _has_sparse(self, rows: Rows) -> bool:
         if (found := any(map(sparse.issparse, rows.views))) and self.pca is not None:
             raise InputError("pca needs dense views; leave it out, or pass arrays")
         return found

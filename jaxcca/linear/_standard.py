@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 import jax
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix, Pair, Rows
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import warn
+from jaxcca._core.types import Matrix, Pair
 from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import Affine, sparse_product
 from jaxcca._formulas.moments import column_means, inverse_sqrt, standardizer, total
 from jaxcca._formulas.selection import MOST_STEPS
 from jaxcca._formulas.whitening import NULL, orthonormalizer
 from jaxcca._runtime.arrays import namespace
-from jaxcca.linear._base import Solution
+from jaxcca.linear._base import Solution, Structure
 
 
 class Standard(NamedTuple):
@@ -77,22 +78,21 @@ def solution(views: Sequence[Standard], weights: Sequence[Any], pairs: Sequence[
             order.append(j)
     weights, scores = ([x * own for x, own in zip(each, factors, strict=True)] for each in (weights, scores))
     rho: Any = sum((scores[i] * scores[j]).sum(0) for i, j in pairs) / len(pairs)
-    structure = {"scores": (both := xp.hstack(scores)).T @ both, "unsettled": unsettled}
-    for i, view in enumerate(views):
-        structure[f"{i}/standardized"] = structure[f"{i}/selected"] = weights[i]
-        if not any(sparse.issparse(own.x) for own in views):
-            structure[f"{i}/loadings"] = view.covariances(scores[i])
-            structure[f"{i}/cross_loadings"] = view.covariances((sum(scores) - scores[i]) / (len(scores) - 1))
+    structure = Structure((both := xp.hstack(scores)).T @ both, selected=tuple(weights))
+    if not any(sparse.issparse(view.x) for view in views):  # sparse views are not standardised
+        others = [(sum(scores) - t) / (len(scores) - 1) for t in scores]
+        structure = structure._replace(
+            standardized=tuple(weights),
+            loadings=tuple(map(Standard.covariances, views, scores)),
+            cross_loadings=tuple(map(Standard.covariances, views, others)),
+        )
     projections = tuple(view.scaler.then(w) for view, w in zip(views, weights, strict=True))
-    return Solution(projections, rho.clip(-1, 1), tuple(w.any(0).sum() for w in weights), structure=structure)
+    return Solution(projections, rho.clip(-1, 1), tuple(w.any(0).sum() for w in weights), None, structure, unsettled)
 
 
-def settled(found: Solution) -> Solution:
+def settled(solution: Solution) -> Solution:
     """On the host."""
-    found = jax.device_get(found)
-    structure = dict(found.structure or {})
-    if count := int(structure.pop("unsettled")):
+    solution = jax.device_get(solution)
+    if count := int(solution.unsettled):
         warn(f"{count} component(s) had not settled after {MOST_STEPS} steps; they are weak, so ask for fewer")
-    if "0/loadings" not in structure:  # of sparse views, which are not standardised
-        structure = {key: x for key, x in structure.items() if not key.endswith("/standardized")}
-    return found._replace(structure=structure)
+    return solution

@@ -1,8 +1,6 @@
 """Canonical correlation analysis."""
 
-from typing import Self
-
-from jaxcca._core.model import register
+from jaxcca._core.model import Traits, register
 from jaxcca.linear._spectral import SpectralModel
 
 
@@ -29,5 +27,6 @@ class CCA(SpectralModel):
 
     ridge: float | tuple[float, float] | None = None
 
-    def for_given(self, has_given: bool) -> Self:
-        return self
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(given_as="confound" if self.needs_given else None)

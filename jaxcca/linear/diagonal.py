@@ -3,8 +3,8 @@
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix
 from jaxcca._core.errors import InputError, require_count
+from jaxcca._core.types import Matrix
 from jaxcca._formulas.canonical import leading_signs
 from jaxcca._formulas.krylov import truncated_svd
 

@@ -1,19 +1,20 @@
 """Generalised CCA."""
 
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, require_choice, require_range, warn
-from jaxcca._core.model import register, static
-from jaxcca._inputs.preprocessing import Preprocessor
+from jaxcca._core.errors import InputError, require_choice, require_range
+from jaxcca._core.model import Traits, register, static
+from jaxcca._core.types import Pair
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import checked, of_many, of_rows, warn_if_forced
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._penalized import Penalty
 from jaxcca.linear._spectral import SpectralModel
 from jaxcca.linear._variates import variates
+from jaxcca.transforms._transform import Transform
 
 
 @register("gcca", "Generalised CCA: two views or more, with weights and missing rows")
@@ -49,20 +50,10 @@ class GCCA(SpectralModel):
     design: Any = static(default=None, kw_only=True)
 
     many_views: ClassVar[bool] = True
-    allows_missing: ClassVar[bool] = True
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        object.__setattr__(self, "has_pivot", self.partial is False)
-
-    def for_given(self, has_given: bool) -> Self:
-        if not has_given or self.partial is not None:
-            return self
-        warn(
-            "GCCA takes Z as one more view, so what the views share with Z is found, not removed; if Z is a confound "
-            "set partial=True (--partial), and otherwise partial=False (--no-partial)"
-        )
-        return self.replace(partial=False)
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(given_as="confound" if self.partial else "view", allows_missing=True)
 
     def validate(self) -> None:
         super().validate()
@@ -72,13 +63,13 @@ class GCCA(SpectralModel):
         for weight in self.weights or ():
             require_range("a view's weight", weight, 1e-12)
 
-    def require_inputs(self, n_views: int, has_given: bool) -> None:
-        super().require_inputs(n_views, has_given)
+    def pairs(self, n_views: int) -> list[Pair]:
         if self.weights is not None and len(self.weights) != n_views:
             raise InputError(f"there are {len(self.weights)} weights and {n_views} views; give one for each")
+        return super().pairs(n_views)
 
-    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
-        return variates(self, rows) if self.has_sparse(rows) else super().preprocessors(rows)
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+        return variates(self, rows) if self._has_sparse(rows) else super().transforms(rows)
 
     def components(self, rows: Rows, penalty: Penalty) -> Solution:
         return of_rows(rows, *self._problem(len(rows.views)), penalty.ridge, penalty.pca)

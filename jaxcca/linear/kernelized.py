@@ -13,12 +13,12 @@ from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.moments import Sums
 from jaxcca._formulas.whitening import whitener
-from jaxcca._inputs.kernel import Expansion, gaussian
-from jaxcca._inputs.preprocessing import Preprocessor, Preprocessors, preprocess
 from jaxcca._runtime.arrays import formula, namespace
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
+from jaxcca.transforms._kernel import Expansion, gaussian
+from jaxcca.transforms._transform import Transform, Transforms, apply
 
 _MOST_LANDMARKS = 10_000
 
@@ -53,15 +53,15 @@ class KCCA(LinearModel):
         if self.landmarks is not None:
             require_count("landmarks", self.landmarks, self.n_components + 1)
 
-    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         if (count := min(rows.size, self.landmarks or rows.size)) > _MOST_LANDMARKS:
             raise InputError(
                 f"a kernel on {count:,} rows would take {64 * count**2 / 1e9:.0f} GB; "
                 f"use landmarks <= {_MOST_LANDMARKS:,}"
             )
         maps = saturated_variates(self, rows)
-        rows = preprocess(rows, Preprocessors(maps), np.float32)
-        if constant := [i for i, own in enumerate(maps) if not own.affine.weights.any()]:
+        rows = apply(Transforms(maps), rows, np.float32)
+        if constant := [i for i, scaling in enumerate(maps) if not scaling.steps[0].weights.any()]:
             raise RankError(
                 f"view {constant[0]} is constant, and has no variation left to correlate; check its columns"
             )
@@ -72,7 +72,7 @@ class KCCA(LinearModel):
             sums = _add_kernel_rows(sums, rows.take(slice(start, start + 4096)), points, gammas)
         values = jax.device_get(_landmark_values(sums, points, gammas, self.ridge, self.n_components))
         expansions = map(Expansion, points, (own.astype(np.float32) for own in values), gammas)
-        return tuple(first._replace(expansion=last) for first, last in zip(maps, expansions, strict=True))
+        return tuple(map(Transform.then, maps, expansions))
 
     def solve(self, rows: Rows) -> Solution:
         return CCA(self.n_components).solve(rows)

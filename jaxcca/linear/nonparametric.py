@@ -6,16 +6,17 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Matrix, Rows
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_choice, require_count, require_range
-from jaxcca._core.model import changed, register, static
+from jaxcca._core.model import register, static
+from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.krylov import truncated_svd
-from jaxcca._inputs.kernel import Expansion, nearest, neighbour_weights
-from jaxcca._inputs.preprocessing import Preprocessor
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
+from jaxcca.transforms._kernel import Expansion, nearest, neighbour_weights
+from jaxcca.transforms._transform import Transform
 
 
 @register("ncca", "Nonparametric CCA from nearest neighbours; no training")
@@ -41,7 +42,7 @@ class NCCA(LinearModel):
 
     bandwidth: float = 1.0
     neighbours: int | None = static(default=None)
-    kernel: Literal["global", "local"] = changed("global", released="local")
+    kernel: Literal["global", "local"] = static(default="global", kw_only=True)
     like_authors: bool = static(default=False, kw_only=True)
 
     paper: ClassVar[dict[str, Any]] = {"like_authors": True}
@@ -54,7 +55,7 @@ class NCCA(LinearModel):
         if self.neighbours is not None:
             require_count("neighbours", self.neighbours, 2)
 
-    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         if rows.weights is not None:
             raise InputError("NCCA counts neighbours, and cannot weigh them; leave out sample_weight, or use KCCA")
         maps = [self._scaling(*own) for own in zip(saturated_variates(self, rows), rows.views, strict=True)]
@@ -76,15 +77,15 @@ class NCCA(LinearModel):
         )
         values = wy.T @ (b * v), wx.T @ (a * u)  # f = Wx Wyᵀ g / σ, and the linear stage restores the scale
         return tuple(
-            first._replace(expansion=Expansion(x, own.astype(np.float32), gamma, count, local))
+            first.then(Expansion(x, own.astype(np.float32), gamma, count, local))
             for first, x, own, gamma in zip(maps, views, values, gammas, strict=True)
         )
 
-    def _scaling(self, standardizing: Preprocessor, x: Matrix) -> Preprocessor:
-        mean, weights, _ = standardizing.affine
+    def _scaling(self, standardizing: Transform, x: Matrix) -> Transform:
+        mean, weights, _ = standardizing.steps[0]
         if not self.like_authors or sparse.issparse(x) or not weights.any():
             return standardizing
-        return Preprocessor(Affine(mean, (weights > 0) * weights[weights > 0].min()))
+        return Transform((Affine(mean, (weights > 0) * weights[weights > 0].min()),))
 
     def solve(self, rows: Rows) -> Solution:
         return CCA(self.n_components).solve(rows)

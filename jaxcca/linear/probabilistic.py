@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import jax
 import numpy as np
 
 from jaxcca._core.batch import Rows
@@ -9,13 +10,13 @@ from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import register, static
 from jaxcca._formulas.moments import total
 from jaxcca._formulas.whitening import regression
-from jaxcca._inputs.preprocessing import Preprocessor
 from jaxcca._runtime.arrays import hstack
 from jaxcca.linear import _relevance
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import solve_pair
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._variates import variates
+from jaxcca.transforms._transform import Transform
 
 _VAGUE = 1e-6  # the shape and rate of each Gamma prior
 
@@ -56,7 +57,7 @@ class PPCCA(LinearModel):
         require_choice("bayesian", self.bayesian, (False, True))
         require_choice("like_authors", self.like_authors, (False, True) if self.bayesian else (False,))
 
-    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         return variates(self, rows)
 
     def solve(self, rows: Rows) -> Solution:
@@ -75,10 +76,7 @@ class PPCCA(LinearModel):
         if self.like_authors:
             found, strengths = _relevance.solve(rows, joint, found, evidence)
         elif self.bayesian:
-            count = (strengths := _pruned(rho, ranks, evidence)).shape[1]
-            projections = tuple(p._replace(weights=p.weights[:, :count]) for p in found.projections)
-            structure = {key: x[:, :count] if x.ndim == 2 else x for key, x in (found.structure or {}).items()}
-            found = Solution(projections, found.correlations[:count], ranks, structure=structure)
+            found = _leading(found, (strengths := _pruned(rho, ranks, evidence)).shape[1])
         if not strengths.size:
             raise InputError("given Z, the views share no component beyond chance; bayesian=False fits them anyway")
         params = {}
@@ -86,6 +84,17 @@ class PPCCA(LinearModel):
             slopes = np.asarray(regression(x, hstack([project(x), rows.given]), rows.weights).weights)[: len(w)]
             params[f"view{view}"] = {"loadings": slopes.T * w, "posterior": w}
         return found._replace(params=params)
+
+
+def _leading(solution: Solution, count: int) -> Solution:
+    kept, structure = np.tile(np.arange(len(solution.correlations)) < count, 2), solution.structure
+    columns = jax.tree.map(lambda x: x[:, :count], structure._replace(scores=None, spectrum=None, sizes=None))
+    scores = np.asarray(structure.scores)[np.ix_(kept, kept)]
+    return solution._replace(
+        projections=tuple(project._replace(weights=project.weights[:, :count]) for project in solution.projections),
+        correlations=solution.correlations[:count],
+        structure=columns._replace(scores=scores, spectrum=structure.spectrum, sizes=structure.sizes),
+    )
 
 
 def _pruned(rho: np.ndarray, ranks: tuple[int, ...], n: int) -> np.ndarray:

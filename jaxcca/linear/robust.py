@@ -10,11 +10,11 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_range
 from jaxcca._core.model import register
 from jaxcca._formulas.whitening import whitener
-from jaxcca._inputs.preprocessing import Preprocessor
 from jaxcca._runtime.devices import to_host
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import variates
 from jaxcca.linear.canonical import CCA
+from jaxcca.transforms._transform import Transform
 
 _LEVEL = 0.01  # the chance that Gaussian rows have any outlier; and if there is one, that a Gaussian row is called one
 _MOST_STEPS, _MOST_FITS = 20, 5
@@ -49,7 +49,7 @@ class RobustCCA(LinearModel):
         require_range("contamination", self.contamination, 0, 0.5)
         require_range("ridge", self.ridge, 0)
 
-    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         return variates(self, rows)
 
     def solve(self, rows: Rows) -> Solution:

@@ -5,9 +5,10 @@ from typing import Any, ClassVar, Literal
 import jax
 import numpy as np
 
-from jaxcca._core.batch import Pair, Rows
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import RankError, require_choice
 from jaxcca._core.model import register, static
+from jaxcca._core.types import Pair
 from jaxcca._formulas.moments import inverse_sqrt
 from jaxcca._formulas.selection import SCHEMES, View, settle, shrunk, sweep, unit
 from jaxcca._formulas.whitening import NULL
@@ -105,8 +106,6 @@ def _ascend(rows: Rows, penalty: Penalty, links: Any, scheme: str, pairs: tuple[
     none = [xp.zeros((len(x.scale), count)) for x in views]
     first = none, none, [xp.zeros((rows.size, count)) for _ in views], xp.zeros((), int)
     selected, direct, _, unsettled = fold(find, first, penalty.keep.T)
-    found = solution(views, direct, pairs, unsettled)
-    structure = dict(found.structure or {})
-    for i, weights in enumerate(selected):
-        structure[f"{i}/selected"] = weights * xp.sign((structure[f"{i}/standardized"] * direct[i]).sum(0))
-    return found._replace(structure=structure)
+    result = solution(views, direct, pairs, unsettled)
+    signs = (xp.sign((turned * w).sum(0)) for turned, w in zip(result.structure.selected or (), direct, strict=True))
+    return result._replace(structure=result.structure._replace(selected=tuple(map(xp.multiply, selected, signs))))

@@ -10,12 +10,12 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import require_range, warn
 from jaxcca._core.model import register
 from jaxcca._formulas.moments import nonzero, total, weighted
-from jaxcca._inputs.preprocessing import Preprocessor
 from jaxcca._runtime.arrays import formula, namespace
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import checked, of_many, require_ranks, warn_if_forced
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._variates import variates
+from jaxcca.transforms._transform import Transform
 
 _STARTS, _TRIAL_SWEEPS, _MOST_SWEEPS, _TOLERANCE = 4, 10, 1000, 1e-6
 
@@ -44,7 +44,7 @@ class TCCA(LinearModel):
         super().validate()
         require_range("ridge", self.ridge, 0)
 
-    def preprocessors(self, rows: Rows) -> tuple[Preprocessor | None, ...]:
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         return variates(self, rows)
 
     def solve(self, rows: Rows) -> Solution:

@@ -7,8 +7,9 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, optional, require_choice, require_count
-from jaxcca._fit.result import Fitted
+from jaxcca._fit.result import Fitted, head_inputs
 from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.whitening import residuals
 from jaxcca._inputs.titles import Views
@@ -143,15 +144,19 @@ def heatmap(
     leading = list(
         _leading(fitted, components or range(1, min(2, len(fitted.correlations)) + 1), by_position=True).items()
     )
-    inputs, columns = fitted._matched(views, None, Z=given, groups=groups), {}
+    inputs, columns = fitted.schemas.matched(views, Z=given, groups=groups), {}
     groups = inputs.get("groups")
     for view, (title, own) in enumerate(leading):
-        if view in inputs and (schema := fitted._schemas.views[view]).is_labels:
+        if view in inputs and (schema := fitted.schemas.views[view]).is_labels:
             groups = inputs[view] if groups is None else groups
         elif view in inputs:
-            x, z, _ = fitted._read(inputs[view], view, inputs.get("Z"))
+            x, z, _ = fitted.schemas.read(inputs[view], view, inputs.get("Z"))
             x = np.asarray(x, float)[:, own.index[:top]]
-            x = x if z is None else residuals(x - x.mean(0), fitted._outputs(None, z, view)[1])
+            x = (
+                x
+                if z is None
+                else residuals(x - x.mean(0), head_inputs(fitted, Rows((None,) * fitted.n_views, z)).given)
+            )
             columns[title] = pd.DataFrame(standardizer(x)(x), columns=np.take(schema.names, own.index[:top]))
     if not columns or min((table := pd.concat(columns, axis=1)).shape) < 2:
         raise InputError("a heat map needs at least two rows and two columns of numbers; pass more")
@@ -200,7 +205,7 @@ def _leading(fitted: Fitted, components: Sequence[int], by_position: bool = Fals
     for view, name in enumerate(summary.views):
         table = summary.loadings(view)[list(components)]
         table = table.reset_index(drop=True) if by_position else table
-        if "0/selected" in fitted._structure:
-            table = table[summary._table(view, "selected")[list(components)].any(axis=1).to_numpy()]
+        if selected := fitted.diagnostics.structure.selected:
+            table = table[np.asarray(selected[view])[:, np.subtract(components, 1)].any(1)]
         found[name] = table.iloc[np.argsort(-np.square(table).sum(axis=1).to_numpy(), kind="stable")]
     return found

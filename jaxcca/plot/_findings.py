@@ -93,9 +93,9 @@ def scores(
     """
     require(fitted, Fitted)
     require_choice("component", component, range(1, len(fitted.correlations) + 1))
-    inputs = fitted._matched(views, pair, Z=given, groups=groups)
-    f, g = (fitted.transform(inputs[i], i, inputs.get("Z"))[:, component - 1] for i in map(fitted._number, pair))
-    x, y = (f"score of {short(fitted.summary().views[fitted._number(view)])}" for view in pair)
+    inputs = fitted.schemas.matched(views, pair, Z=given, groups=groups)
+    f, g = (fitted.transform(inputs[i], i, inputs.get("Z"))[:, component - 1] for i in map(fitted.schemas.number, pair))
+    x, y = (f"score of {short(fitted.summary().views[fitted.schemas.number(view)])}" for view in pair)
     ax = axes(ax, xlabel=x, ylabel=y, title=f"Component {component}: r = {np.corrcoef(f, g)[0, 1]:.2f}")
     codes, kinds = pd.factorize(np.ravel(inputs.get("groups", 0 * f)), sort=True, use_na_sentinel=False)
     size = np.clip(2000 / len(f), 5, 36)
@@ -121,7 +121,7 @@ def leak(fitted: Fitted, views: Views, given: Any, *, component: int = 1, column
     """
     require(fitted, Fitted)
     require_choice("component", component, range(1, len(fitted.correlations) + 1))
-    x, y, z = fitted._matched(views, (0, 1), Z=given).values()
+    x, y, z = fitted.schemas.matched(views, (0, 1), Z=given).values()
     z = pd.DataFrame(z).reset_index(drop=True)
     found = pd.DataFrame({view: fitted.transform(rows, view)[:, component - 1] for view, rows in enumerate((x, y))})
     bins = [_bins(z.iloc[:, j]) for j in range(z.shape[1])]

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from jaxcca._core.errors import InputError, optional
-from jaxcca.data.lines import StrPath
+from jaxcca._core.types import StrPath
 from jaxcca.scenes.clipart import HEIGHT, SCALES, WIDTH, Scene
 
 _LINE = 24  # pixels

@@ -1,1 +1,6 @@
-"""The pure step, the optimiser and the loop over epochs. Nothing here knows a concrete model."""
+"""Training on rows that are ready for the networks. Nothing here knows a concrete model."""
+
+from jaxcca.train.history import History
+from jaxcca.train.runs import Trained, run
+
+__all__ = ["History", "Trained", "run"]

@@ -7,9 +7,12 @@ from jaxcca.train.step import State
 
 
 class History(NamedTuple):
-    """`loss[e]` is the mean loss of epoch e + 1. `score[e]` is the validation score after e epochs.
+    """How a run went, epoch by epoch.
 
-    `score` is empty without validation. The fitted model has the parameters of `best_epoch`.
+    Attributes:
+        loss: `loss[e]` is the mean loss of epoch e + 1.
+        score: `score[e]` is the validation score after e epochs. It is empty without validation.
+        best_epoch: The one whose parameters were kept.
     """
 
     loss: tuple[float, ...] = ()

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -11,30 +11,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import DivergenceError, InputError
-from jaxcca._core.model import Params
+from jaxcca._core.types import Params
 from jaxcca._runtime import devices
 from jaxcca.deep.base import DeepModel
 from jaxcca.train.batches import Feed, InMemory, partners, shuffled
 from jaxcca.train.history import History
 from jaxcca.train.packed import Packed, compiled_segment
+from jaxcca.train.schedule import Schedule
 from jaxcca.train.step import State, compiled_epoch, final_params
-from jaxcca.train.validation import Monitor, Validate
 
 
-class Plan(NamedTuple):
-    """`learning_rate` is for the default optimiser, which keeps it in its state. It is None for any other.
+class Validation(NamedTuple):
+    """From parameters to the outputs on some training rows and on the held-out rows; and from those to a score."""
 
-    A sweep names its checkpoints after this tuple's repr, so the class and its fields must keep their names.
-    """
-
-    optimizer: Any
-    learning_rate: float | None
-    epochs: int
-    batch_size: int
-    patience: int
-    seed: int
-    monitor: Monitor
+    encode: Callable[[Params], list[Rows]]
+    score: Callable[[list[Rows]], float]
 
 
 class Progress(NamedTuple):
@@ -46,9 +39,9 @@ class Progress(NamedTuple):
     history: History
 
     @classmethod
-    def at_start(cls, state: State, validate: Validate | None) -> "Progress":
+    def at_start(cls, state: State, validation: Validation | None) -> "Progress":
         """The start competes too, so training cannot end below it on validation."""
-        scores = () if validate is None else (validate(state.params, state.params),)
+        scores = (validation.score(validation.encode(state.params)),) if validation else ()
         return cls(state, state.params, max(scores, default=0.0), History(score=scores))
 
 
@@ -56,32 +49,33 @@ class Run(NamedTuple):
     """The training of one model, and the error that has stopped it, if any."""
 
     model: DeepModel
-    plan: Plan
-    validate: Validate | None
+    schedule: Schedule
+    validation: Validation | None
     progress: Progress
     error: DivergenceError | None = None
+    best_outputs: list[Rows] | None = None  # kept, since a partial model scores them again
 
     @property
     def going(self) -> bool:
         loss, score, best_epoch = self.progress.history
-        if self.model.tables and score:  # Adagrad's steps shrink, so the score creeps up for ever
-            best_epoch = next(epoch for epoch, own in enumerate(score) if own >= max(score) - self.model.least_gain)
-        return not self.error and len(loss) < self.plan.epochs and len(loss) - best_epoch < self.plan.patience
+        if self.schedule.min_gain and score:
+            best_epoch = int(np.argmax(np.array(score) >= max(score) - self.schedule.min_gain))
+        return not self.error and len(loss) < self.schedule.epochs and len(loss) - best_epoch < self.schedule.patience
 
     def ended(self) -> "Run":
         """With only what a fitted model needs, so that the rest can be freed."""
-        return self._replace(validate=None, progress=self.progress._replace(state=None))  # type: ignore[arg-type]
+        return self._replace(validation=None, best_outputs=None, progress=self.progress._replace(state=None))  # type: ignore[arg-type]
 
     def batches(self, feed: Feed) -> np.ndarray:
         """The next epoch's, as steps × rows; and with groups, × views."""
-        seed, epoch, size = self.plan.seed, len(self.progress.history.loss) + 1, self.plan.batch_size
+        seed, epoch, size = self.schedule.seed, len(self.progress.history.loss) + 1, self.schedule.batch_size
         order = shuffled(feed.rows, seed, epoch)
         batches = order[: len(order) - len(order) % size].reshape(-1, size)
         return batches if feed.rows.groups is None else partners(feed.rows, seed, epoch)[batches]
 
 
 def epochs(runs: Sequence[Run], feed: Feed) -> Iterator[list[Run]]:
-    """Yield the runs after each epoch, until none is going. They must share their shapes and optimiser."""
+    """Yield the runs after each epoch, until none is going. They must share their batch size and optimiser."""
     while any(run.going for run in runs):
         yield (runs := _train(runs, feed))
 
@@ -96,8 +90,11 @@ def _train(runs: Sequence[Run], feed: Feed) -> list[Run]:
         # XLA runs small products on one core, mapped or not, so here a thread for each core beats vmap.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return list(pool.map(devices.in_this_precision(alone), runs))
-    results = _advance_together(runs, feed)
-    return [_conclude(run, feed, *got) if run.going else run for run, got in zip(runs, results, strict=True)]
+    results: dict[int, tuple[State, float]] = {}
+    for start in {run.model.linear_start for run in runs if run.going}:  # trials may have chosen differently
+        alike = {number: run for number, run in enumerate(runs) if run.model.linear_start == start}
+        results.update(zip(alike, _advance_together(list(alike.values()), feed), strict=True))
+    return [_conclude(run, feed, *results[number]) if run.going else run for number, run in enumerate(runs)]
 
 
 def _advance_together(runs: Sequence[Run], feed: Feed) -> list[tuple[State, float]]:
@@ -108,7 +105,7 @@ def _advance_together(runs: Sequence[Run], feed: Feed) -> list[tuple[State, floa
         each += each[-1:] * (-len(each) % feed.sharding.num_devices)
     home = devices.home(feed.rows) or jax.local_devices()[0]
     models, states, batches = jax.device_put(_stack(jax.device_put(each, home)), feed.sharding)
-    states, losses = compiled_epoch(mapped=True)(models, runs[0].plan.optimizer, states, feed.data, batches)
+    states, losses = compiled_epoch(mapped=True)(models, runs[0].schedule.optimizer, states, feed.data, batches)
     return list(zip(_unstack(jax.device_put(states, home)), losses.tolist(), strict=True))[: len(runs)]
 
 
@@ -137,7 +134,7 @@ def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[S
     else:
         train, segments = compiled_epoch(), feed.segments(batches)
     for data, rows in segments:
-        state, loss = train(run.model, run.plan.optimizer, state, data, rows, sharding)
+        state, loss = train(run.model, run.schedule.optimizer, state, data, rows, sharding)
         losses.append(float(loss) * ((rows if isinstance(rows, int) else len(rows)) / len(batches)))
     # Between epochs there is one copy, so that validating and saving need no other process.
     return devices.one_copy(state, devices.home(feed.rows)) if sharding else state, sum(losses)
@@ -147,23 +144,27 @@ def _conclude(run: Run, feed: Feed, state: State, loss: float) -> Run:
     if not math.isfinite(loss):
         return run._replace(error=_divergence(run, feed))
     history = run.progress.history._replace(loss=(*run.progress.history.loss, loss))
-    return run._replace(progress=_keep_best(run, run.progress._replace(state=state, history=history)))
+    return _keep_best(run._replace(progress=run.progress._replace(state=state, history=history)))
 
 
-def _keep_best(run: Run, progress: Progress) -> Progress:
-    params, (_, best, best_score, history) = final_params(progress.state), progress
-    if run.validate is not None:
-        score = -1.0
+def _keep_best(run: Run) -> Run:
+    (state, best, best_score, history), outputs = run.progress, None
+    params = final_params(state)
+    if validation := run.validation:
+        outputs, score = validation.encode(params), -1.0
         with contextlib.suppress(InputError):  # outputs that have collapsed or overflowed cannot be the best
-            score = float(np.nan_to_num(run.validate(params, params), nan=score))
+            score = float(np.nan_to_num(validation.score(outputs), nan=score))
             if run.model.needs_given and score <= best_score:
                 # An early epoch can score well on a confound that the model had yet to learn to remove.
-                best_score = min(best_score, run.validate(best, params))
+                run = run._replace(best_outputs=(earlier := run.best_outputs or validation.encode(best)))
+                rescored = [old._replace(given=new.given) for old, new in zip(earlier, outputs, strict=True)]
+                best_score = min(best_score, validation.score(rescored))
         history = history._replace(score=(*history.score, score))
         if score <= best_score:
-            return progress._replace(best_score=best_score, history=history)
+            return run._replace(progress=Progress(state, best, best_score, history))
         best_score = score
-    return Progress(progress.state, params, best_score, history._replace(best_epoch=len(history.loss)))
+    history = history._replace(best_epoch=len(history.loss))
+    return run._replace(progress=Progress(state, params, best_score, history), best_outputs=outputs)
 
 
 def _divergence(run: Run, feed: Feed) -> DivergenceError:

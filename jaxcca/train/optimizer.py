@@ -1,6 +1,5 @@
-"""The default optimiser: AdamW, with a running average of the parameters that becomes the fitted model."""
+"""The default optimiser, as a chain of Optax parts."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,10 +8,12 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxcca._core.model import Params
-from jaxcca.deep.base import TABLES
+from jaxcca._core.errors import require_count
+from jaxcca._core.types import Params, Scalar
+from jaxcca.encoders._encoder import roles
 
-LEARNING_RATE = 2e-3
+Optimizer = Any  # an Optax gradient transformation, or `optax.MultiSteps`
+
 TABLE_RATE = 25  # times the learning rate
 
 
@@ -21,85 +22,56 @@ class Average(NamedTuple):
     average: Params
 
 
-class WithTables(NamedTuple):
-    """`squares` holds each table row's sum of mean squared gradients."""
-
-    squares: Params
-    rest: optax.OptState
+class RowSquares(NamedTuple):
+    squares: Params  # for each row of a table, the sum over steps of its mean squared gradient
 
 
-@functools.cache  # the same object each time, so that a second fit finds its compiled code
-def default_optimizer(steps_per_epoch: int, partial: bool) -> optax.GradientTransformation:
-    """Fewer rows overfit sooner, and get more decay. A partial model gets more again: its loss is blind to
-    functions of Z that twist the signal, and only decay picks the plain one.
+def default_optimizer(
+    learning_rate: optax.ScalarOrSchedule = 2e-3, steps_per_epoch: int = 100, *, partial: bool = False
+) -> optax.GradientTransformation:
+    """AdamW with a running average of the weights, which `finish` takes as the model; and Adagrad for embedding tables.
 
-    Averaging removes the noise that a falling rate would, without knowing when the run ends, so a run can
-    stop early or be extended.
+    Averaging removes the noise that a falling rate would, without knowing when the run ends, so a run can stop early
+    or be extended. The network of Z is not decayed: what it is too weak to predict leaks into the scores.
+
+    Args:
+        learning_rate: A number or a schedule. Embedding tables get 25 times as much.
+        steps_per_epoch: Rows // batch size. Fewer rows overfit sooner, and get more weight decay.
+        partial: Whether the model takes Z. It gets more decay again: its loss is blind to functions of Z that twist
+            the signal, and only decay picks the plain encoder.
+
+    Returns:
+        The optimiser. Its state holds the learning rate, so runs that differ in that can share a program.
     """
+    require_count("steps_per_epoch", steps_per_epoch)
     decay = min(1.5, 50 / steps_per_epoch) if partial else min(0.5, 20 / steps_per_epoch)
 
-    def build(learning_rate: float) -> optax.GradientTransformation:
-        adamw = optax.chain(optax.scale_by_adam(b2=0.99), _decay(decay), optax.scale_by_learning_rate(learning_rate))
-        return _with_tables(optax.chain(adamw, _averaging(min(4 * steps_per_epoch, 200))), TABLE_RATE * learning_rate)
-
-    return optax.inject_hyperparams(build)(learning_rate=LEARNING_RATE)
-
-
-def propose(
-    optimizer: Any, gradients: Params, opt_state: Any, params: Params, loss: Array, loss_at: Callable[[Params], Array]
-) -> tuple[Params, Any]:
-    """The updates and the next state. A line search or a plateau schedule takes the loss too."""
-    if isinstance(optimizer, optax.MultiSteps):
-        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    update = optax.with_extra_args_support(optimizer).update
-    return update(gradients, opt_state, params, value=loss, grad=gradients, value_fn=loss_at)
-
-
-def _with_tables(rest: optax.GradientTransformation, rate: float) -> optax.GradientTransformation:
-    """Tables take Adagrad, with one sum a row. A row with no gradient stays as it is, so a step can skip it."""
-
-    def without(tree: Params) -> Params:
-        return {name: own for name, own in tree.items() if name != TABLES}
-
-    def init(params: Params) -> optax.OptState:
-        if not isinstance(params, dict) or TABLES not in params:
-            return rest.init(params)
-        squares = jax.tree.map(lambda table: jnp.zeros((len(table), 1), table.dtype), params[TABLES])
-        return WithTables(squares, rest.init(without(params)))
-
-    def update(gradients: Params, state: Any, params: Params = None) -> tuple[Params, optax.OptState]:
-        if not isinstance(state, WithTables):
-            return rest.update(gradients, state, params)
-        # No column is special, so a few stand for all, at a fraction of the cost.
-        squares = jax.tree.map(
-            lambda old, g: old + jnp.square(g[:, :32]).mean(1)[:, None], state.squares, gradients[TABLES]
+    def build(learning_rate: Scalar) -> optax.GradientTransformation:
+        networks = optax.chain(
+            optax.scale_by_adam(b2=0.99),
+            optax.masked(_add_decay(decay), _with_role("network")),
+            optax.scale_by_learning_rate(learning_rate),
+            _keep_average(window=min(4 * steps_per_epoch, 200)),
         )
-        moves = jax.tree.map(lambda g, total: -rate * jax.lax.rsqrt(total + 1e-30) * g, gradients[TABLES], squares)
-        updates, state = rest.update(without(gradients), state.rest, without(params))
-        return updates | {TABLES: moves}, WithTables(squares, state)
+        tables = optax.chain(_scale_by_row_squares(), optax.scale_by_learning_rate(TABLE_RATE * learning_rate))
+        return optax.chain(
+            optax.masked(networks, _with_role("network", "given")), optax.masked(tables, _with_role("table"))
+        )
 
-    return optax.GradientTransformation(init, update)
-
-
-def skips_rows(opt_state: optax.OptState) -> bool:
-    """Whether the rows of a table that a batch does not touch can be left out of a step."""
-    return bool(_parts(opt_state, WithTables))
+    return optax.inject_hyperparams(build)(learning_rate=learning_rate)
 
 
-def _decay(rate: float) -> optax.GradientTransformation:
-    """Not of a weight that gets no gradient, which is frozen. Nor of the network of Z: what that is too weak to
-    predict leaks into the scores.
-    """
-
-    def decayed(path: Any, update: Array, weight: Array) -> Array:
-        of_given = bool(path) and getattr(path[0], "key", None) == "given"
-        return update if of_given else jnp.where(update == 0, 0, update + rate * weight)
-
-    return optax.stateless(lambda updates, params: jax.tree.map_with_path(decayed, updates, params))
+def _with_role(*wanted: str) -> Callable[[Params], Params]:
+    return lambda params: jax.tree.map(lambda role: role in wanted, roles(params))
 
 
-def _averaging(window: int) -> optax.GradientTransformation:
-    def update(updates: Any, state: Average, params: Params = None) -> tuple[Any, Average]:
+def _add_decay(rate: float) -> optax.GradientTransformation:
+    """Not to a weight that gets no gradient, which is frozen."""
+    return optax.stateless_with_tree_map(lambda update, weight: jnp.where(update == 0, 0, update + rate * weight))
+
+
+def _keep_average(window: int) -> optax.GradientTransformation:
+    def update(updates: Params, state: Average, params: Params = None) -> tuple[Params, Average]:
         share = jnp.maximum(1 / window, 10 / (10 + state.steps))  # early on, the last tenth of the steps
         # In this form a weight that does not move keeps every bit.
         moved = optax.apply_updates(params, updates)
@@ -109,10 +81,45 @@ def _averaging(window: int) -> optax.GradientTransformation:
     return optax.GradientTransformation(lambda params: Average(jnp.zeros((), jnp.int32), params), update)
 
 
+def _scale_by_row_squares() -> optax.GradientTransformation:
+    """Adagrad with one sum a row. A row with no gradient stays as it is, so a step can skip it."""
+
+    def init(tables: Params) -> RowSquares:
+        return RowSquares(jax.tree.map(lambda table: jnp.zeros((len(table), 1), table.dtype), tables))
+
+    def update(gradients: Params, state: RowSquares, _: Params = None) -> tuple[Params, RowSquares]:
+        # No column is special, so a few stand for all, at a fraction of the cost.
+        squares = jax.tree.map(lambda old, g: old + jnp.square(g[:, :32]).mean(1)[:, None], state.squares, gradients)
+        return jax.tree.map(lambda g, total: jax.lax.rsqrt(total + 1e-30) * g, gradients, squares), RowSquares(squares)
+
+    return optax.GradientTransformation(init, update)
+
+
+def propose(
+    optimizer: Optimizer,
+    gradients: Params,
+    opt_state: optax.OptState,
+    params: Params,
+    loss: Array,
+    loss_at: Callable[[Params], Array],
+) -> tuple[Params, optax.OptState]:
+    """The updates and the next state. A line search or a plateau schedule takes the loss too."""
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    update = optax.with_extra_args_support(optimizer).update
+    return update(gradients, opt_state, params, value=loss, grad=gradients, value_fn=loss_at)
+
+
 def averaged(params: Params, opt_state: optax.OptState) -> Params:
-    """The running average if the optimiser keeps one, else the parameters."""
-    found = _parts(opt_state, Average)
-    return params if not found else params | found[0].average if skips_rows(opt_state) else found[0].average
+    """With each weight's running average in its place, where the optimiser keeps one."""
+    if not (kept := _parts(opt_state, Average)):
+        return params
+    return jax.tree.map(lambda x, mean: x if isinstance(mean, optax.MaskedNode) else mean, params, kept[0].average)
+
+
+def skips_rows(opt_state: optax.OptState) -> bool:
+    """Whether the rows of a table that a batch does not touch can be left out of a step."""
+    return bool(jax.tree.leaves(_parts(opt_state, RowSquares)))
 
 
 def _parts(opt_state: optax.OptState, kind: type) -> list[Any]:

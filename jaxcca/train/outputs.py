@@ -1,82 +1,56 @@
-"""The networks' outputs on any number of rows, and the linear CCA that orders and decorrelates them."""
+"""The encoders' outputs on any number of rows, a block at a time."""
 
-from typing import Any
+import functools
+from collections.abc import Sequence
 
 import jax
 
-from jaxcca._core.batch import Pair, Rows
-from jaxcca._core.errors import InputError, RankError
-from jaxcca._core.model import Params
+from jaxcca._core.batch import Rows
+from jaxcca._core.types import Matrix, Params
 from jaxcca._formulas.sparse_rows import pack
-from jaxcca._runtime.arrays import all_finite, formula, is_traced, on_device
+from jaxcca._runtime.arrays import is_traced, on_device
 from jaxcca._runtime.blocks import in_blocks
 from jaxcca._runtime.compiling import compiled
 from jaxcca.deep.base import DeepModel
-from jaxcca.linear._base import Solution
-from jaxcca.linear._dense import checked, of_many, of_pair, of_rows
-from jaxcca.linear._joint import Joint
+
+Inputs = tuple[tuple[Matrix, ...], Matrix]  # the views and Z; any may be None
 
 
-def encode(model: DeepModel, params: Params, rows: Rows, given_params: Params = None) -> Rows:
-    """Each view that is not None, and the features of Z, for which `given_params` may stand in."""
-    parts, given_params = (rows.views, rows.given), params if given_params is None else given_params
+def encode(model: DeepModel, params: Params, rows: Rows) -> Rows:
+    """Each view that is not None, and the features of Z. They are where the rows are."""
+    return encode_each(model, params, [rows])[0]
 
-    def of_block(block: Any) -> Any:
-        return (_encode if traced else compiled(_encode))(model, params, given_params, pack(block))
 
-    if traced := is_traced(model, params, parts):
-        views, given = of_block(parts)
+def encode_each(model: DeepModel, params: Params, parts: Sequence[Rows]) -> list[Rows]:
+    """On a device this is one program."""
+    inputs = [(rows.views, rows.given) for rows in parts]
+    if is_traced(model, params, inputs):
+        outputs = _in_blocks(model, params, inputs)
+    elif on_device(inputs):
+        outputs = compiled(_in_blocks)(model, params, inputs)
     else:
-        # With only a few sizes of block, a new number of rows needs no new compilation. Images get small ones.
-        count, images = jax.tree.leaves(parts)[0].shape[0], any(x.ndim > 2 for x in jax.tree.leaves(parts))
-        size = 64 if count <= 64 else 256 if images else 512 if count <= 1536 else 2048
-        views, given = in_blocks(of_block, size, parts)
-    return rows._replace(views=views, given=given)
+        run = functools.partial(compiled(_encode), model, params)
+        outputs = [in_blocks(lambda block: run(pack(block)), _block_size(part), part) for part in inputs]
+    return [rows._replace(views=views, given=given) for rows, (views, given) in zip(parts, outputs, strict=True)]
 
 
-def _encode(model: DeepModel, params: Params, given_params: Params, parts: tuple[Any, Any]) -> tuple[Any, Any]:
-    views, given = parts
+def _block_size(inputs: Inputs) -> int:
+    """With only a few sizes, a new number of rows needs no new compilation. Images have large activations."""
+    arrays = jax.tree.leaves(inputs)
+    count = arrays[0].shape[0]
+    if not isinstance(count, int) or count <= 64:  # it is not a number in an export
+        return 64
+    return 256 if any(x.ndim > 2 for x in arrays) else 512 if count <= 4096 else 2048
+
+
+def _in_blocks(model: DeepModel, params: Params, parts: list[Inputs]) -> list[Inputs]:
+    run = functools.partial(_encode, model, params)
+    return [in_blocks(run, 8 * _block_size(part), part) if is_traced(part) else run(pack(part)) for part in parts]
+
+
+def _encode(model: DeepModel, params: Params, inputs: Inputs) -> Inputs:
+    views, given = inputs
     # Training may round products to TF32 or bfloat16. The head would magnify that, and differently in each batch.
     with jax.default_matmul_precision("highest"):
-        outputs = tuple(None if x is None else model.encode(params, x, view) for view, x in enumerate(views))
-        return outputs, None if given is None else model.condition(given_params, given)
-
-
-def solve(model: DeepModel, outputs: Rows) -> Solution:
-    """On a device nothing is read back, and so nothing is checked: follow it with `require_rank`."""
-    if not on_device(outputs):
-        require_finite(outputs)
-    return _solve(outputs, model.n_components, tuple(model.pairs(len(outputs.views))))
-
-
-@formula("count", "pairs")
-def _solve(outputs: Rows, count: int, pairs: tuple[Pair, ...]) -> Solution:
-    if outputs.present is None:
-        return solve_joint(Joint.of(outputs), count, pairs)
-    return of_rows(outputs, count, pairs)._replace(structure=None)
-
-
-def solve_joint(joint: Joint, count: int, pairs: tuple[Pair, ...]) -> Solution:
-    return (of_pair(joint, count) if len(joint.bases) == 2 else of_many(joint, count, pairs))._replace(structure=None)
-
-
-def require_rank(model: DeepModel, rank: Any, outputs: Rows | None = None) -> None:
-    if (rank := int(rank)) < model.n_components:
-        require_finite(outputs)
-        raise RankError(
-            f"n_components={model.n_components} is more than the rank of the networks' outputs, which is "
-            f"{rank}; use fewer components, wider layers, more rows or a lower learning rate",
-            rank,
-        )
-
-
-def solve_checked(model: DeepModel, outputs: Rows) -> Solution:
-    """On the host."""
-    found = jax.device_get(solve(model, outputs))
-    require_rank(model, min(found.ranks), outputs)
-    return checked(found, model.n_components)
-
-
-def require_finite(outputs: Rows | None) -> None:
-    if outputs is not None and not all_finite(outputs):
-        raise InputError("the networks' outputs are not finite; lower the learning rate, or check your encoders")
+        outputs = tuple(x if x is None else model.encode(params, x, view) for view, x in enumerate(views))
+        return outputs, given if given is None else model.condition(params, given)

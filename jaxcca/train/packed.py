@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import jax
@@ -13,12 +13,13 @@ from jax.sharding import NamedSharding
 from scipy import sparse
 
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._formulas.sparse_rows import SparseRows, pack, pick
+from jaxcca._formulas.sparse_rows import SparseRows, pick
 from jaxcca._inputs.stream import prefetched
 from jaxcca._runtime import devices
 from jaxcca._runtime.compiling import compiled
-from jaxcca.deep.base import TABLES, DeepModel
-from jaxcca.train.optimizer import skips_rows
+from jaxcca.deep.base import DeepModel
+from jaxcca.encoders._encoder import TABLES
+from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
 from jaxcca.train.step import State, ended, step
 
 SEGMENT_STEPS = 4
@@ -45,11 +46,6 @@ class Packed(NamedTuple):
 
         parts = np.split(batches, range(SEGMENT_STEPS, len(batches), SEGMENT_STEPS))
         return prefetched(map(devices.in_this_precision(stack), parts))
-
-
-def packed(rows: Rows) -> Batch:
-    """As one batch, for use without training."""
-    return pack(rows.batch)
 
 
 def _sizes(x: Any) -> tuple[int, int]:
@@ -83,7 +79,12 @@ def _stacked(x: Any, batches: np.ndarray, usual: Any = None, dropout: float = 0.
 
 
 def run_segment(
-    model: DeepModel, optimizer: Any, state: State, data: Batch, count: Array, sharding: NamedSharding | None = None
+    model: DeepModel,
+    optimizer: Optimizer,
+    state: State,
+    data: Batch,
+    count: Array,
+    sharding: NamedSharding | None = None,
 ) -> tuple[State, Array]:
     """As `run_epoch`, for the first `count` of a stack of batches."""
 
@@ -102,26 +103,35 @@ def compiled_segment() -> Any:
     return compiled(run_segment, "optimizer", "sharding", use="steps", donate="state")
 
 
-def _step_on_used_rows(model: DeepModel, optimizer: Any, state: State, batch: Batch) -> tuple[State, Array]:
+def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array]:
     """`step`, at a cost that does not grow with the tables, if the optimiser allows it."""
     if not skips_rows(state.opt_state):
         state, info = step(model, optimizer, state, batch)
         return state, info.loss
-    tables, squares = state.params[TABLES], state.opt_state.inner_state.squares
-    views = {f"view{view}": x for view, x in enumerate(batch.views)}
+    tables, views = state.params[TABLES], {f"view{view}": x for view, x in enumerate(batch.views)}
     used = {name: views[name].used for name in tables}
+    sorted_rows: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
 
-    def with_rows(state: State, tables: Any, squares: Any) -> State:
-        opt_state = state.opt_state._replace(inner_state=state.opt_state.inner_state._replace(squares=squares))
-        return state._replace(params=state.params | {TABLES: tables}, opt_state=opt_state)
+    def map_squares(function: Callable[..., Array], *opt_states: Any) -> Any:
+        """Of the used rows, and each state's sums for a table. All else is the last state's."""
+
+        def mapped(*parts: Any) -> Any:
+            if not isinstance(parts[-1], RowSquares):
+                return parts[-1]
+            squares = jax.tree.map(function, used, *(part.squares[TABLES] for part in parts))
+            return RowSquares(parts[-1].squares | {TABLES: squares})
+
+        return jax.tree.map(mapped, *opt_states, is_leaf=lambda part: isinstance(part, RowSquares))
 
     # The step sees only a change to the used rows, which starts at 0.
     zeros = jax.tree.map(lambda table, rows: jnp.zeros((len(rows), table.shape[1]), table.dtype), tables, used)
     views |= {name: views[name].replace(whole_table=table) for name, table in tables.items()}
-    small = with_rows(state, zeros, jax.tree.map(pick, squares, used))
+    opt_state = map_squares(lambda rows, squares: pick(squares, rows), state.opt_state)
+    small = state._replace(params=state.params | {TABLES: zeros}, opt_state=opt_state)
     small, info = step(model, optimizer, small, batch._replace(views=tuple(views.values())))
-    known: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
-    tables = jax.tree.map(lambda old, rows, move: old.at[rows].add(move, **known), tables, used, small.params[TABLES])
-    new_squares = small.opt_state.inner_state.squares
-    squares = jax.tree.map(lambda old, rows, new: old.at[rows].set(new, **known), squares, used, new_squares)
-    return with_rows(small, tables, squares), info.loss
+    moves = small.params[TABLES]
+    tables = jax.tree.map(lambda old, rows, move: old.at[rows].add(move, **sorted_rows), tables, used, moves)
+    opt_state = map_squares(
+        lambda rows, old, new: old.at[rows].set(new, **sorted_rows), state.opt_state, small.opt_state
+    )
+    return small._replace(params=small.params | {TABLES: tables}, opt_state=opt_state), info.loss

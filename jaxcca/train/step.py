@@ -13,12 +13,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief
-from jaxcca._core.model import Params, Stats
+from jaxcca._core.model import require_inputs
+from jaxcca._core.types import Params, Stats
 from jaxcca._formulas.sparse_rows import is_packed
 from jaxcca._runtime.compiling import compiled
-from jaxcca.deep.base import STATE, DeepModel, first_rows
+from jaxcca.deep.base import DeepModel, encoder_of
+from jaxcca.encoders._encoder import GIVEN, STATE, Encoder, has_table, state_of, weights_of
 from jaxcca.linalg import as_float
-from jaxcca.train.optimizer import averaged, propose
+from jaxcca.train.optimizer import Optimizer, averaged, propose
 
 
 class State(NamedTuple):
@@ -45,7 +47,7 @@ class Info(NamedTuple):
     loss: Array
 
 
-def init(model: DeepModel, optimizer: Any, key: Array, batch: Batch, *, params: Params = None) -> State:
+def init(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, *, params: Params = None) -> State:
     """The state before the first step. It works under jit and vmap.
 
     Args:
@@ -58,25 +60,24 @@ def init(model: DeepModel, optimizer: Any, key: Array, batch: Batch, *, params: 
     Returns:
         The state to pass to `step`.
     """
-    _require_usable(model, batch)  # before jit hides the settings' values
+    require_usable(model, batch)  # before jit hides the settings' values
     return _jitted_init(model, optimizer, key, batch, params)
 
 
-def _init(model: DeepModel, optimizer: Any, key: Array, batch: Batch, start: Params = None) -> State:
+def first_state(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, start: Params = None) -> State:
     (init_key, step_key), batch = jax.random.split(key), _as_floats(batch)
-    params, stats = model.init(init_key, batch)
-    if start is not None:
-        params = _adopt(params, start)
-        stats = own if jax.tree.leaves(own := model.init_stats(params, first_rows(batch))) else stats
-    state = State(params, stats, optimizer.init(trained(params)), step_key, jnp.zeros((), jnp.int32))
+    params = model.init_params(init_key, batch)
+    params = params if start is None else _adopt(params, start)
+    stats = model.init_stats(params, _first_rows(batch))
+    state = State(params, stats, optimizer.init(weights_of(params)), step_key, jnp.zeros((), jnp.int32))
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)  # a scan refuses weak types
 
 
-_jitted_init = jax.jit(_init, static_argnames="optimizer")
+_jitted_init = jax.jit(first_state, static_argnames="optimizer")
 
 
 @functools.partial(jax.jit, static_argnames="optimizer")
-def step(model: DeepModel, optimizer: Any, state: State, batch: Batch) -> tuple[State, Info]:
+def step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Info]:
     """One gradient step. Model, state and batch are pytrees, and vmap can map over any of them.
 
     Args:
@@ -88,29 +89,47 @@ def step(model: DeepModel, optimizer: Any, state: State, batch: Batch) -> tuple[
     Returns:
         The next state, and the step's `loss`. Traced code cannot raise, so a failure is a loss that is not finite.
     """
-    _require_usable(model, batch)
+    require_usable(model, batch)
     key, batch = jax.random.fold_in(state.key, state.step), _as_floats(batch)
 
     def objective(weights: Params) -> tuple[Array, Stats]:
-        found = model.loss(_with_state(weights, state.params), state.stats, batch, key)
-        return found if isinstance(found, tuple) else (found, state.stats)
+        result = model.loss(_with_state(weights, state.params), state.stats, batch, key)
+        return result if isinstance(result, tuple) else (result, state.stats)
 
-    weights = trained(state.params)
+    weights = weights_of(state.params)
     (loss, stats), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
     updates, opt_state = propose(optimizer, gradients, state.opt_state, weights, loss, lambda w: objective(w)[0])
-    params = optax.apply_updates(weights, updates)
-    if weights is not state.params:
-        params = params | {STATE: model.next_state(state.params, batch, key)}
+    params = _with_state(optax.apply_updates(weights, updates), _next_network_state(model, state.params, batch, key))
     return State(params, stats, opt_state, state.key, state.step + 1), Info(loss)
+
+
+def _next_network_state(model: DeepModel, params: Params, batch: Batch, key: Array) -> Params:
+    """Such as batch statistics. The compiler shares the forward pass with that of the loss."""
+    if not state_of(params):
+        return {}
+    encoders = [encoder_of(model, view, has_table(params, f"view{view}")) for view in range(len(batch.views))]
+    if network := model.traits.given_network:
+        encoders.append(Encoder(network, GIVEN))
+    changed = {
+        encoder.name: encoder.next_state(params, rows, jax.random.fold_in(key, number))
+        for number, (encoder, rows) in enumerate(zip(encoders, (*batch.views, batch.given), strict=False))
+        if encoder.name in params[STATE]
+    }
+    return {STATE: params[STATE] | changed}
 
 
 def final_params(state: State) -> Params:
     """Those of a fitted model: the optimiser's running average, if it keeps one."""
-    return _with_state(averaged(trained(state.params), state.opt_state), state.params)
+    return _with_state(averaged(weights_of(state.params), state.opt_state), state.params)
 
 
 def run_epoch(
-    model: DeepModel, optimizer: Any, state: State, data: Batch, rows: Array, sharding: NamedSharding | None = None
+    model: DeepModel,
+    optimizer: Optimizer,
+    state: State,
+    data: Batch,
+    rows: Array,
+    sharding: NamedSharding | None = None,
 ) -> tuple[State, Array]:
     """A step for each row of `rows`, which holds the indices of a batch; and the mean loss, NaN if anything diverged.
 
@@ -134,13 +153,9 @@ def ended(state: State, loss: Array, sharding: NamedSharding | None) -> tuple[St
     )
 
 
-def run_epochs(models: DeepModel, optimizer: Any, states: State, data: Batch, rows: Array) -> tuple[State, Array]:
+def run_epochs(models: DeepModel, optimizer: Optimizer, states: State, data: Batch, rows: Array) -> tuple[State, Array]:
     """`run_epoch` for a stack of models, states and rows, on the same data."""
-    return jax.vmap(lambda model, state, own: run_epoch(model, optimizer, state, data, own))(models, states, rows)
-
-
-def compiled_init() -> Any:
-    return compiled(_init, "optimizer", use="once")
+    return jax.vmap(lambda model, state, order: run_epoch(model, optimizer, state, data, order))(models, states, rows)
 
 
 def compiled_epoch(mapped: bool = False) -> Any:
@@ -154,9 +169,13 @@ def by_path(tree: Any) -> dict[str, Any]:
     return {jax.tree_util.keystr(path, simple=True, separator="/"): x for path, x in jax.tree.leaves_with_path(tree)}
 
 
-def trained(params: Params) -> Params:
-    has_state = isinstance(params, dict) and STATE in params
-    return {name: own for name, own in params.items() if name != STATE} if has_state else params
+def _first_rows(batch: Batch) -> Batch:
+    """Evenly spaced rows, enough for the first statistics, which the steps soon forget."""
+    if any(map(is_packed, batch.views)):  # they were packed for this
+        return batch
+    enough = max(4096, 16 * batch.given.shape[1] if batch.given is not None and batch.given.ndim == 2 else 0)
+    enough = 512 if any(x.ndim > 2 for x in jax.tree.leaves(batch)) else enough  # images have large activations
+    return jax.tree.map(lambda x: x[:: max(1, len(x) // enough)], batch)
 
 
 def _as_floats(batch: Batch) -> Batch:
@@ -165,7 +184,7 @@ def _as_floats(batch: Batch) -> Batch:
 
 
 def _with_state(weights: Params, params: Params) -> Params:
-    return weights | {STATE: params[STATE]} if isinstance(params, dict) and STATE in params else weights
+    return weights | state if (state := state_of(params)) else weights
 
 
 def _adopt(fresh: Params, start: Params) -> Params:
@@ -176,11 +195,11 @@ def _adopt(fresh: Params, start: Params) -> Params:
         return path.removeprefix(f"{STATE}/").split("/")[0]
 
     shared = set(map(network, ours)) & set(map(network, theirs))
-    wanted, found = (
-        {path: jnp.shape(x) for path, x in own.items() if network(path) in shared} for own in (ours, theirs)
+    wanted, offered = (
+        {path: jnp.shape(x) for path, x in leaves.items() if network(path) in shared} for leaves in (ours, theirs)
     )
-    if not shared or wanted != found:
-        differing = min((path for path, _ in wanted.items() ^ found.items()), default="all its names")
+    if not shared or wanted != offered:
+        differing = min((path for path, _ in wanted.items() ^ offered.items()), default="all its names")
         raise InputError(
             f"the start's networks are not this model's: they differ in {differing}; "
             "use the same n_components, hidden, encoders and linear_start"
@@ -189,14 +208,14 @@ def _adopt(fresh: Params, start: Params) -> Params:
     return jax.tree.unflatten(jax.tree.structure(fresh), leaves)
 
 
-def _require_usable(model: DeepModel, batch: Batch) -> None:
+def require_usable(model: DeepModel, batch: Batch) -> None:
     if not isinstance(model, DeepModel):
         raise InputError(f"{brief(model)} is not a deep model; pass one such as DCCANOI(2), or use fit")
     if not isinstance(batch, Batch):
         raise InputError(f"batch is a {type(batch).__name__}; wrap the rows, as in jaxcca.Batch((x, y), given=z)")
     with contextlib.suppress(jax.errors.ConcretizationTypeError):  # a user's check of a traced setting
         model.validate()
-    model.require_inputs(len(batch.views), batch.given is not None)
+    require_inputs(model, len(batch.views), batch.given is not None)
     shapes = [np.shape(x) for x in jax.tree.leaves(batch._replace(groups=None), is_packed)]
     if any(len(shape) < 2 or shape[0] != shapes[0][0] for shape in shapes):
         raise InputError(f"a batch has shapes {shapes}; give rows × columns arrays with the same number of rows")

@@ -7,8 +7,9 @@ import re
 import numpy as np
 
 from jaxcca._core.errors import InputError, require_count
+from jaxcca._core.types import StrPath
 from jaxcca._runtime.memory import require_unpacked
-from jaxcca.data.lines import StrPath, opener, read_bytes, split_lines
+from jaxcca.data.lines import opener, read_bytes, split_lines
 from jaxcca.words.vectors import Vectors
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\d{1,12})[ \t]+(\d{1,12})[ \t]*(?:\r\n|\r|\n)")

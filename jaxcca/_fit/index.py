@@ -8,9 +8,9 @@ import numpy as np
 
 from jaxcca import retrieval
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice, warn
+from jaxcca._core.types import StrPath
 from jaxcca._fit.result import Fitted
 from jaxcca._storage import folder
-from jaxcca.data.lines import StrPath
 
 _CHUNK = 20_000  # rows whose features are in memory at once
 
@@ -52,7 +52,7 @@ class Index:
         require_choice("view", view, range(fitted.n_views))
         if reference is not None and fitted.metric() != "cosine":
             raise InputError("CSLS corrects cosines, and this model scores by order; leave it out")
-        candidates = fitted._schemas.views[view].as_rows(candidates)[0]
+        candidates = fitted.schemas.views[view].as_rows(candidates)[0]
         vectors = _embed(fitted, candidates, view)
         extras: folder.Arrays = {}
         if fitted.is_text(view):
@@ -113,11 +113,9 @@ class Index:
         Returns:
             The index.
         """
-        contents, arrays = folder.read(path, "index")
-        try:
+        _, contents, arrays = folder.read(path, "index")
+        with folder.interpreting(path, "index"):
             return cls(contents["view"], arrays.pop("vectors"), arrays, contents["model"], contents["source"])
-        except (KeyError, TypeError) as error:
-            raise folder.damaged(path, "index", error) from error
 
     def _require_model(self, fitted: Fitted) -> None:
         if _fingerprint(fitted) != self._model:
@@ -132,7 +130,7 @@ class Index:
 
 def _fingerprint(fitted: Fitted) -> str:
     """The heads are fitted last, so they differ if anything before them does."""
-    arrays = [fitted.correlations, *(head.scores.weights for head in fitted._heads)]
+    arrays = [fitted.correlations, *(head.scores.weights for head in fitted.heads)]
     return folder.digest(np.asarray(x, np.float32) for x in arrays)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtri
 
-from jaxcca._formulas.splines import Factor, Spline, Terms, design
+from jaxcca.transforms._splines import Factor, Spline, Terms, design
 
 FEW_NUMBERS = 3  # columns of Z. With no more, the search covers nearly any smooth function of them
 _MOST_NUMBERS, _MOST_LEVELS, _MOST_FUNCTIONS, _MOST_FEATURES = 256, 64, 600, 32
@@ -31,26 +31,24 @@ class _Variable(NamedTuple):
         return Factor(self.weights / span, -x.min(0) / span)
 
 
-def find(z: np.ndarray, spans: Sequence[range], views: Sequence[np.ndarray]) -> Terms | None:
+def find_terms(z: np.ndarray, labels: Sequence[range], views: Sequence[np.ndarray]) -> Terms | None:
     """The map from Z to its columns that matter, and to the leading predictions of the views that it allows.
 
-    `z` is standardised, and `spans` are its columns for each of the user's. The views are on their principal axes.
+    `z` is standardised, and `labels` are the spans of its indicators. The views are on their principal axes.
     """
-    numbers = [span.start for span in spans if len(span) == 1 and np.ptp(z[:, span.start])]
+    indicators = {j for span in labels for j in span}
+    numbers = [j for j in range(z.shape[1]) if j not in indicators and np.ptp(z[:, j])]
     if len(numbers) > _MOST_NUMBERS or 3 * z.shape[1] > len(z):
         return None
     eye, targets = np.eye(z.shape[1]), _targets(views)
-    labels = [span for span in spans if 1 < len(span) <= _MOST_LEVELS]
-    variables = [_Variable(eye[:, span]) for span in (*([j] for j in numbers), *labels)]
+    variables = [_Variable(eye[:, [j]]) for j in numbers]
+    variables += [_Variable(eye[:, span]) for span in labels if 1 < len(span) <= _MOST_LEVELS]
     search = _Search(z, targets)
     if len(numbers) > 2:
         variables += [_Variable(eye[:, numbers] @ w[:, None], len(numbers)) for w in search.sums(z[:, numbers])]
-    chosen = search.run(variables)
+    chosen, idle = search.run(variables), []
     if len(numbers) > FEW_NUMBERS:
         chosen = search.together(variables[: len(numbers)]) | chosen
-
-    idle = []
-    if len(numbers) > FEW_NUMBERS:
         used = {numbers[v] for key in chosen for v in key if v < len(numbers)}
         slopes = np.square(z[:, numbers].T @ _orthonormal(targets)).sum(1) / z[:, numbers].var(0)
         bar = min(chdtri(targets.shape[1], _CHANCE / len(numbers)), slopes.max())
@@ -64,18 +62,18 @@ def find(z: np.ndarray, spans: Sequence[range], views: Sequence[np.ndarray]) -> 
     designs = [design(term, z) for term in terms]
     wide = np.hstack([x[:, : max(len(z) // 8, 1)] for x in views] + [targets[:, -len(views) :]])
     values = _leading_predictions(functions := np.hstack(designs), z[:, kept], wide)
-    parts = np.split(values, np.cumsum([own.shape[1] for own in designs])[:-1])
+    parts = np.split(values, np.cumsum([columns.shape[1] for columns in designs])[:-1])
     return Terms(kept, tuple(terms), tuple(parts), functions.mean(0) @ values)
 
 
 def _targets(views: Sequence[np.ndarray]) -> np.ndarray:
     """Each view's main axes, what the views share, and last the size of each row, since Z may set the spread too."""
-    x, y = (_orthonormal(own[:, : max(len(own) // 8, 1)]) for own in views)
+    x, y = (_orthonormal(view[:, : max(len(view) // 8, 1)]) for view in views)
     u, _, vt = np.linalg.svd(x.T @ y, full_matrices=False)
     shared = (x @ u + y @ vt.T)[:, :8] * (len(x) / 2) ** 0.5
-    sizes = np.column_stack([np.log(np.square(own).mean(1) + 0.1) for own in views])
-    found = np.hstack([*(own[:, : min(16, max(len(own) // 16, 1))] for own in views), shared, sizes])
-    return found - found.mean(0)
+    sizes = np.column_stack([np.log(np.square(view).mean(1) + 0.1) for view in views])
+    targets = np.hstack([*(view[:, : min(16, max(len(view) // 16, 1))] for view in views), shared, sizes])
+    return targets - targets.mean(0)
 
 
 def _orthonormal(x: np.ndarray, beside: np.ndarray | None = None, least: float = 1e-3) -> np.ndarray:
@@ -109,17 +107,17 @@ class _Search:
         """Weights on which the targets slope most, and bend most (principal Hessian directions; Li 1992)."""
         axes = _axes(centred := numbers.clip(-4, 4) - numbers.clip(-4, 4).mean(0), 1e-3)
         white = centred @ axes
-        found = list(np.linalg.svd(white.T @ self.targets, full_matrices=False)[0].T[:2])
+        directions = list(np.linalg.svd(white.T @ self.targets, full_matrices=False)[0].T[:2])
         bends = np.array([(white * column[:, None]).T @ white for column in self.rest.T])
         for _ in range(2 if len(bends) else 0):
             weights = np.linalg.eigh((bends @ bends).sum(0))[1][:, -1]
             for _ in range(5):
                 values, vectors = np.linalg.eigh(np.tensordot(bends @ weights @ weights, bends, 1))
                 weights = vectors[:, np.abs(values).argmax()]
-            found.append(weights)
+            directions.append(weights)
             others = np.eye(len(weights)) - np.outer(weights, weights)
             bends = others @ bends @ others
-        return [axes @ weights for weights in found]
+        return [axes @ weights for weights in directions]
 
     def run(self, variables: list[_Variable]) -> dict[tuple[int, ...], int]:
         """The number of intervals for each variable or pair that was chosen."""
@@ -137,8 +135,8 @@ class _Search:
         for _ in range(8 if variables and self.rest.size else 0):
             keys = dict.fromkeys([*chosen, *self._likely(variables)])
             tries = [(key, size) for key in keys for size in _INTERVALS[len(key)] if size > chosen.get(key, 0)]
-            ranked, before = sorted(((gain(*own)[0], own) for own in tries), reverse=True), dict(chosen)
-            for key, size in (own for first, own in ranked if first > 0):
+            ranked, before = sorted(((gain(*term)[0], term) for term in tries), reverse=True), dict(chosen)
+            for key, size in (term for first, term in ranked if first > 0):
                 still, new = gain(key, size)
                 if still > 0:
                     chosen[key] = size
@@ -150,7 +148,7 @@ class _Search:
     def together(self, variables: list[_Variable]) -> dict[tuple[int, ...], int]:
         """A coarse spline of every variable, if their curves are too slight to be chosen alone but add up."""
         for size in (5, 2):
-            new = _orthonormal(np.hstack([own.factor(self.z, size)(self.z) for own in variables]), self.basis)
+            new = _orthonormal(np.hstack([v.factor(self.z, size)(self.z) for v in variables]), self.basis)
             if self._has_room(new) and new.size and self.rest.size:
                 rows = len(new) - self.basis.shape[1]
                 if np.linalg.norm(new.T @ self.rest, 2) / rows**0.5 > _noise(new.shape[1], self.rest.shape[1], rows):
@@ -164,7 +162,7 @@ class _Search:
         """The variables and the pairs that a rough χ² ranks first. It takes a few products for all of them."""
 
         def functions(size: int) -> tuple[np.ndarray, np.ndarray]:
-            parts = [_orthonormal(own.factor(self.z, size)(self.z)).astype(np.float32) for own in variables]
+            parts = [_orthonormal(v.factor(self.z, size)(self.z)).astype(np.float32) for v in variables]
             owners = np.repeat(np.eye(len(parts), dtype=np.float32), [part.shape[1] for part in parts], axis=0)
             return np.hstack(parts), owners
 

@@ -11,7 +11,7 @@ from flax import errors, traverse_util
 from jax import Array
 
 from jaxcca._core.errors import InputError
-from jaxcca._core.model import Params
+from jaxcca._core.types import Params
 
 ACTIVATIONS = {"relu": nn.relu, "tanh": nn.tanh, "sigmoid": nn.sigmoid, "gelu": nn.gelu}
 
@@ -24,24 +24,30 @@ State = dict[str, Any]  # a module's collections other than its parameters, such
 
 
 class MLP(nn.Module):
-    """Dense layers on the flattened row, then a linear output. That has no bias, which centring would cancel."""
+    """Dense layers on the flattened row, then a linear output. That has no bias, which centring would cancel.
+
+    Args:
+        hidden: Each layer's width, or "input" for that of the row.
+        outputs: The width of the output.
+        activation: "gelu", "relu", "tanh" or "sigmoid".
+    """
 
     hidden: tuple[Width, ...]
     outputs: int
-    activation: str
+    activation: str = "gelu"
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         # The uniform start compiles faster than a truncated normal.
         options: Any = {"kernel_init": nn.initializers.lecun_uniform(), "param_dtype": x.dtype}
         x = flat(x)
-        for width in self.widths(x.shape[1]):
+        for width in layer_widths(self.hidden, x.shape[1]):
             x = ACTIVATIONS[self.activation](nn.Dense(width, **options)(x))
         return nn.Dense(self.outputs, use_bias=False, **options)(x)
 
-    @nn.nowrap
-    def widths(self, inputs: int) -> tuple[int, ...]:
-        return tuple(inputs if width == "input" else width for width in self.hidden)
+
+def layer_widths(hidden: tuple[Width, ...], inputs: int) -> tuple[int, ...]:
+    return tuple(inputs if width == "input" else width for width in hidden)
 
 
 def flat(x: Any) -> Any:

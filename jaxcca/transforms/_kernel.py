@@ -10,6 +10,7 @@ import numpy as np
 from flax import struct
 from jax import Array
 
+from jaxcca._core.types import Dense
 from jaxcca._runtime.arrays import formula, is_traced, namespace, pure
 from jaxcca._runtime.blocks import in_blocks
 
@@ -21,16 +22,15 @@ class Expansion:
     With `neighbours`, it is the mean over that many nearest points, by `neighbour_weights`.
     """
 
-    points: Any
-    values: Any
+    points: Dense
+    values: Dense  # points × outputs
     gamma: float
     neighbours: int | None = struct.field(pytree_node=False, default=None)
     local: bool = struct.field(pytree_node=False, default=True)
 
     def __call__(self, x: Any) -> Any:
-        if is_traced(self, x):
-            return _expand(self, x)
-        return _by_blocks(functools.partial(_expand, jax.device_put(self)), len(self.points), x)
+        expansion = self if is_traced(self) else jax.device_put(self)
+        return _by_blocks(functools.partial(_expand, expansion), len(self.points), x.astype(np.float32))
 
 
 def squared_distances(x: Any, points: Any) -> Any:
@@ -53,18 +53,20 @@ def nearest(x: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _by_blocks(function: Callable[[Any], Any], points: int, x: Any) -> Any:
-    return in_blocks(function, max(1, min(1 << (len(x) - 1).bit_length(), 1024, 2**23 // points)), x)
+    most = max(1, min(1024, 2**23 // points))
+    return in_blocks(function, most if is_traced(x) else min(1 << (len(x) - 1).bit_length(), most), x)
 
 
 @pure("count")
-def _nearest(points: Array, count: int, x: Array) -> tuple[Array, Array]:
+def _nearest(points: Dense, count: int, x: Array) -> tuple[Array, Array]:
     closeness, indices = jax.lax.top_k(-squared_distances(x, points), count)
     return -closeness, indices
 
 
 @pure()
-def _expand(own: Expansion, x: Array) -> Array:
-    if own.neighbours is None:
-        return gaussian(x, own.points, own.gamma) @ own.values
-    distances, indices = _nearest(own.points, own.neighbours, x)
-    return (neighbour_weights(distances, own.gamma, own.local)[..., None] * own.values[indices]).sum(1)
+def _expand(expansion: Expansion, x: Array) -> Array:
+    if expansion.neighbours is None:
+        return gaussian(x, expansion.points, expansion.gamma) @ expansion.values
+    distances, indices = _nearest(expansion.points, expansion.neighbours, x)
+    weights = neighbour_weights(distances, expansion.gamma, expansion.local)
+    return (weights[..., None] * expansion.values[indices]).sum(1)

@@ -2,13 +2,13 @@
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from flax import struct
 from scipy.linalg import block_diag
 
-from jaxcca._runtime.arrays import formula, namespace
+from jaxcca._core.types import Dense, Matrix, Vector
+from jaxcca._runtime.arrays import namespace
 
 
 @struct.dataclass
@@ -19,8 +19,8 @@ class Spline:
     Without, they are straight between the knots, and constant beyond.
     """
 
-    knots: Any
-    bends: Any = None
+    knots: Vector
+    bends: Dense | None = None
 
     @classmethod
     def at_quantiles(cls, x: np.ndarray, intervals: int, cubic: bool = False) -> "Spline":
@@ -34,7 +34,7 @@ class Spline:
 
         return cls(knots, CubicSpline(knots, np.eye(len(knots)), bc_type="natural")(knots, 2))
 
-    def __call__(self, x: Any) -> Any:
+    def __call__(self, x: Vector) -> Dense:
         xp = namespace(self, x)
         knots, one = xp.asarray(self.knots), xp.eye(len(self.knots), dtype=x.dtype)
         left = (x[:, None] > knots[1:-1]).sum(1)
@@ -43,7 +43,7 @@ class Spline:
         t = along.clip(0, 1)
         if self.bends is None:
             return (1 - t) * one[left] + t * one[left + 1]
-        a, b = (xp.asarray(self.bends)[own] * step**2 / 6 for own in (left, left + 1))
+        a, b = (xp.asarray(self.bends)[knot] * step**2 / 6 for knot in (left, left + 1))
         curve = a * ((1 - t) ** 3 - (1 - t)) + b * (t**3 - t)
         slope = a * (1 - 3 * (1 - t) ** 2) + b * (3 * t**2 - 1)
         return (1 - along) * one[left] + along * one[left + 1] + curve + (along - t) * slope
@@ -53,11 +53,11 @@ class Spline:
 class Factor:
     """A spline of z @ `weights`; or with no spline, the columns of z @ `weights` + `offset`, such as indicators."""
 
-    weights: Any
-    offset: Any
+    weights: Dense
+    offset: Vector
     spline: Spline | None = None
 
-    def __call__(self, z: Any) -> Any:
+    def __call__(self, z: Dense) -> Matrix:
         x = z @ self.weights + self.offset
         return x if self.spline is None else self.spline(x[:, 0])
 
@@ -65,8 +65,9 @@ class Factor:
 Term = tuple[Factor, ...]  # the products of its factors' functions
 
 
-def design(term: Term, z: Any) -> Any:
-    return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(z), -1), (own(z) for own in term))
+def design(term: Term, z: Dense) -> Matrix:
+    functions = (factor(z) for factor in term)
+    return functools.reduce(lambda a, b: (a[:, :, None] * b[:, None]).reshape(len(z), -1), functions)
 
 
 @struct.dataclass
@@ -75,27 +76,22 @@ class Terms:
 
     kept: tuple[int, ...] = struct.field(pytree_node=False)
     terms: tuple[Term, ...]
-    values: tuple[Any, ...]
-    mean: Any
+    values: tuple[Dense, ...]
+    mean: Vector
 
     @classmethod
     def natural(cls, z: np.ndarray, columns: Sequence[int], dof: int) -> "Terms":
         """Every column, and for some what else spans a natural cubic spline with knots at quantiles: R's ns(x, df)."""
         eye, splines = np.eye(z.shape[1]), [Spline.at_quantiles(z[:, j], dof, cubic=True) for j in columns]
-        terms = tuple((Factor(eye[:, [j]], np.zeros(1), own),) for j, own in zip(columns, splines, strict=True))
-        inner = [np.eye(len(own.knots))[:, 1:-1] for own in splines]  # the constant and the line are there already
+        terms = tuple((Factor(eye[:, [j]], np.zeros(1), spline),) for j, spline in zip(columns, splines, strict=True))
+        inner = [np.eye(len(spline.knots))[:, 1:-1] for spline in splines]  # the constant and line are there already
         values = np.split(block_diag(*inner), np.cumsum(list(map(len, inner)))[:-1])
         return cls(tuple(range(z.shape[1])), terms, tuple(values), np.zeros(1))
 
-    @property
-    def width(self) -> int:
-        return len(self.kept) + self.values[0].shape[1]
-
-    @formula()
-    def __call__(self, z: Any) -> Any:
-        def of(rows: Any) -> Any:
-            found = sum(design(term, rows) @ own for term, own in zip(self.terms, self.values, strict=True))
-            return xp.hstack([rows[:, np.array(self.kept, int)], found - self.mean]).astype(z.dtype)
+    def __call__(self, z: Dense) -> Dense:
+        def features(rows: Dense) -> Dense:
+            predictions = sum(design(term, rows) @ values for term, values in zip(self.terms, self.values, strict=True))
+            return xp.hstack([rows[:, np.array(self.kept, int)], predictions - self.mean])
 
         xp = namespace(self, z)
-        return of(z) if xp is not np else np.vstack([of(z[i : i + 8192]) for i in range(0, len(z), 8192)])
+        return features(z) if xp is not np else np.vstack([features(z[i : i + 8192]) for i in range(0, len(z), 8192)])

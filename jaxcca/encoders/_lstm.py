@@ -7,15 +7,21 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxcca._core.model import Params
+from jaxcca._core.types import Params
 from jaxcca._runtime.devices import has_accelerator
 
 _CELL = "OptimizedLSTMCell_0"
 _TILE = 64  # rows in a step
 
 
-class SentenceEncoder(nn.Module):
-    """Word vectors, an LSTM, and a linear map of its state after the last word. Token 0 is padding."""
+class LSTM(nn.Module):
+    """Word vectors, an LSTM, and a linear map of its state after the last word. It takes rows of word numbers.
+
+    Args:
+        vocabulary: How many word numbers there are. 0 is padding.
+        width: Of the word vectors and the state.
+        outputs: The width of the output.
+    """
 
     vocabulary: int
     width: int
@@ -30,9 +36,9 @@ class SentenceEncoder(nn.Module):
             states: Any = nn.RNN(cell)(words(tokens))
             last = jnp.arange(tokens.shape[1])[None] == (tokens > 0).sum(1, keepdims=True) - 1
             return nn.Dense(self.outputs)((states * last[..., None]).sum(1))
-        own = self.variables["params"][_CELL]
-        kernel = jnp.block([[own[source + gate]["kernel"] for gate in "ifgo"] for source in "ih"])
-        bias = jnp.concatenate([own["h" + gate]["bias"] for gate in "ifgo"])
+        weights = self.variables["params"][_CELL]
+        kernel = jnp.block([[weights[source + gate]["kernel"] for gate in "ifgo"] for source in "ih"])
+        bias = jnp.concatenate([weights["h" + gate]["bias"] for gate in "ifgo"])
         return nn.Dense(self.outputs)(last_states(words.embedding, kernel, bias[None], tokens))
 
 

@@ -14,7 +14,7 @@ from flax.core import unfreeze
 from jax import Array
 
 from jaxcca._core.errors import InputError, brief
-from jaxcca.deep.networks import FLAGS, run_network
+from jaxcca.encoders._modules import FLAGS, run_network
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -59,16 +59,16 @@ class Pretrained(nn.Module):
 
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Any:
-        own = {
+        variables = {
             name: self.variable(name, "pretrained", jax.tree.map, jnp.asarray, start)
             for name, start in self.weights.value.items()
         }
-        state = {name: variable.value for name, variable in own.items()}
+        state = {name: variable.value for name, variable in variables.items()}
         params = jax.lax.stop_gradient(state.pop("params")) if self.frozen else state.pop("params")
         key = self.make_rng("dropout") if train and not self.frozen else None
         output, state = run_network(self.module.value, params, state, x, key)
         for name, value in state.items() if key is not None else ():
-            own[name].value = value
+            variables[name].value = value
         return output
 
 
@@ -91,7 +91,7 @@ class _Bridged(nn.Module):
             )
             module.train() if train else module.eval()
             # The bridge keeps no random state, so a copy would draw the same mask in every step.
-            streams = [own for _, own in nnx.iter_graph(module) if isinstance(own, nnx.RngStream)]
+            streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
             for number, stream in enumerate(streams if train else ()):
                 stream.key[...] = jax.random.wrap_key_data(jax.random.key_data(jax.random.fold_in(key, number)))
             return module

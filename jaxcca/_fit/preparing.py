@@ -1,0 +1,141 @@
+"""The third stage of `fit`: the transforms that suit a model and its inputs, and rows as its encoders take them."""
+
+import flax.linen as nn
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+from scipy import sparse
+
+from jaxcca import selection
+from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError, warn
+from jaxcca._core.model import Model, settings
+from jaxcca._core.types import Matrix
+from jaxcca._formulas.affine import dense
+from jaxcca._formulas.moments import standardizer
+from jaxcca._inputs.inputs import Inputs
+from jaxcca._inputs.schema import Schema
+from jaxcca._inputs.schemas import Schemas
+from jaxcca._runtime import devices
+from jaxcca._runtime.arrays import astype, working_dtype
+from jaxcca.deep.base import DeepModel
+from jaxcca.encoders._modules import MLP
+from jaxcca.linear._base import LinearModel
+from jaxcca.linear._variates import SATURATION_GAIN, variates
+from jaxcca.train.runs import starts
+from jaxcca.transforms._given import given_features, given_splines
+from jaxcca.transforms._scaling import scale_sparse, standardize_or_reduce, standardize_view
+from jaxcca.transforms._transform import Scale, Transform, Transforms, apply, identities, step_of
+from jaxcca.transforms._whitening import WIDTH
+
+_TEXT_GIVEN_WIDTH = 128
+_SPARSE_GIVEN_WIDTH = 1000
+
+
+def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
+    rows, schemas, closed_form = inputs.rows, inputs.schemas, model.traits.closed_form
+    unchanged = _unchanged(model, inputs)
+    given = Transform() if unchanged[-1] and schemas.given else given_transform(model, inputs)
+    are_tables = inputs.is_dense and not any(schema.shape for schema in schemas.views)
+    if isinstance(closed_form, LinearModel) and given and are_tables and not any(unchanged):
+        return Transforms(selection.best_whitening(closed_form, rows.views, rows.given, given), given)
+    conditioned = identities(len(rows.views), given)
+    if isinstance(model, LinearModel):
+        return Transforms(model.transforms(apply(conditioned, rows)), given)
+
+    assert isinstance(model, DeepModel)
+    reduced = conditioned.views
+    if model.tables:
+        reduced = tuple(scale_sparse(x) if sparse.issparse(x) else Transform() for x in rows.views)
+    elif starts(model, rows)[0].linear_start and any(map(sparse.issparse, rows.views)):
+        reduced = variates(model, apply(conditioned, rows), SATURATION_GAIN)
+    views = (t if t.steps or unchanged[view] else standardize_view(rows, view) for view, t in enumerate(reduced))
+    return Transforms(tuple(views), given)
+
+
+def continued_transforms(model: Model, inputs: Inputs, earlier: Transforms) -> Transforms:
+    """The networks of a start must see what they saw before. Z is new to a start that had none."""
+    earlier = devices.to_host(earlier)
+    if inputs.schemas.given is None or earlier.given is not None:
+        return earlier._replace(given=earlier.given if inputs.schemas.given else None)
+    return earlier._replace(given=Transform() if _unchanged(model, inputs)[-1] else given_transform(model, inputs))
+
+
+def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
+    """Z standardised, with any curves. Text is cut to its main topics: all its n-grams would explain anything."""
+    rows, schema = inputs.rows, inputs.schemas.given
+    if schema is None:
+        return None
+    chosen = settings(model) if model else {}
+    if splines := chosen.get("splines"):
+        columns = sorted({schema.position(column, "splines") for column in splines})
+        if sparse.issparse(rows.given):
+            raise InputError("splines need a dense Z; pass it as an array or a data frame")
+        return given_splines(rows.given, columns, chosen["spline_dof"], rows.weights)
+    if schema.vocabulary is not None:
+        # Finding the topics in all the rows would take as long as several epochs of embedding tables.
+        rows = rows.sample(selection.HEAD_ROWS) if chosen.get("tables") else rows
+        return standardize_or_reduce(rows.given, rows.weights, min(_TEXT_GIVEN_WIDTH, max(rows.size // 20, 16)))
+    if sparse.issparse(rows.given):
+        if schema.width > _SPARSE_GIVEN_WIDTH:
+            warn(
+                f"Z is sparse with {schema.width} columns, and only its {_SPARSE_GIVEN_WIDTH} leading directions "
+                "are removed; pass it dense to remove them all"
+            )
+    elif (
+        model and model.traits.closed_form and inputs.is_dense and not schema.shape and not chosen.get("given_encoder")
+    ):
+        # Images only guide the search, and need not bring every column.
+        each = zip(rows.views, inputs.schemas.views, strict=True)
+        views = [x[:, :: -(-view.width // WIDTH)] if view.shape else x for x, view in each]
+        labels = [span for span in schema.spans if len(span) > 1]
+        return given_features(rows.given, views, labels=labels, weights=rows.weights)
+    return standardize_or_reduce(rows.given, rows.weights, _SPARSE_GIVEN_WIDTH)
+
+
+def _unchanged(model: Model, inputs: Inputs) -> list[bool]:
+    """For each view, and last for Z: whether it reaches its network as it is."""
+    if not isinstance(model, DeepModel):
+        return [False] * (len(inputs.rows.views) + 1)
+
+    def is_unchanged(network: nn.Module | None, x: Matrix, schema: Schema | None) -> bool:
+        if schema is None or sparse.issparse(x) or schema.is_tokens:
+            return bool(schema and schema.is_tokens)
+        if model.standardize is not None:
+            return not model.standardize
+        if is_users := network is not None and not isinstance(network, MLP):
+            _warn_of_offset(x, schema.name)
+        return is_users
+
+    rows, schemas = inputs.rows, inputs.schemas
+    views = map(is_unchanged, map(model.network, range(len(rows.views))), rows.views, schemas.views)
+    return [*views, is_unchanged(model.traits.given_network, rows.given, schemas.given)]
+
+
+def _warn_of_offset(x: Matrix, name: str) -> None:
+    mean, scale, _ = jax.device_get(standardizer(x))
+    if (far := (np.abs(mean) > 1e5) & (np.abs(mean) * scale > 1e3)).any():
+        warn(
+            f"your encoder gets {name} unchanged, and column {far.argmax()} varies by little around "
+            f"{mean[far.argmax()]:.3g}; set standardize=True, or standardize=False to keep it so"
+        )
+
+
+def encoder_inputs(rows: Rows, transforms: Transforms, schemas: Schemas, dtype: DTypeLike) -> Rows:
+    """Transformed, and with each row back in its own shape."""
+    rows = apply(transforms, rows, dtype)
+
+    def shaped(x: Matrix, transform: Transform | None, schema: Schema | None) -> Matrix:
+        if x is None or schema is None or step_of(transform, Scale) is not None:
+            return x
+        return schema.unflatten(astype(dense(x), dtype))
+
+    views = tuple(map(shaped, rows.views, transforms.views, schemas.views))
+    return rows._replace(views=views, given=shaped(rows.given, transforms.given, schemas.given))
+
+
+def prepare(rows: Rows, transforms: Transforms, inputs: Inputs) -> Rows:
+    """As `encoder_inputs`, for some rows of these inputs; and on the accelerator if there is one."""
+    rows = encoder_inputs(rows, transforms, inputs.schemas, working_dtype(inputs.rows.views))
+    views, given = devices.place((rows.views, rows.given), always=True)
+    return rows._replace(views=views, given=given)

@@ -1,0 +1,115 @@
+"""The second stage of `fit`: every default that depends on the data, settled once."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from scipy import sparse
+
+from jaxcca import selection
+from jaxcca._core.errors import InputError, require_choice, warn
+from jaxcca._core.model import Model
+from jaxcca._fit.result import Fitted
+from jaxcca._inputs.inputs import Inputs
+from jaxcca._runtime import devices
+from jaxcca.deep.base import DeepModel, Task
+from jaxcca.selection import Monitor
+from jaxcca.train.optimizer import Optimizer
+from jaxcca.train.schedule import Schedule
+
+_FEW_ROWS = 8
+
+
+class Options(NamedTuple):
+    """Those of `fit` that can change its result."""
+
+    validation: Sequence[Any] | float | None = None
+    monitor: Monitor | None = None
+    seed: int = 0
+    epochs: int | None = None
+    batch_size: int | None = None
+    optimizer: Optimizer = None
+    learning_rate: float | None = None
+    patience: int | None = None
+
+    @property
+    def of_training(self) -> dict[str, Any]:
+        """Those that only networks have a use for, if they were passed."""
+        names = "epochs", "batch_size", "optimizer", "learning_rate", "patience"
+        return {name: value for name, value in self._asdict().items() if name in names and value is not None}
+
+
+class Split(NamedTuple):
+    everything: Inputs  # the last linear stage is fitted to these
+    seen: Inputs
+    held: Inputs | None
+
+
+class Recipe(NamedTuple):
+    model: Model
+    split: Split
+    schedule: Schedule | None  # None in closed form
+    start: Fitted | None
+    is_checked: bool  # for a leak of Z
+    must_train: bool  # however few the rows
+
+
+def plan(
+    model: Model, inputs: Inputs, options: Options, start: Fitted | None = None, split: Split | None = None
+) -> Recipe:
+    """A `split` that is passed is used, whatever the options say."""
+    model, monitor = settled(model, inputs, options, start), monitor_of(inputs, options)
+    is_checked = model.needs_given and _is_tabular(inputs, options)
+    if not isinstance(model, DeepModel):
+        return Recipe(model, held_out(model, inputs, options), None, None, is_checked, must_train=False)
+    holds_out = options.validation is not None or options.epochs is None
+    if not holds_out and not split and (options.monitor or options.patience):
+        raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs=")
+    split = split or (held_out(model, inputs, options) if holds_out else Split(inputs, inputs, None))
+    schedule = Schedule.of(model, split.seen.rows, seed=options.seed, monitor=monitor, **options.of_training)
+    if split.seen.rows.size <= max(_FEW_ROWS, 2 * model.n_components):
+        warn(
+            f"networks can bring any {split.seen.rows.size} rows to a correlation of 1, whatever the data; "
+            "use more rows, or a linear model with a ridge"
+        )
+    return Recipe(model, split, schedule, start, is_checked, bool(options.of_training))
+
+
+def settled(model: Model, inputs: Inputs, options: Options, start: Fitted | None = None) -> Model:
+    if not isinstance(model, DeepModel):
+        return model
+    each = zip(inputs.rows.views, inputs.schemas.views, strict=True)
+    return model.settle(
+        Task(
+            sparse_columns=max((x.shape[1] for x in inputs.rows.views if sparse.issparse(x)), default=0),
+            vocabularies=tuple(int(x.max()) + 1 if schema.is_tokens else 0 for x, schema in each),
+            is_tabular=_is_tabular(inputs, options),
+            start=start.model if start and isinstance(start.model, DeepModel) else None,
+        )
+    )
+
+
+def _is_tabular(inputs: Inputs, options: Options) -> bool:
+    """A Z of text, or retrieval, means that Z is no mere confound."""
+    is_text = inputs.schemas.given is not None and inputs.schemas.given.vocabulary is not None
+    return inputs.is_dense and not is_text and options.monitor != "retrieval"
+
+
+def monitor_of(inputs: Inputs, options: Options) -> Monitor:
+    require_choice("monitor", options.monitor, (None, "correlation", "retrieval"))
+    return options.monitor or ("correlation" if inputs.is_dense else "retrieval")
+
+
+def held_out(model: Model, inputs: Inputs, options: Options) -> Split:
+    """`validation` is other rows, a share of these, or None for the default."""
+    if isinstance(options.validation, tuple | list):
+        held = inputs.read_validation(options.validation)
+        if held.rows.size < selection.MIN_ROWS:
+            raise InputError(f"validation has {held.rows.size} rows; a score needs at least {selection.MIN_ROWS}")
+        views, given = devices.beside((held.rows.views, held.rows.given), inputs.rows)
+        return Split(inputs, inputs, held._replace(rows=held.rows._replace(views=views, given=given)))
+    if inputs.on_disk:
+        raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
+    one_in = 5 if model.traits.closed_form else 10  # a choice among models needs more rows to judge by
+    share: Any = options.validation
+    parts = selection.hold_out(inputs.rows.size, share, one_in=one_in, groups=inputs.rows.groups, seed=options.seed)
+    return Split(inputs, *(inputs._replace(rows=rows) for rows in inputs.rows.take_each(*parts)))

@@ -1,0 +1,106 @@
+"""Fitted models to and from folders."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from flax import traverse_util
+
+from jaxcca._core.errors import InputError
+from jaxcca._core.model import Model, settings
+from jaxcca._core.types import Params, StrPath
+from jaxcca._fit.diagnostics import Diagnostics
+from jaxcca._fit.evidence import Evidence
+from jaxcca._fit.heads import Head
+from jaxcca._fit.result import Fitted, needs_float64
+from jaxcca._fit.zoo import registry
+from jaxcca._formulas.sparse_rows import pack
+from jaxcca._storage import folder, migrations, trees
+from jaxcca._storage.probe import behaves_alike, made_up_rows, probe
+from jaxcca._storage.settings import code_in, describe
+from jaxcca.deep.base import DeepModel
+from jaxcca.linear._base import Structure
+from jaxcca.train.step import by_path
+
+_CLASSES = (Head, Diagnostics, Structure, Evidence)
+# The model and its parameters may be of the user's classes, and the last follows from the rest.
+_FIELDS = [field.name for field in dataclasses.fields(Fitted) if field.name not in ("model", "params", "needs_float64")]
+
+
+def save(path: StrPath, fitted: Fitted) -> None:
+    """Write a fitted model. If that fails, a model that was there stays intact.
+
+    Args:
+        path: A folder, which is created if need be.
+        fitted: From `fit`, `finish` or `load`.
+    """
+    if not isinstance(fitted, Fitted):
+        raise InputError(f"cannot save a {type(fitted).__name__}; call save(path, fitted) with the result of fit")
+    arrays = by_path({"params": fitted.params}) | probe(fitted.model, fitted.params, fitted.schemas, fitted.transforms)
+    fields = {name: trees.pack(vars(fitted)[name], name, arrays, _CLASSES) for name in _FIELDS}
+    folder.write(path, "model", {"model": describe(fitted.model), "fields": fields}, arrays)
+
+
+def load(path: StrPath, model: Model | None = None) -> Fitted:
+    """Read what `save` wrote, with this release or an earlier one.
+
+    Args:
+        path: The folder.
+        model: Needed if the model had a class or Flax modules of your own, since code is never stored. Its code is
+            checked against what the saved networks computed. Its other settings are replaced by the saved ones.
+
+    Returns:
+        The fitted model.
+    """
+    stored = folder.read(path, "model")
+    with folder.interpreting(path, "model"):
+        _, contents, arrays = migrations.model(stored)
+        fields = {name: trees.unpack(contents["fields"][name], arrays, _CLASSES) for name in _FIELDS}
+        rebuilt, heads = _rebuild(contents["model"], model, path), fields["heads"]
+        if {head.scores.weights.shape[1:] for head in heads} != {fields["correlations"].shape}:
+            raise ValueError("the arrays have the wrong shapes")
+        saved = {name.removeprefix("params/"): x for name, x in arrays.items() if name.startswith("params/")}
+        params = traverse_util.unflatten_dict(saved, sep="/") or None
+        fitted = Fitted(
+            rebuilt, params=params, needs_float64=needs_float64(rebuilt, fields["transforms"], heads), **fields
+        )
+        if model is None or not isinstance(rebuilt, DeepModel):
+            return fitted
+        params = _in_its_own_structure(rebuilt, saved, fitted)
+        if params is None or not behaves_alike(rebuilt, params, fitted.schemas, fitted.transforms, arrays):
+            raise InputError(
+                f"model= is not the model in {path}: its networks have other shapes, or compute something else, as "
+                "with another activation; pass the code that it was trained with"
+            )
+        return fitted.replace(params=params)
+
+
+def _rebuild(description: dict[str, Any], model: Model | None, path: StrPath) -> Model:
+    """The saved settings, with the class and any Flax modules from `model`."""
+    name, code = description["class"], code_in(description)
+    if model is None:
+        classes = {entry.cls.__name__: entry.cls for entry in registry().values()}
+        if name not in classes or code or description["own"]:
+            raise InputError(
+                f"the {name} in {path} uses code of your own, which is never stored; "
+                "build the same model in Python and call jaxcca.load(path, model=...)"
+            )
+        model = classes[name](1)
+    elif (
+        not isinstance(model, Model)
+        or type(model).__name__ != name
+        or not code.items() <= code_in(describe(model)).items()
+    ):
+        raise InputError(f"model= is not the model in {path}; pass a {name} with the modules {code}")
+    values = description["settings"]
+    return model.replace(**{key: values[key] for key in settings(model) if key in values and key not in code})
+
+
+def _in_its_own_structure(model: DeepModel, saved: dict[str, Any], fitted: Fitted) -> Params:
+    """The names do not say if a user's parameters were lists or classes, but the model does. None if they differ."""
+    batch = pack(made_up_rows(fitted.schemas, fitted.transforms).batch)
+    template = jax.eval_shape(model.init_params, jax.random.key(0), batch)
+    wanted = {name: x.shape for name, x in by_path(template).items()}
+    if wanted != {name: x.shape for name, x in saved.items()}:
+        return None
+    return jax.tree.unflatten(jax.tree.structure(template), [saved[name] for name in wanted])

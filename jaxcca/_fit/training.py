@@ -1,0 +1,104 @@
+"""The fourth stage of `fit` and `sweep`: training, with checkpoints. Nothing that watches a run changes its result."""
+
+import contextlib
+import functools
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding
+
+from jaxcca._core.errors import InputError
+from jaxcca._fit.finishing import networks_of
+from jaxcca._fit.preparing import prepare
+from jaxcca._fit.recipe import Recipe, Split
+from jaxcca._runtime import devices, memory
+from jaxcca._storage.checkpoint import Checkpoint
+from jaxcca.deep.base import DeepModel
+from jaxcca.train import loop
+from jaxcca.train.batches import OnDisk, in_memory
+from jaxcca.train.history import Epoch
+from jaxcca.train.loop import Run
+from jaxcca.train.reporting import reporter
+from jaxcca.train.runs import TrainingData
+from jaxcca.transforms._transform import Transforms
+
+DISK_SAMPLE = 20_000
+
+
+def training_data(split: Split, transforms: Transforms, sharding: NamedSharding | None) -> TrainingData:
+    _, seen, held = split
+    ready = devices.in_this_precision(functools.partial(prepare, transforms=transforms, inputs=seen))
+    rows = ready(seen.rows.sample(DISK_SAMPLE) if seen.on_disk else seen.rows)
+    feed = OnDisk(seen.rows, ready, sharding) if seen.on_disk else in_memory(rows, sharding)
+    return TrainingData(rows, ready(held.rows) if held else None, feed)
+
+
+def epochs(
+    recipes: Sequence[Recipe],
+    checkpoints: Sequence[Checkpoint | None],
+    transforms: Transforms,
+    data: TrainingData,
+    save_seconds: float = 0,
+) -> Iterator[list[Run]]:
+    """Yield the runs as they begin or resume, and then after each epoch."""
+    runs = []
+    for recipe, checkpoint in zip(recipes, checkpoints, strict=True):
+        assert isinstance(recipe.model, DeepModel) and recipe.schedule  # noqa: PT018
+        if checkpoint and checkpoint.saved:
+            runs.append(checkpoint.resume(recipe.model, recipe.schedule, data))
+        else:
+            runs.append(data.begin(recipe.model, recipe.schedule, recipe.start and recipe.start.params))
+    yield runs
+    writes, last_save = not (devices.spans_processes(data.feed.sharding) and jax.process_index()), time.monotonic()
+    for runs in loop.epochs(runs, data.feed):  # noqa: B020
+        if runs[0].model.tables:
+            memory.release()
+        if writes and (time.monotonic() - last_save >= save_seconds or not any(run.going for run in runs)):
+            for run, checkpoint in zip(runs, checkpoints, strict=True):
+                if checkpoint and not run.error:
+                    checkpoint.save(run, transforms)
+            last_save = time.monotonic()
+        yield runs
+
+
+def train(
+    recipe: Recipe,
+    transforms: Transforms,
+    checkpoint: Checkpoint | None,
+    callback: Callable[[Epoch], Any] | None,
+    progress: bool | None,
+    sharding: NamedSharding | None,
+) -> Run:
+    """One run, with its progress shown."""
+    assert recipe.schedule
+    # The last epoch may end finite but too large to use. Without validation to say so, keep the one before too.
+    recent: deque[Run] = deque(maxlen=1 if recipe.split.held else 2)
+    with reporter(progress, recipe.schedule.epochs) as report:
+        for (run,) in epochs([recipe], [checkpoint], transforms, training_data(recipe.split, transforms, sharding)):
+            if error := run.error:
+                for good in reversed(recent):
+                    with contextlib.suppress(InputError):
+                        error.fitted = error.fitted or networks_of(good, transforms, recipe.split.everything)
+                raise error
+            has_trained = bool(recent)
+            recent.append(run.ended())
+            report(run.progress.history)
+            if (
+                has_trained
+                and callback
+                and _stops(callback(Epoch.last_of(run.progress.history, run.progress.state)), sharding)
+            ):
+                break
+    return recent[-1]
+
+
+def _stops(answer: Any, sharding: NamedSharding | None) -> bool:
+    """Only True does: `file.write`, say, returns a count. Processes stop together."""
+    stops = isinstance(answer, bool | np.bool_ | jax.Array) and np.asarray(answer).dtype == bool and bool(answer)
+    if devices.spans_processes(sharding):
+        return bool(np.any(devices.from_every_process(np.array([[stops]], float))))
+    return stops

@@ -1,0 +1,52 @@
+"""A pytree as JSON and named arrays. Only the classes that a reader lists can be built, so no stored code runs."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcca._core.batch import PerInput
+from jaxcca._core.errors import InputError
+from jaxcca._formulas.affine import Affine
+from jaxcca._inputs.schema import Schema
+from jaxcca._inputs.schemas import Schemas
+from jaxcca._inputs.text import Block
+from jaxcca._storage.folder import Arrays
+from jaxcca.transforms._kernel import Expansion
+from jaxcca.transforms._splines import Factor, Spline, Terms
+from jaxcca.transforms._transform import Clip, Rescale, Saturate, Scale, Transform
+
+# The names of these classes, and of their fields, are part of the saved format.
+INPUTS = (PerInput, Schemas, Schema, Block)
+TRANSFORMS = (Transform, Affine, Scale, Clip, Saturate, Rescale, Expansion, Terms, Factor, Spline)
+
+
+def pack(tree: Any, name: str, arrays: Arrays, classes: Iterable[type] = ()) -> Any:
+    """Its arrays are added to `arrays`, under their paths from `name`. A list must hold plain JSON."""
+    if isinstance(tree, np.generic):
+        return tree.item()
+    if isinstance(tree, np.ndarray | jax.Array):
+        arrays[name] = tree
+        return {"array": name}
+    if type(tree) is tuple:
+        return {"tuple": [pack(item, f"{name}/{i}", arrays, classes) for i, item in enumerate(tree)]}
+    if type(tree) in (*INPUTS, *TRANSFORMS, *classes):
+        keys = [field.name for field in dataclasses.fields(tree)] if dataclasses.is_dataclass(tree) else tree._fields
+        fields = {key: pack(getattr(tree, key), f"{name}/{key}", arrays, classes) for key in keys}
+        return {"class": type(tree).__name__, "fields": fields}
+    if not isinstance(tree, bool | int | float | str | list | None):
+        raise InputError(f"{name} is a {type(tree).__name__}, and code is never stored; apply it to the rows yourself")
+    return tree
+
+
+def unpack(node: Any, arrays: Arrays, classes: Iterable[type] = ()) -> Any:
+    if not isinstance(node, dict):
+        return node
+    if "array" in node:
+        return arrays[node["array"]]
+    if "tuple" in node:
+        return tuple(unpack(item, arrays, classes) for item in node["tuple"])
+    cls = {known.__name__: known for known in (*INPUTS, *TRANSFORMS, *classes)}[node["class"]]
+    return cls(**{key: unpack(value, arrays, classes) for key, value in node["fields"].items()})

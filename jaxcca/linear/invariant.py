@@ -1,0 +1,124 @@
+"""Partial CCA whose scores Z cannot predict."""
+
+from typing import ClassVar, NamedTuple
+
+import jax
+import numpy as np
+from scipy.linalg import block_diag
+
+from jaxcca._core.batch import Rows
+from jaxcca._core.errors import require_range
+from jaxcca._core.model import Traits, register
+from jaxcca._core.types import Dense, Vector
+from jaxcca._formulas import canonical
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.invariant import explained, invariant_cca
+from jaxcca._formulas.moments import nonzero
+from jaxcca._formulas.scatter import Scatter
+from jaxcca._formulas.whitening import least_squares, whitener
+from jaxcca._runtime.arrays import formula
+from jaxcca.linear._base import LinearModel, Solution
+from jaxcca.linear._dense import require_ranks
+from jaxcca.linear._variates import saturated_variates
+from jaxcca.transforms._transform import Transform
+
+INVARIANCE = 10.0
+WORTHWHILE = 0.02  # the gain in mean correlation for which a model may grow more complex
+_MOST_CURVED = 0.25  # the variance of the splines' part of a score, for each unit that Z leaves
+
+
+@register("invariant-cca", "Linear partial CCA whose scores are free of Z, curved effects too, without Z")
+class InvariantCCA(LinearModel):
+    """Maximise cov(Xa, Yb | Z), where var(Xa | Z) + `invariance` × var(E[Xa | Z]) = 1, and the same for Yb.
+
+    It is `DPCCA`'s objective for linear encoders, in closed form, and what `DPCCA` falls back on. `fit` gives it the
+    same whitened views, the same curves and interactions of Z, and the same check on held-out rows.
+
+    Args:
+        n_components: At most the smaller rank.
+        invariance: How hard the scores are kept free of Z, so that `transform` needs no Z. At 0 this is partial CCA.
+
+    >>> import jaxcca
+    >>> left, right, digit = jaxcca.data.digit_halves()
+    >>> jaxcca.fit(jaxcca.InvariantCCA(n_components=2), (left, right), given=digit).transform(left).shape
+    (1797, 2)
+    """
+
+    invariance: float = INVARIANCE
+
+    needs_given: ClassVar[bool] = True
+
+    def solve(self, rows: Rows) -> Solution:
+        joint = _Joint.of(rows)
+        weights, correlations = joint.solve(self.n_components, self.invariance)
+        require_ranks(ranks := tuple(int(w.any(0).sum()) for w in weights), self.n_components, given=True)
+        return Solution(tuple(map(Affine, (joint.mean[span] for span in joint.spans), weights)), correlations, ranks)
+
+    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+        return saturated_variates(self, rows)
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(closed_form=self)
+
+    def validate(self) -> None:
+        super().validate()
+        require_range("invariance", self.invariance, 0)
+
+
+def for_use_with_given(rows: Rows, free: Solution, n_linear: int) -> tuple[Solution, list[Affine]] | None:
+    """Encoders that keep what Z predicts, to subtract it later, if they correlate better than the `free` ones.
+
+    That is safe only if Z's effect is nearly linear, in its first `n_linear` features. The result is the free solution,
+    turned to match them, and for each view the map from its rows beside Z's to the scores given Z.
+    """
+    joint = _Joint.of(rows)
+    (x, y, z), covariance = joint.spans, joint.covariance
+    weights, correlations = joint.solve(len(free.correlations), invariance=0.0)
+    curved = explained(covariance, z.start) - explained(covariance, z.start, z.start + n_linear)
+    both = block_diag(*weights)
+    if (both * (curved @ both)).sum(0).max() >= _MOST_CURVED:
+        return None
+    if correlations.mean() <= free.correlations.mean() + 2 * WORTHWHILE:
+        return None
+    overlap, direct = np.zeros((len(correlations),) * 2), []
+    for span, project, w in zip((x, y), free.projections, weights, strict=True):
+        overlap += project.weights.T @ covariance[span, span] @ w
+        slopes = least_squares(covariance[z, z], covariance[z, span] @ w)
+        direct.append(Affine(np.concatenate([joint.mean[span], joint.mean[z]]), np.vstack([w, -slopes])))
+    u, _, vt = np.linalg.svd(overlap)
+    turned = tuple(project.then(u @ vt) for project in free.projections)
+    return free._replace(projections=turned, correlations=correlations), direct
+
+
+class _Joint(NamedTuple):
+    """The moments of [X, Y, Z], on the host. Columns keep their scale, which holds the whitening's ridge."""
+
+    mean: np.ndarray
+    covariance: np.ndarray
+    widths: tuple[int, int]
+
+    @classmethod
+    def of(cls, rows: Rows) -> "_Joint":
+        mean, covariance = jax.device_get(_moments(rows._replace(groups=None)))
+        return cls(mean, covariance, (rows.views[0].shape[1], rows.views[1].shape[1]))
+
+    @property
+    def spans(self) -> tuple[slice, slice, slice]:
+        p, q = self.widths
+        return slice(0, p), slice(p, p + q), slice(p + q, None)
+
+    def solve(self, count: int, invariance: float) -> tuple[list[np.ndarray], np.ndarray]:
+        """Each view's weights, scaled so that the outputs given Z are canonical scores; and their correlations."""
+        weights, rest = invariant_cca(self.covariance, self.widths, count, float(invariance))
+        a, b = (w @ whitener(w.T @ rest[view][view] @ w, null=1e-14).matrix for view, w in enumerate(weights))
+        u, correlations, vt = np.linalg.svd(a.T @ rest[0][1] @ b)
+        signs = canonical.leading_signs(a @ u)
+        return [a @ u * signs, b @ vt.T * signs], correlations.clip(max=1)
+
+
+@formula()
+def _moments(rows: Rows) -> tuple[Vector, Dense]:
+    mean, scale, correlation = Scatter.of(rows).standardized()
+    deviation = (scale > 0) / nonzero(scale)
+    return mean, deviation[:, None] * correlation * deviation

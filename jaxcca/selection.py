@@ -1,0 +1,261 @@
+"""Choosing among candidates: the rows to hold out, the score on them, and when a rival is really better."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxcca import retrieval
+from jaxcca._core.batch import MIN_PAIRED, Batch, Rows
+from jaxcca._core.errors import InputError, RankError, require_choice, require_count, require_range
+from jaxcca._core.model import Model
+from jaxcca._core.types import Dense, Pair, RowNumbers, Scalar, Vector
+from jaxcca._formulas.moments import correlation, mean_correlations, standardizer
+from jaxcca._formulas.whitening import regression, residuals
+from jaxcca._runtime.arrays import astype, formula, namespace, pure
+from jaxcca._runtime.devices import to_host
+from jaxcca.linear._base import LinearModel, Solution
+from jaxcca.linear._outputs import of_outputs, require_rank
+from jaxcca.linear.invariant import WORTHWHILE
+from jaxcca.transforms._transform import Rescale, Transform, Transforms, apply, as_matrix
+from jaxcca.transforms._whitening import SAMPLE, WIDTH, default_ridge, whiten
+
+__all__ = ["beats", "best_whitening", "hold_out", "score"]
+
+Monitor = Literal["correlation", "retrieval"]
+
+MIN_ROWS = 5
+HEAD_ROWS = 8192  # enough to fit a trial head
+
+
+def hold_out(
+    rows: int, share: float | None = None, *, one_in: int = 10, groups: Any = None, seed: int = 0
+) -> tuple[RowNumbers, RowNumbers]:
+    """Split rows at random, as `fit` does.
+
+    Args:
+        rows: How many there are.
+        share: Of them to hold out.
+        one_in: With no `share`, hold out one row in this many, and at most 1,000 rows or groups.
+        groups: A label for each row. Rows with one label stay together.
+        seed: Fixes the split.
+
+    Returns:
+        The numbers of the training rows, and of the held-out rows, each in order.
+
+    >>> [len(part) for part in hold_out(200)]
+    [180, 20]
+    """
+    require_count("rows", rows)
+    require_count("one_in", one_in, 2)
+    require_count("seed", seed, 0)
+    if share is not None:
+        require_range("validation", share, 0, 1)
+    rng = np.random.default_rng(seed)
+    if groups is None:
+        count = max(MIN_ROWS, min(rows // one_in, 1000)) if share is None else round(share * rows)
+        order = rng.permutation(rows)
+    else:
+        groups = _group_numbers(groups, rows)
+        places = rng.permutation(groups.max() + 1)[groups]
+        order, ends = np.argsort(places, kind="stable"), np.cumsum(np.bincount(places))
+        wanted = max(MIN_ROWS, min(rows // one_in, ends[:1000][-1], 5000)) if share is None else round(share * rows)
+        last = np.searchsorted(ends, wanted).clip(1, max(len(ends) - 3, 1))  # two groups a side, if it can be
+        count = int(ends[min(last, len(ends) - 1)])
+    way_out = "set epochs= (--epochs) without validation=, to train on all of them"
+    if not MIN_ROWS <= count <= rows - MIN_ROWS:
+        raise InputError(f"holding out {count} of {rows} rows leaves fewer than {MIN_ROWS} on one side; {way_out}")
+    if groups is not None and min(np.ptp(groups[order[:count]]), np.ptp(groups[order[count:]])) == 0:
+        raise InputError(f"holding out whole groups leaves only one on one side; {way_out}")
+    return np.sort(order[count:]), np.sort(order[:count])
+
+
+def _group_numbers(labels: Any, rows: int) -> np.ndarray:
+    if (labels := np.asarray(labels)).shape != (rows,):
+        raise InputError(f"groups has shape {labels.shape}; give one label for each of the {rows} rows")
+    are_numbers = labels.dtype.kind == "i" and 0 <= labels.min() <= labels.max() < 10 * rows
+    return labels if are_numbers else np.unique(labels, return_inverse=True)[1]
+
+
+def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor = "correlation") -> float:
+    """The validation score of `fit`: fit a head to some outputs, and see how well others agree under it.
+
+    It is worked out where the arrays are, and two numbers come back from a device.
+
+    Args:
+        model: It says how many components there are, and which views are tied together.
+        seen: The encoders' outputs on training rows, with any features of Z as `given`.
+        held: The same on held-out rows.
+        monitor: "correlation" is the mean correlation of the scores given Z. "retrieval" is the mean reciprocal rank
+            in both directions, with the `seen` rows as distractors, since a small set alone is too easy.
+
+    Returns:
+        The mean over the pairs of views.
+    """
+    require_choice("monitor", monitor, ("correlation", "retrieval"))
+    seen, held = Rows.of(seen), Rows.of(held)
+    pairs = tuple(model.pairs(len(seen.views)))
+    if monitor == "correlation":
+        value, rank = _with_own_head(seen, held, model.n_components, pairs, _scored_pairs(model, held))
+        require_rank(model.n_components, rank, seen)
+        return float(value)
+    if model.traits.similarity:  # the outputs themselves are searched
+        return _retrieval(model, seen, held)
+    return score_of(checked_head(model, seen), model, seen, held, monitor)
+
+
+def checked_head(model: Model, outputs: Rows) -> Solution:
+    """It stays where the outputs are."""
+    solution, rank = _head(outputs, model.n_components, tuple(model.pairs(len(outputs.views))))
+    require_rank(model.n_components, rank, outputs)
+    return solution
+
+
+@formula("count", "pairs")
+def _head(outputs: Rows, count: int, pairs: tuple[Pair, ...]) -> tuple[Solution, Scalar]:
+    solution = of_outputs(outputs, count, pairs)
+    return solution, namespace(solution).array(solution.ranks).min()
+
+
+@formula("count", "pairs", "scored")
+def _with_own_head(
+    seen: Rows, held: Rows, count: int, pairs: tuple[Pair, ...], scored: tuple[Pair, ...]
+) -> tuple[Scalar, Scalar]:
+    solution, rank = _head(seen, count, pairs)
+    return _correlation(solution, seen, held, scored), rank
+
+
+def score_of(solution: Solution, model: Model, seen: Rows, held: Rows, monitor: Monitor) -> float:
+    """`score`, for a linear solution that is at hand."""
+    if monitor == "correlation":
+        return float(_correlation(solution, seen, held, _scored_pairs(model, held)))
+    seen = seen.sample(HEAD_ROWS)
+    return _retrieval(model, *(rows._replace(views=_embedded(solution, rows.views)) for rows in (seen, held)))
+
+
+def _scored_pairs(model: Model, held: Rows) -> tuple[Pair, ...]:
+    if not (pairs := tuple(pair for pair in model.pairs(len(held.views)) if held.n_paired(*pair) >= MIN_PAIRED)):
+        raise InputError("no validation rows have two views that the model ties together; hold out more rows")
+    return pairs
+
+
+@formula("pairs")
+def _correlation(solution: Solution, seen: Rows, held: Rows, pairs: tuple[Pair, ...]) -> Scalar:
+    xp = namespace(solution, held)
+
+    def scores_of(rows: Rows) -> Dense:
+        return xp.hstack([project(x) for project, x in zip(solution.projections, rows.views, strict=True)])
+
+    scores = scores_of(held)
+    if seen.given is not None:
+        scores = scores - regression(scores_of(seen), seen.given, seen.weights)(held.given)
+    return mean_correlations(held._replace(views=tuple(xp.hsplit(scores, len(held.views)))), pairs).mean()
+
+
+@formula()
+def _embedded(solution: Solution, views: tuple[Dense, ...]) -> tuple[Dense, ...]:
+    weights = retrieval.component_weights(solution.correlations)
+    return tuple(astype(p(x) * weights, np.float32) for p, x in zip(solution.projections, views, strict=True))
+
+
+def _retrieval(model: Model, seen: Rows, held: Rows) -> float:
+    if model.traits.similarity and model.traits.centres_outputs:
+        means = [x.mean(0, keepdims=True) for x in seen.views]
+        seen = seen._replace(views=tuple(x - mean for x, mean in zip(seen.views, means, strict=True)))
+        held = held._replace(views=tuple(x - mean for x, mean in zip(held.views, means, strict=True)))
+    each = []
+    for view, to in (way for pair in _scored_pairs(model, held) for way in (pair, pair[::-1])):
+        rows, distractors = held.take(held.paired(view, to)), seen.views[to][seen.paired(to, to)]
+        method = retrieval_method(model, len(held.views), view, to)
+        each.append(_reciprocal_rank(rows.views[view], rows.views[to], distractors, rows.weights, rows.groups, method))
+    return float(sum(each) / len(each))
+
+
+def retrieval_method(model: Model, n_views: int, view: int, to: int) -> retrieval.Method:
+    """Under "order", the pivot is the most specific view, and the others follow by number."""
+    if model.traits.similarity != "order":
+        return "cosine"
+    pivot = model.pairs(n_views)[0][0]
+    return "order" if view == pivot or (to != pivot and view <= to) else "reverse-order"
+
+
+@pure("method")
+def _reciprocal_rank(
+    queries: Array, matches: Array, distractors: Array, weights: Vector | None, groups: Any, method: retrieval.Method
+) -> Array:
+    groups = None if groups is None else jnp.pad(groups, (0, len(distractors)), constant_values=-1)
+    ranks = retrieval.match_ranks(queries, jnp.vstack([matches, distractors]), None, method, groups)
+    return jnp.average(1 / ranks, weights=weights)
+
+
+def beats(rival: Sequence[Any], baseline: Sequence[Any]) -> bool:
+    """Whether a rival's mean correlation is higher by 0.01, and by three standard errors.
+
+    `DPCCA` asks that much of its networks: they were chosen on the same rows, and can encode a confound that linear
+    encoders cannot.
+
+    Args:
+        rival: Both views' scores on held-out rows, each rows × components.
+        baseline: Another model's, on the same rows.
+
+    Returns:
+        Whether the rival should be kept.
+    """
+
+    def agreement(scores: Sequence[Any]) -> np.ndarray:
+        """Of each row. Their mean is the mean correlation, less the pull of outliers."""
+        f, g = (standardizer(x)(x) for x in map(np.asarray, map(as_matrix, scores)))
+        return 1 - np.square(f - g).clip(max=25).mean(1) / 2
+
+    if len(rival) != 2 or len(baseline) != 2 or len({np.shape(x)[:1] for x in (*rival, *baseline)}) > 1:
+        raise InputError("pass two views' scores for each model, all of the same rows, as in beats((f, g), (a, b))")
+    gain = agreement(rival) - agreement(baseline)
+    return bool(gain.mean() > max(3 * gain.std() / len(gain) ** 0.5, 0.01))
+
+
+def best_whitening(model: LinearModel, views: Sequence[Any], given: Any, features: Transform) -> tuple[Transform, ...]:
+    """Whiten the views in the way that suits a partial model: clipped, not clipped, or with rows of one length.
+
+    It keeps the plain `transforms.whiten` unless the model's scores then correlate clearly better, by ranks, which no
+    outlier can raise. It runs on the host, on at most 5,000 rows.
+
+    Args:
+        model: Such as `InvariantCCA`.
+        views: (x, y).
+        given: Z.
+        features: Its transform, from `transforms.given_features`.
+
+    Returns:
+        A transform for each view.
+    """
+    rows = Rows(tuple(as_matrix(x, "a view") for x in views), as_matrix(given, "Z"))
+    sample = to_host(rows.sample(SAMPLE))
+    sample = sample._replace(given=features(sample.given))
+
+    def whitening(clip: bool) -> tuple[Transform, ...]:
+        width = max(WIDTH, 2 * model.n_components)
+        return tuple(
+            whiten(x, ridge=default_ridge(rows.size, x.shape[1]), clip=clip, width=width) for x in sample.views
+        )
+
+    def agreement(transforms: tuple[Transform, ...]) -> float:
+        white = apply(Transforms(transforms), sample)
+        try:
+            projections = model.solve(white).projections
+        except RankError:
+            return 0
+        scores = [project(x) for project, x in zip(projections, white.views, strict=True)]
+        ranks = [x.argsort(0).argsort(0) - (len(x) - 1) / 2 for x in scores]
+        return correlation(*(residuals(x, white.given) for x in ranks)).mean()
+
+    # Clipping bends a signal that lies in small differences between columns whose long tails are real.
+    best = agreement(chosen := whitening(clip=True))
+    if (rival := agreement(unclipped := whitening(clip=False))) > best + WORTHWHILE / 4:
+        chosen, best = unclipped, rival
+    # Where rows differ mainly in size, as faces do under lights, their directions correlate better.
+    white = apply(Transforms(chosen), sample).views
+    lengths = [Rescale(float(np.square(x).sum(1).mean() ** 0.5), 1e-3) for x in white]
+    spherical = tuple(map(Transform.then, chosen, lengths))
+    return spherical if min(x.shape[1] for x in white) >= 16 and agreement(spherical) > best + WORTHWHILE else chosen

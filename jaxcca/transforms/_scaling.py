@@ -1,0 +1,71 @@
+"""Bringing dense and sparse columns to a moderate scale."""
+
+import functools
+from typing import Any
+
+import jax
+import numpy as np
+import scipy.linalg
+from scipy import sparse
+
+from jaxcca._core.batch import Rows
+from jaxcca._core.types import Dense, Matrix, Scalar, Vector
+from jaxcca._formulas.affine import Affine, dense, sparse_product
+from jaxcca._formulas.krylov import truncated_svd
+from jaxcca._formulas.moments import column_means, standardizer
+from jaxcca._runtime.arrays import formula, is_traced, namespace
+from jaxcca.transforms._transform import Scale, Transform, as_matrix, require_finite
+
+MAX_RANGE = 8.0
+
+
+def standardize(x: Any, weights: Vector | None = None, *, max_range: Scalar = np.inf) -> Transform:
+    """Give each column a mean of 0 and a variance of 1. It works under jit, vmap and grad.
+
+    Args:
+        x: Rows × columns. A constant column maps to 0.
+        weights: A frequency for each row.
+        max_range: Shrink a column whose standardised values would span more. `fit` has 8, so that a pixel that is
+            seldom lit cannot swamp a row.
+
+    Returns:
+        The transform.
+
+    >>> standardize(np.array([[1.0], [2.0], [3.0]]))([[5.0]])
+    array([[3.]])
+    """
+    with np.errstate(invalid="ignore"):
+        affine = _standardizer(dense(as_matrix(x)), weights, max_range)
+    if not is_traced(affine):
+        require_finite(affine := jax.device_get(affine))
+    return Transform((affine,))
+
+
+@formula()
+def _standardizer(x: Dense, weights: Vector | None, max_range: Scalar) -> Affine:
+    affine = standardizer(x, weights)
+    ranges = (x.max(0).astype(float) - x.min(0)) * affine.weights
+    return affine._replace(weights=affine.weights / namespace(ranges).maximum(ranges / max_range, 1))
+
+
+def standardize_or_reduce(x: Matrix, weights: Vector | None = None, width: int = 500) -> Transform:
+    """A sparse matrix of more than `width` columns is first reduced to that many, by a truncated SVD."""
+    if not sparse.issparse(x) or x.shape[1] <= width:
+        return standardize(x, weights, max_range=MAX_RANGE)
+    unit = (x / (abs(x).max() or 1)).astype(np.float32, copy=False)
+    times, transposed_times = functools.partial(sparse_product, unit), functools.partial(sparse_product, unit.T)
+    _, values, directions = truncated_svd(times, transposed_times, x.shape[1], min(width, x.shape[0]), blocks=3)
+    directions = np.ascontiguousarray(directions[:, values > 1e-4 * values[0]])
+    return Transform((Affine(column_means(x, weights), directions * standardizer(x @ directions, weights).weights),))
+
+
+def standardize_view(rows: Rows, view: int) -> Transform:
+    """From the rows that have the view."""
+    present = rows._replace(views=(rows.views[view],), given=None).take(rows.paired(view, view))
+    return standardize_or_reduce(present.views[0], present.weights)
+
+
+def scale_sparse(x: Matrix) -> Transform:
+    """One factor for all columns, which gives rows a mean square of 1. Standardising would inflate the rarest ones."""
+    length = scipy.linalg.norm(x.data) / x.shape[0] ** 0.5
+    return Transform((Scale(np.full(x.shape[1], 1 / (length or 1), x.dtype)),))
