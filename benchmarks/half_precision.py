@@ -13,7 +13,7 @@ import numpy as np
 import jaxcca
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.noi_step import COMPONENTS, OPTIMIZER, draw
-from jaxcca.train.step import compiled_epoch
+from jaxcca.train.epoch import compiled_epoch
 
 STEPS, ROUNDS = 16, 9
 

@@ -23,7 +23,7 @@ from benchmarks import torch_noi
 from benchmarks.common import machine, print_table, seconds
 from benchmarks.torch_noi import DEVICE, tensor, wait
 from jaxcca.cli.throughput import product_rate
-from jaxcca.train.step import compiled_epoch
+from jaxcca.train.epoch import compiled_epoch
 
 INPUTS, COMPONENTS, HELD_OUT = 500, 128, 4096
 OPTIMIZER = optax.adam(1e-4)

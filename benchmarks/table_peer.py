@@ -22,9 +22,11 @@ from benchmarks.torch_noi import DEVICE, tensor, wait
 from jaxcca._core.batch import Rows
 from jaxcca._fit import training
 from jaxcca._fit.preparing import fit_transforms
-from jaxcca._fit.recipe import Options, plan
+from jaxcca._fit.reading import Source
+from jaxcca._fit.recipe import plan
 from jaxcca._inputs.inputs import Inputs
 from jaxcca.train.outputs import encode as encode_rows
+from jaxcca.train.schedule import Options
 
 MODEL, BATCH, MOST_EPOCHS, TARGET = jaxcca.Contrastive(256), 1024, 8, 0.975
 Embed = Callable[[Rows], list[np.ndarray]]
@@ -85,7 +87,7 @@ def epoch_seconds(inputs: Inputs) -> float:
 def main() -> None:
     warnings.simplefilter("ignore", jaxcca.JaxccaWarning)
     train, val = (jaxcca.data.load_multi30k(data_folder("multi30k"), split).views for split in ("train", "val"))
-    inputs = Inputs.read(MODEL, train, None)
+    inputs = Source(train).read(MODEL)
     held, others = inputs.read_validation(val).rows, inputs.rows.sample(8192)
     runs = {"jaxcca, first call": ours(inputs), "PyTorch, fused Adam": peer(inputs.rows, False)}
     runs |= {"jaxcca, compiled": ours(inputs), "PyTorch, sparse Adam": peer(inputs.rows, True)}

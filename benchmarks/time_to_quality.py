@@ -18,7 +18,7 @@ import jaxcca
 from benchmarks import torch_noi
 from benchmarks.common import data_folder, machine, print_table
 from jaxcca._fit.preparing import given_transform
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._fit.reading import Source
 
 BATCH, WIDTHS = 128, [500, 500, 500, 128]
 
@@ -30,7 +30,7 @@ def recall(f: np.ndarray, g: np.ndarray) -> float:
 def features() -> tuple[list, list]:
     """x, y and the stand-in Z for training; x and y for validation."""
     train, val = (jaxcca.data.load_multi30k(data_folder("multi30k"), split) for split in ("train", "val"))
-    inputs = Inputs.read(jaxcca.DPCCA(1, tables=False), train.views, train.given)
+    inputs = Source(train.views, train.given).read(jaxcca.DPCCA(1, tables=False))
     held = inputs.read_validation([*val.views, val.given])
     return [*inputs.rows.views, given_transform(None, inputs)(inputs.rows.given, np.float32)], list(held.rows.views)
 

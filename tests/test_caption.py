@@ -74,8 +74,9 @@ def test_captions_describe_their_scenes():
 @may_run_long
 def test_a_caption_does_not_depend_on_the_batch():
     hot = trained().replace(start="random", start_temperature=1.0, stop_temperature=0.5)
-    whole = hot.search(HELD.scenes, seed=3)
-    assert hot.search(HELD.scenes[::-1], seed=3).scores == whole.scores[::-1]
+    for seed in (5, 4, 3):  # a product may round the last rows of a block otherwise, which only some sentences show
+        whole = hot.search(HELD.scenes, seed=seed)
+        assert hot.search(HELD.scenes[::-1], seed=seed).scores == whole.scores[::-1]
     assert [hot.decode([scene], seed=3) for scene in HELD.scenes[30:]] == whole.captions[30:]
     assert hot.search(HELD.scenes, seed=4).captions != whole.captions
 

@@ -24,7 +24,9 @@ def code(path):
 
 
 RUNNABLE = [
-    pytest.param(path, marks=[] if path.stem in ("confounds", "own_model") else pytest.mark.tiny, id=path.name)
+    pytest.param(
+        path, marks=[] if path.stem in ("confounds", "own_model", "stages") else pytest.mark.tiny, id=path.name
+    )
     for path in (*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb")))
     if code(path)
 ]
@@ -40,6 +42,7 @@ def test_the_code_runs(path, tmp_path, monkeypatch, request):
     for block in code(path):
         exec(compile(block, str(path), "exec"), names)
     assert "jaxcca" in names
+    assert path.stem != "stages" or names["gap"] < 1e-3
 
 
 def shell(path):

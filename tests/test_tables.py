@@ -17,6 +17,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._fit.zoo import registry
 from jaxcca._formulas.sparse_rows import SparseRows, pack
 from jaxcca.train import packed
+from jaxcca.train.epoch import run_epoch
 from jaxcca.train.optimizer import default_optimizer
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
@@ -67,7 +68,7 @@ def test_skipping_the_unused_rows_changes_nothing_and_lowers_for_accelerators():
     assert data.views[0].used.shape[1] < 300
     for number in range(count):
         state = jaxcca.step(model, optimizer, state, jax.tree.map(lambda x, at=number: x[at], data))[0]
-    segment = jax.jit(lambda state: packed.run_segment(model, optimizer, state, data, count)[0].params)
+    segment = jax.jit(lambda state: run_epoch(model, optimizer, state, data, count)[0].params)
     chex.assert_trees_all_close(segment(start), state.params, atol=1e-4)
     moved = np.any(state.params["sparse_tables"]["view0"] != start.params["sparse_tables"]["view0"], 1)
     assert 0 < moved.sum() <= len(np.unique(TRAIN[0][:24].indices))

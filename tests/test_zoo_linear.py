@@ -188,7 +188,9 @@ def latent(count, seed, rows=500):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("count", [1, 2, 4])
 def test_bayesian_ppcca_finds_the_number_of_components(count, seed):
-    assert len(fit(PPCCA(9, bayesian=True), *latent(count, seed)).correlations) == count
+    fitted = fit(PPCCA(9, bayesian=True), *latent(count, seed))
+    assert len(fitted.correlations) == count
+    assert_allclose(fitted.summary().pairs.iloc[0], fitted.correlations, atol=1e-5)
 
 
 @pytest.mark.parametrize("count", [1, 2, 4])

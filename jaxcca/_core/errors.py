@@ -1,11 +1,13 @@
-"""The errors and warnings that jaxcca raises on purpose."""
+"""The errors and warnings that jaxcca raises on purpose, and the checks of settings."""
 
+import dataclasses
 import importlib
 import math
 import numbers
 import warnings
 from collections.abc import Collection
-from typing import Any
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
 
 class InputError(ValueError):
@@ -70,6 +72,34 @@ def require_range(name: str, value: Any, low: float, high: float = math.inf) -> 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if getattr(value, "ndim", 0) or value not in list(choices):
         raise InputError(f"{name}={brief(value)} is not known; use one of {', '.join(map(repr, choices))}")
+
+
+class Within(NamedTuple):
+    """The values that a setting may have, from `low` and below `high`."""
+
+    low: float
+    high: float = math.inf
+
+
+NonNegative = Annotated[float, Within(0)]
+Positive = Annotated[float, Within(1e-6)]
+Share = Annotated[float, Within(0, 1)]
+Count = Annotated[int, Within(1)]
+Whole = Annotated[int, Within(0)]
+
+
+def require_fields(settings: Any) -> None:
+    """Check each field of a dataclass whose type is a `Literal`, a bool, or a number `Within` limits."""
+    for field in dataclasses.fields(settings):
+        name, value = field.name, vars(settings)[field.name]
+        kind, *others = get_args(field.type) if get_origin(field.type) in (Union, UnionType) else [field.type]
+        if value is field.default or (value is None and others == [NoneType]):
+            continue
+        if (kind is bool or get_origin(kind) is Literal) and others in ([], [NoneType]):
+            require_choice(name, value, [None] * len(others) + list(get_args(kind) or (True, False)))
+        match get_args(kind):
+            case (number, Within(low, high)):
+                require_count(name, value, int(low)) if number is int else require_range(name, value, low, high)
 
 
 def optional(module: str, extra: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 import flax.linen as nn
 from flax import struct
 
-from jaxcca._core.errors import InputError, require_count
+from jaxcca._core.errors import Count, InputError, require_fields
 from jaxcca._core.types import Pair
 
 
@@ -43,7 +43,7 @@ def _tuples(value: Any) -> Any:
 class Model(struct.PyTreeNode):
     """Settings only. What is learned lives in the training state and in `Fitted`."""
 
-    n_components: int = static()
+    n_components: Count = static()
 
     needs_given: ClassVar[bool] = False
     many_views: ClassVar[bool] = False
@@ -81,7 +81,7 @@ class Model(struct.PyTreeNode):
 
     def validate(self) -> None:
         """Raise `InputError` for a setting that cannot be used."""
-        require_count("n_components", self.n_components)
+        require_fields(self)
 
     @property
     def traits(self) -> Traits:

@@ -25,12 +25,8 @@ class Known(NamedTuple):
     ) -> "Known":
         count, first = len(covariance) // len(heads), next(iter(scores))
         spans = {view: np.arange(view * count, (view + 1) * count) for view in scores}
-        slopes = {
-            view: np.asarray((heads[view].other_given or heads[view].other).weights)[
-                :count, schemas.columns_of(to, view)
-            ]
-            for view in scores
-        }
+        maps = {view: heads[view].other_given or heads[view].other for view in scores}
+        slopes = {view: np.asarray(maps[view].weights)[:count, schemas.columns_of(to, view)] for view in scores}
         used = np.concatenate(list(spans.values()))
         return cls(
             np.hstack(list(scores.values())),

@@ -125,10 +125,8 @@ def _closed_form(model: LinearModel, transforms: Transforms, with_given: bool, i
     direct: Sequence[Affine | None] = [None] * len(rows.views)
     if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
         solution, direct = for_use_with_given(rows, solution, schema.width) or (solution, direct)
-    heads = [
-        head._replace(direct=maps) for head, maps in zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
-    ]
-    return assemble(model, solution, inputs.schemas, transforms, tuple(heads))
+    heads = zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
+    return assemble(model, solution, inputs.schemas, transforms, tuple(h._replace(direct=d) for h, d in heads))
 
 
 def _with_fixed_signs(solution: Solution, whitening: Affine | None) -> Solution:

@@ -85,10 +85,8 @@ def _from_scatter(model: JointModel, scatter: Scatter, schemas: Schemas, weighte
     moments = scatter.standardized()
     solution = model.solve_joint(Joint.from_moments(moments, scatter.columns, scatter.size))
     transforms: Transforms = identities(len(schemas.views), schemas.given and Transform())
-    fitted = assemble(
-        model, solution, schemas, transforms, heads.from_scatter(solution.projections, moments, scatter.columns)
-    )
-    return _with_valid_tests(fitted, weighted)
+    maps = heads.from_scatter(solution.projections, moments, scatter.columns)
+    return _with_valid_tests(assemble(model, solution, schemas, transforms, maps), weighted)
 
 
 def _with_valid_tests(fitted: Fitted, weighted: bool) -> Fitted:

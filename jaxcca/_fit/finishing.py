@@ -14,6 +14,7 @@ from jaxcca._core.types import Matrix, Pair, Params
 from jaxcca._fit import heads
 from jaxcca._fit.heads import Head
 from jaxcca._fit.preparing import prepare
+from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted, assemble
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._inputs.inputs import Inputs
@@ -66,7 +67,7 @@ def finish(
         )
     model, params, history = state if isinstance(state, Trained) else (model, final_params(state), None)
     model.validate()
-    inputs = Inputs.read(model, views, given, weights=sample_weight).placed(always=True)
+    inputs = Source(views, given, weights=sample_weight).read(model)
     if any(schema.vocabulary or schema.levels for schema in inputs.schemas.flat):
         raise InputError("finish takes the numbers that the steps got; code text and labels as you did for those")
     count = len(inputs.schemas.flat)

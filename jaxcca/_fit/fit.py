@@ -5,21 +5,20 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from jaxcca._core.errors import InputError, brief, require_count
+from jaxcca._core.errors import InputError, brief
 from jaxcca._core.model import Model
 from jaxcca._core.types import StrPath
 from jaxcca._fit import closed_form
 from jaxcca._fit.choosing import conclude, too_few_rows
 from jaxcca._fit.preparing import continued_transforms, fit_transforms
 from jaxcca._fit.reading import Source
-from jaxcca._fit.recipe import Options, Recipe, plan
+from jaxcca._fit.recipe import Recipe, plan
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.training import train
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._inputs.inputs import Inputs, Views
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
-from jaxcca._inputs.titles import Views, in_order
 from jaxcca._runtime import devices
 from jaxcca._storage.checkpoint import Checkpoint, as_begun
 from jaxcca.deep.base import DeepModel
@@ -28,6 +27,7 @@ from jaxcca.linear._penalized import for_given
 from jaxcca.selection import Monitor
 from jaxcca.train.history import Epoch
 from jaxcca.train.optimizer import Optimizer
+from jaxcca.train.schedule import Options
 from jaxcca.transforms._transform import Transforms
 
 
@@ -95,21 +95,16 @@ def fit(
         DivergenceError: Training turned non-finite. The error holds the last good state and model.
     """
     require_model(model)
-    require_count("seed", seed, 0)
     model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
     options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience)
-    source = Source(in_order(views), given, text, sample_weight, groups, missing, devices.spans_processes(sharding))
+    source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding))
     if isinstance(model, LinearModel):
         unused = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback, "groups": groups}
         unused |= {} if model.traits.closed_form else {"validation": validation}
         require_no_training(model, options.of_training | unused)
-        stream = source.as_stream(model)
-        return (
-            closed_form.solve_stream(model, stream, source.shared)
-            if stream
-            else solve(model, source.read(model), options)
-        )
-
+        if stream := source.as_stream(model):
+            return closed_form.solve_stream(model, stream, source.shared)
+        return solve(model, source.read(model), options)
     if callback is not None and not callable(callback):
         raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
     if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):

@@ -1,21 +1,24 @@
 """The first stage of `fit`, and the only one that knows frames, labels, text and streams."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from jaxcca._core.batch import PerInput, Rows
-from jaxcca._core.errors import InputError
-from jaxcca._core.model import Model, require_inputs
-from jaxcca._inputs import stream
+from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
+from jaxcca._core.errors import InputError, require_choice
+from jaxcca._core.model import Model, require_inputs, settings
+from jaxcca._core.types import Matrix
+from jaxcca._inputs import categories, cells, missing, stream
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._inputs.inputs import Inputs, in_order, read_groups, read_weights
+from jaxcca._inputs.schema import Schema, is_strings, learn, paired, warn_of_stray_columns
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.stream import Stream
-from jaxcca._inputs.text import TextFeatures
+from jaxcca._inputs.text import FOR_TABLES, TextFeatures
 from jaxcca._runtime import devices, memory
 from jaxcca.linear._base import JointModel, LinearModel
 
@@ -33,17 +36,59 @@ class Source(NamedTuple):
 
     def read(self, model: Model, known: Schemas | None = None) -> Inputs:
         """Checked, and placed where the work will be done. Inputs that are `known` are read as they were before."""
-        views, given = self.views, self.given
-        if isinstance(views, tuple | list):
-            if any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
-                raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
-            if known and len(known.views) != len(views) + (model.traits.given_as == "view" and given is not None):
-                raise InputError(f"start was fitted on {len(known.views)} views; pass the same ones")
-        schemas = known.flat if known else ()
-        inputs = Inputs.read(model, views, given, self.text, self.weights, schemas, self.groups, self.missing)
+        require_choice("missing", self.missing, ("error", "drop", "mean"))
+        views, given = in_order(self.views), self.given
+        if any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
+            raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
+        if model.traits.given_as == "view" and given is not None:
+            views, given = (*views, given), None
+        if known and len(known.views) != len(views):
+            raise InputError(f"start was fitted on {len(known.views)} views; pass the same ones")
+        require_inputs(model, len(views), given is not None)
+        inputs = self._as_matrices(model, PerInput(views, given), known.flat if known else [])
+        schemas, rows = inputs.schemas, inputs.rows
+        if rows.size < 2:
+            raise InputError(
+                "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
+            )
+        warn_of_stray_columns(schemas.views, rows.views)
+        if schemas.given and not (known and known.given) and not schemas.given.vocabulary:
+            curved = [schemas.given.position(column, "splines") for column in settings(model).get("splines") or ()]
+            categories.warn_of_codes(rows.given, schemas.given.numbers(but=curved))
+        if rows.present is not None:
+            missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
         if is_linear := isinstance(model, LinearModel):
-            inputs.schemas.require_flat()
+            schemas.require_flat()
         return (inputs.gathered() if self.shared else inputs).placed(always=not is_linear)
+
+    def _as_matrices(self, model: Model, passed: PerInput[Any], known: list[Schema]) -> Inputs:
+        traits, n_views = model.traits, len(passed.views)
+        names = [*(f"view {i}" for i in range(n_views)), "Z"]
+        titles = list(self.views) if isinstance(self.views, Mapping) else []
+        parts, present = paired(dict(zip(names, passed.flat, strict=False))), None
+        weights = None if self.weights is None else read_weights(self.weights, parts[0])
+        groups = None if self.groups is None else read_groups(self.groups, parts[0])
+        if (kept := cells.complete_rows(parts) if self.missing == "drop" else None) is not None:
+            parts = [cells.take(x, kept) for x in parts]
+            weights, groups = jax.tree.map(lambda x: x[kept], (weights, groups))
+        if traits.allows_missing:
+            parts[:n_views], present = missing.separate(parts[:n_views])
+        # Beside sentences, short strings are more likely words than labels.
+        lists = traits.reads_labels and not self.text and not all(map(is_strings, parts[:n_views]))
+        pivot = model.pairs(n_views)[0][0] if n_views > 2 else None
+
+        def read(i: int, x: Any) -> tuple[Schema, Matrix]:
+            if i < len(known):
+                return known[i], known[i].read(x)
+            default = FOR_TABLES if traits.embeds_sparse and i < n_views else TextFeatures()
+            features = None if traits.reads_tokens and i != pivot else self.text or default
+            schema, matrix = learn(x, names[i], features, self.missing == "mean", lists)
+            return schema._replace(title=titles[i] if i < len(titles) else None), matrix
+
+        schemas, matrices = zip(*itertools.starmap(read, enumerate(parts)), strict=True)
+        rows = Rows(*PerInput.split(missing.restore(matrices, present), n_views), present, weights, groups)
+        rows = rows if weights is None or weights.all() else rows.take(np.flatnonzero(weights))
+        return Inputs(Schemas.split(schemas, n_views), rows, traits.allows_missing, kept=kept)
 
     @contextlib.contextmanager
     def opened(self, model: Model, known: Schemas | None = None) -> Iterator[Inputs]:
@@ -73,7 +118,7 @@ class Source(NamedTuple):
         return source
 
     def _mapped(self, model: Model) -> Stream | None:
-        arrays = PerInput(tuple(self.views), self.given).flat if isinstance(self.views, tuple | list) else []
+        arrays = PerInput(in_order(self.views), self.given).flat
         size = sum(x.size for x in arrays if isinstance(x, np.ndarray)) * (1 if isinstance(model, JointModel) else 12)
         if self.shared:  # each process would get the rows of all
             size = np.sum(devices.from_every_process(np.array([[size]], np.float64)))

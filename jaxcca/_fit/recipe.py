@@ -1,41 +1,20 @@
 """The second stage of `fit`: every default that depends on the data, settled once."""
 
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from scipy import sparse
 
 from jaxcca import selection
-from jaxcca._core.errors import InputError, require_choice, warn
+from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model
 from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import devices
 from jaxcca.deep.base import DeepModel, Task
 from jaxcca.selection import Monitor
-from jaxcca.train.optimizer import Optimizer
-from jaxcca.train.schedule import Schedule
+from jaxcca.train.schedule import Options, Schedule
 
 _FEW_ROWS = 8
-
-
-class Options(NamedTuple):
-    """Those of `fit` that can change its result."""
-
-    validation: Sequence[Any] | float | None = None
-    monitor: Monitor | None = None
-    seed: int = 0
-    epochs: int | None = None
-    batch_size: int | None = None
-    optimizer: Optimizer = None
-    learning_rate: float | None = None
-    patience: int | None = None
-
-    @property
-    def of_training(self) -> dict[str, Any]:
-        """Those that only networks have a use for, if they were passed."""
-        names = "epochs", "batch_size", "optimizer", "learning_rate", "patience"
-        return {name: value for name, value in self._asdict().items() if name in names and value is not None}
 
 
 class Split(NamedTuple):
@@ -65,7 +44,7 @@ def plan(
     if not holds_out and not split and (options.monitor or options.patience):
         raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs=")
     split = split or (held_out(model, inputs, options) if holds_out else Split(inputs, inputs, None))
-    schedule = Schedule.of(model, split.seen.rows, seed=options.seed, monitor=monitor, **options.of_training)
+    schedule = Schedule.of(model, split.seen.rows, options, monitor)
     if split.seen.rows.size <= max(_FEW_ROWS, 2 * model.n_components):
         warn(
             f"networks can bring any {split.seen.rows.size} rows to a correlation of 1, whatever the data; "
@@ -95,7 +74,6 @@ def _is_tabular(inputs: Inputs, options: Options) -> bool:
 
 
 def monitor_of(inputs: Inputs, options: Options) -> Monitor:
-    require_choice("monitor", options.monitor, (None, "correlation", "retrieval"))
     return options.monitor or ("correlation" if inputs.is_dense else "retrieval")
 
 

@@ -97,9 +97,8 @@ class Fitted:
         if isinstance(x, Mapping):
             views, given = self._several(x, given)
             first, to = next(iter(views)), self.schemas.target(to, list(views))
-            return (
-                np.asarray(self.predict(views[first], first, given, to=to)) + self._known(views, given, to).correction()
-            )
+            correction = self._known(views, given, to).correction()
+            return np.asarray(self.predict(views[first], first, given, to=to)) + correction
         to = self.schemas.target(to, [view := self.schemas.number(view)])
         if self.schemas.views[to].is_tokens:
             raise InputError(f"view {to} is a sequence of words, which has no mean; retrieve with embed instead")

@@ -61,9 +61,8 @@ def load(path: StrPath, model: Model | None = None) -> Fitted:
             raise ValueError("the arrays have the wrong shapes")
         saved = {name.removeprefix("params/"): x for name, x in arrays.items() if name.startswith("params/")}
         params = traverse_util.unflatten_dict(saved, sep="/") or None
-        fitted = Fitted(
-            rebuilt, params=params, needs_float64=needs_float64(rebuilt, fields["transforms"], heads), **fields
-        )
+        fields["needs_float64"] = needs_float64(rebuilt, fields["transforms"], heads)
+        fitted = Fitted(rebuilt, params=params, **fields)
         if model is None or not isinstance(rebuilt, DeepModel):
             return fitted
         params = _in_its_own_structure(rebuilt, saved, fitted)
@@ -86,11 +85,7 @@ def _rebuild(description: dict[str, Any], model: Model | None, path: StrPath) ->
                 "build the same model in Python and call jaxcca.load(path, model=...)"
             )
         model = classes[name](1)
-    elif (
-        not isinstance(model, Model)
-        or type(model).__name__ != name
-        or not code.items() <= code_in(describe(model)).items()
-    ):
+    elif type(model).__name__ != name or not code.items() <= code_in(describe(model)).items():
         raise InputError(f"model= is not the model in {path}; pass a {name} with the modules {code}")
     values = description["settings"]
     return model.replace(**{key: values[key] for key in settings(model) if key in values and key not in code})

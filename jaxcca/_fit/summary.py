@@ -148,9 +148,7 @@ class Summary:
         return "\n\n".join([self.title, *(f"{heading}\n{t.to_string()}" for heading, t in self._sections().items())])
 
     def _repr_html_(self) -> str:
-        sections = (
-            f"<p><b>{html.escape(heading)}</b></p>{table.to_html()}" for heading, table in self._sections().items()
-        )
+        sections = (f"<p><b>{html.escape(name)}</b></p>{table.to_html()}" for name, table in self._sections().items())
         return f"<p>{html.escape(self.title)}</p>{''.join(sections)}"
 
 

@@ -23,10 +23,10 @@ from jaxcca._fit.choosing import conclude
 from jaxcca._fit.fit import open_checkpoint, require_model, require_no_training, solve, transforms_of
 from jaxcca._fit.preparing import fit_transforms
 from jaxcca._fit.reading import Source
-from jaxcca._fit.recipe import Options, Recipe, Split, held_out, monitor_of, plan, settled
+from jaxcca._fit.recipe import Recipe, Split, held_out, monitor_of, plan, settled
 from jaxcca._fit.result import Fitted
+from jaxcca._inputs.inputs import Views
 from jaxcca._inputs.text import TextFeatures
-from jaxcca._inputs.titles import Views, in_order
 from jaxcca._runtime.devices import by_rows
 from jaxcca._storage.checkpoint import Checkpoint, as_begun
 from jaxcca._storage.settings import describe
@@ -34,6 +34,7 @@ from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import chosen_from, for_given
 from jaxcca.selection import Monitor
 from jaxcca.train.reporting import counter
+from jaxcca.train.schedule import Options
 from jaxcca.transforms._transform import Transforms, apply
 
 Grid = Mapping[str, Sequence[Any]]
@@ -122,10 +123,10 @@ def sweep(
     models = [model.replace(**{k: v for k, v in point.items() if k not in _OPTIONS}) for point in points]
     models = [chosen_from(candidate, points) for candidate in models]
     common = Options(validation, monitor, **options)
-    each = [common._replace(**{k: v for k, v in point.items() if k in _OPTIONS}) for point in points]
+    each = [dataclasses.replace(common, **{k: v for k, v in point.items() if k in _OPTIONS}) for point in points]
     # All settings share their features, so these must suit any that has no embedding table.
     plainest = min(models, key=lambda candidate: candidate.traits.embeds_sparse)
-    inputs = Source(in_order(views), given, text, sample_weight, groups).read(plainest)
+    inputs = Source(views, given, text, sample_weight, groups).read(plainest)
     for candidate in models:
         candidate.validate()
         require_inputs(candidate, len(inputs.rows.views), model.needs_given)
@@ -139,9 +140,7 @@ def sweep(
                 outcomes[i] = _guarded(_solve_one, 1, candidate, split, common)[0]
                 advance(len(outcomes))
         else:
-            recipes = [
-                plan(candidate, inputs, chosen, split=split) for candidate, chosen in zip(models, each, strict=True)
-            ]
+            recipes = [plan(m, inputs, chosen, split=split) for m, chosen in zip(models, each, strict=True)]
             fitted_transforms: dict[Any, Transforms] = {}
             for group in _groups(recipes):
                 members = [recipes[i] for i in group]

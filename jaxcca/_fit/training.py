@@ -22,7 +22,7 @@ from jaxcca.train import loop
 from jaxcca.train.batches import OnDisk, in_memory
 from jaxcca.train.history import Epoch
 from jaxcca.train.loop import Run
-from jaxcca.train.reporting import reporter
+from jaxcca.train.reporting import bar, describe
 from jaxcca.train.runs import TrainingData
 from jaxcca.transforms._transform import Transforms
 
@@ -77,21 +77,17 @@ def train(
     assert recipe.schedule
     # The last epoch may end finite but too large to use. Without validation to say so, keep the one before too.
     recent: deque[Run] = deque(maxlen=1 if recipe.split.held else 2)
-    with reporter(progress, recipe.schedule.epochs) as report:
+    with bar(progress, recipe.schedule.epochs) as show:
         for (run,) in epochs([recipe], [checkpoint], transforms, training_data(recipe.split, transforms, sharding)):
             if error := run.error:
                 for good in reversed(recent):
                     with contextlib.suppress(InputError):
                         error.fitted = error.fitted or networks_of(good, transforms, recipe.split.everything)
                 raise error
-            has_trained = bool(recent)
+            is_watched, history = bool(recent), run.progress.history  # the first is not an epoch, but the start
             recent.append(run.ended())
-            report(run.progress.history)
-            if (
-                has_trained
-                and callback
-                and _stops(callback(Epoch.last_of(run.progress.history, run.progress.state)), sharding)
-            ):
+            show(len(history.loss), describe(history))
+            if callback and is_watched and _stops(callback(Epoch.last_of(history, run.progress.state)), sharding):
                 break
     return recent[-1]
 

@@ -1,22 +1,22 @@
 """The inputs of one call to `fit`, read and checked together."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
-from jaxcca._core.errors import InputError, require_choice
-from jaxcca._core.model import Model, require_inputs, settings
-from jaxcca._inputs import categories, cells, missing
+from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.errors import InputError
+from jaxcca._inputs import missing
 from jaxcca._inputs.pooled import Pooled, require_alike
-from jaxcca._inputs.schema import Schema, is_strings, learn, paired, warn_of_stray_columns
+from jaxcca._inputs.schema import Schema, learn, paired
 from jaxcca._inputs.schemas import Schemas
-from jaxcca._inputs.text import FOR_TABLES, TextFeatures
-from jaxcca._inputs.titles import Titled
+from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime import devices
+
+Views = Sequence[Any] | Mapping[str, Any]
 
 
 class Inputs(NamedTuple):
@@ -27,65 +27,6 @@ class Inputs(NamedTuple):
     allows_missing: bool = False
     on_disk: bool = False
     kept: np.ndarray | None = None  # the user's row numbers, if some rows were dropped for their gaps
-
-    @classmethod
-    def read(
-        cls,
-        model: Model,
-        views: Any,
-        given: Any,
-        text: TextFeatures | None = None,
-        weights: Any = None,
-        known: Sequence[Schema] = (),
-        groups: Any = None,
-        gaps: cells.Missing = "error",
-    ) -> "Inputs":
-        """The first inputs are read by the `known` schemas, and the rest for the first time."""
-        if not isinstance(views, tuple | list):
-            raise InputError(f"views is a {type(views).__name__}; pass them together, as in fit(model, (x, y))")
-        require_choice("missing", gaps, ("error", "drop", "mean"))
-        titles, traits = views.titles if isinstance(views, Titled) else (), model.traits
-        if traits.given_as == "view" and given is not None:
-            views, given = (*views, given), None
-        require_inputs(model, len(views), given is not None)
-        named = {f"view {i}": view for i, view in enumerate(views)} | ({} if given is None else {"Z": given})
-        parts, present = paired(named), None
-        weights = None if weights is None else read_weights(weights, parts[0])
-        groups = None if groups is None else read_groups(groups, parts[0])
-        if (kept := cells.complete_rows(parts) if gaps == "drop" else None) is not None:
-            parts, (weights, groups) = (
-                [cells.take(x, kept) for x in parts],
-                jax.tree.map(lambda x: x[kept], (weights, groups)),
-            )
-        if traits.allows_missing:
-            parts[: len(views)], present = missing.separate(parts[: len(views)])
-        # Beside sentences, short strings are more likely words than labels.
-        lists = traits.reads_labels and not text and not all(map(is_strings, parts[: len(views)]))
-        pivot = model.pairs(len(views))[0][0] if len(views) > 2 else None
-
-        def read(i: int, name: str) -> tuple[Schema, Any]:
-            if i < len(known):
-                return known[i], known[i].read(parts[i])
-            default = FOR_TABLES if traits.embeds_sparse and name != "Z" else TextFeatures()
-            features = None if traits.reads_tokens and i != pivot else text or default
-            schema, matrix = learn(parts[i], name, features, gaps == "mean", lists)
-            return schema._replace(title=titles[i] if i < len(titles) else None), matrix
-
-        schemas, matrices = zip(*map(read, range(len(parts)), named), strict=True)
-        rows = Rows(*PerInput.split(missing.restore(matrices, present), len(views)), present, weights, groups)
-        if weights is not None and not weights.all():
-            rows = rows.take(np.flatnonzero(weights))
-        if rows.size < 2:
-            raise InputError(
-                "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
-            )
-        warn_of_stray_columns(schemas[: len(views)], rows.views)
-        if given is not None and len(known) < len(parts) and not schemas[-1].vocabulary:
-            curved = [schemas[-1].position(column, "splines") for column in settings(model).get("splines") or ()]
-            categories.warn_of_codes(rows.given, schemas[-1].numbers(but=curved))
-        if rows.present is not None:
-            missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
-        return cls(Schemas.split(schemas, len(views)), rows, traits.allows_missing, kept=kept)
 
     @property
     def is_dense(self) -> bool:
@@ -129,6 +70,16 @@ class Inputs(NamedTuple):
             parts[:n_views], present = missing.separate(parts[:n_views])
         matrices = missing.restore(tuple(map(Schema.read, schemas, parts)), present)
         return self._replace(rows=Rows(*PerInput.split(matrices, n_views), present), on_disk=False)
+
+
+def in_order(views: Any) -> tuple[Any, ...]:
+    if isinstance(views, Mapping):
+        if not all(isinstance(key, str) for key in views):
+            raise InputError('the keys of views must be names, as in {"genes": x, "lipids": y}; or pass a tuple')
+        return tuple(views.values())
+    if not isinstance(views, tuple | list):
+        raise InputError(f"views is a {type(views).__name__}; pass them together, as in (x, y)")
+    return tuple(views)
 
 
 def read_weights(values: Any, first_view: Any) -> np.ndarray:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.errors import InputError, require_count, require_range, warn
+from jaxcca._core.errors import InputError, Positive, Whole, require_count, require_fields, warn
 from jaxcca._inputs.ngrams import TOKEN, Sentences, new_numbers, normalize
 
 _MOST_TOKENS, _MOST_WORDS = 100, 30_000
@@ -26,16 +26,15 @@ class TextFeatures:
         word_weight: The length of the words' block in each row. That of the characters is 1.
     """
 
-    words: int = 4000
+    words: Whole = 4000
     characters: int = 4000
     word_ngrams: tuple[int, int] = (1, 2)
     character_ngrams: tuple[int, int] = (3, 3)
-    word_weight: float = 0.7
+    word_weight: Positive = 0.7
 
     def __post_init__(self) -> None:
-        require_count("words", self.words, 0)
+        require_fields(self)
         require_count("characters", self.characters, 0 if self.words else 1)
-        require_range("word_weight", self.word_weight, 1e-6)
         for name in ("word_ngrams", "character_ngrams"):
             lengths = getattr(self, name)
             if np.shape(lengths) != (2,) or not 1 <= lengths[0] <= lengths[1]:

@@ -28,9 +28,8 @@ def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: i
         return _scanned(function, size, arrays) if isinstance(rows, int) and rows > size else function(arrays)
 
     def run(start: int) -> Any:
-        picked = (
-            slice(start, start + size) if start + size <= rows else np.arange(start, start + size).clip(0, rows - 1)
-        )
+        is_whole = start + size <= rows
+        picked = slice(start, start + size) if is_whole else np.arange(start, start + size).clip(0, rows - 1)
         return jax.tree.map(np.asarray, function(jax.tree.map(lambda x: x[picked], arrays)))
 
     results, rest = [run(0)], range(size, rows, size)  # the first compiles

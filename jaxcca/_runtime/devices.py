@@ -49,11 +49,9 @@ def place(arrays: Any, always: bool = False) -> Any:
 
 def beside(arrays: Any, others: Any) -> Any:
     """Where the others are."""
-    return (
-        put(jax.tree.map(lambda x: x.toarray() if hasattr(x, "toarray") else x, arrays), home(others))
-        if on_device(others)
-        else to_host(arrays)
-    )
+    if not on_device(others):
+        return to_host(arrays)
+    return put(jax.tree.map(lambda x: x.toarray() if hasattr(x, "toarray") else x, arrays), home(others))
 
 
 def to_host(arrays: Any) -> Any:

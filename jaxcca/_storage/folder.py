@@ -138,13 +138,11 @@ def _read(folder: StrPath, manifest: Any) -> Stored:
             f"{folder} has format version {document['version']}, and this jaxcca reads up to "
             f"{FORMAT_VERSION}; upgrade jaxcca"
         )
-    if (wanted := document.get("contents_sha256")) and wanted != hashlib.sha256(
-        json.dumps(document["contents"]).encode()
-    ).hexdigest():
+    checksum = hashlib.sha256(json.dumps(document["contents"]).encode()).hexdigest()
+    if document.get("contents_sha256", checksum) != checksum:
         raise ValueError("the manifest does not match its checksum")
-    return Stored(
-        document["version"], document["contents"], _read_arrays(manifest.with_name(document["folder"]), document)
-    )
+    arrays = _read_arrays(manifest.with_name(document["folder"]), document)
+    return Stored(document["version"], document["contents"], arrays)
 
 
 def _write_arrays(target: Any, layout: str, arrays: Arrays) -> None:

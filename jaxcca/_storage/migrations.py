@@ -32,16 +32,13 @@ def model(stored: Stored) -> Stored:
     contents, arrays = stored.contents, dict(stored.arrays)
     description, n_views = contents["model"], contents["views"]
     schemas = list(map(_schema, contents["inputs"]))
-    heads = [
-        _node("Head", **{name: _affine(arrays, f"head/{view}/{name}") for name in _HEAD_PARTS})
-        for view in range(n_views)
-    ]
+    maps = [{name: _affine(arrays, f"head/{view}/{name}") for name in _HEAD_PARTS} for view in range(n_views)]
     fields = {
         "correlations": _array(arrays, "correlations"),
         "ranks": contents["ranks"] and {"tuple": contents["ranks"]},
         "schemas": _per_input("Schemas", schemas, n_views),
         "transforms": _transforms(arrays, contents["fronts"], n_views),
-        "heads": {"tuple": heads},
+        "heads": {"tuple": [_node("Head", **parts) for parts in maps]},
         "diagnostics": _diagnostics(arrays, contents),
     }
     description = {"own": False} | description | {"settings": _said(description["settings"])}

@@ -24,7 +24,7 @@ from jaxcca.deep.base import DeepModel
 from jaxcca.train.batches import in_memory
 from jaxcca.train.loop import Progress, Run
 from jaxcca.train.runs import initial_state, to_end
-from jaxcca.train.schedule import Schedule
+from jaxcca.train.schedule import Options, Schedule
 
 # These, and the optimiser's settings, were chosen on validation scenes.
 PRECISIONS = (0.85, 0.62, 0.46, 0.33)
@@ -49,7 +49,9 @@ class Consensus(NamedTuple):
 
 def gains(hidden: Any, weights: Any, offset: Any, worth: Any) -> Any:
     """Inputs × nodes, from the inputs' first layer and `by_node`."""
-    return jax.nn.sigmoid(jnp.matmul(jax.nn.gelu(hidden), weights, precision="highest") + offset[None]) * worth[None]
+    # With the inputs along the last axis, each takes one vector lane, and is rounded alike anywhere in its block.
+    logits = jax.lax.optimization_barrier(jnp.matmul(weights.T, jax.nn.gelu(hidden).T, precision="highest")).T
+    return jax.nn.sigmoid(logits + offset[None]) * worth[None]
 
 
 class _PhraseChances(DeepModel):
@@ -100,7 +102,7 @@ def learn(x: Matrix, present: Matrix, table: PhraseTable, epochs: int, seed: int
     rows = Rows((x, sparse.csr_array(present, dtype=np.float32))).sample(steps * size)
     epochs = round(steps / (rows.size // size))
     optimizer = _optimizer(epochs * (rows.size // size))
-    schedule = Schedule.of(model, rows, epochs=epochs, batch_size=size, optimizer=optimizer, seed=seed)
+    schedule = Schedule.of(model, rows, Options(seed=seed, epochs=epochs, batch_size=size, optimizer=optimizer))
     start = Run(model, schedule, None, Progress.at_start(initial_state(model, schedule, rows), None))
     params = jax.device_get(to_end(start, in_memory(rows)).progress.best)
 

@@ -34,12 +34,11 @@ class Energy(flax.struct.PyTreeNode):
             fix = "vmap over its rows" if self.u.ndim > 1 else "decode with the same captioner's language"
             raise InputError(f"this energy has shape {self.u.shape}, and the sentence {y.vector.shape}; {fix}")
         cosine = (y.vector * self.u).sum() * jax.lax.rsqrt(jnp.square(y.vector).sum() + 1e-12)
-        return -(
-            cosine + self.eta * y.length + self.fluency * y.log_probability + self.expected_bleu(y.phrases, y.length)
-        )
+        bleu = self.expected_bleu(y.phrases, y.length)
+        return -(cosine + self.eta * y.length + self.fluency * y.log_probability + bleu)
 
     def expected_bleu(self, phrases: Array, length: Array) -> Any:
-        """With its weight."""
+        """The expected BLEU, times `consensus`."""
         if self.gains is None:
             return 0.0
         return self.consensus * (read(self.gains, phrases[: len(PRECISIONS)]).sum() - MISSES * length)

@@ -72,9 +72,8 @@ def train(
     project = project._replace(weights=np.ascontiguousarray(project.weights[:, :count], np.float32))
     network, vectors = None, np.ascontiguousarray(v[:, :count], np.float32)
     if settings.epochs:
-        network = consensus.learn(
-            x[used], _mean_by(owners) @ table.indicators() > 0, table, settings.epochs, settings.seed
-        )
+        present = _mean_by(owners) @ table.indicators() > 0
+        network = consensus.learn(x[used], present, table, settings.epochs, settings.seed)
     return Captioner(settings, reader, project, sentences[:real], table, vectors, network, sentences[real:])
 
 

@@ -2,13 +2,23 @@
 
 import dataclasses
 import math
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
-from jaxcca._core.errors import InputError, require_choice, require_count, require_range
+from jaxcca._core.errors import (
+    Count,
+    InputError,
+    NonNegative,
+    Whole,
+    Within,
+    require_count,
+    require_fields,
+    require_range,
+)
 
 _MOST_STEPS = 10**7
+_Weight = Annotated[float, Within(0, 1e6)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,30 +55,30 @@ class Settings:
         max_length: In words. By default, one more than all but a thousandth of the training captions have.
     """
 
-    n_components: int = 320
+    n_components: Count = 320
     whitening: Literal["ridge", "diagonal"] = "ridge"
-    ridge: float = 0.12
+    ridge: NonNegative = 0.12
     interactions: bool = True
     symmetric: bool = True
-    max_phrase: int = 4
-    min_count: int = 4
-    order: int = 5
-    history: int = 6
-    epochs: int = 12
-    seed: int = 0
+    max_phrase: Count = 4
+    min_count: Count = 4
+    order: Count = 5
+    history: Whole = 6
+    epochs: Whole = 12
+    seed: Whole = 0
 
-    eta: float = 0.01
-    fluency: float = 0.003
-    strictness: float | None = None
-    consensus: float = 0.025
+    eta: Annotated[float, Within(-1e6, 1e6)] = 0.01
+    fluency: _Weight = 0.003
+    strictness: _Weight | None = None
+    consensus: _Weight = 0.025
     cool_eta: bool = True
-    word_cost: float = 0.0
+    word_cost: _Weight = 0.0
     start: Literal["best", "random"] = "best"
-    chains: int = 4
+    chains: Count = 4
     start_temperature: float = 0.04
-    stop_temperature: float = 0.004
-    cooling: float = 0.995
-    min_length: int | None = None
+    stop_temperature: Annotated[float, Within(1e-12)] = 0.004
+    cooling: Annotated[float, Within(1e-6, 1)] = 0.995
+    min_length: Count | None = None
     max_length: int | None = None
 
     @classmethod
@@ -107,25 +117,10 @@ class Settings:
         return dataclasses.replace(paper, **changes)
 
     def __post_init__(self) -> None:
-        for name in ("n_components", "max_phrase", "min_count", "order", "chains"):
-            require_count(name, getattr(self, name))
-        for name in ("history", "epochs", "seed"):
-            require_count(name, getattr(self, name), 0)
-        if self.min_length is not None:
-            require_count("min_length", self.min_length)
+        require_fields(self)
         if self.max_length is not None:
             require_count("max_length", self.max_length, self.min_length or 1)
-        require_choice("whitening", self.whitening, ("ridge", "diagonal"))
-        require_choice("start", self.start, ("best", "random"))
-        require_range("ridge", self.ridge, 0)
-        require_range("eta", self.eta, -1e6, 1e6)
-        if self.strictness is not None:
-            require_range("strictness", self.strictness, 0, 1e6)
-        for name in ("fluency", "consensus", "word_cost"):
-            require_range(name, getattr(self, name), 0, 1e6)
-        require_range("stop_temperature", self.stop_temperature, 1e-12)
         require_range("start_temperature", self.start_temperature, self.stop_temperature)
-        require_range("cooling", self.cooling, 1e-6, 1)
         if self.steps > _MOST_STEPS:
             raise InputError(f"cooling={self.cooling} takes {self.steps:,} proposals to reach the stop; lower it")
 

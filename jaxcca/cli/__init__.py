@@ -22,15 +22,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,  # importing rich takes twice as long as all the rest of --help
 )
-for command in (
-    demo.demo,
-    models.models,
-    fit.fit,
-    transform.transform,
-    transform.predict,
-    retrieve.retrieve,
-    bench.bench,
-):
+_USING_A_MODEL = transform.transform, transform.predict, retrieve.retrieve
+for command in (demo.demo, models.models, fit.fit, *_USING_A_MODEL, bench.bench):
     app.command()(command)
 app.add_typer(caption.app, name="caption")
 
@@ -57,9 +50,8 @@ def main(arguments: list[str] | None = None) -> None:
                 raise
             sys.exit(_fail("there is too little memory; use fewer rows, columns or components", 1))
         except (InputError, DivergenceError, OSError) as error:
-            sys.exit(
-                _fail("\n".join([str(error), *getattr(error, "__notes__", ())]), 1 + isinstance(error, InputError))
-            )
+            message = "\n".join([str(error), *getattr(error, "__notes__", ())])
+            sys.exit(_fail(message, 2 if isinstance(error, InputError) else 1))
 
 
 def _fail(message: str, status: int) -> int:

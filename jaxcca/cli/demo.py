@@ -58,10 +58,6 @@ def _digits() -> None:
             fitted = jaxcca.fit(model, (left, right), given=digit if model.needs_given else None)
         scores = [fitted.transform(held[view], view) for view in (0, 1)]
         check = jaxcca.inference.leak(fitted, held[:2], held[2])
-        figures = (
-            jaxcca.stats.correlation(*scores).mean(),
-            check["surviving"].mean(),
-            check[["leak 0", "leak 1"]].max(axis=None),
-        )
-        print("{:<10}{:>13.2f}{:>11.2f}{:>7.2f}".format(name, *figures), flush=True)
+        correlation, leak = jaxcca.stats.correlation(*scores).mean(), check[["leak 0", "leak 1"]].max(axis=None)
+        print(f"{name:<10}{correlation:>13.2f}{check['surviving'].mean():>11.2f}{leak:>7.2f}", flush=True)
     print(LEGEND)

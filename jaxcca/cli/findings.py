@@ -54,16 +54,14 @@ def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: 
         tables["intervals"] = Table("95% intervals for the correlations", found.correlations)
         for view, frame in enumerate(found.loadings):
             frame = frame.rename_axis(index=["column", "component"])
-            tables[f"loading_intervals_{view}"] = Table(
-                f"95% intervals for the loadings of {_name(views, view)}", frame, False
-            )
+            heading = f"95% intervals for the loadings of {_name(views, view)}"
+            tables[f"loading_intervals_{view}"] = Table(heading, frame, printed=False)
     if request.stability is not None:
         pictures["stability"] = inference.stability(model, views, given, draws=request.stability, **options)
         for view, frame in enumerate(pictures["stability"]):
             frame = frame.sort_values(list(frame.columns), ascending=False).rename_axis(index="column")
-            tables[f"stability_{view}"] = Table(
-                f"Share of half-samples that select each column of {_name(views, view)}", frame[frame.any(axis=1)]
-            )
+            heading = f"Share of half-samples that select each column of {_name(views, view)}"
+            tables[f"stability_{view}"] = Table(heading, frame[frame.any(axis=1)])
     return Findings(model, tables, pictures)
 
 

@@ -45,10 +45,8 @@ class Reader:
         from jaxcca.data.frames import lie_across
         from jaxcca.data.tables import open_table
 
-        tables = {
-            path: open_table(path, self.key, Dialect(self.header, self.delimiter, self.decimal))
-            for path in dict.fromkeys(paths)
-        }
+        dialect = Dialect(self.header, self.delimiter, self.decimal)
+        tables = {path: open_table(path, self.key, dialect) for path in dict.fromkeys(paths)}
         if self.transpose and turns:  # a table stays if its rows are another's columns
             sure = {path: max(lie_across(other, own) for other in tables.values()) for path, own in tables.items()}
             stay = [path for path, own in sure.items() if own == max(sure.values()) > min(sure.values())]
@@ -77,30 +75,21 @@ class Reader:
         tables, rest = self.open([paths[i] for i in files]), [path for i, path in enumerate(paths) if i not in files]
         sentences = read_parallel(rest) if rest else []
         size = len(sentences[0]) if rest else len(tables[0].frame)
-        marks, declared = (
-            [self._labels(own, tables, size) for own in labels if own],
-            categorical and _find(tables, categorical),
-        )
+        marks = [self._labels(source, tables, size) for source in labels if source]
+        declared = categorical and _find(tables, categorical)
         choices = []
         for i, table in zip(files, tables, strict=True):
-            is_z, taken = (
-                has_given and i == len(paths) - 1,
-                [n for own in marks if own.table is table for n in own.categorical],
-            )
-            columns = (
-                expand(table, own) if (own := selections[i]) else [n for n in table.columns if is_z or n not in taken]
-            )
+            is_z, selection = has_given and i == len(paths) - 1, selections[i]
+            taken = [name for mark in marks if mark.table is table for name in mark.categorical]
+            columns = expand(table, selection) if selection else [n for n in table.columns if is_z or n not in taken]
             known = declared.categorical if declared and declared.table is table else ()
-            words = (
-                "any" if is_z else "repeated" if table.named or len(columns) == 1 else None
-            )  # else they are sentences
+            # Otherwise words are sentences.
+            words = "any" if is_z else "repeated" if table.named or len(columns) == 1 else None
             choices.append(Choice(table, columns, words, known))
-        found, lines = (
-            iter(assemble(choices + marks, self.key, self.missing) if choices + marks else ()),
-            iter(sentences),
-        )
-        parts = [next(found if i in files else lines) for i in range(len(paths))]
-        codes = [next(found).apply(lambda own: own.cat.codes).to_numpy() if own else None for own in labels]
+        frames = iter(assemble(choices + marks, self.key, self.missing) if choices + marks else ())
+        lines = iter(sentences)
+        parts = [next(frames if i in files else lines) for i in range(len(paths))]
+        codes = [next(frames).apply(lambda own: own.cat.codes).to_numpy() if own else None for own in labels]
         curved = tuple(expand(tables[-1], splines)) if splines and tables else ()
         return parts, [own[:, 0] if own is not None and own.shape[1] == 1 else own for own in codes], curved
 

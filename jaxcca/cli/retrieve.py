@@ -58,9 +58,7 @@ def retrieve(
         return _print(found.search(fitted, rows, min(top, len(found)), from_view), found.sentence, as_json)
 
     methods: Any = ["csls" if csls else fitted.metric(*way) for way in (views, views[::-1])]
-    items = [
-        reader.like_training(fitted, {view: path})[0] for view, path in zip(views, (queries, candidates), strict=True)
-    ]
+    items = [reader.like_training(fitted, {views[i]: path})[0] for i, path in enumerate((queries, candidates))]
     vectors = [fitted.embed(rows, view) for rows, view in zip(items, views, strict=True)]
     if evaluate and len(vectors[0]) != len(vectors[1]):
         raise InputError(
@@ -107,12 +105,9 @@ def _indexed(
         (found := jaxcca.Index.load(kept))._require_model(fitted)
         if found._source == source:
             return found
-    reference = (
-        None if typical is None else fitted.embed(reader.like_training(fitted, {views[0]: typical})[0], views[0])
-    )
-    found = jaxcca.Index.build(
-        fitted, reader.like_training(fitted, {views[1]: candidates})[0], views[1], reference=reference
-    )
+    reference = typical and fitted.embed(reader.like_training(fitted, {views[0]: typical})[0], views[0])
+    rows = reader.like_training(fitted, {views[1]: candidates})[0]
+    found = jaxcca.Index.build(fitted, rows, views[1], reference=reference)
     if kept:
         dataclasses.replace(found, _source=source).save(kept)
     return found

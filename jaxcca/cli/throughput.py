@@ -25,9 +25,10 @@ from jaxcca.deep.dcca_noi import DCCANOI
 from jaxcca.deep.dpcca import DPCCA
 from jaxcca.deep.dpcca_online import OnlineDPCCA
 from jaxcca.linear.canonical import CCA
+from jaxcca.train.epoch import compiled_epoch
 from jaxcca.train.optimizer import default_optimizer
-from jaxcca.train.packed import Packed, compiled_segment
-from jaxcca.train.step import compiled_epoch, init
+from jaxcca.train.packed import Packed
+from jaxcca.train.step import init
 
 
 class Result(NamedTuple):
@@ -114,7 +115,7 @@ def sparse_steps(size: int, width: int, components: int, steps: int = 8) -> tupl
 
     def train() -> Any:
         for data, real in Packed(rows).segments(np.arange(count).reshape(steps, size), model.sparse_dropout):
-            states[0], loss = compiled_segment()(model, optimizer, states[0], data, real)
+            states[0], loss = compiled_epoch(in_place=True)(model, optimizer, states[0], data, real)
         return loss
 
     return Job("sparse step", "steps", train, steps), rows

@@ -63,13 +63,8 @@ def predict(
     schema = fitted.schemas.views[target]
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
-    parts = _read(
-        fitted,
-        dict(zip(numbers, files, strict=True)),
-        given,
-        out,
-        Reader(key, missing, header, delimiter, decimal, transpose),
-    )
+    reader = Reader(key, missing, header, delimiter, decimal, transpose)
+    parts = _read(fitted, dict(zip(numbers, files, strict=True)), given, out, reader)
     known, z = dict(zip(numbers, parts, strict=False)), parts[-1] if given else None
     if schema.is_labels:
         _write(fitted.classify(known, given=z, to=target), schema.columns or ["label"], parts[0], key, out)

@@ -73,20 +73,15 @@ class Text:
         """The rows as they are written. A blank line is one only in a table of one column."""
         with self._open() as file:
             stripped = (line.strip(" \n") for line in lines or file)
-            reader, last = (
-                csv.reader((f"{line}\n" for line in stripped), delimiter=self.delimiter, skipinitialspace=True),
-                0,
-            )
+            reader = csv.reader((f"{line}\n" for line in stripped), delimiter=self.delimiter, skipinitialspace=True)
+            last = 0
             try:
                 for cells in reader:
                     if (last := reader.line_num) and (cells or (not lines and self.width == 1)):
                         yield self.start + last, [cell.strip() for cell in cells or [""]]
             except (csv.Error, UnicodeError) as error:
-                cause = (
-                    "a quote is never closed, or a cell is huge"
-                    if isinstance(error, csv.Error)
-                    else "the text is damaged"
-                )
+                is_quote = isinstance(error, csv.Error)
+                cause = "a quote is never closed, or a cell is huge" if is_quote else "the text is damaged"
                 raise InputError(f"{self.path}, after line {self.start + last}: {cause}; correct it") from error
 
     def blank_rows(self, rows: Iterable[Row]) -> list[bool]:

@@ -37,9 +37,8 @@ class Choice(NamedTuple):
             if name in self.categorical or (j in texts and table.is_words(j)):
                 own = table.labels(j)
                 if name in self.categorical or self.words == "any" or 2 * own.nunique() <= own.count():
-                    labels[name] = (
-                        own if self.words == "any" and name not in self.categorical else own.astype("category")
-                    )
+                    stays_text = self.words == "any" and name not in self.categorical
+                    labels[name] = own if stays_text else own.astype("category")
         numeric = [own for own in names if own not in labels]
         frame = table.numbers([table.columns[own] for own in numeric]).set_axis(numeric, axis=1)
         _check_for_total(table, frame.iloc[: table.rows[-1] + 1])
@@ -90,14 +89,10 @@ def expand(table: Table, selection: str) -> list[str]:
     chosen: list[str] = []
     excluded: set[str] = set()
     for item in [selection] if selection in names else map(str.strip, selection.split(",")):
-        ends = sorted(
-            map(
-                position,
-                [own] if (own := item if item in names else item.removeprefix("!")) in names else own.split(":", 1),
-            )
-        )
+        plain = item if item in names else item.removeprefix("!")
+        ends = sorted(map(position, [plain] if plain in names else plain.split(":", 1)))
         span = names[ends[0] : ends[-1] + 1]
-        excluded.update(span) if own != item or (excluded and not chosen) else chosen.extend(span)
+        excluded.update(span) if plain != item or (excluded and not chosen) else chosen.extend(span)
     if not (left := [name for name in dict.fromkeys(chosen or names) if name not in excluded]):
         raise InputError(f"{selection} leaves no column of {table.path}; choose some")
     return left

@@ -39,17 +39,13 @@ class Table:
         named, names = len(names) > 0, [str(own) for own in names] or [""] * frame.shape[1]
         table = cls(path, frame.set_axis(range(len(names)), axis=1), {}, named, **fields)
         # One file's "id" is often another's "ID". A separator at the end of each line leaves an empty column.
-        found = [j for j, own in enumerate(names) if own == key] or [
-            j for j, own in enumerate(names) if own.casefold() == (key or "\n").casefold()
-        ]
+        found = [j for j, name in enumerate(names) if name == key]
+        found = found or [j for j, name in enumerate(names) if name.casefold() == (key or "\n").casefold()]
         unnamed = [0] if named and not names[0] and len(names) > 1 and table.labels(0).notna().any() else []
-        used = [
-            j
-            for j, own in enumerate(names)
-            if own
-            or (not table.text and j not in unnamed)
-            or (table.text and (j or not named) and table.frame[j].notna().any())
-        ]
+        if table.text:
+            used = [j for j, name in enumerate(names) if name or ((j or not named) and table.frame[j].notna().any())]
+        else:
+            used = [j for j, name in enumerate(names) if name or j not in unnamed]
         table.columns = {names[j] or str(j + 1): j for j in used}
         if len(table.columns) < len(used):
             twice = next(names[j] for j in used if table.columns[names[j] or str(j + 1)] != j)
@@ -66,13 +62,9 @@ class Table:
         frame = self.frame[columns]
         if self.text and not all(pd.api.types.is_string_dtype(own.dropna()) for _, own in frame.items()):
             return self.text.parse(usecols=columns, dtype=str)[columns]
-        return (
-            frame
-            if self.text
-            else frame.astype(object).map(
-                lambda x: str(int(x) if isinstance(x, float) and x.is_integer() else x), "ignore"
-            )
-        )
+        if self.text:
+            return frame
+        return frame.astype(object).map(lambda x: str(int(x) if isinstance(x, float) and x % 1 == 0 else x), "ignore")
 
     def labels(self, column: int) -> pd.Series:
         found = self.written([column])[column].fillna("").astype(str).str.strip()
@@ -80,12 +72,8 @@ class Table:
 
     def is_words(self, column: int) -> bool:
         """A stray word among numbers is a mistake, not a category."""
-        found = (
-            self.frame[column].dropna()[:1000].map(lambda x: str(x).strip())
-            if self.frame[column].dtype.kind == "O"
-            else ()
-        )
-        return 2 * sum(not cells.is_number(own) for own in found) > len(found)
+        values = self.frame[column].dropna()[:1000] if self.frame[column].dtype.kind == "O" else ()
+        return 2 * sum(not cells.is_number(str(value).strip()) for value in values) > len(values)
 
     def numbers(self, columns: list[int]) -> pd.DataFrame:
         """NaN where a cell is missing."""
@@ -94,10 +82,8 @@ class Table:
             flat = pd.Series(self.written(texts).fillna("").to_numpy().ravel(), dtype="string").str.strip()
             mark, said = (self.text.decimal, self.text.said) if self.text else (".", None)
             found, shape = cells.numbers(flat, mark, mark == said).to_numpy(), (-1, len(texts))
-            is_cell, is_percent = (
-                own.to_numpy(bool).reshape(shape)
-                for own in (~flat.str.lower().isin(cells.NO_NUMBER), flat.str.endswith("%"))
-            )
+            is_cell = (~flat.str.lower().isin(cells.NO_NUMBER)).to_numpy(bool).reshape(shape)
+            is_percent = flat.str.endswith("%").to_numpy(bool).reshape(shape)
             mixed = is_percent & (is_percent.sum(0) < is_cell.sum(0))
             found = np.where((np.isnan(found.reshape(shape)) & is_cell) | mixed, np.inf, found.reshape(shape))
             frame = pd.concat([frame.drop(columns=texts), pd.DataFrame(found, frame.index, texts)], axis=1)[columns]
@@ -123,10 +109,8 @@ class Table:
         columns = {name: j for name, j in self.columns.items() if self.ids is None or name != self.ids.name}
         first, rows = next(iter(columns)), self.rows
         names = self.labels(columns.pop(first)) if self.ids is None and self.is_words(columns[first]) else self.ids
-        frame, ids = (
-            pd.DataFrame(self.numbers(list(columns.values())).to_numpy()[rows].T),
-            pd.Series(list(columns), dtype=object),
-        )
+        frame = pd.DataFrame(self.numbers(list(columns.values())).to_numpy()[rows].T)
+        ids = pd.Series(list(columns), dtype=object)
         return Table.of(path, frame, () if names is None else names.iloc[rows], ids=ids if self.named else None)
 
     @property
@@ -154,9 +138,8 @@ def is_table(path: StrPath) -> bool:
 def open_table(path: StrPath, key: str | None = None, dialect: Dialect = Dialect()) -> Table:  # noqa: B008
     """FILE:NAME picks a sheet of an .xlsx, or an array of an .npz or .mat."""
     require_choice("decimal", dialect.decimal, (None, ".", ","))
-    dialect = dialect._replace(
-        delimiter={"tab": "\t", r"\t": "\t", "space": " "}.get(own := dialect.delimiter or "", own)
-    )
+    spelled = {"tab": "\t", r"\t": "\t", "space": " "}
+    dialect = dialect._replace(delimiter=spelled.get(dialect.delimiter or "", dialect.delimiter or ""))
     if not re.fullmatch(r'[^\w"\r\n]?', dialect.delimiter or "") or not str(dialect.delimiter).isascii():
         raise InputError(f"delimiter={dialect.delimiter!r} is not valid; give one mark of punctuation, tab or space")
     found = None if Path(path).exists() else _PART.fullmatch(str(path))

@@ -222,11 +222,8 @@ def _evaluate(energy: Energy, y: Sentence) -> Array:
     if not callable(energy):
         raise InputError(f"the energy is a {type(energy).__name__}; give a function from a Sentence to a number")
     value = energy(y)
-    if (
-        not isinstance(value, jax.Array | np.ndarray | np.number | int | float)
-        or np.ndim(value)
-        or jnp.iscomplexobj(value)
-    ):
+    is_number = isinstance(value, jax.Array | np.ndarray | np.number | int | float)
+    if not is_number or np.ndim(value) or jnp.iscomplexobj(value):
         raise InputError(
             f"the energy gave {jax.tree.map(np.shape, value)}, not one real number; sum over the words, "
             "and for several inputs vmap the decoder"

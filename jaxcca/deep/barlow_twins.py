@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import require_range
+from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import register
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel
@@ -31,7 +31,7 @@ class BarlowTwins(DeepModel):
     (4,)
     """
 
-    redundancy: float = 0.45
+    redundancy: NonNegative = 0.45
 
     many_views: ClassVar[bool] = True
 
@@ -40,7 +40,3 @@ class BarlowTwins(DeepModel):
         cross = jnp.stack([matmul(outputs[i].T, outputs[j]) for i, j in self.pairs(len(outputs))]) / len(outputs[0])
         invariance, redundancy = jnp.square(1 - cross.diagonal(0, 1, 2)).sum(), losses.off_diagonal(jnp.square(cross))
         return invariance + self.redundancy / self.n_components**0.5 * redundancy, stats
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("redundancy", self.redundancy, 0)

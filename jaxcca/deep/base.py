@@ -1,7 +1,7 @@
 """The base class of every model that is trained by gradient steps."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Self
+from typing import Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -10,12 +10,12 @@ from jax import Array
 
 from jaxcca import linear
 from jaxcca._core.batch import MAX_COLUMNS, Batch
-from jaxcca._core.errors import InputError, require_choice, require_count, require_range
+from jaxcca._core.errors import InputError, Share, require_count
 from jaxcca._core.model import Model, Traits, static
 from jaxcca._core.types import Pair, Params, Stats
 from jaxcca._formulas.sparse_rows import SparseRows, is_packed
 from jaxcca.encoders._encoder import EmbeddingBag, Encoder, LinearPlus, has_table, merged
-from jaxcca.encoders._modules import ACTIVATIONS, MLP, Width, flat, layer_widths
+from jaxcca.encoders._modules import MLP, Width, flat, layer_widths
 from jaxcca.encoders._pretrained import as_linen, require_module
 
 # The DPCCA supplement gives every DCCA variant these networks.
@@ -64,12 +64,12 @@ class DeepModel(Model):
     """
 
     hidden: tuple[Width, ...] | None = static(default=None)
-    activation: str = static(default="gelu")
+    activation: Literal["gelu", "relu", "tanh", "sigmoid"] = static(default="gelu")
     encoders: tuple[nn.Module, ...] | None = static(default=None)
     linear_start: bool | None = static(default=None)
     standardize: bool | None = static(default=None, kw_only=True)
     tables: bool | None = static(default=None, kw_only=True)
-    sparse_dropout: float = static(default=0.3, kw_only=True)
+    sparse_dropout: Share = static(default=0.3, kw_only=True)
 
     # The objective.
 
@@ -220,13 +220,8 @@ class DeepModel(Model):
             raise InputError(f"hidden={self.hidden!r} is not valid; give each layer's width, as in (64, 64)")
         for width in self.hidden or ():
             require_count("a width in hidden", 1 if width == "input" else width)
-        require_choice("linear_start", self.linear_start, (None, True, False))
-        require_choice("standardize", self.standardize, (None, True, False))
-        require_choice("tables", self.tables, (None, True, False))
         if self.tables and self.linear_start:
             raise InputError("a table starts at random, and not from linear CCA; leave out tables or linear_start")
-        require_range("sparse_dropout", self.sparse_dropout, 0, 1)
-        require_choice("activation", self.activation, ACTIVATIONS)
         if not isinstance(self.encoders, tuple | None):
             raise InputError("encoders is not valid; give a tuple of Flax modules, one for each view")
         for encoder in self.encoders or ():

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import require_choice, require_range
+from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel, to_rebuild
@@ -37,15 +37,10 @@ class BCN(PivotModel):
     (4, 4, 4)
     """
 
-    correlation: float = 0.5
+    correlation: NonNegative = 0.5
     like_authors: bool = static(default=False, kw_only=True)
 
     paper: ClassVar[dict[str, Any]] = {"hidden": (), "linear_start": False, "correlation": 5.0, "like_authors": True}
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("correlation", self.correlation, 0)
-        require_choice("like_authors", self.like_authors, (False, True))
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         inputs = [

@@ -1,13 +1,13 @@
 """Contrastive learning of a shared space."""
 
-from typing import ClassVar
+from typing import Annotated, ClassVar
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import InputError, require_range
+from jaxcca._core.errors import InputError, Within
 from jaxcca._core.model import Traits, register
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel
@@ -30,7 +30,7 @@ class Contrastive(DeepModel):
     (1797, 8)
     """
 
-    temperature: float | None = None
+    temperature: Annotated[float, Within(1e-3)] | None = None
 
     many_views: ClassVar[bool] = True
 
@@ -49,11 +49,6 @@ class Contrastive(DeepModel):
     def traits(self) -> Traits:
         embeds_sparse = self.linear_start is None if self.tables is None else self.tables
         return super().traits._replace(embeds_sparse=embeds_sparse, similarity="cosine")
-
-    def validate(self) -> None:
-        super().validate()
-        if self.temperature is not None:
-            require_range("temperature", self.temperature, 1e-3)
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
         if batch_size < 2:

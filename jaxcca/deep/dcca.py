@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import InputError, require_range
+from jaxcca._core.errors import InputError, NonNegative
 from jaxcca._core.model import Traits, register
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import PAPER_NETWORKS, DeepModel
@@ -30,17 +30,13 @@ class DCCA(DeepModel):
     (4,)
     """
 
-    ridge: float = 1e-4
+    ridge: NonNegative = 1e-4
 
     paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS
 
     @property
     def traits(self) -> Traits:
         return super().traits._replace(batch_size=1024)
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("ridge", self.ridge, 0)
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
         if batch_size <= self.n_components:

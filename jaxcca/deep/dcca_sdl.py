@@ -6,7 +6,7 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import require_choice, require_range
+from jaxcca._core.errors import NonNegative, Share
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import PAPER_NETWORKS, DeepModel
@@ -33,17 +33,11 @@ class DCCASDL(DeepModel):
     (4,)
     """
 
-    decorrelation: float = 0.4
-    rho: float = 0.1
+    decorrelation: NonNegative = 0.4
+    rho: Share = 0.1
     penalty: Literal["squared", "absolute"] = static(default="squared", kw_only=True)
 
     paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS | {"penalty": "absolute"}
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("decorrelation", self.decorrelation, 0)
-        require_range("rho", self.rho, 0, 1)
-        require_choice("penalty", self.penalty, ("squared", "absolute"))
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         f, g = self.outputs(params, batch, key)

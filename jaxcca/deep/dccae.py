@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import require_range
+from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import register
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import to_rebuild
@@ -28,11 +28,7 @@ class DCCAE(DCCA):
     ['decoder0', 'decoder1', 'view0', 'view1']
     """
 
-    reconstruction: float = 0.1
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("reconstruction", self.reconstruction, 0)
+    reconstruction: NonNegative = 0.1
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         f, g = outputs = self.outputs(params, batch, key)

@@ -11,7 +11,7 @@ from jax.lax import stop_gradient
 
 from jaxcca import stats
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import InputError, require_choice, require_range
+from jaxcca._core.errors import InputError, NonNegative, require_choice
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Scalar
 from jaxcca._formulas.canonical import unit_variance
@@ -57,7 +57,7 @@ class DPCCA(PartialNOI):
 
     variant: Literal["predictive", "a", "b"] = static(default="predictive")
     given_encoder: nn.Module | None = static(default=None)
-    invariance: float | None = struct.field(default=None, kw_only=True)
+    invariance: NonNegative | None = struct.field(default=None, kw_only=True)
     adapt: bool | None = static(default=None, kw_only=True)
     like_authors: bool = static(default=False, kw_only=True)
 
@@ -164,11 +164,7 @@ class DPCCA(PartialNOI):
 
     def validate(self) -> None:
         super().validate()
-        require_choice("variant", self.variant, ("predictive", "a", "b"))
-        require_choice("adapt", self.adapt, (None, True, False))
         require_choice("like_authors", self.like_authors, (False,) if self.variant == "predictive" else (False, True))
-        if self.invariance is not None:
-            require_range("invariance", self.invariance, 0)
         if self.given_encoder is not None:
             require_module("given_encoder", self.given_encoder)
             if self.variant == "a":

@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import require_count, require_range
+from jaxcca._core.errors import Positive, Whole
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel, default_mlp, to_rebuild
@@ -37,8 +37,8 @@ class DVCCA(DeepModel):
     (4,)
     """
 
-    private: int | None = static(default=None)
-    noise: float = 1.0
+    private: Whole | None = static(default=None)
+    noise: Positive = 1.0
 
     many_views: ClassVar[bool] = True
 
@@ -77,12 +77,6 @@ class DVCCA(DeepModel):
     @property
     def traits(self) -> Traits:
         return super().traits._replace(learning_rate=7e-4)  # chosen on held-out noisy MNIST
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("noise", self.noise, 1e-6)
-        if self.private is not None:
-            require_count("private", self.private, 0)
 
 
 def _draw(key: Array, mean: Array, log_deviation: Array) -> tuple[Array, Array]:

@@ -10,7 +10,7 @@ from jax.lax import rsqrt
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import InputError, require_choice, require_count, require_range
+from jaxcca._core.errors import Count, InputError, NonNegative
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair, Params, Stats
 from jaxcca.deep.base import Task
@@ -48,10 +48,10 @@ class ImagePivot(PivotModel):
     (1797, 8)
     """
 
-    margin: float | None = None
+    margin: NonNegative | None = None
     similarity: Literal["cosine", "order"] = static(default="cosine")
     parallel: bool = static(default=True)
-    width: int = static(default=128)
+    width: Count = static(default=128)
     vocabularies: tuple[int, ...] = static(default=())
     like_authors: bool = static(default=False, kw_only=True)
 
@@ -59,11 +59,6 @@ class ImagePivot(PivotModel):
 
     def validate(self) -> None:
         super().validate()
-        require_choice("similarity", self.similarity, ("cosine", "order"))
-        require_count("width", self.width)
-        require_choice("like_authors", self.like_authors, (False, True))
-        if self.margin is not None:
-            require_range("margin", self.margin, 0)
         if self.linear_start:
             raise InputError("ImagePivot has no linear start; leave out linear_start")
 

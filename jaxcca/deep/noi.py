@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 from jax import Array
 
 from jaxcca import losses, stats
-from jaxcca._core.errors import InputError, require_choice, require_range
+from jaxcca._core.errors import InputError, NonNegative, Share
 from jaxcca._core.model import Traits, static
 from jaxcca._core.types import Scalar, Stats
 from jaxcca.deep.base import PAPER_NETWORKS, DeepModel
@@ -23,18 +23,17 @@ def track(old: Moments, rows: Array, rho: Scalar) -> tuple[Array, Moments]:
     """Centre a batch on the running mean, and fold it in. The published algorithms average products of centred rows."""
     mean = stats.running(old.mean, rows.mean(0), rho)
     centred = rows - mean[None]
-    return centred, old._replace(
-        mean=mean, covariance=stats.running(old.covariance, mean_product(centred, centred), rho)
-    )
+    covariance = stats.running(old.covariance, mean_product(centred, centred), rho)
+    return centred, old._replace(mean=mean, covariance=covariance)
 
 
 class NOIModel(DeepModel):
     """A model trained by NOI. `DCCANOI` describes the settings."""
 
-    rho: float | None = None
-    ridge: float = 1e-4
+    rho: Share | None = None
+    ridge: NonNegative = 1e-4
     whitening: Whitening = static(default="newton")
-    contrast: float | None = static(default=None, kw_only=True)
+    contrast: NonNegative | None = static(default=None, kw_only=True)
 
     paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS | {"rho": 0.75}
 
@@ -73,15 +72,6 @@ class NOIModel(DeepModel):
             centres_outputs=True,
             min_gain=2e-3,  # its epochs cost twice those of a contrastive loss alone
         )
-
-    def validate(self) -> None:
-        super().validate()
-        if self.rho is not None:
-            require_range("rho", self.rho, 0, 1)
-        require_range("ridge", self.ridge, 0)
-        if self.contrast is not None:
-            require_range("contrast", self.contrast, 0)
-        require_choice("whitening", self.whitening, ("cholesky", "eigh", "newton"))
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
         rho, given = float(self._rho(batch_size, stats)), self._running_columns(stats)

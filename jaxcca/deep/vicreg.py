@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
-from jaxcca._core.errors import require_range
+from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import register
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel
@@ -32,8 +32,8 @@ class VICReg(DeepModel):
     (4,)
     """
 
-    variance: float = 0.5
-    covariance: float = 0.15
+    variance: NonNegative = 0.5
+    covariance: NonNegative = 0.15
 
     many_views: ClassVar[bool] = True
     paper: ClassVar[dict[str, Any]] = {"variance": 0.5, "covariance": 0.04}
@@ -46,8 +46,3 @@ class VICReg(DeepModel):
         shortfall = jnp.maximum(1 - jnp.sqrt(within.diagonal(0, 1, 2) + 1e-4), 0).sum()
         overlap = losses.off_diagonal(jnp.square(within))
         return distance + (self.variance * shortfall + self.covariance * overlap) / self.n_components, stats
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("variance", self.variance, 0)
-        require_range("covariance", self.covariance, 0)

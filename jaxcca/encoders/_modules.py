@@ -1,5 +1,6 @@
 """Running any Flax module as an encoder: its training flags, its state and its random streams."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any, Literal
@@ -68,14 +69,10 @@ def run_network(
     """The output and the next state. A key means training: without one, nothing is random and nothing changes."""
     # Flax draws from "params" for any stream that it was not given.
     rngs = None if key is None else {"dropout": key, "params": jax.random.fold_in(key, 2**30)}
+    variables, mutable = {"params": params, **state}, [] if key is None else list(state)
+    apply = functools.partial(module.apply, variables, rngs=rngs, mutable=mutable)
     try:
-        output, changed = _in_mode(
-            lambda rows: module.apply(
-                {"params": params, **state}, rows, rngs=rngs, mutable=[] if key is None else list(state)
-            ),
-            x,
-            train=key is not None,
-        )
+        output, changed = _in_mode(apply, x, train=key is not None)
     except (errors.InvalidRngError, errors.ModifyScopeVariableError) as error:
         raise InputError(
             f"{type(module).__name__} draws random numbers or changes its state outside training; give its __call__ "
@@ -90,11 +87,8 @@ def _in_mode(call: Callable[[Array], Any], x: Array, train: bool) -> Any:
 
     def switch(method: Callable[..., Any], args: Any, kwargs: Any, context: Any) -> Any:
         nonlocal inside
-        if (
-            inside
-            or context.method_name != "__call__"
-            or (flags := _set_flags(context.module, args, kwargs, train)) is None
-        ):
+        is_outermost = not inside and context.method_name == "__call__"
+        if not is_outermost or (flags := _set_flags(context.module, args, kwargs, train)) is None:
             return method(*args, **kwargs)
         inside = True
         try:
@@ -122,10 +116,8 @@ def _set_flags(module: nn.Module, args: Any, kwargs: Any, train: bool) -> tuple[
         args, kwargs = args[:1], {name: value for name, value in kwargs.items() if name != "deterministic"}
     passed = dict(zip(names, args, strict=False)) | kwargs
     # The caller has chosen, as for a backbone whose batch statistics are frozen.
-    if (
-        any(passed.get(name) == (not FLAGS[name]) for name in arguments)
-        or getattr(module, "use_running_average", False) is True
-    ):
+    is_frozen = getattr(module, "use_running_average", False) is True
+    if is_frozen or any(passed.get(name) == (not FLAGS[name]) for name in arguments):
         return args, kwargs
     for name in fields:  # the module is a copy that lives for one call
         object.__setattr__(module, name, None if name in arguments else FLAGS[name] == train)

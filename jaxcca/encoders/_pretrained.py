@@ -45,11 +45,8 @@ class Pretrained(nn.Module):
 
     def __post_init__(self) -> None:
         if not isinstance(self.module, _Held):
-            if (
-                not isinstance(self.module, nn.Module)
-                or not isinstance(self.weights, Mapping)
-                or "params" not in self.weights
-            ):
+            has_params = isinstance(self.weights, Mapping) and "params" in self.weights
+            if not isinstance(self.module, nn.Module) or not has_params:
                 raise InputError(
                     'Pretrained takes a Linen module and its variables, as in (module, {"params": params})'
                 )

@@ -11,10 +11,9 @@ from jaxcca._core.model import require_inputs
 from jaxcca._fit.evidence import MIN_ROWS, Evidence
 from jaxcca._fit.preparing import given_transform
 from jaxcca._fit.result import Fitted
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._inputs.inputs import Inputs, Views, in_order
 from jaxcca._inputs.schema import learn, paired
 from jaxcca._inputs.text import TextFeatures
-from jaxcca._inputs.titles import Views, in_order
 from jaxcca._runtime.devices import to_host
 from jaxcca.inference.study import labels
 from jaxcca.transforms._given import leak_predictors
@@ -78,7 +77,7 @@ def held_out_test(
 def _evidence(fitted: Fitted, views: Views, given: Any, groups: Any, seed: int) -> Evidence:
     if not isinstance(fitted, Fitted):
         raise InputError(f"{brief(fitted)} is not fitted; pass the result of fit, and then rows that it has not seen")
-    if not isinstance(views := in_order(views), tuple | list) or len(views) != 2:
+    if len(views := in_order(views)) != 2:
         raise InputError("pass the first two views together, as in leak(fitted, (x, y), z)")
     require_count("seed", seed, 0)
     partial = fitted.model.needs_given

@@ -14,7 +14,7 @@ from jaxcca._core.model import Model
 from jaxcca._fit.closed_form import solve
 from jaxcca._fit.result import Fitted, scores_of
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.titles import Views
+from jaxcca._inputs.inputs import Views
 from jaxcca._runtime.arrays import namespace
 from jaxcca._runtime.memory import require_memory
 from jaxcca.inference.folds import Folds, Held, at_once

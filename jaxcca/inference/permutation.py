@@ -15,7 +15,7 @@ from jaxcca._formulas.moments import inverse_sqrt, standardizer
 from jaxcca._formulas.selection import unit
 from jaxcca._formulas.whitening import NULL
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.titles import Views
+from jaxcca._inputs.inputs import Views
 from jaxcca._runtime.devices import to_host
 from jaxcca._runtime.memory import require_memory
 from jaxcca.inference import statistics
@@ -92,11 +92,9 @@ def permutation_test(
     model, rows = study.model, to_host(study.rows)
     if blocks is None and exchange == "whole":
         raise InputError('exchange="whole" needs blocks=; give a label for each row')
-    codes = (
-        np.zeros((rows.size, 1), int)
-        if blocks is None
-        else levels(blocks, "blocks", study.first_view, study.inputs.kept)
-    )
+    codes = np.zeros((rows.size, 1), int)
+    if blocks is not None:
+        codes = levels(blocks, "blocks", study.first_view, study.inputs.kept)
     design, are_own = Design.of(codes, exchange), np.ndim(permutations) > 0
     orders = _own(permutations, rows, blocks) if are_own else _random(permutations, rows.size, seed)
 
@@ -209,10 +207,9 @@ def _stepwise(
             links = np.multiply(candidate.links(len(views)), np.not_equal.outer(sides, sides))
             static = {"links": tuple(map(tuple, links.tolist())), "scheme": settings(candidate).get("scheme", "horst")}
             cost = len(z) + max(widths) * model.selects
+            arrays = axes, selection
             found.append(
-                statistics.for_each(
-                    statistics.strength, moves, cost, (axes, selection), sides=sides, most=most, **static
-                )
+                statistics.for_each(statistics.strength, moves, cost, arrays, sides=sides, most=most, **static)
             )
         # The best of the settings, each measured against its own null, in the units of the chosen one.
         values = np.array([own[0] for own in found], float)

@@ -34,9 +34,8 @@ def refits(
     if devices.wanted(rows) or count * len(models) * seconds > _COMPILING:
         rows = devices.put(rows, devices.home(rows))
     numbers = rows.size * width + len(models) * (side**2 + (width + rows.size) * model.n_components)
-    size = int(
-        np.clip((2**26 if devices.has_accelerator() else 2**21) // numbers, 1, 256 if devices.has_accelerator() else 32)
-    )
+    budget, most = (2**26, 256) if devices.has_accelerator() else (2**21, 32)
+    size = int(np.clip(budget // numbers, 1, most))
     size = -(-count // -(-count // size)) if on_device(rows) else 1  # so that the last batch is nearly full
     draws = iter(draws)
     while batch := list(itertools.islice(draws, size)):

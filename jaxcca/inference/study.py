@@ -11,9 +11,8 @@ from jaxcca._fit.fit import require_model
 from jaxcca._fit.preparing import given_transform
 from jaxcca._fit.reading import Source
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._inputs.inputs import Inputs, in_order
 from jaxcca._inputs.schema import paired
-from jaxcca._inputs.titles import in_order
 from jaxcca.linear._penalized import PenalizedModel, for_given
 from jaxcca.transforms._transform import apply, identities
 
@@ -27,10 +26,10 @@ class Study(NamedTuple):
     def of(cls, model: Any, views: Any, given: Any, missing: Missing, purpose: str) -> "Study":
         require_model(model)
         if isinstance(model, PenalizedModel):
-            model, views = for_given(model, given is not None), in_order(views)
+            model = for_given(model, given is not None)
             inputs = Source(views, given, missing=missing).read(model)
             if inputs.is_dense and inputs.rows.present is None:
-                return cls(model, inputs, views[0])
+                return cls(model, inputs, in_order(views)[0])
         raise InputError(
             f"{purpose} is for CCA, PCCA, PLS, SparseCCA, GCCA and SGCCA of whole, dense views; "
             "use held_out_test or cross_validate"

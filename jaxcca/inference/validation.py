@@ -15,9 +15,8 @@ from jaxcca._fit.reading import Source
 from jaxcca._fit.sweep import Grid, expand
 from jaxcca._inputs import cells
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import read_weights
+from jaxcca._inputs.inputs import Views, in_order, read_weights
 from jaxcca._inputs.schema import paired
-from jaxcca._inputs.titles import Views, in_order
 from jaxcca.inference.folds import Folds, Held, at_once, label_codes, one_by_one
 from jaxcca.inference.study import Study, labels
 from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, unpenalized
@@ -142,9 +141,7 @@ def _tables(
 ) -> list[pd.DataFrame]:
     require_count("seed", seed, 0)
     require_choice("missing", missing, ("error", "drop", "mean"))
-    if not isinstance(views := in_order(views), tuple | list):
-        raise InputError("pass the views together, as in cross_validate(model, (x, y))")
-    models = [for_given(model, given is not None) for model in models]
+    views, models = in_order(views), [for_given(model, given is not None) for model in models]
     for model in models:
         model.validate()
         is_view = given is not None and model.traits.given_as == "view"

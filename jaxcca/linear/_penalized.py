@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, brief, require_choice, require_count, require_range, warn
+from jaxcca._core.errors import Count, InputError, brief, require_choice, require_count, require_range, warn
 from jaxcca._core.model import M, Traits, settings, static
 from jaxcca._core.types import Pair
 from jaxcca._inputs.schema import is_pandas
@@ -37,7 +37,7 @@ class PenalizedModel(LinearModel):
 
     partial: bool | None = static(default=None, kw_only=True)
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
-    spline_dof: int = static(default=5, kw_only=True)
+    spline_dof: Count = static(default=5, kw_only=True)
     tuned: tuple[Any, ...] | None = static(default=None, kw_only=True, repr=False, compare=False)
 
     selects: ClassVar[bool] = False  # it sets weights to zero
@@ -60,7 +60,6 @@ class PenalizedModel(LinearModel):
     def validate(self) -> None:
         super().validate()
         require_choice("partial", self.partial, (None, True) if type(self).needs_given else (None, True, False))
-        require_count("spline_dof", self.spline_dof)
         if not isinstance(self.splines, tuple | None):
             raise InputError(f'splines={self.splines!r} is not valid; give a list of columns of Z, as in ["age"]')
         for value in self._values("ridge"):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Literal
 import numpy as np
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, require_choice, require_range
+from jaxcca._core.errors import InputError, require_range
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair
 from jaxcca.linear._base import Solution
@@ -57,7 +57,6 @@ class GCCA(SpectralModel):
 
     def validate(self) -> None:
         super().validate()
-        require_choice("form", self.form, ("shared", "pairwise"))
         if not isinstance(self.weights, tuple | None):
             raise InputError(f"weights={self.weights!r} is not valid; give a tuple with one number for each view")
         for weight in self.weights or ():

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import require_range
+from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import Traits, register
 from jaxcca._core.types import Dense, Vector
 from jaxcca._formulas import canonical
@@ -44,7 +44,7 @@ class InvariantCCA(LinearModel):
     (1797, 2)
     """
 
-    invariance: float = INVARIANCE
+    invariance: NonNegative = INVARIANCE
 
     needs_given: ClassVar[bool] = True
 
@@ -60,10 +60,6 @@ class InvariantCCA(LinearModel):
     @property
     def traits(self) -> Traits:
         return super().traits._replace(closed_form=self)
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("invariance", self.invariance, 0)
 
 
 def for_use_with_given(rows: Rows, free: Solution, n_linear: int) -> tuple[Solution, list[Affine]] | None:

@@ -1,13 +1,13 @@
 """Kernel CCA."""
 
-from typing import Any
+from typing import Annotated, Any
 
 import jax
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, RankError, require_count, require_range
+from jaxcca._core.errors import InputError, Positive, RankError, Within, require_count
 from jaxcca._core.model import register, static
 from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import Affine
@@ -42,14 +42,12 @@ class KCCA(LinearModel):
     (1797, 2)
     """
 
-    ridge: float = 1e-3
-    bandwidth: float = 1.0
+    ridge: Annotated[float, Within(1e-8)] = 1e-3
+    bandwidth: Positive = 1.0
     landmarks: int | None = static(default=1000)
 
     def validate(self) -> None:
         super().validate()
-        require_range("ridge", self.ridge, 1e-8)
-        require_range("bandwidth", self.bandwidth, 1e-6)
         if self.landmarks is not None:
             require_count("landmarks", self.landmarks, self.n_components + 1)
 

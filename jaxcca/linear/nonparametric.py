@@ -1,13 +1,13 @@
 """Nonparametric CCA."""
 
 import math
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from scipy import sparse
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, require_choice, require_count, require_range
+from jaxcca._core.errors import InputError, Positive, Within
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
@@ -40,20 +40,12 @@ class NCCA(LinearModel):
     (5, 2)
     """
 
-    bandwidth: float = 1.0
-    neighbours: int | None = static(default=None)
+    bandwidth: Positive = 1.0
+    neighbours: Annotated[int, Within(2)] | None = static(default=None)
     kernel: Literal["global", "local"] = static(default="global", kw_only=True)
     like_authors: bool = static(default=False, kw_only=True)
 
     paper: ClassVar[dict[str, Any]] = {"like_authors": True}
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("bandwidth", self.bandwidth, 1e-6)
-        require_choice("kernel", self.kernel, ("global", "local"))
-        require_choice("like_authors", self.like_authors, (False, True))
-        if self.neighbours is not None:
-            require_count("neighbours", self.neighbours, 2)
 
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         if rows.weights is not None:

@@ -54,7 +54,6 @@ class PPCCA(LinearModel):
 
     def validate(self) -> None:
         super().validate()
-        require_choice("bayesian", self.bayesian, (False, True))
         require_choice("like_authors", self.like_authors, (False, True) if self.bayesian else (False,))
 
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:

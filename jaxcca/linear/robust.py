@@ -1,13 +1,13 @@
 """CCA that withstands outliers."""
 
 import math
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 import scipy
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, require_range
+from jaxcca._core.errors import InputError, NonNegative, Within
 from jaxcca._core.model import register
 from jaxcca._formulas.whitening import whitener
 from jaxcca._runtime.devices import to_host
@@ -41,13 +41,8 @@ class RobustCCA(LinearModel):
     False
     """
 
-    contamination: float = 0.4
-    ridge: float = 0.0
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("contamination", self.contamination, 0, 0.5)
-        require_range("ridge", self.ridge, 0)
+    contamination: Annotated[float, Within(0, 0.5)] = 0.4
+    ridge: NonNegative = 0.0
 
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         return variates(self, rows)

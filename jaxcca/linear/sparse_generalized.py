@@ -6,11 +6,11 @@ import jax
 import numpy as np
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import RankError, require_choice
+from jaxcca._core.errors import RankError
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Pair
 from jaxcca._formulas.moments import inverse_sqrt
-from jaxcca._formulas.selection import SCHEMES, View, settle, shrunk, sweep, unit
+from jaxcca._formulas.selection import View, settle, shrunk, sweep, unit
 from jaxcca._formulas.whitening import NULL
 from jaxcca._runtime.arrays import fold, formula, namespace
 from jaxcca.linear._base import Solution
@@ -51,10 +51,6 @@ class SGCCA(PenalizedModel):
 
     many_views: ClassVar[bool] = True
     selects: ClassVar[bool] = True
-
-    def validate(self) -> None:
-        super().validate()
-        require_choice("scheme", self.scheme, SCHEMES)
 
     def solve(self, rows: Rows) -> Solution:
         found = self.components(rows, self.penalty([x.shape[1] for x in rows.views]))

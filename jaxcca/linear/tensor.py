@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import require_range, warn
+from jaxcca._core.errors import NonNegative, warn
 from jaxcca._core.model import register
 from jaxcca._formulas.moments import nonzero, total, weighted
 from jaxcca._runtime.arrays import formula, namespace
@@ -36,13 +36,9 @@ class TCCA(LinearModel):
     (2,)
     """
 
-    ridge: float = 0.0
+    ridge: NonNegative = 0.0
 
     many_views: ClassVar[bool] = True
-
-    def validate(self) -> None:
-        super().validate()
-        require_range("ridge", self.ridge, 0)
 
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         return variates(self, rows)

@@ -12,7 +12,7 @@ from jaxcca._core.errors import InputError, optional, require_choice, require_co
 from jaxcca._fit.result import Fitted, head_inputs
 from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.whitening import residuals
-from jaxcca._inputs.titles import Views
+from jaxcca._inputs.inputs import Views
 from jaxcca.plot._axes import axes, legend, require, short
 
 _MOST_ROWS = 2000  # of a heat map
@@ -88,10 +88,8 @@ def circle(fitted: Fitted, *, components: Sequence[int] = (1, 2), top: int = 50,
         raise InputError(f"components={components} is not a pair; give two, as in (1, 2)")
     found = {name: own.head(top) for name, own in _leading(fitted, components).items()}
     names = {f"{axis}label": f"loading on component {k}" for axis, k in zip("xy", components, strict=True)}
-    ax, turn = (
-        axes(ax, (7.6, 6.4), xlim=(-1.2, 1.2), ylim=(-1.1, 1.1), aspect=1, **names),
-        np.linspace(0, 2 * np.pi, 200),
-    )
+    ax = axes(ax, (7.6, 6.4), xlim=(-1.2, 1.2), ylim=(-1.1, 1.1), aspect=1, **names)
+    turn = np.linspace(0, 2 * np.pi, 200)
     for radius in (0.5, 1):
         ax.plot(radius * np.cos(turn), radius * np.sin(turn), color="0.75", linewidth=0.8)
     ax.plot([-1, 1, np.nan, 0, 0], [0, 0, np.nan, -1, 1], color="0.85", linewidth=0.8)
@@ -141,9 +139,8 @@ def heatmap(
         The axes.
     """
     require(fitted, Fitted)
-    leading = list(
-        _leading(fitted, components or range(1, min(2, len(fitted.correlations)) + 1), by_position=True).items()
-    )
+    components = components or range(1, min(2, len(fitted.correlations)) + 1)
+    leading = _leading(fitted, components, by_position=True).items()
     inputs, columns = fitted.schemas.matched(views, Z=given, groups=groups), {}
     groups = inputs.get("groups")
     for view, (title, own) in enumerate(leading):
@@ -152,11 +149,8 @@ def heatmap(
         elif view in inputs:
             x, z, _ = fitted.schemas.read(inputs[view], view, inputs.get("Z"))
             x = np.asarray(x, float)[:, own.index[:top]]
-            x = (
-                x
-                if z is None
-                else residuals(x - x.mean(0), head_inputs(fitted, Rows((None,) * fitted.n_views, z)).given)
-            )
+            if z is not None:
+                x = residuals(x - x.mean(0), head_inputs(fitted, Rows((None,) * fitted.n_views, z)).given)
             columns[title] = pd.DataFrame(standardizer(x)(x), columns=np.take(schema.names, own.index[:top]))
     if not columns or min((table := pd.concat(columns, axis=1)).shape) < 2:
         raise InputError("a heat map needs at least two rows and two columns of numbers; pass more")
@@ -188,12 +182,10 @@ def heatmap(
 
 def _dendrogram(ax: Any, points: np.ndarray, side: str) -> list[int]:
     tree = hierarchy.linkage(points, "ward")
-    leaves = hierarchy.dendrogram(tree, ax=ax, orientation=side, no_labels=True, link_color_func=lambda _: "0.4")[
-        "leaves"
-    ]
+    drawn = hierarchy.dendrogram(tree, ax=ax, orientation=side, no_labels=True, link_color_func=lambda _: "0.4")
     ax.collections[0].set_linewidth(0.6)
     ax.set_axis_off()
-    return leaves if side == "top" else leaves[::-1]
+    return drawn["leaves"] if side == "top" else drawn["leaves"][::-1]
 
 
 def _leading(fitted: Fitted, components: Sequence[int], by_position: bool = False) -> dict[str, pd.DataFrame]:

@@ -9,7 +9,7 @@ from pandas.api.types import is_numeric_dtype
 
 from jaxcca._core.errors import require_choice
 from jaxcca._fit.result import Fitted
-from jaxcca._inputs.titles import Views
+from jaxcca._inputs.inputs import Views
 from jaxcca.inference import Permutations
 from jaxcca.inference.validation import tuning_scores
 from jaxcca.plot._axes import axes, legend, require, short

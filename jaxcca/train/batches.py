@@ -50,7 +50,7 @@ class InMemory(NamedTuple):
     data: Batch
     sharding: NamedSharding | None = None
 
-    def segments(self, batches: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
+    def segments(self, batches: np.ndarray, _: float) -> Iterator[tuple[Batch, np.ndarray]]:
         yield self.data, batches
 
 
@@ -61,7 +61,7 @@ class OnDisk(NamedTuple):
     prepare: Callable[[Rows], Rows]
     sharding: NamedSharding | None = None
 
-    def segments(self, batches: np.ndarray) -> Iterator[tuple[Batch, np.ndarray]]:
+    def segments(self, batches: np.ndarray, _: float) -> Iterator[tuple[Batch, np.ndarray]]:
         steps = max(1, _SEGMENT_NUMBERS // (batches.shape[1] * sum(x.shape[1] for x in self.rows.matrices)))
 
         def read(part: np.ndarray) -> tuple[Any, np.ndarray]:

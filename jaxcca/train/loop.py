@@ -17,10 +17,11 @@ from jaxcca._core.types import Params
 from jaxcca._runtime import devices
 from jaxcca.deep.base import DeepModel
 from jaxcca.train.batches import Feed, InMemory, partners, shuffled
+from jaxcca.train.epoch import compiled_epoch
 from jaxcca.train.history import History
-from jaxcca.train.packed import Packed, compiled_segment
+from jaxcca.train.packed import Packed
 from jaxcca.train.schedule import Schedule
-from jaxcca.train.step import State, compiled_epoch, final_params
+from jaxcca.train.step import State, final_params
 
 
 class Validation(NamedTuple):
@@ -128,13 +129,10 @@ def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[S
     """The state after these batches, and their mean loss."""
     losses, sharding = [], feed.sharding
     state = devices.replicate(state, sharding) if sharding else state
-    segments: Any
-    if isinstance(feed, Packed):
-        state, train, segments = _copy(state), compiled_segment(), feed.segments(batches, run.model.sparse_dropout)
-    else:
-        train, segments = compiled_epoch(), feed.segments(batches)
-    for data, rows in segments:
-        state, loss = train(run.model, run.schedule.optimizer, state, data, rows, sharding)
+    if in_place := isinstance(feed, Packed):  # an embedding table is too large to copy in each segment
+        state = _copy(state)
+    for data, rows in feed.segments(batches, run.model.sparse_dropout):
+        state, loss = compiled_epoch(in_place=in_place)(run.model, run.schedule.optimizer, state, data, rows, sharding)
         losses.append(float(loss) * ((rows if isinstance(rows, int) else len(rows)) / len(batches)))
     # Between epochs there is one copy, so that validating and saving need no other process.
     return devices.one_copy(state, devices.home(feed.rows)) if sharding else state, sum(losses)

@@ -2,25 +2,18 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 from jax.sharding import NamedSharding
 from scipy import sparse
 
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._formulas.sparse_rows import SparseRows, pick
+from jaxcca._formulas.sparse_rows import SparseRows
 from jaxcca._inputs.stream import prefetched
 from jaxcca._runtime import devices
-from jaxcca._runtime.compiling import compiled
-from jaxcca.deep.base import DeepModel
-from jaxcca.encoders._encoder import TABLES
-from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
-from jaxcca.train.step import State, ended, step
 
 SEGMENT_STEPS = 4
 
@@ -76,62 +69,3 @@ def _stacked(x: Any, batches: np.ndarray, usual: Any = None, dropout: float = 0.
     capacity, most_used = (int(u) << math.ceil(math.log2(max(n / u, 1))) for n, u in zip(needed, usual, strict=True))
     each = [SparseRows.for_training(part, capacity, min(most_used, x.shape[1])) for part in parts]
     return jax.tree.map(lambda *leaves: np.stack(leaves), *each, *each[-1:] * (SEGMENT_STEPS - len(each)))
-
-
-def run_segment(
-    model: DeepModel,
-    optimizer: Optimizer,
-    state: State,
-    data: Batch,
-    count: Array,
-    sharding: NamedSharding | None = None,
-) -> tuple[State, Array]:
-    """As `run_epoch`, for the first `count` of a stack of batches."""
-
-    def advance(number: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
-        batch = jax.tree.map(lambda x: x[number], data)
-        batch = jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch
-        state, loss = _step_on_used_rows(model, optimizer, carried[0], batch)
-        return state, carried[1] + (loss / count).astype(carried[1].dtype)
-
-    state, loss = jax.lax.fori_loop(0, count, advance, (state, jnp.zeros(())))
-    return ended(state, loss, sharding)
-
-
-def compiled_segment() -> Any:
-    """It takes over the state's memory, and so changes a table in place."""
-    return compiled(run_segment, "optimizer", "sharding", use="steps", donate="state")
-
-
-def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array]:
-    """`step`, at a cost that does not grow with the tables, if the optimiser allows it."""
-    if not skips_rows(state.opt_state):
-        state, info = step(model, optimizer, state, batch)
-        return state, info.loss
-    tables, views = state.params[TABLES], {f"view{view}": x for view, x in enumerate(batch.views)}
-    used = {name: views[name].used for name in tables}
-    sorted_rows: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
-
-    def map_squares(function: Callable[..., Array], *opt_states: Any) -> Any:
-        """Of the used rows, and each state's sums for a table. All else is the last state's."""
-
-        def mapped(*parts: Any) -> Any:
-            if not isinstance(parts[-1], RowSquares):
-                return parts[-1]
-            squares = jax.tree.map(function, used, *(part.squares[TABLES] for part in parts))
-            return RowSquares(parts[-1].squares | {TABLES: squares})
-
-        return jax.tree.map(mapped, *opt_states, is_leaf=lambda part: isinstance(part, RowSquares))
-
-    # The step sees only a change to the used rows, which starts at 0.
-    zeros = jax.tree.map(lambda table, rows: jnp.zeros((len(rows), table.shape[1]), table.dtype), tables, used)
-    views |= {name: views[name].replace(whole_table=table) for name, table in tables.items()}
-    opt_state = map_squares(lambda rows, squares: pick(squares, rows), state.opt_state)
-    small = state._replace(params=state.params | {TABLES: zeros}, opt_state=opt_state)
-    small, info = step(model, optimizer, small, batch._replace(views=tuple(views.values())))
-    moves = small.params[TABLES]
-    tables = jax.tree.map(lambda old, rows, move: old.at[rows].add(move, **sorted_rows), tables, used, moves)
-    opt_state = map_squares(
-        lambda rows, old, new: old.at[rows].set(new, **sorted_rows), state.opt_state, small.opt_state
-    )
-    return small._replace(params=small.params | {TABLES: tables}, opt_state=opt_state), info.loss

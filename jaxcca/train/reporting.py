@@ -10,7 +10,7 @@ from jaxcca.train.history import History
 
 
 @contextlib.contextmanager
-def _bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]]:
+def bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]]:
     """With `enabled` None, report only where someone is watching."""
     console = Console(stderr=True)
     live = console.is_terminal or console.is_jupyter
@@ -19,15 +19,9 @@ def _bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None
         return
     with Progress(
         BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}"), console=console, transient=True
-    ) as bar:
-        task = bar.add_task("compiling", total=total)
-        yield lambda done, text: bar.update(task, completed=done, description=text)
-
-
-@contextlib.contextmanager
-def reporter(enabled: bool | None, epochs: int) -> Iterator[Callable[[History], None]]:
-    with _bar(enabled, epochs) as show:
-        yield lambda history: show(len(history.loss), describe(history))
+    ) as display:
+        task = display.add_task("compiling", total=total)
+        yield lambda done, text: display.update(task, completed=done, description=text)
 
 
 def describe(history: History) -> str:
@@ -41,5 +35,5 @@ def describe(history: History) -> str:
 
 @contextlib.contextmanager
 def counter(enabled: bool | None, total: int, unit: str) -> Iterator[Callable[[int], None]]:
-    with _bar(enabled, total) as show:
+    with bar(enabled, total) as show:
         yield lambda done: show(done, f"{done} of {total} {unit}")

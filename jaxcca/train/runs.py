@@ -30,7 +30,7 @@ from jaxcca.train.history import History
 from jaxcca.train.loop import Progress, Run, Validation, epochs
 from jaxcca.train.optimizer import Optimizer
 from jaxcca.train.outputs import encode, encode_each
-from jaxcca.train.schedule import Schedule
+from jaxcca.train.schedule import Options, Schedule
 from jaxcca.train.step import State, first_state, require_usable
 
 TRIAL_STEPS = 200
@@ -83,10 +83,9 @@ def run(
     """
     seen, held = _ready(model, rows), None if validation is None else _ready(model, validation)
     model = model.settle(Task(is_tabular=monitor == "correlation"))
-    options = {"epochs": epochs, "batch_size": batch_size, "patience": patience, "monitor": monitor, "seed": seed}
-    schedule = Schedule.of(model, seen, optimizer=optimizer, **options)  # type: ignore[arg-type]
+    options = Options(None, monitor, seed, epochs, batch_size, optimizer, patience=patience)
     data = TrainingData(seen, held, in_memory(seen))
-    result = to_end(data.begin(model, schedule), data.feed)
+    result = to_end(data.begin(model, Schedule.of(model, seen, options, monitor)), data.feed)
     return Trained(result.model, result.progress.best, result.progress.history)
 
 

@@ -1,4 +1,4 @@
-"""Training as two pure functions, `init` and `step`, and an epoch as one scan over `step`."""
+"""Training as two pure functions, `init` and `step`."""
 
 import contextlib
 import functools
@@ -9,14 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief
 from jaxcca._core.model import require_inputs
 from jaxcca._core.types import Params, Stats
 from jaxcca._formulas.sparse_rows import is_packed
-from jaxcca._runtime.compiling import compiled
 from jaxcca.deep.base import DeepModel, encoder_of
 from jaxcca.encoders._encoder import GIVEN, STATE, Encoder, has_table, state_of, weights_of
 from jaxcca.linalg import as_float
@@ -121,47 +119,6 @@ def _next_network_state(model: DeepModel, params: Params, batch: Batch, key: Arr
 def final_params(state: State) -> Params:
     """Those of a fitted model: the optimiser's running average, if it keeps one."""
     return _with_state(averaged(weights_of(state.params), state.opt_state), state.params)
-
-
-def run_epoch(
-    model: DeepModel,
-    optimizer: Optimizer,
-    state: State,
-    data: Batch,
-    rows: Array,
-    sharding: NamedSharding | None = None,
-) -> tuple[State, Array]:
-    """A step for each row of `rows`, which holds the indices of a batch; and the mean loss, NaN if anything diverged.
-
-    With a `sharding`, the devices split each batch. The step is the same program, so its covariances are global.
-    """
-
-    def advance(state: State, picked: Array) -> tuple[State, Info]:
-        batch = jax.tree.map(lambda x: x[picked], data)
-        return step(model, optimizer, state, jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch)
-
-    state, info = jax.lax.scan(advance, state, rows)
-    return ended(state, info.loss.mean(), sharding)
-
-
-def ended(state: State, loss: Array, sharding: NamedSharding | None) -> tuple[State, Array]:
-    """Whole on each device, and with a loss of NaN if anything diverged."""
-    leaves = [x.sum(1) if x.ndim == 2 and x.size > 2**20 else x for x in jax.tree.leaves((state.params, state.stats))]
-    result = state, jnp.where(jnp.isfinite(jnp.concatenate([x.ravel() for x in leaves])).all(), loss, jnp.nan)
-    return (
-        jax.lax.with_sharding_constraint(result, NamedSharding(sharding.mesh, PartitionSpec())) if sharding else result
-    )
-
-
-def run_epochs(models: DeepModel, optimizer: Optimizer, states: State, data: Batch, rows: Array) -> tuple[State, Array]:
-    """`run_epoch` for a stack of models, states and rows, on the same data."""
-    return jax.vmap(lambda model, state, order: run_epoch(model, optimizer, state, data, order))(models, states, rows)
-
-
-def compiled_epoch(mapped: bool = False) -> Any:
-    if mapped:
-        return compiled(run_epochs, "optimizer", use="steps")
-    return compiled(run_epoch, "optimizer", "sharding", use="steps")
 
 
 def by_path(tree: Any) -> dict[str, Any]:

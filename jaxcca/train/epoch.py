@@ -1,0 +1,89 @@
+"""Many steps as one program."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxcca._core.batch import Batch
+from jaxcca._formulas.sparse_rows import pick
+from jaxcca._runtime.compiling import compiled
+from jaxcca.deep.base import DeepModel
+from jaxcca.encoders._encoder import TABLES
+from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
+from jaxcca.train.step import State, step
+
+
+def run_epoch(
+    model: DeepModel,
+    optimizer: Optimizer,
+    state: State,
+    data: Batch,
+    rows: Array,
+    sharding: NamedSharding | None = None,
+) -> tuple[State, Array]:
+    """A step for each row of `rows`, which holds the indices of a batch; and the mean loss, NaN if anything diverged.
+
+    If `rows` is one number, `data` is a stack of batches, of which that many are real. With a `sharding`, the devices
+    split each batch. The step is the same program, so its covariances are global.
+    """
+    count: Any = len(rows) if jnp.ndim(rows) else rows
+
+    def advance(number: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
+        batch = jax.tree.map(lambda x: x[rows[number] if jnp.ndim(rows) else number], data)
+        batch = jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch
+        state, loss = _step_on_used_rows(model, optimizer, carried[0], batch)
+        return state, carried[1] + (loss / count).astype(carried[1].dtype)
+
+    state, loss = jax.lax.fori_loop(0, count, advance, (state, jnp.zeros(())))
+    leaves = [x.sum(1) if x.ndim == 2 and x.size > 2**20 else x for x in jax.tree.leaves((state.params, state.stats))]
+    result = state, jnp.where(jnp.isfinite(jnp.concatenate([x.ravel() for x in leaves])).all(), loss, jnp.nan)
+    whole = sharding and NamedSharding(sharding.mesh, PartitionSpec())
+    return jax.lax.with_sharding_constraint(result, whole) if whole else result
+
+
+def _run_each(models: DeepModel, optimizer: Optimizer, states: State, data: Batch, rows: Array) -> tuple[State, Array]:
+    return jax.vmap(lambda model, state, order: run_epoch(model, optimizer, state, data, order))(models, states, rows)
+
+
+def compiled_epoch(mapped: bool = False, in_place: bool = False) -> Any:
+    """If `mapped`, it takes a stack of models, states and rows. If `in_place`, it takes over the state's memory."""
+    if mapped:
+        return compiled(_run_each, "optimizer", use="steps")
+    return compiled(run_epoch, "optimizer", "sharding", use="steps", donate="state" if in_place else None)
+
+
+def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array]:
+    """`step`, at a cost that does not grow with the tables, if the optimiser allows it."""
+    if not skips_rows(state.opt_state):
+        state, info = step(model, optimizer, state, batch)
+        return state, info.loss
+    tables, views = state.params[TABLES], {f"view{view}": x for view, x in enumerate(batch.views)}
+    used = {name: views[name].used for name in tables}
+    sorted_rows: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
+
+    def map_squares(function: Callable[..., Array], *opt_states: Any) -> Any:
+        """Of the used rows, and each state's sums for a table. All else is the last state's."""
+
+        def mapped(*parts: Any) -> Any:
+            if not isinstance(parts[-1], RowSquares):
+                return parts[-1]
+            squares = jax.tree.map(function, used, *(part.squares[TABLES] for part in parts))
+            return RowSquares(parts[-1].squares | {TABLES: squares})
+
+        return jax.tree.map(mapped, *opt_states, is_leaf=lambda part: isinstance(part, RowSquares))
+
+    # The step sees only a change to the used rows, which starts at 0.
+    zeros = jax.tree.map(lambda table, rows: jnp.zeros((len(rows), table.shape[1]), table.dtype), tables, used)
+    views |= {name: views[name].replace(whole_table=table) for name, table in tables.items()}
+    opt_state = map_squares(lambda rows, squares: pick(squares, rows), state.opt_state)
+    small = state._replace(params=state.params | {TABLES: zeros}, opt_state=opt_state)
+    small, info = step(model, optimizer, small, batch._replace(views=tuple(views.values())))
+    moves = small.params[TABLES]
+    tables = jax.tree.map(lambda old, rows, move: old.at[rows].add(move, **sorted_rows), tables, used, moves)
+    states = state.opt_state, small.opt_state
+    opt_state = map_squares(lambda rows, old, new: old.at[rows].set(new, **sorted_rows), *states)
+    return small._replace(params=small.params | {TABLES: tables}, opt_state=opt_state), info.loss
