@@ -13,11 +13,13 @@ from jaxcca._core.errors import InputError, RankError, require_choice, require_c
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Pair, RowNumbers, Scalar, Vector
 from jaxcca._formulas.moments import correlation, mean_correlations, standardizer
+from jaxcca._formulas.scatter import Scatter
 from jaxcca._formulas.whitening import regression, residuals
 from jaxcca._runtime.arrays import astype, formula, namespace, pure
 from jaxcca._runtime.devices import to_host
 from jaxcca.linear._base import LinearModel, Solution
-from jaxcca.linear._outputs import of_outputs, require_rank
+from jaxcca.linear._joint import Joint
+from jaxcca.linear._outputs import of_joint, of_outputs, require_rank
 from jaxcca.linear.invariant import WORTHWHILE
 from jaxcca.transforms._transform import Rescale, Transform, Transforms, apply, as_matrix
 from jaxcca.transforms._whitening import SAMPLE, WIDTH, default_ridge, whiten
@@ -123,8 +125,15 @@ def _head(outputs: Rows, count: int, pairs: tuple[Pair, ...]) -> tuple[Solution,
 def _with_own_head(
     seen: Rows, held: Rows, count: int, pairs: tuple[Pair, ...], scored: tuple[Pair, ...]
 ) -> tuple[Scalar, Scalar]:
-    solution, rank = _head(seen, count, pairs)
-    return _correlation(solution, seen, held, scored), rank
+    if seen.given is None or seen.present is not None:
+        solution, rank = _head(seen, count, pairs)
+        return _correlation(solution, seen, held, scored), rank
+    scatter, xp = Scatter.of(seen), namespace(seen, held)  # one pass gives the head, and the regression on Z too
+    moments, columns = scatter.standardized(), scatter.columns
+    solution = of_joint(Joint.from_moments(moments, columns, scatter.size), count, pairs)
+    rest = xp.hstack(held.views) - moments.regression(columns.given.start)(held.given)
+    held = held._replace(views=tuple(xp.hsplit(rest, [span.start for span in columns.views[1:]])))
+    return _correlation(solution, seen._replace(given=None), held, scored), xp.array(solution.ranks).min()
 
 
 def score_of(solution: Solution, model: Model, seen: Rows, held: Rows, monitor: Monitor) -> float:

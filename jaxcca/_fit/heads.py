@@ -58,9 +58,8 @@ def _build(projection: Affine, moments: Standardized, covariance: Callable[[Dens
     deviation = (scale > 0) / nonzero(scale)
     # The regression on the scores alone is that on both, at the c which the scores predict.
     typical = scale[:k, None] * least_squares(gram[:k, :k], gram[:k]) * deviation
-    explained = Affine(mean[k:], scale[k:]).then(least_squares(gram[k:, k:], gram[k:, :k]) * deviation[:k])
     other = Affine(mean[:k], typical.astype(slopes.dtype) @ slopes, offset)
-    return Head(projection, other, explained._replace(offset=mean[:k]), Affine(mean, slopes, offset))
+    return Head(projection, other, moments.regression(k), Affine(mean, slopes, offset))
 
 
 @formula("columns")

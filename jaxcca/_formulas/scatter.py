@@ -11,7 +11,9 @@ from jaxcca import linalg
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Matrix
-from jaxcca._formulas.moments import Sums, inverse_sqrt
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.moments import Sums, inverse_sqrt, nonzero
+from jaxcca._formulas.whitening import least_squares
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import all_finite, fold, formula, is_traced, namespace, on_device
 from jaxcca._runtime.blocks import one_thread_a_task
@@ -35,6 +37,13 @@ class Standardized(NamedTuple):
     mean: Any
     scale: Any
     correlation: Any
+
+    def regression(self, count: int) -> Affine:
+        """Of the first `count` columns on the rest."""
+        mean, scale, gram = self
+        deviation = (scale[:count] > 0) / nonzero(scale[:count])
+        slopes = least_squares(gram[count:, count:], gram[count:, :count]) * deviation
+        return Affine(mean[count:], scale[count:, None] * slopes, mean[:count])
 
 
 class Scatter:

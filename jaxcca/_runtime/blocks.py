@@ -15,7 +15,7 @@ import threadpoolctl
 from jaxcca._runtime.arrays import is_traced
 
 THREADS = min(8, os.cpu_count() or 1)
-_BLAS_SETTING = threading.Lock()  # it belongs to the whole process
+_BLAS_SETTING = threading.RLock()  # it belongs to the whole process
 
 
 def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: int = 1) -> Any:

@@ -19,6 +19,7 @@ from jaxcca._formulas.moments import correlation
 from jaxcca._formulas.sparse_rows import pack
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import astype, is_traced, working_dtype
+from jaxcca._runtime.blocks import one_thread_a_task
 from jaxcca._runtime.compiling import compiled
 from jaxcca._runtime.memory import require_memory
 from jaxcca.deep.base import DeepModel, Task
@@ -143,10 +144,12 @@ class TrainingData(NamedTuple):
         if self.held is None:
             return None
         parts, sharding = [self.rows.sample(HEAD_ROWS), self.held], self.feed.sharding
-        return Validation(
-            lambda params: encode_each(model, params, parts),
-            lambda outputs: _agreed(selection.score(model, outputs[0], outputs[1], monitor), sharding),
-        )
+
+        def score(outputs: list[Rows]) -> float:
+            with one_thread_a_task(True):  # BLAS's threads would go on spinning, and slow the next epoch
+                return _agreed(selection.score(model, outputs[0], outputs[1], monitor), sharding)
+
+        return Validation(lambda params: encode_each(model, params, parts), score)
 
     def _first_step(self, model: DeepModel, schedule: Schedule, params: Params = None) -> Run:
         state, validation = initial_state(model, schedule, self.rows, params), self.validation(model, schedule.monitor)
