@@ -16,7 +16,6 @@ from jaxcca._formulas.moments import correlation, mean_correlations, standardize
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._formulas.whitening import regression, residuals
 from jaxcca._runtime.arrays import astype, formula, namespace, pure
-from jaxcca._runtime.devices import to_host
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._outputs import of_joint, of_outputs, require_rank
@@ -240,7 +239,7 @@ def best_whitening(model: LinearModel, views: Sequence[Any], given: Any, feature
         A transform for each view.
     """
     rows = Rows(tuple(as_matrix(x, "a view") for x in views), as_matrix(given, "Z"))
-    sample = to_host(rows.sample(SAMPLE))
+    sample = rows.host_sample(SAMPLE)
     sample = sample._replace(given=features(sample.given))
 
     def whitening(clip: bool) -> tuple[Transform, ...]:

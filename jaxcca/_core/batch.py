@@ -97,6 +97,11 @@ class Rows(NamedTuple):
         """At most `count` rows, the same ones each time."""
         return self.take(np.random.default_rng(0).permutation(self.size)[:count] if self.size > count else slice(count))
 
+    def host_sample(self, count: int) -> "Rows":
+        """In a random order, and as NumPy arrays. Picking from few rows there spares the device a program."""
+        picked = np.random.default_rng(0).permutation(self.size)[:count]
+        return jax.device_get(self.take(picked)) if self.size > count else jax.device_get(self).take(picked)
+
     def paired(self, i: int, j: int) -> Any:
         """An index of the rows that have both views."""
         return slice(None) if self.present is None else np.flatnonzero(self.present[:, i] & self.present[:, j])

@@ -22,7 +22,11 @@ class Traits(NamedTuple):
     reads_labels: bool = False  # a view that is a list of a few short strings holds labels, not sentences
     reads_tokens: bool = False  # sentences become word numbers, not n-gram features, in all views but a pivot
     embeds_sparse: bool = False  # a sparse view gets an embedding table, so text can have a larger vocabulary
-    closed_form: "Model | None" = None  # the transforms are suited to it, and networks have to beat it
+    closed_form: "Model | None" = None  # the transforms are suited to it
+    falls_back: bool = False  # on that closed form, since the user has left the encoders open
+    invariance: Any = 0.0  # if it is not 0, the scores are meant to be free of Z without Z
+    splines: tuple[str | int, ...] = ()  # the columns of Z whose curves are removed
+    spline_dof: int = 0
     given_network: nn.Module | None = None
     similarity: Literal["cosine", "order"] | None = None  # that the outputs are trained for, so `embed` gives them
     centres_outputs: bool = False  # before that similarity

@@ -9,7 +9,6 @@ import numpy as np
 
 from jaxcca import selection
 from jaxcca._core.batch import Rows
-from jaxcca._core.model import settings
 from jaxcca._fit import evidence
 from jaxcca._fit.closed_form import heads_of
 from jaxcca._fit.evidence import Evidence
@@ -51,11 +50,8 @@ def too_few_rows(recipe: Recipe, transforms: Transforms) -> str | None:
 
 def _may_fall_back(recipe: Recipe, transforms: Transforms) -> bool:
     """If the user has left the encoders to `fit`, and the views are whitened, wide enough and in memory."""
-    chosen = settings(recipe.model)
-    is_left_open = all(chosen.get(name) is None for name in ("hidden", "encoders", "linear_start", "given_encoder"))
-    if not recipe.model.traits.closed_form or not is_left_open or recipe.split.seen.on_disk:
-        return False
-    return min(_white_widths(transforms)) >= recipe.model.n_components
+    is_allowed = recipe.model.traits.falls_back and not recipe.split.seen.on_disk
+    return is_allowed and min(_white_widths(transforms)) >= recipe.model.n_components
 
 
 def _white_widths(transforms: Transforms) -> list[int]:
@@ -83,7 +79,7 @@ def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
         reason = "networks did no better on the held-out rows" if run else too_few_rows(recipe, transforms)
         fitted = _as_encoders(fitted, recipe, run.progress.history if run else History(), reason)
     if fitted.diagnostics.evidence:
-        fitted.diagnostics.evidence.warn(promised=bool(settings(recipe.model).get("invariance")))
+        fitted.diagnostics.evidence.warn(promised=bool(recipe.model.traits.invariance))
     return fitted
 
 
@@ -111,7 +107,7 @@ def _best(recipe: Recipe, first: Candidate, rivals: Sequence[Candidate], level: 
 
 def _measure(fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
     """On the `held` rows if there are any. The `seen` ones then only teach the forest."""
-    parts = [to_host(rows.sample(_FOREST_ROWS)) for rows in (seen, held) if rows]
+    parts = [rows.host_sample(_FOREST_ROWS) for rows in (seen, held) if rows]
     scores = [scores_of(fitted, rows) for rows in parts]
     plain, given = jax.tree.map(lambda *each: np.vstack(each)[:, :_CHECKED_COMPONENTS], *scores)
     z = np.vstack([leak_predictors(fitted.transforms.given, rows.given) for rows in parts])

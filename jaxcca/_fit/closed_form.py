@@ -8,7 +8,7 @@ from scipy import sparse
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
-from jaxcca._core.model import require_inputs, settings
+from jaxcca._core.model import require_inputs
 from jaxcca._core.types import RowNumbers
 from jaxcca._fit import heads
 from jaxcca._fit.heads import Head
@@ -23,13 +23,14 @@ from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
 from jaxcca.linear._base import JointModel, LinearModel, Solution, Structure
 from jaxcca.linear._joint import Joint
+from jaxcca.linear._penalized import PenalizedModel
 from jaxcca.transforms._transform import Transform, Transforms, apply, identities
 
 
 def solve(model: LinearModel, inputs: Inputs) -> Fitted:
     rows = inputs.rows
     is_tall = not any(sparse.issparse(x) or x.shape[1] > rows.size for x in rows.matrices)
-    if isinstance(model, JointModel) and is_tall and rows.present is None and not settings(model).get("splines"):
+    if isinstance(model, JointModel) and is_tall and rows.present is None and not model.traits.splines:
         return _from_scatter(model, Scatter.of(rows), inputs.schemas, rows.weights is not None)
     transforms = fit_transforms(model, inputs)
     solution, kept = solve_rows(model, prepared := apply(transforms, rows))
@@ -58,7 +59,7 @@ def heads_of(solution: Solution, prepared: Rows, original: Rows) -> tuple[Head, 
 
 def solve_stream(model: LinearModel, source: stream.Stream, shared: bool = False) -> Fitted:
     """If the rows are `shared` out between processes, each sums its own, and only the sums travel."""
-    if settings(model).get("splines"):
+    if model.traits.splines:
         raise InputError("the knots of splines need all the rows at once; pass arrays, or put the splines in Z")
     if not isinstance(model, JointModel):
         raise InputError(f"{type(model).__name__} needs all its rows at once; pass arrays, or a sample of the rows")
@@ -91,4 +92,5 @@ def _from_scatter(model: JointModel, scatter: Scatter, schemas: Schemas, weighte
 
 def _with_valid_tests(fitted: Fitted, weighted: bool) -> Fitted:
     """The classical tests count independent rows, which weights may not be, and know nothing of tuning."""
-    return without_tests(fitted) if weighted or settings(fitted.model).get("tuned") else fitted
+    is_tuned = isinstance(fitted.model, PenalizedModel) and fitted.model.tuned
+    return without_tests(fitted) if weighted or is_tuned else fitted

@@ -9,7 +9,7 @@ from scipy import sparse
 from jaxcca import selection
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, warn
-from jaxcca._core.model import Model, settings
+from jaxcca._core.model import Model, Traits
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.moments import standardizer
@@ -66,15 +66,15 @@ def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
     rows, schema = inputs.rows, inputs.schemas.given
     if schema is None:
         return None
-    chosen = settings(model) if model else {}
-    if splines := chosen.get("splines"):
-        columns = sorted({schema.position(column, "splines") for column in splines})
+    traits = model.traits if model else Traits()
+    if traits.splines:
+        columns = sorted({schema.position(column, "splines") for column in traits.splines})
         if sparse.issparse(rows.given):
             raise InputError("splines need a dense Z; pass it as an array or a data frame")
-        return given_splines(rows.given, columns, chosen["spline_dof"], rows.weights)
+        return given_splines(rows.given, columns, traits.spline_dof, rows.weights)
     if schema.vocabulary is not None:
         # Finding the topics in all the rows would take as long as several epochs of embedding tables.
-        rows = rows.sample(selection.HEAD_ROWS) if chosen.get("tables") else rows
+        rows = rows.sample(selection.HEAD_ROWS) if isinstance(model, DeepModel) and model.tables else rows
         return standardize_or_reduce(rows.given, rows.weights, min(_TEXT_GIVEN_WIDTH, max(rows.size // 20, 16)))
     if sparse.issparse(rows.given):
         if schema.width > _SPARSE_GIVEN_WIDTH:
@@ -82,9 +82,7 @@ def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
                 f"Z is sparse with {schema.width} columns, and only its {_SPARSE_GIVEN_WIDTH} leading directions "
                 "are removed; pass it dense to remove them all"
             )
-    elif (
-        model and model.traits.closed_form and inputs.is_dense and not schema.shape and not chosen.get("given_encoder")
-    ):
+    elif traits.closed_form and inputs.is_dense and not schema.shape and isinstance(traits.given_network, MLP | None):
         # Images only guide the search, and need not bring every column.
         each = zip(rows.views, inputs.schemas.views, strict=True)
         views = [x[:, :: -(-view.width // WIDTH)] if view.shape else x for x, view in each]

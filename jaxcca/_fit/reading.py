@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
 from jaxcca._core.errors import InputError, require_choice
-from jaxcca._core.model import Model, require_inputs, settings
+from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Matrix
 from jaxcca._inputs import categories, cells, missing, stream
 from jaxcca._inputs.cells import Missing
@@ -53,7 +53,7 @@ class Source(NamedTuple):
             )
         warn_of_stray_columns(schemas.views, rows.views)
         if schemas.given and not (known and known.given) and not schemas.given.vocabulary:
-            curved = [schemas.given.position(column, "splines") for column in settings(model).get("splines") or ()]
+            curved = [schemas.given.position(column, "splines") for column in model.traits.splines]
             categories.warn_of_codes(rows.given, schemas.given.numbers(but=curved))
         if rows.present is not None:
             missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)

@@ -128,8 +128,13 @@ class DPCCA(PartialNOI):
 
     @property
     def traits(self) -> Traits:
-        closed_form = InvariantCCA(self.n_components, self._invariance) if self.adapt else None
-        return super().traits._replace(closed_form=closed_form, given_network=self._given_network)
+        encoders = self.hidden, self.encoders, self.linear_start, self.given_encoder
+        return super().traits._replace(
+            closed_form=InvariantCCA(self.n_components, self._invariance) if self.adapt else None,
+            falls_back=bool(self.adapt) and all(setting is None for setting in encoders),
+            invariance=self.invariance,
+            given_network=self._given_network,
+        )
 
     def settle(self, task: Task) -> Self:
         model, invariance, adapt = super().settle(task), self.invariance, self.adapt

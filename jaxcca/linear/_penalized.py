@@ -55,7 +55,8 @@ class PenalizedModel(LinearModel):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(given_as=None if self.partial is False else "confound", reads_labels=True)
+        traits = super().traits._replace(reads_labels=True, splines=self.splines or (), spline_dof=self.spline_dof)
+        return traits._replace(given_as=None if self.partial is False else "confound")
 
     def validate(self) -> None:
         super().validate()

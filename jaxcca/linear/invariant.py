@@ -59,7 +59,7 @@ class InvariantCCA(LinearModel):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(closed_form=self)
+        return super().traits._replace(closed_form=self, invariance=self.invariance)
 
 
 def for_use_with_given(rows: Rows, free: Solution, n_linear: int) -> tuple[Solution, list[Affine]] | None:

@@ -25,6 +25,7 @@ from jaxcca._runtime.memory import require_memory
 from jaxcca.deep.base import DeepModel, Task
 from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
+from jaxcca.linear.invariant import WORTHWHILE
 from jaxcca.selection import HEAD_ROWS, Monitor
 from jaxcca.train.batches import Feed, in_memory, shuffled
 from jaxcca.train.history import History
@@ -170,7 +171,7 @@ class TrainingData(NamedTuple):
             with contextlib.suppress(RankError):  # the real run reports this, if all fail
                 for (run,) in epochs([short._first_step(model, trial)], feed):
                     scores[number] = run.progress.best_score
-                    if scores[number] > linear_score:  # then the relation is not linear, and that start has no edge
+                    if scores[number] > linear_score + WORTHWHILE:  # so the relation is not linear
                         return model
         return candidates[int(np.argmax(scores))]
 

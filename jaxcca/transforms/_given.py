@@ -42,7 +42,7 @@ def given_features(
     rows = Rows(tuple(as_matrix(x, "a view") for x in views), as_matrix(given, "Z"))
     if len(views) != 2 or len({x.shape[0] for x in rows.matrices}) > 1:
         raise InputError("pass Z and two views with the same rows, as in given_features(z, (x, y))")
-    scaling, sample = standardize(rows.given, weights, max_range=MAX_RANGE), to_host(rows.sample(SAMPLE))
+    scaling, sample = standardize(rows.given, weights, max_range=MAX_RANGE), rows.host_sample(SAMPLE)
     white = [whiten(x, ridge=default_ridge(rows.size, x.shape[1]))(x) for x in sample.views]
     terms = find_terms(scaling(sample.given), labels, white)
     return scaling.then(terms) if terms else scaling
