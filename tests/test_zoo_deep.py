@@ -218,12 +218,8 @@ def test_the_ranking_loss(similarity):
     assert_allclose(model.loss(params, (), batch, jax.random.key(0))[0], expected / 5, rtol=1e-4)
     if similarity == "order":
         table = np.array([[score(a, b) for b in second] for a in first])
-        assert_array_equal(
-            jaxcca.retrieval.top_k(first, second, method=model.replace(vocabularies=(0,) * 3).metric(0, 1)).indices[
-                :, 0
-            ],
-            table.argmax(1),
-        )
+        method = jaxcca.selection.retrieval_method(model, 3, view=0, to=1)
+        assert_array_equal(jaxcca.retrieval.top_k(first, second, method=method).indices[:, 0], table.argmax(1))
         assert_array_equal(jaxcca.retrieval.top_k(second, first, method="reverse-order").indices[:, 0], table.argmax(0))
 
 

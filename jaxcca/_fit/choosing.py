@@ -17,14 +17,12 @@ from jaxcca._fit.preparing import prepare
 from jaxcca._fit.recipe import Recipe
 from jaxcca._fit.result import Fitted, assemble, scores_of, with_diagnostics
 from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.canonical import leading_signs
-from jaxcca._formulas.moments import nonzero
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import memory
 from jaxcca._runtime.arrays import working_dtype
 from jaxcca._runtime.devices import to_host
 from jaxcca.deep.base import DeepModel
-from jaxcca.linear._base import LinearModel, Solution
+from jaxcca.linear._base import LinearModel
 from jaxcca.linear.invariant import for_use_with_given
 from jaxcca.train.history import History
 from jaxcca.train.loop import Run
@@ -117,21 +115,12 @@ def _measure(fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
 def _closed_form(model: LinearModel, transforms: Transforms, with_given: bool, inputs: Inputs) -> Fitted:
     """If `with_given`, it may have second encoders, for when `transform` gets Z. They need a Z of few numbers."""
     rows, schema = prepare(inputs.rows, transforms, inputs), inputs.schemas.given
-    solution = _with_fixed_signs(model.solve(rows), step_of(transforms.views[0], Affine))
+    solution = model.solve(rows)
     direct: Sequence[Affine | None] = [None] * len(rows.views)
     if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
         solution, direct = for_use_with_given(rows, solution, schema.width) or (solution, direct)
     heads = zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
     return assemble(model, solution, inputs.schemas, transforms, tuple(h._replace(direct=d) for h, d in heads))
-
-
-def _with_fixed_signs(solution: Solution, whitening: Affine | None) -> Solution:
-    """By the weights on the user's columns, in no units, since the signs of the whitened axes are arbitrary."""
-    if whitening is None or whitening.weights.ndim == 1:
-        return solution
-    axes = whitening.weights / nonzero(np.linalg.norm(whitening.weights, axis=1, keepdims=True))
-    signs = np.diag(leading_signs(axes @ solution.projections[0].weights))
-    return solution._replace(projections=tuple(project.then(signs) for project in solution.projections))
 
 
 def _as_encoders(linear: Fitted, recipe: Recipe, history: History, reason: str | None) -> Fitted:
