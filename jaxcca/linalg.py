@@ -13,9 +13,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
+
+from jaxcca._runtime.platforms import by_platform
 
 __all__ = ["add_ridge", "inv_cholesky", "inv_sqrt", "inv_sqrt_newton", "svd", "whiten"]
 
@@ -32,11 +34,36 @@ def unbatched(factorize: Callable[[Array], Any]) -> Callable[[Array], Any]:
 
     A batched LAPACK call waits for XLA's threads while it holds one, so two at once can hang two cores for ever.
     """
-    return functools.partial(jax.lax.platform_dependent, cpu=sequential_vmap(factorize), default=factorize)
+    return functools.partial(by_platform, cpu=sequential_vmap(factorize), accelerator=factorize)
 
 
 _eigh = unbatched(lambda matrix: tuple(jnp.linalg.eigh(matrix)))
-_thin_svd = unbatched(lambda matrix: tuple(jnp.linalg.svd(matrix, full_matrices=False)))
+
+
+def _plain_svd(matrix: Array) -> Factors:
+    u, s, vt = jnp.linalg.svd(matrix, full_matrices=False)
+    return u, s, vt.mT
+
+
+def _svd_of_stack(stack: Array) -> Factors:
+    """cuSOLVER takes SVDs of over 32 columns one at a time, and eigendecompositions all at once.
+
+    Going through the Gram matrix loses the small singular values. So it serves in float64, and if none is tiny.
+    """
+    if stack.dtype != jnp.float64 or max(stack.shape[-2:]) <= 32:
+        return _plain_svd(stack)
+    if stack.shape[-2] > stack.shape[-1]:
+        return _svd_of_stack(stack.mT)[::-1]
+    squares, u = (part[..., ::-1] for part in jnp.linalg.eigh(matmul(stack, stack.mT)))
+    s = jnp.sqrt(squares)
+    is_resolved = (squares[..., -1] > 1e-10 * squares[..., 0]).all()
+    return jax.lax.cond(is_resolved, lambda: (u, s, matmul(stack.mT, u) / s[..., None, :]), lambda: _plain_svd(stack))
+
+
+def _when_mapped(alone: Callable[[Array], Factors]) -> Any:
+    function = custom_vmap(alone)
+    function.def_vmap(lambda _, __, stack: (_when_mapped(_svd_of_stack)(stack), (True,) * 3))
+    return function
 
 
 # The formulas factorise through the next four, which take a NumPy array to NumPy and a JAX array to its device.
@@ -174,6 +201,7 @@ def _newton(matrix: Array) -> Array:
     def run(pair: Pair, stretches: list[float], unroll: bool = False) -> Pair:
         return jax.lax.scan(refine, pair, jnp.array(stretches, matrix.dtype), unroll=unroll)[0]
 
+    second_run = functools.partial(run, stretches=_stretches(low=0.003, tolerance=1e-12))
     first, *rest = _stretches(low=0.04, tolerance=2e-4)
     correction = first * (1.5 * eye - 0.5 * first**2 * matrix / norm)  # the inverse starts as I: one product, not three
     root, inverse = run((matmul(matrix / norm, correction), correction), rest, unroll=True)
@@ -181,7 +209,8 @@ def _newton(matrix: Array) -> Array:
     return jax.lax.cond(
         jnp.linalg.norm(gap) < (5e-3 if matrix.dtype == jnp.float32 else 1e-8),
         lambda: inverse + 0.5 * matmul(gap, inverse),  # one plain step squares the error
-        lambda: run((root, inverse), _stretches(low=0.003, tolerance=1e-12))[1],
+        # A loop would fall out of a CUDA graph, and make the host wait. A CPU compiles it faster as a loop.
+        lambda: by_platform((root, inverse), cpu=second_run, accelerator=functools.partial(second_run, unroll=True))[1],
     ) / jnp.sqrt(norm)
 
 
@@ -211,7 +240,7 @@ def inv_cholesky(matrix: ArrayLike, ridge: ArrayLike = 0.0) -> Array:
 @jax.custom_jvp
 def _inv_cholesky(matrix: Array) -> Array:
     # On a CPU, LAPACK's threads keep spinning after each call and halve the speed of XLA's own.
-    return jax.lax.platform_dependent(matrix, cpu=_by_blocks, default=_by_factor)
+    return by_platform(matrix, cpu=_by_blocks, accelerator=_by_factor)
 
 
 @_inv_cholesky.defjvp
@@ -220,6 +249,27 @@ def _inv_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
     root, (change,) = _inv_cholesky(*primals), tangents
     white = matmul(matmul(root.T, (change + change.T) / 2), root)
     return root, -matmul(root, jnp.triu(white, 1) + jnp.diag(jnp.diagonal(white)) / 2)
+
+
+@jax.custom_jvp
+def inverse_factor(matrix: Array) -> Array:
+    """Some W with W Wᵀ = matrix⁻¹, for uses that a rotation of W leaves alone. No CUDA graph can hold a Cholesky."""
+    return by_platform(matrix, cpu=_by_blocks, accelerator=_polished_newton)
+
+
+def _polished_newton(matrix: Array) -> Array:
+    """The iteration never reads the matrix again, so its rounding errors add up. Steps that do mend them."""
+    root = _newton(matrix)
+    for _ in range(3):
+        root = 1.5 * root - 0.5 * matmul(root, matmul(root.T, matmul(matrix, root)))
+    return root
+
+
+@inverse_factor.defjvp
+def _inverse_factor_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The change that keeps WᵀΣW = I without turning W."""
+    root, (change,) = inverse_factor(*primals), tangents
+    return root, -matmul(root, matmul(matmul(root.T, (change + change.T) / 4), root))
 
 
 def _by_factor(matrix: Array) -> Array:
@@ -288,8 +338,7 @@ def svd(matrix: Array) -> Factors:
     Returns:
         U, s and V, with matrix = U diag(s) Vᵀ and s in descending order.
     """
-    u, s, vt = _thin_svd(matrix)
-    return u, s, vt.T
+    return by_platform(matrix, cpu=sequential_vmap(_plain_svd), accelerator=_when_mapped(_plain_svd))
 
 
 @svd.defjvp

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxcca._core.errors import InputError, require_choice, require_count
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
+from jaxcca._runtime import platforms
 from jaxcca._runtime.arrays import is_traced, namespace, on_device, pure
 from jaxcca._runtime.blocks import in_blocks
 from jaxcca.linalg import as_float, matmul
@@ -22,7 +23,6 @@ __all__ = ["Matches", "ranks", "top_k"]
 Method = Literal["cosine", "csls", "order", "reverse-order"]
 
 _BLOCK = 2**23  # 32 MB of float32: the allocator reuses that, and maps anything larger afresh
-_TILE = 2**20  # the similarities of one product, few enough to stay in a CPU's cache
 _MOST_QUERIES = 1024
 
 
@@ -67,11 +67,12 @@ def top_k(
         Indices and similarities, as JAX arrays if either input is one.
     """
     q, c = _read(queries, candidates, method, neighbours)
+    q = jax.device_put(_in_range(q)) if on_device(c) and not on_device(q) else q
     return search(q, c, k, method, _penalty(q, c, method, neighbours, reference), neighbours)
 
 
 def search(q: Any, c: Any, k: int, method: Method, penalty: Any, neighbours: int = 10) -> Matches:
-    """`top_k`, with any `csls_penalty` worked out already."""
+    """`top_k`, with any `csls_penalty` worked out already. The result is where the queries are."""
     require_count("k", k)
     if k > len(c):
         raise InputError(f"k={k} is more than the {len(c)} candidates; ask for at most {len(c)}")
@@ -195,30 +196,31 @@ def _crowding(x: Any, others: Any, neighbours: int) -> Any:
 
 def _search(queries: Any, candidates: Any, penalty: Any, k: int, method: Method) -> Matches:
     """Candidates on the host go to the device a part at a time, so that they are never all copied."""
-    if on_device(queries, candidates):
-        return _best(_in_range(queries), _in_range(candidates), penalty, k, method, is_traced(queries, candidates))
-    step = max(k, _even(len(candidates), _BLOCK * 7 // 8 // candidates.shape[1]))
+    if on_device(queries) or is_traced(candidates):
+        return best(_in_range(queries), _in_range(candidates), penalty, k, method, is_traced(queries, candidates))
+    step = len(candidates)
+    step = step if on_device(candidates) else max(k, _even(step, _BLOCK * 7 // 8 // candidates.shape[1]))
     size = min(1 << (len(queries) - 1).bit_length(), _MOST_QUERIES)
-    best, queries = None, _in_range(queries)
+    leaders, queries = None, _in_range(queries)
     for start in range(0, len(candidates), step):
-        part, own = jax.tree.map(lambda x, at=start: x[at : at + step], (candidates, penalty))
+        part, cost = jax.tree.map(lambda x, at=start: x[at : at + step] if step < len(x) else x, (candidates, penalty))
         with jax.core.eval_context():  # host vectors are constants, even inside the caller's jit
             part = jax.device_put(_in_range(part))
-            search = functools.partial(_best, candidates=part, penalty=own, k=min(k, len(part)), method=method)
+            search = functools.partial(best, candidates=part, penalty=cost, k=min(k, len(part)), method=method)
             indices, scores = in_blocks(search, size, queries)
         del part, search
-        if best is None:
-            best = Matches(indices, scores)
+        if leaders is None:
+            leaders = Matches(indices, scores)
             continue
-        indices, scores = np.hstack([best.indices, indices + start]), np.hstack([best.scores, scores])
+        indices, scores = np.hstack([leaders.indices, indices + start]), np.hstack([leaders.scores, scores])
         order = np.argsort(-np.nan_to_num(scores, nan=np.inf), axis=1, kind="stable")[:, :k]
-        best = Matches(np.take_along_axis(indices, order, 1), np.take_along_axis(scores, order, 1))
-    assert best is not None
-    return best
+        leaders = Matches(np.take_along_axis(indices, order, 1), np.take_along_axis(scores, order, 1))
+    assert leaders is not None
+    return leaders
 
 
 @pure("k", "method", "differentiable")
-def _best(
+def best(
     queries: Array, candidates: Array, penalty: Array | None, k: int, method: Method, differentiable: bool = False
 ) -> Matches:
     """The k best lie in the k groups of candidates whose own best are highest. So keep only each group's maximum,
@@ -230,9 +232,9 @@ def _best(
     # A group's size balances keeping all the maxima against multiplying k groups again.
     group = min(1 << (count // (k * width)).bit_length() // 2, max(1, count // k)) if count > 16 * k else 1
     outer = 1 << (count // (k * group)).bit_length() // 2 if count > 16 * k * group else 1
-    size = min(_MOST_QUERIES, _BLOCK * 3 // 4 * group // count)
-    tile = _TILE * (1 if jax.default_backend() == "cpu" else 32) // (width if "order" in method else 1)
-    scale = _by_tiles(lambda i: _inverse_lengths(c[i]), count, _TILE // width)
+    room = platforms.current().tile
+    size, tile = min(_MOST_QUERIES, 6 * room * group // count), room // (width if "order" in method else 1)
+    scale = _by_tiles(lambda i: _inverse_lengths(c[i]), count, room // width)
 
     def score(block: Array, i: Array) -> Array:
         return similarity(block, c[i] * scale[i, None], method).T - jnp.where(i < count, cost[i], jnp.inf)[:, None]
@@ -245,7 +247,7 @@ def _best(
         if group == 1:
             return found
         again = jax.vmap(lambda j: _within(found.indices[j], group, lambda i: score(block[j][None], i)[:, 0]))
-        return jax.tree.map(lambda x: x[: len(block)], _by_tiles(again, len(block), _TILE // 4 // (k * group * width)))
+        return jax.tree.map(lambda x: x[: len(block)], _by_tiles(again, len(block), room // 4 // (k * group * width)))
 
     blocks = _by_tiles(lambda j: search(q[j]), len(q), size)
     indices, scores = (x[: len(q)] for x in blocks)

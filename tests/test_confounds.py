@@ -156,7 +156,7 @@ def test_checks_name_what_is_wrong(small):
     fitted, _, new = small
     for arguments, message in [
         ((fitted.model, new[:2], new.z), "is not fitted"),
-        ((fitted, new.x, new.z), "views together"),
+        ((fitted, new.x, new.z), "pass them together"),
         ((fitted, new[:2], None), "pass given="),
         ((fitted, (new.x[:9], new.y[:9]), new.z[:9]), "too few rows"),
         ((fitted, new[:2], new.z[:50]), "row counts differ"),

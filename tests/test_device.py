@@ -12,7 +12,7 @@ import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, NCCA, PCCA, PLS, PPCCA, InputError, SparseCCA, fit
 from jaxcca._fit import choosing, evidence
 from jaxcca._formulas import canonical
-from jaxcca._runtime import devices
+from jaxcca._runtime import devices, platforms
 from jaxcca.transforms import _given
 from tests import reference
 
@@ -61,8 +61,9 @@ def read_back(monkeypatch):
 @pytest.fixture
 def accelerator(monkeypatch):
     """Place NumPy input as if the default device were one."""
-    monkeypatch.setattr(devices, "has_accelerator", lambda: True)
     monkeypatch.setattr(devices, "SMALL_TABLE", 1000)
+    with platforms.assumed(platforms.GPU):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -78,10 +79,9 @@ def accelerator(monkeypatch):
     ],
     ids=["pcca", "dual", "pls", "gcca", "sparse-cca", "ppcca", "kcca"],
 )
-def test_a_closed_form_of_jax_arrays_is_solved_on_the_device(model, views, no_host_factorisation, monkeypatch):
+def test_a_closed_form_of_jax_arrays_is_solved_on_the_device(model, views, no_host_factorisation):
     z = Z if model.needs_given else None
-    with monkeypatch.context() as patch:
-        patch.setattr(devices, "has_accelerator", lambda: False)
+    with platforms.assumed(platforms.CPU):
         host = fit(model, views, z)
     no_host_factorisation()
     device = fit(model, *jax.device_put((views, z)))
@@ -177,9 +177,8 @@ def test_with_an_accelerator_the_rest_uses_it_too(job, request, no_host_factoris
     assert_allclose(run(), expected, atol=2e-3)
 
 
-def test_a_small_table_compiles_nothing_even_with_an_accelerator(monkeypatch, caplog):
-    monkeypatch.setattr(devices, "has_accelerator", lambda: True)
-    with jax.log_compiles():
+def test_a_small_table_compiles_nothing_even_with_an_accelerator(caplog):
+    with platforms.assumed(platforms.GPU), jax.log_compiles():
         fit(PCCA(2), (X[:123], Y[:123]), Z[:123]).transform(X[:77])
     assert "Compiling" not in caplog.text
 

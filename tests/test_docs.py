@@ -42,7 +42,7 @@ def test_the_code_runs(path, tmp_path, monkeypatch, request):
     for block in code(path):
         exec(compile(block, str(path), "exec"), names)
     assert "jaxcca" in names
-    assert path.stem != "stages" or names["gap"] < 1e-3
+    assert path.name != "stages.ipynb" or names["gap"] < 1e-3
 
 
 def shell(path):

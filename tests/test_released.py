@@ -1,10 +1,12 @@
 """What earlier releases saved still opens, and gives what it gave then. Never regenerate these folders."""
 
+import functools
 import json
 import shutil
 from pathlib import Path
 
 import flax.linen as nn
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -42,7 +44,8 @@ def test_a_released_model_opens_and_can_be_saved_again(version, name, tmp_path):
     wanted = expected(f"{version}/models/{name}")
     report = {key: wanted.pop(key) for key in ("summary", "history") if key in wanted}
     for fitted in (opened, jaxcca.load(tmp_path, code)):
-        assert_same(cases.results(fitted, views, given), wanted)
+        # That one's features of Z nearly repeat each other, so its release too differs by 1e-4 between CPUs.
+        assert_same(cases.results(fitted, views, given), wanted, 3e-4 if name == "dpcca-text" else 1e-4)
         assert not report or json.loads(json.dumps(cases.report(fitted))) == report
 
 
@@ -87,10 +90,14 @@ def test_a_released_sweep_is_found_and_not_trained_again(version, tmp_path, monk
 
 
 @pytest.mark.parametrize("version", MODELS)
-def test_a_released_captioner_writes_the_same_captions(version):
-    actual, wanted = cases.captions(jaxcca.caption.load(SAVED / version / "scenes")), expected(f"{version}/scenes")
-    assert actual["captions"] == wanted["captions"]
-    assert_allclose(actual["scores"], wanted["scores"], atol=1e-4)
+def test_a_released_captioner_scores_its_captions_as_it_did_and_finds_as_good_ones(version):
+    """Its chains drew NumPy's random numbers, and now draw JAX's."""
+    captioner, wanted = jaxcca.caption.load(SAVED / version / "scenes"), expected(f"{version}/scenes")
+    language, scenes = captioner.language, jaxcca.scenes.synthetic(4, seed=1).scenes
+    tokens = np.stack([language.encode(best) for (best,) in wanted["captions"]])
+    chains = jax.vmap(functools.partial(jaxcca.decode.init, language))(captioner.energy(scenes), tokens)
+    assert_allclose(chains.scores, wanted["scores"], atol=1e-4)
+    assert (np.array(captioner.replace(chains=64).search(scenes).scores) > np.array(wanted["scores"]) - 1e-4).all()
 
 
 def test_a_released_captioner_of_arrays_retrieves_the_same_captions():

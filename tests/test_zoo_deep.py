@@ -12,6 +12,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCASDL, Batch, ImagePivot, InputError, fit
+from jaxcca._runtime import platforms
 from jaxcca.encoders import _lstm as lstm
 from tests import reference
 
@@ -139,7 +140,7 @@ def test_the_variational_loss_bounds_the_exact_likelihood():
     assert 0 < fitted.history.loss[-1] + 3 * np.log(2 * np.pi * 0.25) - exact < 0.3
 
 
-def test_the_lstm_that_skips_padding_equals_flaxs(monkeypatch, unrounded):
+def test_the_lstm_that_skips_padding_equals_flaxs(unrounded):
     rng = np.random.default_rng(0)
     tokens = rng.integers(1, 20, (150, 9)) * (np.arange(9) < rng.integers(0, 10, (150, 1)))
     encoder = lstm.LSTM(20, 6, 4)
@@ -148,10 +149,10 @@ def test_the_lstm_that_skips_padding_equals_flaxs(monkeypatch, unrounded):
     def run():
         return jax.jit(jax.value_and_grad(lambda own: jax.numpy.sin(encoder.apply(own, tokens)).sum()))(params)
 
-    monkeypatch.setattr(lstm, "has_accelerator", lambda: False)
-    tiled = run()
-    monkeypatch.setattr(lstm, "has_accelerator", lambda: True)
-    chex.assert_trees_all_close(tiled, run(), atol=1e-3)
+    with platforms.assumed(platforms.CPU):
+        tiled = run()
+    with platforms.assumed(platforms.GPU):
+        chex.assert_trees_all_close(tiled, run(), atol=1e-3)
 
 
 def test_dccae_keeps_what_describes_a_view_though_the_other_lacks_it():

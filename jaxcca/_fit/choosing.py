@@ -19,8 +19,7 @@ from jaxcca._fit.result import Fitted, assemble, scores_of, with_diagnostics
 from jaxcca._formulas.affine import Affine
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import memory
-from jaxcca._runtime.arrays import working_dtype
-from jaxcca._runtime.devices import to_host
+from jaxcca._runtime.arrays import to_host, working_dtype
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear.invariant import for_use_with_given

@@ -21,6 +21,7 @@ from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.pooled import require_alike
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
+from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._base import JointModel, LinearModel, Solution, Structure
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._penalized import PenalizedModel
@@ -52,7 +53,7 @@ def solve_rows(model: LinearModel, rows: Rows) -> tuple[Solution, RowNumbers | N
 
 def heads_of(solution: Solution, prepared: Rows, original: Rows) -> tuple[Head, ...]:
     if any(map(sparse.issparse, original.views)):
-        prepared = devices.to_host(prepared)
+        prepared = to_host(prepared)
     bare = Solution(solution.projections, solution.correlations)
     return heads.from_rows(bare, prepared, original.views, heads.seldom_paired(original, len(solution.correlations)))
 

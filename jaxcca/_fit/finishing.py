@@ -19,7 +19,7 @@ from jaxcca._fit.result import Fitted, assemble
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import devices, memory
-from jaxcca._runtime.arrays import formula, is_traced, on_device
+from jaxcca._runtime.arrays import formula, is_traced, on_device, to_host
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import checked
@@ -107,7 +107,7 @@ def _with_head(
         maps = heads.from_scatter(solution.projections, moments, scatter.columns)
     else:
         outputs = outputs_of(rows)
-        outputs = devices.to_host(outputs) if any(map(sparse.issparse, rows.views)) else outputs
+        outputs = to_host(outputs) if any(map(sparse.issparse, rows.views)) else outputs
         memory.release()
         solution, maps = _solved(outputs, rows.views, count, pairs, heads.seldom_paired(rows, count))
     require_rank(count, min(jax.device_get(solution.ranks)), outputs)

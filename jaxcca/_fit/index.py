@@ -1,15 +1,18 @@
 """Candidates that are embedded once, and searched many times."""
 
 import dataclasses
+import functools
 import warnings
 from typing import Any
 
+import jax
 import numpy as np
 
 from jaxcca import retrieval
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice, warn
-from jaxcca._core.types import StrPath
+from jaxcca._core.types import Dense, StrPath, Vector
 from jaxcca._fit.result import Fitted
+from jaxcca._runtime import device_memory, memory, platforms
 from jaxcca._storage import folder
 
 _CHUNK = 20_000  # rows whose features are in memory at once
@@ -21,7 +24,8 @@ class Index:
 
     Attributes:
         view: That of the candidates.
-        vectors: Candidates × components. After `load` they stay on disk, and are read as they are searched.
+        vectors: Candidates × components. After `load` they stay on disk, and are read as they are searched. An
+            accelerator gets a copy in the first search, and keeps it.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -76,9 +80,9 @@ class Index:
         """
         self._require_model(fitted)
         view = int(not self.view) if view is None else view
-        vectors, penalty = np.atleast_2d(fitted.embed(queries, view)), self._extras.get("penalty")
+        vectors, (candidates, penalty) = np.atleast_2d(fitted.embed(queries, view)), self._uploaded
         method = fitted.metric(view, self.view) if penalty is None else "csls"
-        return retrieval.search(vectors, self.vectors, k, method, penalty)
+        return retrieval.search(vectors, candidates, k, method, penalty)
 
     def sentence(self, position: int) -> str | None:
         """A candidate's text.
@@ -116,6 +120,17 @@ class Index:
         _, contents, arrays = folder.read(path, "index")
         with folder.interpreting(path, "index"):
             return cls(contents["view"], arrays.pop("vectors"), arrays, contents["model"], contents["source"])
+
+    @functools.cached_property
+    def _uploaded(self) -> tuple[Dense, Vector | None]:
+        """The vectors and any penalty, on the device for every later search. Too many are sent a part at a time."""
+        arrays = self.vectors, self._extras.get("penalty")
+        if platforms.current().is_accelerator:
+            stays = device_memory.fits(arrays, copies=2)
+        else:  # a CPU reads a mapped file where it is, and would copy any other array
+            stays = isinstance(self.vectors.base, np.memmap) and 2 * self.vectors.nbytes < memory.capacity()
+        with jax.core.eval_context():
+            return jax.device_put(arrays) if stays else arrays
 
     def _require_model(self, fitted: Fitted) -> None:
         if _fingerprint(fitted) != self._model:

@@ -17,7 +17,7 @@ from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import Schema
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import astype, working_dtype
+from jaxcca._runtime.arrays import astype, to_host, working_dtype
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
@@ -55,7 +55,7 @@ def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
 
 def continued_transforms(model: Model, inputs: Inputs, earlier: Transforms) -> Transforms:
     """The networks of a start must see what they saw before. Z is new to a start that had none."""
-    earlier = devices.to_host(earlier)
+    earlier = to_host(earlier)
     if inputs.schemas.given is None or earlier.given is not None:
         return earlier._replace(given=earlier.given if inputs.schemas.given else None)
     return earlier._replace(given=Transform() if _unchanged(model, inputs)[-1] else given_transform(model, inputs))

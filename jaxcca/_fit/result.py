@@ -20,7 +20,16 @@ from jaxcca._fit.preparing import encoder_inputs
 from jaxcca._formulas.affine import Affine, dense, require_float32_suffices, rounds_away
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import all_finite, astype, hstack, is_traced, on_device, widest_float, working_dtype
+from jaxcca._runtime.arrays import (
+    all_finite,
+    astype,
+    hstack,
+    is_traced,
+    on_device,
+    to_host,
+    widest_float,
+    working_dtype,
+)
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import Solution
 from jaxcca.retrieval import Method, component_weights
@@ -229,7 +238,7 @@ class Fitted:
                 if (home := devices.home((x, z))) is not None:
                     fitted = fitted.replace(params=jax.device_put(fitted.params, home))
                 values = stage(fitted, x, z, view, to, np.float64 if stage is _predict and not stays else dtype)
-                _require_finite(values := values if stays else np.asarray(values))
+                _require_finite(values := jax.device_put(values) if stays else np.asarray(values))
         values = values if to is None else self.schemas.views[to].unflatten(values)
         return values[0] if is_lone else values
 
@@ -301,7 +310,7 @@ def column_means(fitted: Fitted, view: int) -> list[float]:
 
 def scores_of(fitted: Fitted, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
     """Each view's scores on the host, for rows that have been read: without Z, and with it."""
-    rows = devices.to_host(rows)
+    rows = to_host(rows)
     outputs, plain, given = head_inputs(fitted, rows), [], []
     for view, (head, x) in enumerate(zip(fitted.heads, outputs.views, strict=True)):
         plain.append(head.transform(x, None, None, np.float64))

@@ -19,7 +19,7 @@ from jaxcca._runtime import devices, memory
 from jaxcca._storage.checkpoint import Checkpoint
 from jaxcca.deep.base import DeepModel
 from jaxcca.train import loop
-from jaxcca.train.batches import OnDisk, in_memory
+from jaxcca.train.batches import Streamed, in_memory
 from jaxcca.train.history import Epoch
 from jaxcca.train.loop import Run
 from jaxcca.train.reporting import bar, describe
@@ -33,7 +33,7 @@ def training_data(split: Split, transforms: Transforms, sharding: NamedSharding 
     _, seen, held = split
     ready = devices.in_this_precision(functools.partial(prepare, transforms=transforms, inputs=seen))
     rows = ready(seen.rows.sample(DISK_SAMPLE) if seen.on_disk else seen.rows)
-    feed = OnDisk(seen.rows, ready, sharding) if seen.on_disk else in_memory(rows, sharding)
+    feed = Streamed(seen.rows, ready, sharding) if seen.on_disk else in_memory(rows, sharding)
     return TrainingData(rows, ready(held.rows) if held else None, feed)
 
 

@@ -14,10 +14,9 @@ from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.moments import Sums, inverse_sqrt, nonzero
 from jaxcca._formulas.whitening import least_squares
-from jaxcca._runtime import devices
+from jaxcca._runtime import device_memory, devices, memory
 from jaxcca._runtime.arrays import all_finite, fold, formula, is_traced, namespace, on_device
 from jaxcca._runtime.blocks import one_thread_a_task
-from jaxcca._runtime.memory import require_memory
 
 _QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
 _THREADED_WIDTH = 2048  # with more, a chunk for each core would take too much memory
@@ -55,10 +54,11 @@ class Scatter:
     def __init__(self, first: Rows, targets: Sequence[Matrix] = (), device: bool = False, scaled: bool = True) -> None:
         parts = [*first.matrices, *targets]
         edges = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
-        require_memory(48 * edges[-1] ** 2, f"the covariance of {edges[-1]:,} columns", "reduce them first, as by PCA")
+        size = 48 * edges[-1] ** 2
+        memory.require_memory(size, f"the covariance of {edges[-1]:,} columns", "reduce them first, as by PCA")
         spans, n = tuple(map(range, edges, edges[1:])), len(first.views)
         self.columns = Columns(spans[:n], range(0) if first.given is None else spans[n], spans[len(first.matrices) :])
-        sample = [part[:256] for part in parts]
+        sample, device = [part[:256] for part in parts], device and size < device_memory.capacity()
         self.origin, self.per_unit, self.sums = _start(devices.put(sample) if device else sample, scaled)
         self.size = 0
 

@@ -9,10 +9,15 @@ from flax import struct
 from jax import Array
 from scipy import sparse
 
+from jaxcca._runtime.platforms import by_platform
+from jaxcca.linalg import matmul
+
+_CHUNK = 64
+
 
 @struct.dataclass
 class SparseRows:
-    """The non-zeros, row by row, and then padding of value 0. They are packed on the host, where sorting is cheap."""
+    """The non-zeros, row by row, and then padding of value 0."""
 
     values: Any
     columns: Any
@@ -101,7 +106,27 @@ _product.defvjp(
 def _multiply(x: SparseRows, dense: Array) -> Array:
     from jax.experimental.sparse import BCSR  # slow to import
 
-    return jax.lax.platform_dependent(
+    return by_platform(
         cpu=lambda: BCSR((x.values, x.columns, x.row_starts), shape=x.shape) @ dense,  # it has a native kernel
-        default=lambda: jax.ops.segment_sum(x.values[:, None] * dense[x.columns], x.rows, len(x)),
+        accelerator=lambda: _row_sums(x, x.values[:, None] * dense[x.columns]),
     )
+
+
+def _row_sums(x: SparseRows, terms: Array) -> Array:
+    """A GPU's scatter adds in no fixed order, so a run could not be repeated. These additions have one."""
+    starts, ends = x.row_starts[:-1], x.row_starts[1:]
+    return jnp.where((ends > starts)[:, None], _running_sums(terms, x.rows)[ends - 1], 0)
+
+
+def _running_sums(terms: Array, rows: Array) -> Array:
+    """Of each term and the earlier ones of its row: within chunks by a product, and then from chunk to chunk."""
+    size, spare = len(terms), -len(terms) % _CHUNK
+    terms = jnp.pad(terms, ((0, spare), (0, 0))).reshape(-1, _CHUNK, terms.shape[1])
+    rows = jnp.pad(rows, (0, spare)).reshape(-1, _CHUNK)
+    counted = (rows[:, :, None] == rows[:, None]) & np.tri(_CHUNK, dtype=bool)[None]
+    sums = matmul(counted.astype(terms.dtype), terms)
+    if len(rows) > 1:
+        last_rows = rows[:-1, -1]
+        carried = jnp.pad(_running_sums(sums[:-1, -1], last_rows), ((1, 0), (0, 0)))
+        sums += jnp.where((rows == jnp.pad(last_rows, (1, 0))[:, None])[..., None], carried[:, None], 0)
+    return sums.reshape(-1, sums.shape[2])[:size]

@@ -1,7 +1,8 @@
 """One formula for three kinds of array.
 
 NumPy arrays run on the host in float64, with nothing to compile. JAX arrays run on their device, compiled, with
-float64 enabled. Inside a user's jit, vmap or grad, the precision is the user's.
+float64 enabled; a TPU has none, and hands them to the host. Inside a user's jit, vmap or grad, the precision is the
+user's.
 """
 
 import functools
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxcca._runtime import platforms
 from jaxcca._runtime.compiling import compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -20,6 +22,10 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def on_device(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees))
+
+
+def to_host(arrays: Any) -> Any:
+    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, arrays)
 
 
 def is_traced(*trees: Any) -> bool:
@@ -85,6 +91,8 @@ def formula(*static: str) -> Callable[[F], F]:
                 return function(*args, **kwargs)
             if is_traced(args, kwargs):
                 return traceable(*args, **kwargs)
+            if not platforms.current().has_float64:
+                return function(*to_host(args), **to_host(kwargs))
             with jax.core.eval_context(), jax.enable_x64(True):  # now, even inside the caller's jit
                 return compiled(traceable, *static)(*args, **kwargs)
 

@@ -9,19 +9,17 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
 
 from jaxcca._core.errors import InputError
-from jaxcca._runtime.arrays import on_device, widest_float
+from jaxcca._runtime import device_memory, platforms
+from jaxcca._runtime.arrays import on_device, to_host, widest_float
 
 SMALL_TABLE = 2**18  # with fewer numbers, the host has the answer before an accelerator has compiled anything
 
 
-def has_accelerator() -> bool:
-    return jax.default_backend() != "cpu"
-
-
 def wanted(arrays: Any, always: bool = False) -> bool:
-    """Whether work on these belongs on a device: if one is there already, or an accelerator would pay."""
-    size = sum(x.size for x in jax.tree.leaves(arrays))
-    return on_device(arrays) or ((always or size >= SMALL_TABLE) and has_accelerator())
+    """Whether formulas on these belong on a device: if one is there already, or an accelerator would pay."""
+    platform, size = platforms.current(), sum(x.size for x in jax.tree.leaves(arrays))
+    pays = platform.is_accelerator and (always or size >= SMALL_TABLE)
+    return platform.has_float64 and (pays or on_device(arrays))
 
 
 def home(arrays: Any) -> Any:
@@ -39,12 +37,9 @@ def put(tree: Any, device: Any = None) -> Any:
 def place(arrays: Any, always: bool = False) -> Any:
     """All on one device if that is `wanted`, else all on the host, which is where sparse matrices are."""
     leaves = jax.tree.leaves(arrays)
-    if not all(isinstance(x, np.ndarray | jax.Array) for x in leaves):
+    if not all(isinstance(x, np.ndarray | jax.Array) for x in leaves) or not wanted(arrays, always):
         return to_host(arrays)
-    if not wanted(arrays, always):
-        return arrays
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", np.inf)
-    return put(arrays, home(arrays)) if on_device(arrays) or 4 * sum(x.nbytes for x in leaves) < limit else arrays
+    return put(arrays, home(arrays)) if on_device(arrays) or device_memory.fits(arrays, copies=4) else arrays
 
 
 def beside(arrays: Any, others: Any) -> Any:
@@ -52,10 +47,6 @@ def beside(arrays: Any, others: Any) -> Any:
     if not on_device(others):
         return to_host(arrays)
     return put(jax.tree.map(lambda x: x.toarray() if hasattr(x, "toarray") else x, arrays), home(others))
-
-
-def to_host(arrays: Any) -> Any:
-    return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, arrays)
 
 
 def in_this_precision(function: Callable[..., Any]) -> Callable[..., Any]:

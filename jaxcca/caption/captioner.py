@@ -6,7 +6,6 @@ import math
 import zlib
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -24,7 +23,7 @@ from jaxcca.caption.energy import Query, Scoring
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.search import Pool, best_starts, block_size, by_inputs, search
 from jaxcca.caption.settings import LEARNED, Settings
-from jaxcca.decode import Language, Sentence, Trace, tables
+from jaxcca.decode import Annealed, Language, Sentence, Trace, tables
 from jaxcca.decode.ngrams import Words
 from jaxcca.decode.phrases import PhraseTable
 
@@ -148,27 +147,16 @@ class Captioner:
         """
         require_count("n_best", n_best)
         require_count("seed", seed, 0)
-        settings, sharding = self.settings, devices.by_rows(mesh, local=True)
-        x = self._reader.read(inputs, settings)
-        require_memory(18 * trace * x.shape[0] * settings.chains * settings.steps, "this trace", "trace fewer inputs")
-        queries, size = self._queries(x), block_size(settings.chains, sharding)
-        shared = devices.replicate((self.language, self._scoring, settings.temperatures()), sharding)
-        # The stream comes from the input itself, and so is the same wherever that stands in a batch.
-        seeds = np.array([[seed, _fingerprint(x, row)] for row in range(x.shape[0])])
+        sharding, settings = devices.by_rows(mesh, local=True), self.settings
+        shared, rows = self._arguments(inputs, seed)
+        count, shared = len(rows[1]), devices.replicate(shared, sharding)
+        require_memory(18 * trace * count * settings.chains * settings.steps, "this trace", "trace fewer inputs")
+        anneal = compiled(search, "chains", "start", "n_best", "trace", use="chains")
 
-        def block(queries: Query, starts: np.ndarray, seeds: np.ndarray) -> Any:
-            shape = settings.chains, settings.steps, 3
-            uniforms = np.stack([np.random.default_rng(own).random(shape, np.float32) for own in seeds])
-            return *shared, *jax.device_put((queries, starts, uniforms), sharding)
+        def block(part: tuple[Query, np.ndarray]) -> Annealed:
+            return anneal(*shared, *jax.device_put(part, sharding), settings.chains, settings.start, n_best, trace)
 
-        with ThreadPoolExecutor(1) as other:  # the starts are found while the search compiles
-            starts = other.submit(devices.in_this_precision(self._starts), queries, seeds)
-            blank = queries, np.zeros((1, settings.chains, self.max_length + 3), np.int32), seeds
-            example = block(*jax.tree.map(lambda own: own[:1].repeat(size, 0), blank))
-            anneal = compiled(search, "n_best", "trace", use="chains").lower(*example, n_best, trace).compile()
-        tokens, scores, _, steps = by_inputs(
-            lambda own: anneal(*block(*own)), size, (queries, starts.result(), seeds), sharding
-        )
+        tokens, scores, _, steps = by_inputs(block, block_size(count, settings.chains, sharding), rows, sharding)
         found = [self._ranked(*own, n_best) for own in zip(tokens, scores, strict=True)]
         at_limit = np.array([len(next(iter(ranked)).split()) == self.max_length for ranked in found])
         if at_limit.any():
@@ -187,7 +175,10 @@ class Captioner:
         Returns:
             The best one for each input.
         """
-        return self.language.text(self._best(self._queries(self._reader.read(inputs, self.settings)), 1)[:, 0])
+        queries = self._queries(self._reader.read(inputs, self.settings))
+        best = functools.partial(compiled(best_starts, "count"), self._pool, self._scoring, count=1)
+        picks = by_inputs(best, block_size(len(queries.u), 2), queries)
+        return self.language.text(np.asarray(self._pool.tokens)[picks[:, 0]])
 
     def energy(self, inputs: Any) -> Callable[[Sentence], jax.Array]:
         """The energy that `search` minimises, for `jaxcca.decode`. It has `eta` in it only if `cool_eta` is set.
@@ -226,16 +217,12 @@ class Captioner:
         weights = map(np.float32, (*etas, settings.fluency, settings.consensus, settings.word_cost))
         return Scoring._make([*weights, output])
 
-    def _best(self, queries: Query, count: int) -> np.ndarray:
-        pool, choose = self._pool, compiled(best_starts, "count")
-        best = functools.partial(choose, pool._replace(tokens=None), self._scoring, count=count)
-        return pool.tokens[by_inputs(best, block_size(2), queries)]
-
-    def _starts(self, queries: Query, seeds: np.ndarray) -> np.ndarray:
-        if self.settings.start == "best":
-            return self._best(queries, self.settings.chains)
-        pool = self._pool.tokens
-        return np.stack([np.random.default_rng([*own, 1]).choice(pool, self.settings.chains) for own in seeds])
+    def _arguments(self, inputs: Any, seed: int) -> tuple[tuple[Any, ...], tuple[Query, np.ndarray]]:
+        """Those of the decoder's program: what all inputs share, and what has a row for each."""
+        x = self._reader.read(inputs, self.settings)
+        # The stream comes from the input itself, and so is the same wherever that stands in a batch.
+        seeds = np.array([[*divmod(seed, 2**32), _fingerprint(x, row)] for row in range(x.shape[0])], np.uint32)
+        return (self.language, self._scoring, self.settings.temperatures(), self._pool), (self._queries(x), seeds)
 
     def _once(self, name: str, key: tuple, build: Callable[[], Any]) -> Any:
         """Only the latest of each is kept, since they are large."""

@@ -1,5 +1,6 @@
 """The training captions that a captioner's chains start from, and annealing for a block of inputs."""
 
+import functools
 import os
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,10 +12,11 @@ from jax import Array
 from jax.sharding import NamedSharding
 
 from jaxcca._core.errors import InputError
+from jaxcca._runtime import platforms
 from jaxcca._runtime.blocks import in_blocks
-from jaxcca._runtime.devices import has_accelerator, in_this_precision
+from jaxcca._runtime.devices import in_this_precision
 from jaxcca.caption.energy import Energy, Query, Scoring
-from jaxcca.decode import Annealed, Language, chain
+from jaxcca.decode import Annealed, Language, anneal
 from jaxcca.decode.fluency import log_probabilities
 from jaxcca.decode.phrases import PhraseTable
 
@@ -22,9 +24,9 @@ _SHORTLIST = 256
 
 
 class Pool(NamedTuple):
-    """The distinct training captions of a length that is allowed, with v(y) at length 1. `tokens` is on the host."""
+    """The distinct training captions of a length that is allowed, with v(y) at length 1."""
 
-    tokens: Any
+    tokens: Array
     phrases: Array  # nodes, padded with 0
     directions: Array
     length: Array
@@ -50,7 +52,7 @@ class Pool(NamedTuple):
         v /= np.sqrt(np.einsum("ij,ij->i", v, v) + 1e-12)[:, None]
         fluency = log_probabilities(grams, order, strictness)[kept]
         arrays = phrases, v, length[kept].astype(np.float32), fluency.astype(np.float32)
-        return cls(tokens[kept], *jax.device_put(arrays))
+        return cls(*jax.device_put((tokens[kept], *arrays)))
 
 
 def best_starts(pool: Pool, scoring: Scoring, queries: Query, count: int) -> Array:
@@ -69,29 +71,38 @@ def search(
     language: Language,
     scoring: Scoring,
     temperatures: Array,
+    pool: Pool,
     queries: Query,
-    starts: Array,
-    uniforms: Array,
+    seeds: Array,
+    chains: int,
+    start: str,
     n_best: int,
     trace: bool,
 ) -> Annealed:
-    """`starts` and `uniforms` begin with the axes inputs × chains."""
+    """All of the decoder, from a row of `seeds` for each input. The results begin with the axes inputs × chains."""
+    keys = jax.vmap(lambda words: functools.reduce(jax.random.fold_in, words, jax.random.key(0)))(seeds)
+    keys = jax.vmap(lambda key: jax.random.split(key, chains + 1))(keys)
+    if start == "best":
+        starts = best_starts(pool, scoring, queries, chains)
+    else:
+        starts = jax.vmap(lambda key: jax.random.randint(key, (chains,), 0, len(pool.tokens)))(keys[:, -1])
 
-    def run(energy: Energy, tokens: Array, uniforms: Array) -> Annealed:
-        found = chain.scan(
-            uniforms, language, energy, tokens, temperatures, n_best, scoring.uncooled_eta, scoring.word_cost
-        )
-        return found if trace else found._replace(trace=None)  # type: ignore[arg-type]
+    def run(energy: Energy, key: Array, tokens: Array) -> Annealed:
+        options = {"n_best": n_best, "eta": scoring.uncooled_eta, "word_cost": scoring.word_cost}
+        annealed = anneal(key, language, energy, tokens, temperatures, **options)
+        return annealed if trace else annealed._replace(trace=None)  # type: ignore[arg-type]
 
-    return jax.vmap(jax.vmap(run, (None, 0, 0)))(scoring.energy(queries), starts, uniforms)
+    return jax.vmap(jax.vmap(run, (None, 0, 0)))(scoring.energy(queries), keys[:, :-1], pool.tokens[starts])
 
 
-def block_size(chains: int, sharding: NamedSharding | None = None) -> int:
-    """One size means one program, so an input's result is the same in any batch."""
-    return 8 * max(1, (4096 if has_accelerator() else 128) // chains // 8) * (sharding.num_devices if sharding else 1)
+def block_size(inputs: int, chains: int, sharding: NamedSharding | None = None) -> int:
+    """The least of the platform's few sizes that holds them, so that there is little to compile and little padding."""
+    cards = sharding.num_devices if sharding else 1
+    sizes = [8 * max(1, room // chains // 8) * cards for room in platforms.current().chains]
+    return next((size for size in sizes if size >= inputs), sizes[-1])
 
 
 def by_inputs(function: Callable[[Any], Any], size: int, rows: Any, sharding: NamedSharding | None = None) -> Any:
     """XLA runs a loop of small steps on one core, so on a CPU the blocks share the cores."""
-    threads = 1 if has_accelerator() or sharding else os.cpu_count() or 1
+    threads = 1 if platforms.current().is_accelerator or sharding else os.cpu_count() or 1
     return in_blocks(in_this_precision(function), size, rows, threads=threads)

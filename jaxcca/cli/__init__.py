@@ -39,8 +39,10 @@ def main(arguments: list[str] | None = None) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("default", JaxccaWarning)
         warnings.showwarning = _show_warning
-        options = [word.split("=")[0] for word in arguments or sys.argv[1:] if word.startswith("--")]
-        for option in sorted({name for name in options if options.count(name) > 1} - {"--set", "--tune"}):
+        words = arguments or sys.argv[1:]
+        options = [word.split("=")[0] for word in words if word.startswith("--")]
+        repeatable = {"--model"} if words[:1] == ["bench"] else {"--set", "--tune"}
+        for option in sorted({name for name in options if options.count(name) > 1} - repeatable):
             fix = "put every confound in one file" if option == "--given" else "give it once"
             _show_warning(f"only the last {option} is used; {fix}")
         try:

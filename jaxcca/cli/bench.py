@@ -1,29 +1,105 @@
 """`jaxcca bench`."""
 
+import dataclasses
 import json
-from typing import Annotated
+import platform
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from jaxcca._core.errors import InputError, warn
+
+if TYPE_CHECKING:
+    from jaxcca._bench.jobs import Sizes
+
+_SMALL: dict[str, Any] = {"batch": 32, "width": 16, "components": 4, "columns": 16}
+_LIBRARIES = ("jaxcca", "jax", "jaxlib", "flax", "optax", "numpy")
+
 
 def bench(
+    model: Annotated[list[str] | None, Option(metavar="NAME", help="From `jaxcca models`. It may repeat.")] = None,
+    batch: Annotated[int | None, Option(help="Rows in a step, or in a closed-form fit.", show_default="256")] = None,
+    width: Annotated[int | None, Option(help="Of each of three hidden layers.", show_default="500")] = None,
+    components: Annotated[int | None, Option(help="The networks' outputs.", show_default="128")] = None,
+    columns: Annotated[int | None, Option(help="Of each view, and of Z.", show_default="500")] = None,
+    dtype: Annotated[str | None, Option(help="Of the networks: float32 or bfloat16.", show_default="float32")] = None,
+    compile_for: Annotated[
+        str | None, Option(metavar="CARD", help="h100: give that card's launches and memory, without having one.")
+    ] = None,
+    cards: Annotated[int, Option(min=1, max=8, help="With --compile-for, how many split each batch.")] = 1,
     small: Annotated[bool, Option("--small", help="Tiny sizes, only to check that everything runs.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
 ) -> None:
-    """Measure this machine's default device. Times training steps, the linear fit, retrieval and the decoder."""
+    """Measure this machine's default device, or compile for a card that it lacks.
+
+    With no model, size or type, it takes four models' steps, the sparse step, a linear fit, retrieval and the decoder.
+    """
+    from jaxcca._bench.jobs import USUAL_MODELS, Sizes
+
+    passed = {"batch": batch, "width": width, "components": components, "columns": columns, "dtype": dtype}
+    chosen: dict[str, Any] = {name: value for name, value in passed.items() if value is not None}
+    sizes, names = Sizes(**(_SMALL if small else {}) | chosen), model or USUAL_MODELS
+    if cards > 1 and not compile_for:
+        raise InputError("--cards goes with --compile-for; only one device is timed")
+    everything = not chosen and not model and cards == 1
+    if compile_for:
+        report = _compiled(compile_for, cards, names, sizes, everything and not small, as_json)
+    else:
+        report = _timed(names, sizes, everything, small, as_json)
+    if as_json:
+        versions = {name: metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+        print(json.dumps(report | {"jax": versions["jax"], "versions": versions, "sizes": dataclasses.asdict(sizes)}))
+
+
+def _timed(names: Sequence[str], sizes: "Sizes", everything: bool, small: bool, quiet: bool) -> dict[str, Any]:
     import jax
 
-    from jaxcca.cli import throughput
+    from jaxcca._bench import timing
 
-    device, rate = jax.devices()[0].device_kind, throughput.product_rate(small)
-    results = throughput.measure(rate, small)
-    if as_json:
-        jobs = [result._asdict() for result in results]
-        print(json.dumps({"device": device, "jax": jax.__version__, "gflops": rate / 1e9, "jobs": jobs}))
-        return
-    print(f"{device}, jax {jax.__version__}; best matrix-product rate {rate / 1e9:,.0f} GFLOP/s\n")
-    row = "{:<24}{:>14} {:<10}{:>11}{:>15}{:>8}{:>10}".format
-    print(row("job", "a second", "", "compile, s", "share of rate", "× bare", "peak, GB"))
-    for job, unit, speed, extra, share, peak, ratio in results:
-        optional = (format(x, form) if x else "" for x, form in ((share, ".0%"), (ratio, ".2f"), (peak, ".1f")))
-        print(row(job, f"{speed:,.1f}", unit, f"{extra:.1f}", *optional), flush=True)
+    device, rate = jax.devices()[0], timing.product_rate(sizes.dtype, small)
+    results = [*timing.of_models(names, sizes, rate), *(timing.of_other_jobs(rate, small) if everything else ())]
+    if is_busy := any((result.share or 0) > 1 for result in results):
+        warn("a share of the rate is over 100%, so the machine was busy while the rate was taken; run this again")
+    if not quiet:
+        print(f"{device.device_kind}, jax {jax.__version__}; best {sizes.dtype} product rate {rate / 1e9:,.0f} GFLOP/s")
+        cells = (
+            [job, f"{speed:,.1f} {unit:<9}", *map(_cell, (extra, share, ratio, peak), (".1f", ".0%", ".2f", ".1f"))]
+            for job, unit, speed, extra, share, peak, ratio in results
+        )
+        _print(sizes, ["job", "a second" + " " * 10, "compile, s", "share of rate", "× bare", "peak, GB"], cells)
+    report = {"device": device.device_kind, "platform": device.platform, "gflops": rate / 1e9, "busy": is_busy}
+    return report | {"jobs": [result._asdict() for result in results]}
+
+
+def _compiled(card: str, count: int, names: Sequence[str], sizes: "Sizes", everything: bool, quiet: bool) -> dict:
+    import jax
+
+    from jaxcca._bench import cards, programs
+
+    jax.config.update("jax_platforms", "cpu")  # or the plugin would insist on a card
+    mesh = cards.mesh_of(card := card.lower(), count)
+    jax.config.update("jax_enable_compilation_cache", False)  # a program from the cache leaves nothing to read
+    name, memory = cards.CARDS[card].name, cards.CARDS[card].memory / 1e9
+    facts = [programs.step(model, sizes, mesh) for model in names]
+    facts += programs.other_jobs(mesh) if everything else ()
+    for job in (row.job for row in facts if row.memory_gb > memory):
+        warn(f"the {job} does not fit in the card's {memory:.0f} GB; use a smaller --batch or --width, or more --cards")
+    if not quiet:
+        print(f"{name}, jax {jax.__version__}; compiled and not run, so there is no time")
+        cells = ([row.job, *map(str, row[1:-1]), f"{row.memory_gb:.2f}"] for row in facts)
+        _print(sizes, ["job", "launches", "kernels", "waits", "collectives", "memory, GB"], cells)
+    return {"device": name, "cards": count, "card_gb": memory, "jobs": [row._asdict() for row in facts]}
+
+
+def _cell(value: float | None, form: str) -> str:
+    return format(value, form) if value is not None else ""
+
+
+def _print(sizes: "Sizes", header: list[str], cells: Iterable[list[str]]) -> None:
+    print(", ".join(f"{name} {value}" for name, value in dataclasses.asdict(sizes).items()), end="\n\n")
+    rows = [header, *cells]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for job, *rest in rows:
+        print(job.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="   ")

@@ -182,24 +182,8 @@ def anneal(
     ['a big dog runs far']
     """
     _require_temperatures(temperatures, 1)
+    # Drawing them all beforehand is far faster than a key in each step.
     uniforms = jax.vmap(_uniforms)(jax.random.split(key, len(temperatures)))
-    found = scan(uniforms, language, energy, tokens, temperatures, n_best, eta, word_cost)
-    if not is_traced(found) and found.non_finite:
-        warn(f"{found.non_finite} sentence(s) had a NaN or infinite energy, and were rejected; check the energy")
-    return found
-
-
-def scan(
-    uniforms: Array,
-    language: Language,
-    energy: Energy,
-    tokens: Any,
-    temperatures: Any,
-    n_best: int,
-    eta: Any,
-    word_cost: Any,
-) -> Annealed:
-    """All the random numbers are drawn beforehand, which is far faster than a key in each step."""
 
     def advance(chain: Chain, given: Any) -> tuple[Chain, Any]:
         chain, info = _transition(given[0], chain, language, energy, given[1], eta, word_cost)
@@ -210,6 +194,8 @@ def scan(
     end, (scores, infos) = jax.lax.scan(advance, start, (uniforms, temperatures))
     order = jnp.argsort(-end.scores) if n_best > 1 else slice(None)
     non_finite = infos.non_finite.sum() + jnp.isinf(start.energy).sum()
+    if not is_traced(non_finite) and non_finite:
+        warn(f"{non_finite} sentence(s) had a NaN or infinite energy, and were rejected; check the energy")
     return Annealed(end.best[order], end.scores[order], non_finite, Trace(temperatures, scores, infos.accepted))
 
 

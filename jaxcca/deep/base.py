@@ -1,16 +1,20 @@
 """The base class of every model that is trained by gradient steps."""
 
+import contextlib
+import math
 from collections.abc import Sequence
 from typing import Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxcca import linear
 from jaxcca._core.batch import MAX_COLUMNS, Batch
-from jaxcca._core.errors import InputError, Share, require_count
+from jaxcca._core.errors import InputError, Share, require_choice, require_count
 from jaxcca._core.model import Model, Traits, static
 from jaxcca._core.types import Pair, Params, Stats
 from jaxcca._formulas.sparse_rows import SparseRows, is_packed
@@ -53,6 +57,8 @@ class DeepModel(Model):
             and `DPCCA` have tables, and so does any model if a view has over 20,000 columns. Otherwise the view is
             first reduced to dense rows, by a fixed map.
         sparse_dropout: The share of a sparse row's non-zeros that `fit` hides from a table in each step.
+        dtype: `jnp.bfloat16` trains the built-in networks in that type. Parameters, embedding tables, statistics and
+            the fitted model stay float32.
 
     >>> import jaxcca
     >>> class Mine(jaxcca.DeepModel):
@@ -70,6 +76,7 @@ class DeepModel(Model):
     standardize: bool | None = static(default=None, kw_only=True)
     tables: bool | None = static(default=None, kw_only=True)
     sparse_dropout: Share = static(default=0.3, kw_only=True)
+    dtype: DTypeLike | None = static(default=None, kw_only=True)
 
     # The objective.
 
@@ -126,7 +133,7 @@ class DeepModel(Model):
                 )
         if self.linear_start:
             # Components beyond the width of the views are left to the network.
-            rows = jax.tree.map(flat, batch._replace(groups=None))
+            rows = jax.tree.map(flat, start_rows(batch)._replace(groups=None))
             count = min(self.n_components, *(x.shape[1] for x in rows.views))
             for view, weights in enumerate(self._linear_weights(rows, count)):
                 params[f"view{view}"]["linear"] = jnp.pad(weights, ((0, 0), (0, self.n_components - count)))
@@ -177,7 +184,7 @@ class DeepModel(Model):
 
     def decoder(self, x: Array) -> MLP:
         """The network that rebuilds such rows: the MLP's layers in reverse."""
-        return MLP(layer_widths(default_mlp(self, 0).hidden, x[0].size)[::-1], x[0].size, self.activation)
+        return MLP(layer_widths(default_mlp(self, 0).hidden, x[0].size)[::-1], x[0].size, self.activation, self.dtype)
 
     def add_decoders(self, params: Params, keys: Sequence[Array] | Array, batch: Batch, inputs: int) -> Params:
         """Add "decoder0" and so on, each of which takes this many `inputs`."""
@@ -196,6 +203,10 @@ class DeepModel(Model):
         super().__post_init__()
         if isinstance(self.encoders, tuple):
             object.__setattr__(self, "encoders", tuple(map(as_linen, self.encoders)))
+        if self.dtype is not None:  # by name, so that it can be saved
+            with contextlib.suppress(TypeError):
+                name = jnp.dtype(self.dtype).name
+                object.__setattr__(self, "dtype", None if name == "float32" else name)
 
     @property
     def traits(self) -> Traits:
@@ -226,6 +237,9 @@ class DeepModel(Model):
             raise InputError("encoders is not valid; give a tuple of Flax modules, one for each view")
         for encoder in self.encoders or ():
             require_module("encoders", encoder)
+        require_choice("dtype", self.dtype or "float32", ("float32", "bfloat16"))
+        if self.dtype and self.encoders:
+            raise InputError("dtype is for the built-in networks; leave it out, and set it in your own modules")
 
     def pairs(self, n_views: int) -> list[Pair]:
         pairs = super().pairs(n_views)
@@ -239,9 +253,18 @@ class DeepModel(Model):
             raise InputError(f"batch_size={batch_size} is too small for {type(self).__name__}; use at least 4")
 
 
+def start_rows(batch: Batch) -> Batch:
+    """Enough for a linear start, which takes twice its rows in memory. More would move it less than a few steps do."""
+    size, columns = len(batch.views[0]), sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(batch))
+    if size <= (enough := max(2**17, 100 * columns)):
+        return batch
+    picked = np.sort(np.random.default_rng(0).choice(size, enough, replace=False))
+    return jax.tree.map(lambda x: x[picked], batch)
+
+
 def default_mlp(model: DeepModel, outputs: int) -> MLP:
     width = min(max(64, 8 * model.n_components), max(512, 2 * model.n_components))
-    return MLP((width, width) if model.hidden is None else model.hidden, outputs, model.activation)
+    return MLP((width, width) if model.hidden is None else model.hidden, outputs, model.activation, model.dtype)
 
 
 def encoder_of(model: DeepModel, view: int, embeds: bool) -> Encoder:

@@ -65,7 +65,7 @@ class BCN(PivotModel):
         return jax.nn.sigmoid(x + params["biases"]["code"]) if self.like_authors else jnp.tanh(x)
 
     def decoder(self, x: Array) -> MLP:
-        return MLP((), x[0].size, self.activation)
+        return MLP((), x[0].size, self.activation, self.dtype)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
         key, *keys = jax.random.split(key, 1 + len(batch.views))

@@ -16,7 +16,6 @@ from jaxcca._core.types import Pair, Params, Stats
 from jaxcca.deep.base import Task
 from jaxcca.deep.pivot import PivotModel, both_present
 from jaxcca.encoders._lstm import LSTM, as_a_sum
-from jaxcca.encoders._modules import MLP
 
 _MARGINS = {"cosine": (0.4, 0.2), "order": (0.2, 0.05)}  # chosen on held-out Multi30K sentences, and the authors'
 
@@ -81,9 +80,9 @@ class ImagePivot(PivotModel):
         if self.encoders or not sizes:
             return super().network(view)
         if sizes[view]:
-            return LSTM(sizes[view], max(self.width, self.n_components), self.n_components)
+            return LSTM(sizes[view], max(self.width, self.n_components), self.n_components, self.dtype)
         is_image = any(sizes) and view == self.pivot % len(sizes)
-        return MLP(self.hidden or (), self.n_components, self.activation) if is_image else super().network(view)
+        return super().network(view).clone(hidden=self.hidden or ()) if is_image else super().network(view)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
         params = super().init_params(key, batch)

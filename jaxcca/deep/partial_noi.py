@@ -11,10 +11,44 @@ from jax.lax import stop_gradient
 from jaxcca import stats
 from jaxcca._core.batch import Batch
 from jaxcca._core.types import Params, Scalar, Stats
-from jaxcca.deep.noi import NOIModel, mean_product, track
+from jaxcca.deep.noi import NOIModel, mean_product
 from jaxcca.encoders._modules import flat
-from jaxcca.linalg import inv_cholesky, matmul
+from jaxcca.linalg import add_ridge, inverse_factor, matmul
 from jaxcca.stats import Moments
+
+Hold = Callable[[Array], Array]  # `stop_gradient`, or a function that lets the gradient pass
+
+
+class Shifted(NamedTuple):
+    """A batch less the running mean as it was, with its mean and mean product. Neither has to wait for the other."""
+
+    rows: Array
+    mean: Array
+    square: Array
+
+    @classmethod
+    def of(cls, rows: Array, old: Moments, hold: Hold = stop_gradient) -> "Shifted":
+        rows -= old.mean[None]
+        return cls(rows, rows.mean(0), mean_product(hold(rows), hold(rows)))
+
+    def track(self, old: Moments, rho: Scalar) -> tuple[Array, Moments]:
+        """What `noi.track` gives."""
+        covariance = stats.running(old.covariance, _recentred(self.square, self.mean, self.mean, rho), rho)
+        return _centred(self.rows, self.mean, rho), Moments(old.weight, old.mean + (1 - rho) * self.mean, covariance)
+
+
+def _centred(rows: Array, mean: Array, rho: Scalar) -> Array:
+    """Shifted rows, less the new running mean."""
+    return rows - (1 - rho) * mean[None]
+
+
+def _recentred(product: Array, first_mean: Array, second_mean: Array, rho: Scalar) -> Array:
+    """A mean product of shifted rows, as that of rows less the new running mean."""
+    return product - (1 - rho**2) * jnp.outer(first_mean, second_mean)
+
+
+# Cards that split a batch then exchange all these sums in one all-reduce, and their gradients in one more.
+_together = jax.lax.optimization_barrier
 
 
 class Partial(NamedTuple):
@@ -39,11 +73,11 @@ class ExactStats(NamedTuple):
 
 
 class ExactRegression(NamedTuple):
-    """Solve it in every step. Each `hold` is `stop_gradient`, or passes the gradient on to a network of Z."""
+    """Solve it in every step. The holds say where the gradient passes on to a network of Z."""
 
     ridge: Scalar
-    hold_z: Callable[[Array], Array] = stop_gradient
-    hold_zz: Callable[[Array], Array] = stop_gradient
+    hold_z: Hold = stop_gradient
+    hold_zz: Hold = stop_gradient
 
     def init(self, f: Array, g: Array, z: Array) -> ExactStats:
         cross = stats.covariance(z, jnp.hstack([f, g]), ddof=0)
@@ -51,12 +85,14 @@ class ExactRegression(NamedTuple):
 
     def update(self, old: ExactStats, f: Array, g: Array, z: Array, rho: Scalar) -> tuple[Partial, ExactStats]:
         # Update covariances: Σ ← ρ Σ + (1 - ρ) A Bᵀ / |batch|.
-        (f, ff), (g, gg), (z, zz) = track(old.f, f, rho), track(old.g, g, rho), track(old.z, z, rho)
-        outputs = jnp.hstack([f, g])
-        cross = stats.running(old.cross, mean_product(self.hold_z(z), outputs), rho)
+        a, b, c = Shifted.of(f, old.f), Shifted.of(g, old.g), Shifted.of(z, old.z, self.hold_zz)
+        a, b, c, cross = _together((a, b, c, mean_product(self.hold_z(c.rows), jnp.hstack([a.rows, b.rows]))))
+        (f, ff), (g, gg), (z, zz) = a.track(old.f, rho), b.track(old.g, rho), c.track(old.z, rho)
+        cross = stats.running(old.cross, _recentred(cross, self.hold_z(c.mean), jnp.hstack([a.mean, b.mean]), rho), rho)
         # Σ_ZZ⁻¹ = W Wᵀ. For the white Z W, the covariances are the slopes.
-        w = inv_cholesky(self.hold_zz(zz.covariance), self.ridge)
-        white_z, white_cross = matmul(self.hold_z(z), w), matmul(w.T, cross)
+        w = inverse_factor(add_ridge(self.hold_zz(zz.covariance), self.ridge))
+        white_z = _centred(matmul(self.hold_z(c.rows), w), matmul(self.hold_z(c.mean), w), rho)
+        outputs, white_cross = jnp.hstack([f, g]), matmul(w.T, cross)
         # Update conditional variables: F|Z ← F - Σ_FZ Σ_ZZ⁻¹ Z and Σ_FF|Z ← Σ_FF - Σ_FZ Σ_ZZ⁻¹ Σ_ZF; G likewise.
         f_rest, g_rest = jnp.hsplit(outputs - matmul(white_z, white_cross), 2)
         zf, zg = jnp.hsplit(white_cross, 2)
@@ -111,7 +147,7 @@ class OnlineRegression(NamedTuple):
 
     def init(self, f: Array, g: Array, z: Array) -> OnlineStats:
         _, mean, zz = stats.moments(z)
-        z, outputs, w = z - mean[None], jnp.hstack([f, g]), inv_cholesky(zz, self.ridge)
+        z, outputs, w = z - mean[None], jnp.hstack([f, g]), inverse_factor(add_ridge(zz, self.ridge))
         precision = matmul(w, w.T)
         slopes = matmul(precision, mean_product(z, outputs))
         f_rest, g_rest = jnp.hsplit(outputs - matmul(z, slopes), 2)
@@ -120,7 +156,8 @@ class OnlineRegression(NamedTuple):
     def update(self, old: OnlineStats, f: Array, g: Array, z: Array, rho: Scalar) -> tuple[Partial, OnlineStats]:
         z, outputs = z - old.z_mean, jnp.hstack([f, g])
         f, g = jnp.hsplit(outputs - matmul(z, old.coefficients), 2)
-        (f, ff), (g, gg) = track(old.f, f, rho), track(old.g, g, rho)
+        a, b = _together((Shifted.of(f, old.f), Shifted.of(g, old.g)))
+        (f, ff), (g, gg) = a.track(old.f, rho), b.track(old.g, rho)
         gain = matmul(z, old.z_precision)
         # A row's leverage limits its pull, so a wide Z or a rare category cannot make the slopes overshoot.
         gain /= len(z) / (1 - rho) + 4 * (gain * z).sum(1, keepdims=True)

@@ -6,9 +6,10 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxcca._core.types import Params
-from jaxcca._runtime.devices import has_accelerator
+from jaxcca._runtime import platforms
 
 _CELL = "OptimizedLSTMCell_0"
 _TILE = 64  # rows in a step
@@ -21,18 +22,21 @@ class LSTM(nn.Module):
         vocabulary: How many word numbers there are. 0 is padding.
         width: Of the word vectors and the state.
         outputs: The width of the output.
+        dtype: That of the gates' products, as in `MLP`.
     """
 
     vocabulary: int
     width: int
     outputs: int
+    dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, tokens: Array) -> Array:
         tokens = tokens.astype(jnp.int32)
         words = nn.Embed(self.vocabulary, self.width, embedding_init=nn.initializers.normal(0.3))
-        if self.is_initializing() or has_accelerator():  # which prefers few, large steps
-            cell = nn.OptimizedLSTMCell(self.width, recurrent_kernel_init=nn.initializers.lecun_uniform(), name=_CELL)
+        if self.is_initializing() or self.dtype or platforms.current().is_accelerator:  # few, large steps
+            start = nn.initializers.lecun_uniform()
+            cell = nn.OptimizedLSTMCell(self.width, recurrent_kernel_init=start, dtype=self.dtype, name=_CELL)
             states: Any = nn.RNN(cell)(words(tokens))
             last = jnp.arange(tokens.shape[1])[None] == (tokens > 0).sum(1, keepdims=True) - 1
             return nn.Dense(self.outputs)((states * last[..., None]).sum(1))

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from flax import errors, traverse_util
 from jax import Array
+from jax.typing import DTypeLike
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Params
@@ -31,16 +32,18 @@ class MLP(nn.Module):
         hidden: Each layer's width, or "input" for that of the row.
         outputs: The width of the output.
         activation: "gelu", "relu", "tanh" or "sigmoid".
+        dtype: That of the layers' arithmetic, such as `jnp.bfloat16`. The parameters keep the type of the rows.
     """
 
     hidden: tuple[Width, ...]
     outputs: int
     activation: str = "gelu"
+    dtype: DTypeLike | None = None
 
     @nn.compact
     def __call__(self, x: Array) -> Array:
         # The uniform start compiles faster than a truncated normal.
-        options: Any = {"kernel_init": nn.initializers.lecun_uniform(), "param_dtype": x.dtype}
+        options: Any = {"kernel_init": nn.initializers.lecun_uniform(), "param_dtype": x.dtype, "dtype": self.dtype}
         x = flat(x)
         for width in layer_widths(self.hidden, x.shape[1]):
             x = ACTIVATIONS[self.activation](nn.Dense(width, **options)(x))

@@ -14,7 +14,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Inputs, Views, in_order
 from jaxcca._inputs.schema import learn, paired
 from jaxcca._inputs.text import TextFeatures
-from jaxcca._runtime.devices import to_host
+from jaxcca._runtime.arrays import to_host
 from jaxcca.inference.study import labels
 from jaxcca.transforms._given import leak_predictors
 

@@ -16,7 +16,7 @@ from jaxcca._formulas.selection import unit
 from jaxcca._formulas.whitening import NULL
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Views
-from jaxcca._runtime.devices import to_host
+from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.memory import require_memory
 from jaxcca.inference import statistics
 from jaxcca.inference.exchange import Design, centred

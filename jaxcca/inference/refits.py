@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxcca._core.batch import Rows
-from jaxcca._runtime import devices
+from jaxcca._runtime import devices, platforms
 from jaxcca._runtime.arrays import formula, on_device
 from jaxcca.linear._base import Solution
 from jaxcca.linear._penalized import PenalizedModel, Penalty, unpenalized
@@ -31,11 +31,11 @@ def refits(
     width, side = sum(widths), min(sum(widths), rows.size)
     seconds = 1e-3 + rows.size * width * side / 5e9
     seconds += model.selects * model.n_components * (3e-3 * len(widths) + rows.size * width / 5e7)
-    if devices.wanted(rows) or count * len(models) * seconds > _COMPILING:
+    platform = platforms.current()
+    if devices.wanted(rows) or (platform.has_float64 and count * len(models) * seconds > _COMPILING):
         rows = devices.put(rows, devices.home(rows))
     numbers = rows.size * width + len(models) * (side**2 + (width + rows.size) * model.n_components)
-    budget, most = (2**26, 256) if devices.has_accelerator() else (2**21, 32)
-    size = int(np.clip(budget // numbers, 1, most))
+    size = int(np.clip(8 * platform.batched_numbers // numbers, 1, platform.batched_draws // 4))
     size = -(-count // -(-count // size)) if on_device(rows) else 1  # so that the last batch is nearly full
     draws = iter(draws)
     while batch := list(itertools.islice(draws, size)):

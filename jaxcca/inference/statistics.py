@@ -10,10 +10,10 @@ from jax import Array
 
 from jaxcca._formulas.moments import nonzero
 from jaxcca._formulas.selection import View, shrunk, sweep, unit
+from jaxcca._runtime import platforms
 from jaxcca._runtime.arrays import precise
 from jaxcca._runtime.blocks import THREADS, in_blocks
 from jaxcca._runtime.compiling import compiled
-from jaxcca._runtime.devices import has_accelerator
 from jaxcca.linalg import unbatched
 
 # Any function of the rows gives a valid test, so the ascent need not converge.
@@ -23,9 +23,9 @@ _STEPS, _SPARSE_STEPS = 16, 5
 def for_each(function: Callable[..., Any], orders: np.ndarray, cost: int, arrays: Any, **static: Any) -> Any:
     """The function of the arrays under each order. One of them takes `cost` numbers of memory."""
     arrays = jax.device_put(jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, arrays))
-    size = int(np.clip((2**26 if has_accelerator() else 2**18) // cost, 1, 1024 if has_accelerator() else 128))
-    run = compiled(_mapped, "function", "static")
-    threads = 1 if has_accelerator() else THREADS
+    platform, run = platforms.current(), compiled(_mapped, "function", "static")
+    size = int(np.clip(platform.batched_numbers // cost, 1, platform.batched_draws))
+    threads = 1 if platform.is_accelerator else THREADS
     return in_blocks(lambda own: run(function, own, arrays, tuple(static.items())), size, orders, threads)
 
 

@@ -10,7 +10,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, NonNegative, Within
 from jaxcca._core.model import register
 from jaxcca._formulas.whitening import whitener
-from jaxcca._runtime.devices import to_host
+from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import variates
 from jaxcca.linear.canonical import CCA

@@ -9,8 +9,10 @@ from scipy import sparse
 
 from jaxcca._core.batch import Batch, Rows
 from jaxcca._inputs.stream import prefetched
-from jaxcca._runtime import devices
+from jaxcca._runtime import device_memory, devices, platforms
+from jaxcca._runtime.arrays import on_device
 from jaxcca.train.packed import Packed
+from jaxcca.train.resident import Resident
 
 _SEGMENT_NUMBERS = 2**23
 
@@ -37,10 +39,15 @@ def partners(rows: Rows, seed: int, epoch: int) -> np.ndarray:
     return found
 
 
-def in_memory(rows: Rows, sharding: NamedSharding | None = None) -> "InMemory | Packed":
-    if rows.groups is not None or any(map(sparse.issparse, rows.views)):
-        return Packed(rows, sharding)
-    return InMemory(rows, devices.replicate(rows.batch, sharding), sharding)
+def in_memory(rows: Rows, sharding: NamedSharding | None = None) -> "Feed":
+    """Rows that would crowd the accelerator stay on the host."""
+    fits = on_device(rows) or device_memory.fits(rows, copies=2)
+    if not any(map(sparse.issparse, rows.views)):
+        if fits:
+            return InMemory(rows, devices.replicate(rows.batch, sharding), sharding)
+        return Streamed(rows, Rows._make, sharding) if rows.groups is None else Packed(rows, sharding)
+    fits = fits and max(x.size for x in rows.views) < 2**31  # JAX counts in 32 bits
+    return Resident.of(rows, sharding) if fits and platforms.current().is_accelerator else Packed(rows, sharding)
 
 
 class InMemory(NamedTuple):
@@ -54,8 +61,8 @@ class InMemory(NamedTuple):
         yield self.data, batches
 
 
-class OnDisk(NamedTuple):
-    """The `rows` stay on disk. The next batches are read while these train, in the order of a run in memory."""
+class Streamed(NamedTuple):
+    """The `rows` stay on disk or on the host. The next batches are sent while these train, in the usual order."""
 
     rows: Rows
     prepare: Callable[[Rows], Rows]
@@ -74,4 +81,4 @@ class OnDisk(NamedTuple):
         return parts if devices.spans_processes(self.sharding) else prefetched(parts)
 
 
-Feed = InMemory | OnDisk | Packed
+Feed = InMemory | Streamed | Packed | Resident

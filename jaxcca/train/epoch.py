@@ -1,5 +1,6 @@
 """Many steps as one program."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from jaxcca._runtime.compiling import compiled
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders._encoder import TABLES
 from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
+from jaxcca.train.resident import ResidentRows
 from jaxcca.train.step import State, step
 
 
@@ -33,7 +35,10 @@ def run_epoch(
     count: Any = len(rows) if jnp.ndim(rows) else rows
 
     def advance(number: Array, carried: tuple[State, Array]) -> tuple[State, Array]:
-        batch = jax.tree.map(lambda x: x[rows[number] if jnp.ndim(rows) else number], data)
+        if jnp.ndim(rows):
+            batch = _gathered(data, rows[number], carried[0], model.sparse_dropout)
+        else:
+            batch = jax.tree.map(lambda x: x[number], data)
         batch = jax.lax.with_sharding_constraint(batch, sharding) if sharding else batch
         state, loss = _step_on_used_rows(model, optimizer, carried[0], batch)
         return state, carried[1] + (loss / count).astype(carried[1].dtype)
@@ -45,15 +50,30 @@ def run_epoch(
     return jax.lax.with_sharding_constraint(result, whole) if whole else result
 
 
+def _gathered(data: Batch, rows: Array, state: State, dropout: float) -> Batch:
+    """With groups, `rows` has a column for each view."""
+    each = [rows if rows.ndim == 1 else rows[:, view] for view in range(len(data.views))]
+
+    def of_view(view: int, x: Any) -> Any:
+        if not isinstance(x, ResidentRows):
+            return x[each[view]]
+        return x.batch(each[view], jax.random.fold_in(jax.random.fold_in(state.key, state.step), 2**20 + view), dropout)
+
+    batch = jax.tree.map(lambda x: x[each[0]], data._replace(views=()))
+    if data.present is not None and rows.ndim > 1:
+        batch = batch._replace(present=jnp.take_along_axis(data.present, rows, 0))
+    return batch._replace(views=tuple(itertools.starmap(of_view, enumerate(data.views))))
+
+
 def _run_each(models: DeepModel, optimizer: Optimizer, states: State, data: Batch, rows: Array) -> tuple[State, Array]:
     return jax.vmap(lambda model, state, order: run_epoch(model, optimizer, state, data, order))(models, states, rows)
 
 
-def compiled_epoch(mapped: bool = False, in_place: bool = False) -> Any:
-    """If `mapped`, it takes a stack of models, states and rows. If `in_place`, it takes over the state's memory."""
+def compiled_epoch(mapped: bool = False) -> Any:
+    """It takes over the state's memory. If `mapped`, it takes a stack of models, states and rows."""
     if mapped:
-        return compiled(_run_each, "optimizer", use="steps")
-    return compiled(run_epoch, "optimizer", "sharding", use="steps", donate="state" if in_place else None)
+        return compiled(_run_each, "optimizer", use="steps", donate="states")
+    return compiled(run_epoch, "optimizer", "sharding", use="steps", donate="state")
 
 
 def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array]:

@@ -14,14 +14,15 @@ import numpy as np
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import DivergenceError, InputError
 from jaxcca._core.types import Params
-from jaxcca._runtime import devices
+from jaxcca._runtime import device_memory, devices, platforms
 from jaxcca.deep.base import DeepModel
 from jaxcca.train.batches import Feed, InMemory, partners, shuffled
 from jaxcca.train.epoch import compiled_epoch
 from jaxcca.train.history import History
-from jaxcca.train.packed import Packed
 from jaxcca.train.schedule import Schedule
 from jaxcca.train.step import State, final_params
+
+_LESS_MEMORY = "use a smaller batch_size, narrower layers, dtype=jnp.bfloat16, or a mesh"
 
 
 class Validation(NamedTuple):
@@ -85,9 +86,9 @@ def _train(runs: Sequence[Run], feed: Feed) -> list[Run]:
     def alone(run: Run) -> Run:
         return _conclude(run, feed, *_advance(run, run.progress.state, feed, run.batches(feed))) if run.going else run
 
-    if len(runs) == 1 or isinstance(feed, Packed):
+    if len(runs) == 1 or not isinstance(feed, InMemory):
         return list(map(alone, runs))
-    if not devices.has_accelerator() and not feed.sharding:
+    if not platforms.current().is_accelerator and not feed.sharding:
         # XLA runs small products on one core, mapped or not, so here a thread for each core beats vmap.
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return list(pool.map(devices.in_this_precision(alone), runs))
@@ -98,21 +99,16 @@ def _train(runs: Sequence[Run], feed: Feed) -> list[Run]:
     return [_conclude(run, feed, *results[number]) if run.going else run for number, run in enumerate(runs)]
 
 
-def _advance_together(runs: Sequence[Run], feed: Feed) -> list[tuple[State, float]]:
-    assert isinstance(feed, InMemory)
+def _advance_together(runs: Sequence[Run], feed: InMemory) -> list[tuple[State, float]]:
     # A run that has stopped rides along, because a narrower vmap would have to compile again.
     each = [(run.model, run.progress.state, run.batches(feed)) for run in runs]
     if feed.sharding:  # the devices split the runs, and each keeps its batches whole
         each += each[-1:] * (-len(each) % feed.sharding.num_devices)
     home = devices.home(feed.rows) or jax.local_devices()[0]
     models, states, batches = jax.device_put(_stack(jax.device_put(each, home)), feed.sharding)
-    states, losses = compiled_epoch(mapped=True)(models, runs[0].schedule.optimizer, states, feed.data, batches)
+    with device_memory.naming_exhaustion(f"training {len(runs)} settings together", "sweep fewer at a time"):
+        states, losses = compiled_epoch(mapped=True)(models, runs[0].schedule.optimizer, states, feed.data, batches)
     return list(zip(_unstack(jax.device_put(states, home)), losses.tolist(), strict=True))[: len(runs)]
-
-
-@jax.jit
-def _copy(state: State) -> State:
-    return jax.tree.map(jnp.copy, state)
 
 
 @jax.jit
@@ -128,12 +124,12 @@ def _unstack(states: State) -> list[State]:
 def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[State, float]:
     """The state after these batches, and their mean loss."""
     losses, sharding = [], feed.sharding
+    state = jax.device_put(state, may_alias=False)  # the steps overwrite theirs, and the run keeps its last good one
     state = devices.replicate(state, sharding) if sharding else state
-    if in_place := isinstance(feed, Packed):  # an embedding table is too large to copy in each segment
-        state = _copy(state)
-    for data, rows in feed.segments(batches, run.model.sparse_dropout):
-        state, loss = compiled_epoch(in_place=in_place)(run.model, run.schedule.optimizer, state, data, rows, sharding)
-        losses.append(float(loss) * ((rows if isinstance(rows, int) else len(rows)) / len(batches)))
+    with device_memory.naming_exhaustion(f"a step of {batches.shape[1]:,} rows", _LESS_MEMORY):
+        for data, rows in feed.segments(batches, run.model.sparse_dropout):
+            state, loss = compiled_epoch()(run.model, run.schedule.optimizer, state, data, rows, sharding)
+            losses.append(float(loss) * ((rows if isinstance(rows, int) else len(rows)) / len(batches)))
     # Between epochs there is one copy, so that validating and saving need no other process.
     return devices.one_copy(state, devices.home(feed.rows)) if sharding else state, sum(losses)
 

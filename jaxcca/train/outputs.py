@@ -49,7 +49,7 @@ def _in_blocks(model: DeepModel, params: Params, parts: list[Inputs]) -> list[In
 
 
 def _encode(model: DeepModel, params: Params, inputs: Inputs) -> Inputs:
-    views, given = inputs
+    (views, given), model = inputs, model.replace(dtype=None)
     # Training may round products to TF32 or bfloat16. The head would magnify that, and differently in each batch.
     with jax.default_matmul_precision("highest"):
         outputs = tuple(x if x is None else model.encode(params, x, view) for view, x in enumerate(views))

@@ -1,4 +1,4 @@
-"""Batches that the host puts together while the device trains: those with sparse views, or with groups."""
+"""Batches that the host puts together while the device trains. On a CPU, that is the fastest way for sparse views."""
 
 import math
 import zlib
@@ -41,6 +41,10 @@ class Packed(NamedTuple):
         return prefetched(map(devices.in_this_precision(stack), parts))
 
 
+def doubled_to_hold(usual: float, needed: float) -> int:
+    return int(usual) << math.ceil(math.log2(max(needed / int(usual), 1)))
+
+
 def _sizes(x: Any) -> tuple[int, int]:
     return x.nnz, int(np.count_nonzero(np.bincount(x.indices)))
 
@@ -66,6 +70,6 @@ def _stacked(x: Any, batches: np.ndarray, usual: Any = None, dropout: float = 0.
         return x[batches[np.arange(SEGMENT_STEPS).clip(max=len(batches) - 1)]]
     parts = [_thinned(x, own, dropout) for own in batches]
     needed = np.max(list(map(_sizes, parts)), 0)
-    capacity, most_used = (int(u) << math.ceil(math.log2(max(n / u, 1))) for n, u in zip(needed, usual, strict=True))
+    capacity, most_used = map(doubled_to_hold, usual, needed)
     each = [SparseRows.for_training(part, capacity, min(most_used, x.shape[1])) for part in parts]
     return jax.tree.map(lambda *leaves: np.stack(leaves), *each, *each[-1:] * (SEGMENT_STEPS - len(each)))

@@ -17,12 +17,11 @@ from jaxcca._core.errors import InputError, RankError, brief
 from jaxcca._core.types import Params
 from jaxcca._formulas.moments import correlation
 from jaxcca._formulas.sparse_rows import pack
-from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import astype, is_traced, working_dtype
+from jaxcca._runtime import device_memory, devices
+from jaxcca._runtime.arrays import astype, is_traced, on_device, to_host, working_dtype
 from jaxcca._runtime.blocks import one_thread_a_task
 from jaxcca._runtime.compiling import compiled
-from jaxcca._runtime.memory import require_memory
-from jaxcca.deep.base import DeepModel, Task
+from jaxcca.deep.base import DeepModel, Task, start_rows
 from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear.invariant import WORTHWHILE
@@ -100,7 +99,7 @@ def _ready(model: DeepModel, batch: Batch) -> Rows:
     dtype = working_dtype(batch.views)
     rows = Rows.of(batch).map(lambda x: astype(x, dtype))
     views, given = devices.place((rows.views, rows.given), always=True)
-    return devices.to_host(rows._replace(views=(), given=None))._replace(views=views, given=given)
+    return to_host(rows._replace(views=(), given=None))._replace(views=views, given=given)
 
 
 def to_end(start: Run, feed: Feed) -> Run:
@@ -133,9 +132,8 @@ class TrainingData(NamedTuple):
         candidates = starts(model, self.rows)
         state = self.shapes(candidates[0], schedule)
         model.require_batch_size(schedule.batch_size, state.stats)
-        size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-        # The state before and after an epoch, and the gradients.
-        require_memory(2.5 * size, "training these networks", "use narrower layers, or reduce the columns first")
+        size = 2.5 * device_memory.size_of(state)  # the state before and after an epoch, and the gradients
+        device_memory.require(size, "training these networks", "use narrower layers, or reduce the columns first")
         return self._first_step(self._best_start(candidates, schedule), schedule, params)
 
     def shapes(self, model: DeepModel, schedule: Schedule) -> State:
@@ -180,7 +178,7 @@ class TrainingData(NamedTuple):
         closed_form, is_flat = model.traits.closed_form, all(x.ndim == 2 for x in self.rows.matrices)
         if isinstance(closed_form, LinearModel) and is_flat and self.held:
             with contextlib.suppress(RankError):
-                projections, held = closed_form.solve(self.rows).projections, devices.to_host(self.held)
+                projections, held = closed_form.solve(self.rows).projections, to_host(self.held)
                 f, g = (project(x) for project, x in zip(projections, held.views, strict=True))
                 return _agreed(float(correlation(f, g, held.weights).mean()), self.feed.sharding)
         return math.inf
@@ -197,7 +195,10 @@ def _compiled_start() -> Any:
 
 def _start_arguments(schedule: Schedule, rows: Rows) -> tuple[Optimizer, np.uint32, float | None, Batch]:
     """With an embedding table there is no linear start, and so no need for all the rows."""
-    batch = pack(rows.sample(2048).batch) if any(map(sparse.issparse, rows.views)) else rows.batch
+    if any(map(sparse.issparse, rows.views)):
+        batch = pack(rows.sample(2048).batch)
+    else:
+        batch = rows.batch if on_device(rows) else start_rows(rows.batch)  # all the rows may not fit there
     return schedule.optimizer, np.uint32(schedule.seed % 2**32), schedule.learning_rate, batch
 
 

@@ -9,8 +9,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Matrix, Vector
 from jaxcca._formulas.affine import Affine, dense
-from jaxcca._runtime.arrays import is_traced
-from jaxcca._runtime.devices import to_host
+from jaxcca._runtime.arrays import is_traced, to_host
 from jaxcca.transforms._scaling import MAX_RANGE, standardize
 from jaxcca.transforms._search import find_terms
 from jaxcca.transforms._splines import Terms

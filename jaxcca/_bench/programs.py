@@ -1,0 +1,87 @@
+"""The programs of the main jobs, compiled for a card."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from jaxcca import retrieval, scenes
+from jaxcca._bench import jobs
+from jaxcca._bench.cards import Facts, inspect
+from jaxcca._bench.jobs import Sizes
+from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.errors import InputError
+from jaxcca._formulas.scatter import Scatter
+from jaxcca._runtime import devices, platforms
+from jaxcca._runtime.arrays import precise
+from jaxcca.caption.search import search
+from jaxcca.deep.base import DeepModel
+from jaxcca.linear._base import Solution
+from jaxcca.linear._dense import of_pair
+from jaxcca.linear._joint import Joint
+from jaxcca.train.epoch import run_epoch
+from jaxcca.train.optimizer import Optimizer, default_optimizer
+from jaxcca.train.step import State
+
+_STEPS = 2  # the fewest that make a loop, so that the rows add little to the memory
+
+
+def step(name: str, sizes: Sizes, mesh: Mesh) -> Facts:
+    """As `fit` takes it, with the default optimiser. Several cards split the batch."""
+    if not isinstance(model := jobs.model_of(name, sizes), DeepModel):
+        raise InputError(f"{name} is solved in closed form, and has no step to compile; choose a deep model")
+    optimizer = default_optimizer(partial=model.needs_given)
+    state, data = jobs.shapes_of(model, optimizer, sizes, _STEPS)
+    job = f"{name} step" + f", {mesh.size} cards" * (mesh.size > 1)
+    return _epoch(job, mesh, model, optimizer, state, data, np.zeros((_STEPS, sizes.batch), np.int32))
+
+
+def _epoch(job: str, mesh: Mesh, model: DeepModel, optimizer: Optimizer, state: State, data: Batch, rows: Any) -> Facts:
+    sharding = devices.by_rows(mesh) if mesh.size > 1 else None
+
+    def epoch(model: DeepModel, state: State, data: Batch, rows: jax.Array) -> tuple[State, jax.Array]:
+        return run_epoch(model, optimizer, state, data, rows, sharding)
+
+    return inspect(job, mesh, epoch, model, state, data, rows, donated=1)
+
+
+def other_jobs(mesh: Mesh) -> Iterator[Facts]:
+    for job in (_sparse_step, _linear_fit, _search, _decoder):
+        with platforms.assumed(platforms.GPU):
+            facts = job(mesh)
+        yield facts
+
+
+def _sparse_step(mesh: Mesh) -> Facts:
+    model, optimizer, state, feed, batches = jobs.SparseTraining.of()
+    return _epoch("sparse step", mesh, model, optimizer, state, *next(feed.segments(batches, model.sparse_dropout)))
+
+
+def _linear_fit(mesh: Mesh) -> Facts:
+    """The moments and the solve, in float64."""
+
+    @precise
+    def solve(x: jax.Array, y: jax.Array) -> Solution:
+        scatter = Scatter.of(Rows((x, y)))
+        return of_pair(Joint.from_moments(scatter.standardized(), scatter.columns, scatter.size), count=10)
+
+    with jax.enable_x64(True):
+        rows = jax.ShapeDtypeStruct((1_000_000, 500), np.float32)
+        return inspect("linear fit", mesh, solve, rows, rows, looped=False)
+
+
+def _search(mesh: Mesh) -> Facts:
+    vectors = (jax.ShapeDtypeStruct((count, 128), np.float32) for count in (1024, 1_000_000))
+    top_ten = functools.partial(retrieval.best, penalty=None, k=10, method="cosine")
+    return inspect("retrieval", mesh, top_ten, *vectors, looped=False)
+
+
+def _decoder(mesh: Mesh) -> Facts:
+    with platforms.assumed(platforms.CPU):
+        captioner = jobs.small_captioner()
+    shared, rows = captioner._arguments(scenes.synthetic(1024, seed=1).scenes, seed=0)
+    decode = functools.partial(search, chains=captioner.settings.chains, start="best", n_best=1, trace=False)
+    return inspect("decoder", mesh, decode, *shared, *rows)

@@ -1,0 +1,68 @@
+"""All that differs between a CPU, a GPU and a TPU."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+
+Use = Literal["often", "once", "steps", "chains"]
+
+
+class Platform(NamedTuple):
+    """A CPU wants work that stays in its cache. An accelerator wants few, large launches."""
+
+    name: str
+    has_float64: bool
+    tile: int  # similarities in one product of a search
+    chains: tuple[int, ...]  # that the decoder may run at once
+    batched_numbers: int  # of memory, for the permutations that are mapped together; refits get 8 times as many
+    batched_draws: int  # the most permutations that are mapped together; refits get a quarter
+    options: Mapping[Use, Mapping[str, Any]]  # of the compiler
+
+    @property
+    def is_accelerator(self) -> bool:
+        return self.name != "cpu"
+
+
+_CPU_STEPS = {
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step
+}
+_CPU_OPTIONS: dict[Use, Mapping[str, Any]] = {
+    "once": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
+    "steps": _CPU_STEPS,
+    # Each core has a block of chains already. Without the options of "steps", the sum of phrase vectors is not fused.
+    "chains": _CPU_STEPS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+}
+# Tuning Triton's kernels takes seconds a product.
+_GPU_OPTIONS = {use: {"xla_gpu_enable_triton_gemm": False} for use in get_args(Use)}
+
+CPU = Platform("cpu", True, 2**20, (128,), 2**18, 128, _CPU_OPTIONS)
+GPU = Platform("gpu", True, 2**27, (64, 512, 4096), 2**24, 1024, _GPU_OPTIONS)
+TPU = GPU._replace(name="tpu", has_float64=False, options={})
+
+_assumed: list[Platform] = []
+
+
+def current() -> Platform:
+    """That of JAX's default device."""
+    return _assumed[-1] if _assumed else {"cpu": CPU, "tpu": TPU}.get(jax.default_backend(), GPU)
+
+
+@contextlib.contextmanager
+def assumed(platform: Platform) -> Iterator[None]:
+    """Make the choices of another platform, in every thread: to compile for it, or to test them."""
+    _assumed.append(platform)
+    try:
+        yield
+    finally:
+        _assumed.pop()
+
+
+def by_platform(*arguments: Any, cpu: Callable[..., Any], accelerator: Callable[..., Any]) -> Any:
+    """For traced code. The choice is made when the program is lowered, so an export gets that of its target."""
+    if _assumed and current().is_accelerator:
+        return accelerator(*arguments)
+    return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)
