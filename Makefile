@@ -6,7 +6,7 @@ QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 # Only what is imported gets compiled, and the tests start Python many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench accelerator
+.PHONY: demo test lint bench accelerator accelerator-test gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
@@ -25,14 +25,22 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: $(VENV)/.dev
-	$(BIN)/python -m benchmarks.noi_step
+bench: $(VENV)/.core
+	$(BIN)/jaxcca bench
 
-# For a TPU, run: make accelerator JAX="jax[tpu]"
-accelerator: JAX ?= $(if $(shell nvidia-smi -L 2>/dev/null | grep ^GPU),jax[cuda13],jax)
-accelerator: $(VENV)/.dev
-	$(BIN)/pip install --quiet --no-compile "$(JAX)"
-	$(BIN)/python -m benchmarks.accelerator
+# The next two install nothing: set BIN to the folder of a Python that has JAX for your device.
+accelerator:
+	$(BIN)/python -m benchmarks accelerator
+
+# PyTorch and the workers share the GPU. A TPU admits one process, so add WORKERS=0 there.
+accelerator-test: WORKERS ?= 8
+accelerator-test:
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal \
+		$(patsubst %,tests/test_%.py,contract device linalg linear losses noi platforms retrieval stats tables)
+
+# XLA's GPU compiler, with no card. It has a folder of its own, so that the tests never meet it.
+gpu-check: $(VENV)/.gpu-compiler
+	PYTHONPATH="$(abspath $(VENV))/gpu-compiler" $(BIN)/python -m benchmarks compiler $(if $(RECORD),,-- --check)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -44,3 +52,9 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile -e ".[dev,bench,hdf5,meteor,plot,tables]"
 	touch $@ $(VENV)/.core
+
+$(VENV)/.gpu-compiler: $(VENV)/.core
+	rm -rf $(VENV)/gpu-compiler
+	$(BIN)/pip install --quiet --no-compile --target $(VENV)/gpu-compiler nvidia-cuda-nvcc \
+		jax-cuda13-plugin==$$($(BIN)/python -c "import jaxlib; print(jaxlib.__version__)")
+	touch $@

@@ -1,6 +1,7 @@
-"""What the benchmarks share: the data folder, the machine's name, timers, and Markdown tables."""
+"""What the benchmarks share: the data folder, the machine's name, timers, and tables."""
 
-import itertools
+import datetime
+import importlib.util
 import os
 import platform
 import re
@@ -9,9 +10,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
+from importlib import metadata
 from pathlib import Path
 
 import jax
+
+from benchmarks import results
 
 COMMAND = [sys.executable, "-m", "jaxcca"]
 
@@ -24,10 +28,16 @@ def data_folder(name: str) -> Path:
 
 
 def machine() -> str:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    cpu = found[1] if found else platform.processor()
-    return f"{cpu}, {os.cpu_count()} cores; jax {jax.__version__} on {jax.devices()[0].device_kind}"
+    text = info.read_text() if (info := Path("/proc/cpuinfo")).exists() else ""
+    name, family = (re.search(rf"{key}\s*: (.*)", text) for key in ("model name", "cpu family"))
+    cpu = f"{name[1]} (family {family[1]})" if name and family else platform.processor()
+    device = "" if jax.default_backend() == "cpu" else f"{jax.devices()[0].device_kind} and "
+    versions = [f"{name} {metadata.version(name)}" for name in ("jax", "torch", "cca-zoo") if _has(name)]
+    return f"{device}{os.cpu_count()} cores of {cpu}, with {', '.join(versions)}"
+
+
+def _has(library: str) -> bool:
+    return importlib.util.find_spec(library.replace("-", "_")) is not None
 
 
 def seconds(function: Callable, *arguments: object) -> float:
@@ -50,6 +60,12 @@ def measure(arguments: list, command: list = COMMAND, cache: Path | None = None)
     return time.perf_counter() - begun, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9, output
 
 
-def print_table(header: list[str], rows: Iterable[list[str]]) -> None:
-    for row in itertools.chain([header, ["---"] * len(header)], rows):
-        print("| " + " | ".join(row) + " |", flush=True)
+def print_table(header: list[str], rows: Iterable[list[str]], part: str = "", device: str | None = None) -> None:
+    """Each row is printed and recorded as it comes. `part` names a benchmark's other tables."""
+    table = {"machine": device or machine(), "date": str(datetime.date.today()), "header": header, "rows": []}
+    print(table["machine"], "", results.markdown(header), results.markdown(["---"] * len(header)), sep="\n", flush=True)
+    for row in rows:
+        print(results.markdown(row), flush=True)
+        table["rows"].append(row)
+        results.record(part, table)
+    print()

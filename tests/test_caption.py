@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxcca
-from benchmarks.python_decoder import PythonDecoder
+from benchmarks.peers.python_decoder import PythonDecoder
 from jaxcca import InputError, JaxccaWarning, caption, scenes
 from jaxcca.caption import Settings, consensus
 from jaxcca.caption.scoring import grouped

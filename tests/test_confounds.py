@@ -12,8 +12,8 @@ from scipy.linalg import eigh
 from sklearn.neighbors import KNeighborsClassifier
 
 import jaxcca
-from benchmarks import confound, confounded
-from benchmarks.confounded import Generator
+from benchmarks.quality import confound, confounded
+from benchmarks.quality.confounded import Generator
 from jaxcca import CCA, DPCCA, PCCA, InputError, JaxccaWarning, Stream, fit
 from jaxcca._fit.evidence import Evidence
 from jaxcca._formulas.invariant import invariant_cca

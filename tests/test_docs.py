@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
+from benchmarks import manual, results
 from tests import reference
 from tests.test_scenes import write_corpus
 
@@ -84,3 +85,12 @@ def test_links_resolve(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_figures_are_those_of_the_results_file_and_the_times_of_one_run():
+    tables = results.read()
+    for page, text in manual.pages(tables).items():
+        assert page.read_text(encoding="utf-8") == text, "run python -m benchmarks manual"
+    assert "; and on" not in (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
+    shown = [name for page in PAGES for name in re.findall("<!-- results: (.+) -->", page.read_text(encoding="utf-8"))]
+    assert sorted(name for name in shown if name not in ("headlines", "machine")) == sorted(tables)

@@ -11,7 +11,7 @@ from scipy import sparse
 from sklearn.model_selection import LeaveOneOut, cross_val_score
 
 import jaxcca
-from benchmarks.calibration import INTERVALS, TESTS
+from benchmarks.quality.calibration import INTERVALS, TESTS
 from jaxcca import CCA, DCCANOI, GCCA, KCCA, PCCA, PLS, SGCCA, InputError, JaxccaWarning, SparseCCA, fit
 from jaxcca.estimators import LinearCCA
 from jaxcca.inference import bootstrap, choose_ridge, cross_validate, permutation_test, stability, tune

@@ -48,7 +48,7 @@ def test_twenty_steps_match_the_published_algorithm_and_program(variant, whiteni
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_pytorch_peer_takes_the_same_steps(variant, unrounded):
     torch = pytest.importorskip("torch", reason="install the extra 'bench'")
-    from benchmarks import torch_noi
+    from benchmarks.peers import torch_noi
 
     batches, start, end, losses = twenty_steps(variant, optax.adam(1e-3))
     first, *rest = (tuple(map(torch.tensor, batch)) for batch in batches)

@@ -16,7 +16,7 @@ from sklearn.decomposition import PCA
 from sklearn.preprocessing import StandardScaler
 
 import jaxcca
-from benchmarks.confounded import Generator
+from benchmarks.quality.confounded import Generator
 from jaxcca import CCA, DCCANOI, DPCCA, Batch, InputError, InvariantCCA, encoders, fit, selection, train, transforms
 from tests import reference
 from tests.test_docs import ROOT, code
@@ -45,7 +45,7 @@ def test_the_notebooks_lines_give_the_scores_of_fit(tmp_path, monkeypatch):
 @pytest.mark.parametrize("signal", ["linear", "curved"])
 def test_a_default_fit_of_jax_arrays_compiles_few_programs(signal):
     """In a new process, where nothing is compiled yet."""
-    script = f"from benchmarks.first_call import count_programs; print(count_programs({signal!r}))"
+    script = f"from benchmarks.speed.first_call import count_programs; print(count_programs({signal!r}))"
     done = subprocess.run([sys.executable, "-c", script], cwd=ROOT, capture_output=True, text=True, check=True)
     assert 5 < int(done.stdout) <= 25
 

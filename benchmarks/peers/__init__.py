@@ -1,0 +1,1 @@
+"""Beside other libraries, in the same run."""

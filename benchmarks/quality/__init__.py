@@ -1,0 +1,1 @@
+"""How good the results are. These take hours in all."""

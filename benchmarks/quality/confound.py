@@ -1,0 +1,203 @@
+"""Does a model find what two views share, and leave out a confound that Z determines?
+
+python -m benchmarks generators|faces|nhanes|impac [-- MODEL ...]
+python -m benchmarks confound-calibration confound-cost
+
+Models have their default settings. A leak is the largest held-out R² of a score from Z, by 100 extra trees with
+leaves of 5. "cca-zoo" needs the extra `peers`.
+"""
+
+import functools
+import sys
+import time
+import warnings
+from collections.abc import Callable
+
+import numpy as np
+import pandas as pd
+
+import jaxcca
+from benchmarks.common import measure, print_table
+from benchmarks.quality import confounded, zoo
+from benchmarks.quality.confounded import Data, Generator
+
+MODELS = ["cca", "pcca", "pcca-splines", "dcca-noi", "dpcca-a", "dpcca-b", "cca-zoo", "dpcca"]
+COMPONENTS = {"faces": 30, "nhanes": 4, "impac": 4}
+# Each seed draws other sizes for each shape, so that three seeds make 18 different generators.
+SIZES = [(500, 50, False), (2000, 10, False), (20_000, 3, True), (2000, 50, True), (500, 1, True), (5000, 25, False)]
+
+Scores = Callable[[Data, bool], list[np.ndarray]]  # of both views, with Z or without
+
+
+def fit(name: str, components: int, seen: Data, seed: int) -> tuple[Scores, bool]:
+    """The scores, and whether the fit warned of a leak."""
+    if name == "cca-zoo":
+        return cca_zoo(components, seen, seed), False
+    settings = {"splines": list(seen.z.select_dtypes("number"))} if name == "pcca-splines" else {}
+    settings |= {"ridge": 0.01} if seen.x.shape[1] > 100 and name in MODELS[:3] else {}
+    model = zoo.build(name.removesuffix("-splines"), components, **settings)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fitted = zoo.fit(model, seen[:2], seen.z, seed)
+
+    def scores(data: Data, given: bool) -> list[np.ndarray]:
+        return [fitted.transform(data[view], view, data.z if given and model.needs_given else None) for view in (0, 1)]
+
+    return scores, any("leak" in str(own.message) for own in caught)
+
+
+def cca_zoo(components: int, seen: Data, seed: int) -> Scores:
+    """Its DPCCA with a network of Z, at jaxcca's widths, for 1,000 steps; then PCCA of the outputs given Z and H."""
+    import torch
+    from cca_zoo.deep import DPCCA
+    from torch import nn
+
+    def inputs(data: Data) -> list:
+        each = zip((*data[:2], numbers(data.z)), (*seen[:2], numbers(seen.z)), strict=True)
+        return [torch.tensor((x - base.mean(0)) / base.std(0).clip(1e-6), dtype=torch.float32) for x, base in each]
+
+    def network(x, outputs: int, width: int = max(64, 8 * components)) -> nn.Module:
+        layers = nn.Linear(x.shape[1], width), nn.GELU(), nn.Linear(width, width), nn.GELU(), nn.Linear(width, outputs)
+        return nn.Sequential(*layers)
+
+    torch.manual_seed(seed)
+    x, y, z = inputs(seen)
+    networks = [network(x, components), network(y, components), network(z, 32)]
+    model = DPCCA(components, networks[:2], networks[2], reg_covar=1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), model.learning_rate)
+    for rows in torch.randint(len(x), (1000, 256)):
+        optimizer.zero_grad()
+        model.loss({"views": [x[rows], y[rows]], "partials": z[rows]})["objective"].backward()
+        optimizer.step()
+
+    def outputs(data: Data) -> tuple[list, np.ndarray]:
+        f, g, h = (own(x).detach().numpy() for own, x in zip(networks, inputs(data), strict=True))
+        return [f, g], np.c_[numbers(data.z), h]
+
+    head = jaxcca.fit(jaxcca.PCCA(components), *outputs(seen))
+
+    def scores(data: Data, given: bool) -> list[np.ndarray]:
+        views, z = outputs(data)
+        return [head.transform(own, view, z if given else None) for view, own in enumerate(views)]
+
+    return scores
+
+
+def numbers(z: pd.DataFrame) -> np.ndarray:
+    return pd.get_dummies(z).to_numpy(float)
+
+
+def correlations(f: np.ndarray, g: np.ndarray) -> np.ndarray:
+    return np.diag(np.corrcoef(f.T, g.T), f.shape[1])
+
+
+def leak(scores: Scores, seen: Data, new: Data, given: bool = False) -> float:
+    from sklearn.ensemble import ExtraTreesRegressor
+    from sklearn.metrics import r2_score
+
+    forest, found = ExtraTreesRegressor(min_samples_leaf=5, n_jobs=-1, random_state=0), []
+    for before, after in zip(scores(seen, given), scores(new, given), strict=True):
+        guess = forest.fit(numbers(seen.z), before.squeeze()).predict(numbers(new.z))
+        found.append(r2_score(after, guess, multioutput="raw_values").max())
+    return max(*found, 0)
+
+
+def signal_kept(scores: Scores, seen: Data, new: Data) -> float:
+    """The signal's held-out R² from view 0's scores without Z, as a share of that from all its columns."""
+    from sklearn.linear_model import LinearRegression
+
+    pairs = (scores(seen, False)[0], scores(new, False)[0]), (seen.x, new.x)
+    found, best = (LinearRegression().fit(a, seen.truth).score(b, new.truth) for a, b in pairs)
+    return found / best
+
+
+def generators(name: str) -> list[str]:
+    null, signal = [], []
+    for seed in range(3):
+        for number, shape in enumerate(confounded.SHAPES):
+            generator = Generator(shape, *SIZES[(number + seed) % len(SIZES)])
+            seen, new = generator.draw(seed)
+            scores, warned = fit(name, 2, seen, seed)
+            null.append((np.abs(correlations(*scores(new, True))).max(), warned))
+            if generator.rows >= 2000:
+                seen, new = generator._replace(signal="linear").draw(seed)
+                scores, warned = fit(name, 2, seen, seed)
+                signal.append((signal_kept(scores, seen, new), warned))
+            print(name, generator, null[-1], signal[-1:], file=sys.stderr, flush=True)
+    (rho, warned), (kept, alarmed) = np.transpose(null), np.transpose(signal)
+    return [
+        f"{np.median(rho):.2f}, {rho.max():.2f}",
+        f"{((rho > 0.1) & (warned == 0)).sum()} of {len(rho)}",
+        f"{np.median(kept):.2f}, {kept.min():.2f}",
+        f"{warned.sum() + alarmed.sum():.0f} of {len(rho) + len(kept)}",
+    ]
+
+
+def real(task: str, name: str) -> list[str]:
+    from sklearn.neighbors import KNeighborsClassifier
+
+    found = []
+    for seed in range(3):
+        seen, new = getattr(confounded, task)(seed)
+        scores = fit(name, COMPONENTS[task], seen, seed)[0]
+        found.append([])
+        for given in (False, True):
+            found[-1] += [correlations(*scores(new, given)).mean(), leak(scores, seen, new, given)]
+        if seen.truth is not None:
+            voter = KNeighborsClassifier(5).fit(scores(seen, False)[0], seen.truth)
+            found[-1].append(voter.score(scores(new, False)[0], new.truth))
+    return [f"{own.mean():.3f} ± {own.std(ddof=1):.3f}" for own in np.transpose(found)]
+
+
+def calibration(draws: int = 200) -> None:
+    """With no signal: the p-value in a fit's summary, and that of `held_out_test` on 1,000 new rows."""
+    shapes, found = list(confounded.SHAPES), []
+    for seed in range(draws):
+        rng = np.random.default_rng(seed)
+        sizes = (
+            rng.choice([500, 800, 1200, 2000], p=[0.35, 0.3, 0.3, 0.05]),
+            rng.choice([1, 3, 10, 50]),
+            rng.random() < 0.5,
+        )
+        seen, new = Generator(shapes[seed % len(shapes)], *sizes).draw(seed, 1000)
+        fitted = jaxcca.fit(jaxcca.DPCCA(2), seen[:2], seen.z, seed=seed)
+        tables = fitted.summary().leak, jaxcca.inference.held_out_test(fitted, new[:2], new.z)
+        found.append([table["p"].min() <= 0.05 if "p" in table else np.nan for table in tables])
+    rows = zip(("summary", "held_out_test"), np.nanmean(found, 0), np.isnan(found).sum(0), strict=True)
+    print_table(["p-value", "rejects at 5%", "withheld"], [[a, f"{b:.1%}", f"{c} of {draws}"] for a, b, c in rows])
+
+
+def one_fit(task: str) -> None:
+    seen = (getattr(confounded, task)(0) if task in COMPONENTS else Generator("smooth", 2000, 10).draw(0))[0]
+    begun = time.perf_counter()
+    jaxcca.fit(jaxcca.DPCCA(COMPONENTS.get(task, 2)), seen[:2], seen.z)
+    print(time.perf_counter() - begun)
+
+
+def cost() -> None:
+    """Each fit is a process of its own, which must compile everything."""
+    tasks, command = [*COMPONENTS, "generator"], [sys.executable, "-m", __spec__.name, "one"]
+    found = zip(tasks, (measure([task], command) for task in tasks), strict=True)
+    print_table(["task", "fit, s", "peak, GB"], [[task, f"{float(s):.0f}", f"{gb:.2f}"] for task, (_, gb, s) in found])
+
+
+def main() -> None:
+    task, *names = sys.argv[1:] or [""]
+    warnings.simplefilter("ignore", jaxcca.JaxccaWarning)
+    if task == "one":
+        return one_fit(*names)
+    if task in ("calibration", "cost"):
+        return calibration() if task == "calibration" else cost()
+    if task == "generators":
+        run, header = (
+            generators,
+            ["no signal: median, worst", "false in silence", "signal kept: median, worst", "warned"],
+        )
+    elif task in COMPONENTS:
+        run, header = functools.partial(real, task), ["correlation", "leak", "with Z: correlation", "with Z: leak"]
+    else:
+        sys.exit(__doc__)
+    print_table(["model", *header, *["identity"] * (task == "faces")], ([name, *run(name)] for name in names or MODELS))
+
+
+if __name__ == "__main__":
+    main()
