@@ -97,7 +97,8 @@ def main() -> None:
         ["training", "epochs", "R@1", "seconds", "× the faster PyTorch"],
         [[name, f"{len(t)}", f"{r:.3f}", f"{sum(t):.1f}", f"{best / sum(t):.2f}"] for name, (t, r) in found.items()],
     )
-    small, large = (epoch_seconds(inputs.take(np.arange(rows) % inputs.rows.size)) for rows in (20_480, 204_800))
+    sizes = np.arange(20_480), np.arange(204_800)
+    small, large = (epoch_seconds(inputs._replace(rows=inputs.rows.take(rows % inputs.rows.size))) for rows in sizes)
     rows = [[f"{small:.1f}", f"{large:.1f}", f"{large / small:.1f}"]]
     print_table(["an epoch of 20,480 sentences, s", "at ten times as many", "ratio"], rows, "growth")
 
