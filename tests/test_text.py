@@ -94,3 +94,10 @@ def test_multi30k_loader(data_folder):
 def test_multi30k_retrieval_with_the_default_dpcca(data_folder):
     train, held = (jaxcca.data.load_multi30k(data_folder / "multi30k", split) for split in ("train", "val"))
     assert min(recall(fit(DPCCA(256), train.views, train.given, epochs=1), *held.views)) >= 0.97
+
+
+@pytest.mark.parametrize("model", [DCCANOI(40, tables=False), jaxcca.DCCA(40)], ids=lambda m: type(m).__name__)
+def test_networks_on_reduced_text_start_at_the_linear_solution(model):
+    start, linear = fit(model, (SOURCE, TARGET), epochs=0), fit(CCA(40), (SOURCE, TARGET))
+    assert start.model.linear_start
+    assert min(recall(start, QUERIES, ANSWERS)) > min(recall(linear, QUERIES, ANSWERS)) - 0.05

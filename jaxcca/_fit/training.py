@@ -23,7 +23,7 @@ from jaxcca.train.batches import Streamed, in_memory
 from jaxcca.train.history import Epoch
 from jaxcca.train.loop import Run
 from jaxcca.train.reporting import bar, describe
-from jaxcca.train.runs import TrainingData
+from jaxcca.train.runs import TrainingData, starts
 from jaxcca.transforms._transform import Transforms
 
 DISK_SAMPLE = 20_000
@@ -51,7 +51,10 @@ def epochs(
         if checkpoint and checkpoint.saved:
             runs.append(checkpoint.resume(recipe.model, recipe.schedule, data))
         else:
-            runs.append(data.begin(recipe.model, recipe.schedule, recipe.start and recipe.start.params))
+            first, *others = starts(recipe.model, recipe.split.seen.rows)  # sparse views are dense once transformed
+            runs.append(
+                data.begin(recipe.model if others else first, recipe.schedule, recipe.start and recipe.start.params)
+            )
     yield runs
     writes, last_save = not (devices.spans_processes(data.feed.sharding) and jax.process_index()), time.monotonic()
     for runs in loop.epochs(runs, data.feed):  # noqa: B020
