@@ -49,10 +49,10 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def fit_transform(self, X: Any, y: Any = None, given: Any = None) -> np.ndarray:
         return self.fit(X, y, given).transform(X, given)
 
-    def transform(self, X: Any, given: Any = None) -> np.ndarray:
-        """X's scores, less the part that Z explains if it is given."""
+    def transform(self, X: Any, given: Any = None, raw: bool = False) -> np.ndarray:
+        """X's scores. As in `Fitted.transform`, a partial model needs Z, unless they are to be `raw`."""
         X = self._rows(X, given)
-        return self.fitted_.transform(X, 0, given)
+        return self.fitted_.transform(X, 0, given, raw=raw)
 
     def predict(self, X: Any, given: Any = None) -> np.ndarray:
         X = self._rows(X, given)
@@ -100,7 +100,7 @@ class LinearCCA(_Estimator):
         ridge: As in `CCA`.
     """
 
-    def __init__(self, n_components: int = 1, ridge: float = 0.0) -> None:
+    def __init__(self, n_components: int = 1, ridge: float | None = None) -> None:
         self.n_components, self.ridge = n_components, ridge
 
     def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:

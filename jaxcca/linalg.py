@@ -16,6 +16,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
+from scipy.linalg import get_lapack_funcs
 
 from jaxcca._runtime.platforms import by_platform
 
@@ -96,10 +97,8 @@ def leading_svd(matrix: Any, count: int) -> tuple[Any, Any, Any]:
 def is_positive_definite(matrix: Any) -> Any:
     if isinstance(matrix, Array):
         return jnp.isfinite(jnp.linalg.cholesky(matrix)).all()
-    try:
-        return np.isfinite(np.linalg.cholesky(matrix).diagonal()).all()
-    except np.linalg.LinAlgError:
-        return False
+    factor, failed = get_lapack_funcs("potrf", [matrix])(matrix.T, clean=False)  # NumPy's is always in float64
+    return not failed and np.isfinite(factor.diagonal()).all()
 
 
 def as_float(x: ArrayLike) -> Array:
@@ -254,13 +253,21 @@ def _inv_cholesky_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Ar
 @jax.custom_jvp
 def inverse_factor(matrix: Array) -> Array:
     """Some W with W Wᵀ = matrix⁻¹, for uses that a rotation of W leaves alone. No CUDA graph can hold a Cholesky."""
-    return by_platform(matrix, cpu=_by_blocks, accelerator=_polished_newton)
+    return by_platform(matrix, cpu=_by_gram_schmidt, accelerator=_by_newton)
 
 
-def _polished_newton(matrix: Array) -> Array:
-    """The iteration never reads the matrix again, so its rounding errors add up. Steps that do mend them."""
-    root = _newton(matrix)
-    for _ in range(3):
+def _by_newton(matrix: Array) -> Array:
+    return _polished(matrix, _newton(matrix), steps=3)
+
+
+def _by_gram_schmidt(matrix: Array) -> Array:
+    """A small matrix is that of a network's outputs, which nearly repeat each other; and a step costs it little."""
+    return _polished(matrix, _by_blocks(matrix), steps=int(len(matrix) <= 128))
+
+
+def _polished(matrix: Array, root: Array, steps: int) -> Array:
+    """Rounding errors add up in a root that is built on itself. Steps that read the matrix again mend them."""
+    for _ in range(steps):
         root = 1.5 * root - 0.5 * matmul(root, matmul(root.T, matmul(matrix, root)))
     return root
 

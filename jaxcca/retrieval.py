@@ -98,7 +98,9 @@ def ranks(
     neighbours: int = 10,
     reference: ArrayLike | None = None,
 ) -> Any:
-    """Where each query's match comes in its `top_k` order.
+    """Where each query's match comes in its `top_k` order. Copies of a candidate count as one.
+
+    Vectors of zeros are no copies, and nor are candidates that are all alike: those would make any query right.
 
     Args:
         queries: A vector a row.
@@ -113,7 +115,8 @@ def ranks(
     q, c = _read(queries, candidates, method, neighbours)
     if len(q) > len(c):
         raise InputError(f"there are {len(q)} queries but {len(c)} candidates; each query needs its match")
-    found = match_ranks(_in_range(q), _in_range(c), _penalty(q, c, method, neighbours, reference), method)
+    penalty, c = _penalty(q, c, method, neighbours, reference), _in_range(c)
+    found = match_ranks(_in_range(q), c, penalty, method, originals=_originals(c))
     _require_finite(found, q, c)
     return namespace(q, c).asarray(found).astype(np.int32)
 
@@ -138,18 +141,37 @@ def unit_rows(x: Array) -> Array:
 
 
 @pure("method")
-def match_ranks(queries: Array, candidates: Array, penalty: Array | None, method: Method, groups: Any = None) -> Array:
-    """As floats, which are NaN if a vector is not finite. A candidate of the match's own group is no rival."""
+def match_ranks(
+    queries: Array, candidates: Array, penalty: Array | None, method: Method, groups: Any = None, originals: Any = None
+) -> Array:
+    """As floats, which are NaN if a vector is not finite.
+
+    A candidate of the match's own group is no rival, and nor is one that is not among the `originals`.
+    """
     candidates = unit_rows(as_float(candidates))
 
     def rank(pair: tuple[Array, Array]) -> Array:
         query, match = pair
         scores = similarity(query[None], candidates, method)[0] - (0 if penalty is None else penalty)
         ahead = (scores > scores[match]) | ((scores == scores[match]) & (jnp.arange(len(scores)) < match))
+        ahead = ahead if originals is None else ahead & (originals == jnp.arange(len(scores)))
         return 1 + (ahead if groups is None else ahead & (groups != groups[match])).sum() + 0 * scores.sum()
 
     size = max(1, _BLOCK // (candidates.size if "order" in method else len(candidates)))
-    return jax.lax.map(rank, (unit_rows(as_float(queries)), jnp.arange(len(queries))), batch_size=size)
+    matches = jnp.arange(len(queries)) if originals is None else originals[: len(queries)]
+    return jax.lax.map(rank, (unit_rows(as_float(queries)), matches), batch_size=size)
+
+
+@pure()
+def _originals(vectors: Array) -> Array:
+    """For each vector, the number of the first that equals it. Two hashes of its bits stand for it."""
+    bits = jax.lax.bitcast_convert_type(jax.lax.stop_gradient(vectors).astype(jnp.float32), jnp.uint32)
+    bits, numbers = bits ^ (bits >> 16), jnp.arange(len(vectors))
+    keys = np.random.default_rng(0).integers(2**32, size=(2, vectors.shape[1]), dtype=np.uint32) | 1
+    first, second, order = jax.lax.sort((*((bits * key).sum(1, jnp.uint32) for key in keys), numbers), num_keys=3)
+    is_new = (first != jnp.roll(first, 1)) | (second != jnp.roll(second, 1))
+    originals = numbers.at[order].set(order[jax.lax.cummax(numbers * is_new)])
+    return jnp.where(is_new.any() & (vectors != 0).any(1), originals, numbers)
 
 
 def _read(queries: ArrayLike, candidates: ArrayLike, method: Method, neighbours: int) -> tuple[Any, Any]:

@@ -69,7 +69,9 @@ def hold_out(
     if not MIN_ROWS <= count <= rows - MIN_ROWS:
         raise InputError(f"holding out {count} of {rows} rows leaves fewer than {MIN_ROWS} on one side; {way_out}")
     if groups is not None and min(np.ptp(groups[order[:count]]), np.ptp(groups[order[count:]])) == 0:
-        raise InputError(f"holding out whole groups leaves only one on one side; {way_out}")
+        raise InputError(
+            f"holding out whole groups leaves only one on one side; {way_out}, or dependence='independent'"
+        )
     return np.sort(order[count:]), np.sort(order[:count])
 
 

@@ -48,7 +48,7 @@ def test_splines_and_the_leak_check(run):
     expected = jaxcca.fit(jaxcca.PCCA(2, splines=[1]), (X, Y), Z[:, :2]).correlations
     assert_allclose(found["correlations"], expected, atol=1e-6)
     assert np.abs(expected - reference.correlations(X, Y, Z[:, :2])[:2]).max() > 1e-4
-    assert "finds its own" in run("fit x.csv y.tsv --given z.csv --splines dose --model dpcca", 2).err
+    assert "a partial model" in run("fit x.csv y.tsv --given z.csv --splines dose --model bcn", 2).err
     found = json.loads(run("fit x.csv y.tsv --given z.csv --model dpcca --components 1 --json").out)
     assert found["leak"][0]["p"] < 0.05
 

@@ -132,7 +132,7 @@ def test_a_fitted_model_goes_through_grad_and_export(model):
     assert_allclose((by_rows * direction).sum(), expected, atol=2e-3, rtol=2e-2)
 
     def error(own):
-        return jnp.square(own.transform(X) - 1).mean()
+        return jnp.square(own.transform(X, raw=True) - 1).mean()
 
     by_model = jax.jit(jax.grad(error))(fitted)
     assert error(jax.tree.map(lambda w, g: w - 1e-3 * g, fitted, by_model)) < error(fitted)
@@ -153,7 +153,6 @@ def test_an_ensemble_is_a_stack_of_fitted_models_and_compiles_once():
         assert_allclose(identity(member).transform(X), member.transform(X), atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:.*whole numbers")
 def test_inside_jit_the_result_is_that_of_outside_or_an_error():
     levels = np.arange(400) % 3
     for z in (np.eye(3)[levels], np.eye(3, dtype=bool)[levels], levels):
@@ -192,7 +191,7 @@ def test_start_goes_on_from_a_fitted_model(tmp_path):
     assert max(again.history.score) > max(first.history.score)
     # On other rows the networks still see the scaling that they learned on, and Z's network is new.
     partial = fit(DPCCA(2, hidden=(8,)), (X[:99] + 3, Y[:99]), Z[:99], epochs=0, start=first)
-    assert_allclose(reference.correlations(partial.transform(X), first.transform(X)), 1, atol=1e-5)
+    assert_allclose(reference.correlations(partial.transform(X, raw=True), first.transform(X, raw=True)), 1, atol=1e-5)
     for model, start, message in [
         (DCCANOI(2, hidden=(9,)), first, "differ in view0"),
         (SMALL, fit(CCA(2), (X, Y)), "linear_start"),

@@ -25,7 +25,9 @@ pytestmark = pytest.mark.filterwarnings("error::jaxcca.JaxccaWarning")
 
 
 def scores_of(fitted):
-    return lambda data, given: [fitted.transform(data[view], view, data.z if given else None) for view in (0, 1)]
+    return lambda data, given: [
+        fitted.transform(data[view], view, data.z if given else None, raw=not given) for view in (0, 1)
+    ]
 
 
 def largest_correlation(fitted, new):
@@ -43,7 +45,7 @@ def test_no_false_finding_among_idle_columns(shape):
     seen, new = Generator(shape, 800, 30, heavy=shape in ("stepped", "index")).draw(5)
     assert largest_correlation(fit(DPCCA(2), seen[:2], seen.z), new) < 0.1
     if shape != "linear":
-        assert largest_correlation(fit(PCCA(2), seen[:2], seen.z), new) > 0.5
+        assert largest_correlation(fit(PCCA(2, splines=()), seen[:2], seen.z), new) > 0.5
 
 
 @pytest.mark.parametrize("options", [{}, {"epochs": 40}], ids=["held out", "all rows"])
@@ -120,16 +122,16 @@ def test_an_adapted_model_saves_traces_and_goes_on(small, tmp_path):
 @pytest.mark.tiny
 def test_a_published_variant_warns_and_gives_no_p_value():
     seen, new = Generator("smooth", 1000, 2).draw(5, 500)
-    with pytest.warns(JaxccaWarning, match="Z leaks.*even once its effect is removed"):
-        fitted = fit(DPCCA(2, variant="a", linear_start=True), seen[:2], seen.z, epochs=1, validation=0.2)
+    with pytest.warns(JaxccaWarning, match="Z may still be in both views"):
+        fitted = fit(DPCCA(2, variant="a", linear_start=True, splines=()), seen[:2], seen.z, epochs=1, validation=0.2)
     assert "p" not in fitted.summary().leak
     with pytest.warns(JaxccaWarning, match="no p-value is valid"):
         assert list(held_out_test(fitted, new[:2], new.z)) == ["correlation"]
 
 
-def test_more_components_than_are_free_of_z_warn(small):
-    with pytest.warns(JaxccaWarning, match="Z leaks"):
-        fit(DPCCA(10), small[1][:2], small[1].z)
+def test_more_components_than_are_free_of_z_need_z(small):
+    with pytest.raises(InputError, match="pass given="):
+        fit(DPCCA(10), small[1][:2], small[1].z).transform(small[1].x)
 
 
 def test_leak_measures_known_shares():
@@ -244,11 +246,9 @@ def test_a_stream_takes_labels_that_its_first_chunk_lacks():
         assert_allclose(fit(PCCA(1), Stream(chunks)).correlations, expected, atol=1e-5)
 
 
-def test_a_few_whole_numbers_in_z_warn_unless_they_are_marked():
+def test_whole_numbers_in_z_can_be_marked_as_labels():
     views, site, expected = by_site(12, 300)
     z = pd.DataFrame({"site": site, "sex": site % 2})
-    with pytest.warns(JaxccaWarning, match="'site' of Z holds only 12 different whole numbers, and.*--categorical"):
-        fit(PCCA(1), views, z)
     assert_allclose(fit(PCCA(1), views, z.astype({"site": "category"})).correlations, expected, atol=1e-5)
     assert_allclose(fit(PCCA(1, splines=["site"], spline_dof=11), views, z).correlations, expected, atol=1e-5)
 

@@ -76,22 +76,22 @@ def test_training_scores_are_ordered_uncorrelated_and_described(name):
 @every_model
 def test_a_row_does_not_depend_on_its_neighbours(name):
     model = fitted(name)
-    whole = model.transform(X)
-    assert_allclose(model.transform(X[7:8]), whole[7:8], atol=1e-5)
-    assert_allclose(model.transform(X[7]), whole[7], atol=1e-5)
-    assert_allclose(model.transform(np.tile(X, (9, 1)))[-256:], whole, atol=1e-5)
+    whole = model.transform(X, raw=True)
+    assert_allclose(model.transform(X[7:8], raw=True), whole[7:8], atol=1e-5)
+    assert_allclose(model.transform(X[7], raw=True), whole[7], atol=1e-5)
+    assert_allclose(model.transform(np.tile(X, (9, 1)), raw=True)[-256:], whole, atol=1e-5)
 
 
 @every_model
 def test_transform_works_under_jit_and_vmap(name):
     model = fitted(name)
-    as_argument = jax.jit(lambda fitted, rows: jax.vmap(fitted.transform)(rows))
-    assert_allclose(as_argument(model, X), model.transform(X), atol=1e-4)
+    as_argument = jax.jit(lambda fitted, rows: jax.vmap(functools.partial(fitted.transform, raw=True))(rows))
+    assert_allclose(as_argument(model, X), model.transform(X, raw=True), atol=1e-4)
 
 
 @every_model
 def test_the_same_data_gives_the_same_result(name):
-    assert_array_equal(fit(name).transform(X), fitted(name).transform(X))
+    assert_array_equal(fit(name).transform(X, raw=True), fitted(name).transform(X, raw=True))
 
 
 @every_model
@@ -105,7 +105,9 @@ def test_constant_and_repeated_columns_are_harmless(name):
     rows, z = np.c_[X, X[:, 0], np.ones(256)], np.c_[Z, Z[:, 0], np.zeros(256)]
     awkward = fit(name, rows, z)
     # Nothing was learned about the constant, and the copy's rounding error is no signal.
-    assert_allclose(awkward.transform(rows + 1e3 * np.eye(8)[7]), awkward.transform(rows), atol=1e-4)
+    assert_allclose(
+        awkward.transform(rows + 1e3 * np.eye(8)[7], raw=True), awkward.transform(rows, raw=True), atol=1e-4
+    )
     rounded = fit(name, np.c_[X, X[:, 0] / 3 + 1e3, np.full(256, 0.1)], z)
     assert_allclose(rounded.correlations, awkward.correlations, atol=1e-3)
     if name in ("cca", "gcca", "pcca", "ppcca"):  # these depend on the span of the columns alone
@@ -121,7 +123,7 @@ def test_save_then_load_changes_nothing(name, tmp_path):
     assert_array_equal(after.correlations, before.correlations)
     for view, rows in enumerate((X, Y)):
         for z in (None, given(name)):
-            assert_array_equal(after.transform(rows, view, z), before.transform(rows, view, z))
+            assert_array_equal(*(model.transform(rows, view, z, raw=z is None) for model in (after, before)))
             assert_array_equal(after.predict(rows, view, z), before.predict(rows, view, z))
 
 
@@ -144,14 +146,16 @@ def test_mistakes_are_named(name):
     with pytest.raises(jaxcca.InputError, match="indexes"):
         jaxcca.fit(build(name), (pd.DataFrame(X), pd.DataFrame(Y, range(1, 257))), given(name))
     frame = pd.DataFrame(X, columns=list("abcdef"))
-    assert_allclose(fit(name, frame).transform(frame.iloc[:, ::-1]), fitted(name).transform(X), atol=1e-3)
+    assert_allclose(
+        fit(name, frame).transform(frame.iloc[:, ::-1], raw=True), fitted(name).transform(X, raw=True), atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("name", sorted(set(registry()) - set(DEEP)))
 def test_a_closed_form_ignores_the_order_of_rows_and_names_its_limit(name):
     held = {"validation": (X, Y, Z)} if build(name).traits.closed_form else {}  # or the order would pick them
     forward, backward = (jaxcca.fit(build(name), (X[::s], Y[::s]), given(name, Z[::s]), **held) for s in (1, -1))
-    assert_allclose(backward.transform(X), forward.transform(X), atol=2e-2)
+    assert_allclose(backward.transform(X, raw=True), forward.transform(X, raw=True), atol=2e-2)
     with pytest.raises(jaxcca.InputError, match=r"n_components <= \d+"):
         jaxcca.fit(build(name, 300), (X, Y), given(name))
 
@@ -168,7 +172,7 @@ def test_resume_is_exact(name, tmp_path):
     fit(name, epochs=2, checkpoint=tmp_path)
     resumed = fit(name, checkpoint=tmp_path)
     assert resumed.history == fitted(name).history
-    assert_array_equal(resumed.transform(X), fitted(name).transform(X))
+    assert_array_equal(resumed.transform(X, raw=True), fitted(name).transform(X, raw=True))
 
 
 @deep_models

@@ -12,6 +12,7 @@ import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, NCCA, PCCA, PLS, PPCCA, InputError, SparseCCA, fit
 from jaxcca._fit import choosing, evidence
 from jaxcca._formulas import canonical
+from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime import devices, platforms
 from jaxcca.transforms import _given
 from tests import reference
@@ -25,8 +26,13 @@ DEEP = DPCCA(2, hidden=(8,), linear_start=False, adapt=False)
 
 @pytest.fixture
 def unchecked(monkeypatch):
-    """The check for a leak runs on the host, and has a test of its own."""
+    """The checks of Z and of the rows run on the host, and have a test of their own."""
     monkeypatch.setattr(evidence, "MIN_ROWS", np.inf)
+    for module in ("choosing", "closed_form"):
+        monkeypatch.setattr(f"jaxcca._fit.{module}.adjusted", lambda fitted, *_: fitted)
+    monkeypatch.setattr("jaxcca._fit.assessing.of_training", lambda fitted, *_: fitted)
+    monkeypatch.setattr("jaxcca._fit.reading.require_no_shared_column", lambda *_: None)
+    monkeypatch.setattr(Dependence, "of", classmethod(lambda cls, inputs, *_: cls(inputs.rows.size)))
 
 
 @pytest.fixture
@@ -79,7 +85,7 @@ def accelerator(monkeypatch):
     ],
     ids=["pcca", "dual", "pls", "gcca", "sparse-cca", "ppcca", "kcca"],
 )
-def test_a_closed_form_of_jax_arrays_is_solved_on_the_device(model, views, no_host_factorisation):
+def test_a_closed_form_of_jax_arrays_is_solved_on_the_device(model, views, no_host_factorisation, unchecked):
     z = Z if model.needs_given else None
     with platforms.assumed(platforms.CPU):
         host = fit(model, views, z)
@@ -119,37 +125,43 @@ def test_adapting_and_the_check_read_back_only_a_sample(read_back, monkeypatch):
     monkeypatch.setattr(_given, "SAMPLE", 60)
     monkeypatch.setattr(jaxcca.selection, "SAMPLE", 60)
     monkeypatch.setattr(choosing, "_FOREST_ROWS", 60)
-    x, y, z = (v.astype(np.float32) for v in reference.views(1200))
+    monkeypatch.setattr("jaxcca._resampling.sample._ROWS_WITH_Z", 64)
+    monkeypatch.setattr(devices, "SMALL_TABLE", 100)
+    x, y, z = (v.astype(np.float32) for v in reference.views(1200, (6, 5, 1)))
     host = fit(DPCCA(2), (x, y), z)
     read_back.clear()
     device = fit(DPCCA(2), *jax.device_put(((x, y), z)))
     assert max(read_back) < 2 * len(x)  # not even the scores of all the rows
-    assert_allclose(device.transform(X, given=Z), host.transform(X, given=Z), atol=1e-3)
+    assert_allclose(device.transform(x, given=z), host.transform(x, given=z), atol=1e-3)
 
 
 def test_transform_reads_back_two_flags(read_back):
     fitted, rows = fit(DEEP, (X, Y), Z, epochs=0), jnp.tile(X, (20, 1))
-    fitted.transform(rows)
+    fitted.transform(rows, raw=True)
     read_back.clear()
-    scores = fitted.transform(rows)
+    scores = fitted.transform(rows, raw=True)
     assert read_back == [1, 1]  # that the rows are finite, and that the scores are
-    assert_allclose(scores[-400:], fitted.transform(X), atol=1e-5)
+    assert_allclose(scores[-400:], fitted.transform(X, raw=True), atol=1e-5)
 
 
 def test_arrays_stay_on_the_device_that_they_came_on():
     if jax.device_count() < 2:
         pytest.skip("needs two devices")
-    x, y, z = jax.device_put((X, Y, Z), second := jax.devices()[1])
-    fitted = fit(DEEP, (x, y), z, epochs=1, validation=(X, Y, Z))
+    x, y, z = jax.device_put((X[:300], Y[:300], Z[:300]), second := jax.devices()[1])
+    fitted = fit(DEEP, (x, y), z, epochs=1, validation=(X[300:], Y[300:], Z[300:]))
     assert {device for leaf in jax.tree.leaves(fitted.params) for device in leaf.devices()} == {second}
-    assert fitted.transform(x).devices() == {second}
+    assert fitted.transform(x, raw=True).devices() == {second}
     split = jax.device_put(
         X, jax.NamedSharding(jax.make_mesh((2,), ("rows",), devices=jax.devices()[:2]), jax.P("rows"))
     )
-    assert_allclose(fit(CCA(2), (split, y)).correlations, reference.correlations(X, Y)[:2], atol=1e-6)
+    assert_allclose(
+        fit(CCA(2), (split, jax.device_put(Y, second))).correlations, reference.correlations(X, Y)[:2], atol=1e-6
+    )
 
 
-def test_with_an_accelerator_numpy_input_uses_it_and_keeps_float64_detail(accelerator, no_host_factorisation):
+def test_with_an_accelerator_numpy_input_uses_it_and_keeps_float64_detail(
+    accelerator, no_host_factorisation, unchecked
+):
     x, y, z = reference.views(400)
     x = np.c_[x[:, :5] * [1e-60, 1e60, 1, 1, 1] + [0, 0, 1.7e9, 0, 0], x[:, 4] + 1e-4 * x[:, 5]]
     expected = reference.correlations(reference.views(400)[0], y, z)
@@ -179,7 +191,7 @@ def test_with_an_accelerator_the_rest_uses_it_too(job, request, no_host_factoris
 
 def test_a_small_table_compiles_nothing_even_with_an_accelerator(caplog):
     with platforms.assumed(platforms.GPU), jax.log_compiles():
-        fit(PCCA(2), (X[:123], Y[:123]), Z[:123]).transform(X[:77])
+        fit(PCCA(2), (X[:123], Y[:123]), Z[:123]).transform(X[:77], raw=True)
     assert "Compiling" not in caplog.text
 
 

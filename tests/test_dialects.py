@@ -136,7 +136,7 @@ def test_ids_counters_and_totals(command):
     FX.set_axis(np.arange(40.0)).to_csv("x.csv", index_label="n")
     FY.set_axis(range(40))[::-1].to_csv("y.csv", index_label="n")
     assert first(command, "x.csv y.csv --id n") == pytest.approx(reference.correlations(X, Y)[0])
-    assert "'n' of view 0 looks like an id" in command("fit x.csv y.csv").err
+    assert "'n' of view 0 and 'n' of view 1 are one column" in command("fit x.csv y.csv", status=2).err
     np.savetxt("sum.csv", np.r_[X[:-1], X[:-1].sum(0, keepdims=True)], delimiter=",")
     assert "equals the sum" in command("fit sum.csv y.csv --columns-b !n").err
 

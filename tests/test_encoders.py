@@ -108,7 +108,7 @@ def test_images_and_batch_statistics_resume_save_and_load(tmp_path):
     assert_allclose(whole.transform(IMAGES[7], given=z[7]), whole.transform(IMAGES, given=z)[7], atol=1e-5)
     assert whole.predict(Y, view=1).shape == IMAGES.shape
     with pytest.raises(InputError, match=r"shape \(2, 3, 1\), but had \(3, 2, 1\)"):
-        whole.transform(IMAGES.reshape(256, 2, 3, 1))
+        whole.transform(IMAGES.reshape(256, 2, 3, 1), raw=True)
 
     fit(model, (IMAGES, Y), z, epochs=1, checkpoint=tmp_path, **options)
     jaxcca.save(tmp_path, resumed := fit(model, (IMAGES, Y), z, epochs=2, checkpoint=tmp_path, **options))
@@ -128,7 +128,7 @@ def test_images_and_batch_statistics_resume_save_and_load(tmp_path):
 def test_the_zoos_own_networks_flatten_images(model):
     model, z = model(2, hidden=(4,), linear_start=True), Z if model.needs_given else None
     model = model.replace(adapt=False) if model.needs_given else model  # it whitens tables, and not images
-    found, expected = (fit(model, (x, Y), z, epochs=1).transform(x) for x in (IMAGES, X))
+    found, expected = (fit(model, (x, Y), z, epochs=1).transform(x, raw=True) for x in (IMAGES, X))
     assert_allclose(found, expected, atol=1e-4)
 
 

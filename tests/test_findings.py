@@ -105,13 +105,12 @@ def test_an_interval_covers_the_true_correlation(name, signal):
     assert np.mean(high - low) < (0.32 if signal else 0.5)
 
 
-def test_gcca_says_that_z_is_a_view_and_removes_it_when_partial():
+def test_gcca_removes_z_unless_it_is_to_be_a_view():
     rng = np.random.default_rng(0)
     z = rng.normal(size=(500, 1))
     views = [4 * z + rng.normal(size=(500, 3)) for _ in range(3)]
-    with pytest.warns(JaxccaWarning, match="one more view.*partial=True"):
-        assert fit(GCCA(1), views, z).correlations[0] > 0.9
-    assert fit(GCCA(1, partial=True), views, z).correlations[0] < 0.15
+    assert fit(GCCA(1, partial=False), views, z).correlations[0] > 0.9
+    assert fit(GCCA(1), views, z).correlations[0] < 0.15
     views[2][::3] = np.nan
     assert fit(GCCA(1, partial=True), views, z).correlations[0] < 0.15
     assert abs(cross_validate(GCCA(1, partial=True), views, z).mean()[1]) < 0.15
@@ -129,10 +128,10 @@ def test_a_fit_given_z_is_the_fit_of_the_residuals(model):
 
 def held_out(model, fold, z=Z):
     """Fitted without each fold in turn, and turned to agree with the fit of all rows."""
-    scores, whole = np.zeros((2, len(X), model.n_components)), fit(model, (X, Y), z).transform(X)
+    scores, whole = np.zeros((2, len(X), model.n_components)), fit(model, (X, Y), z).transform(X, raw=True)
     for own in (fold == k for k in np.unique(fold)):
         fitted = fit(model, (X[~own], Y[~own]), None if z is None else z[~own])
-        signs = np.sign((fitted.transform(X) * whole).sum(0))
+        signs = np.sign((fitted.transform(X, raw=True) * whole).sum(0))
         scores[:, own] = [
             fitted.transform(x[own], i, None if z is None else z[own]) * signs for i, x in enumerate((X, Y))
         ]
@@ -209,7 +208,7 @@ def test_draws_on_the_device_match_those_on_the_host():
 def test_several_views_predict_by_least_squares_on_their_scores():
     views = {"x": X, "y": Y, "w": (w := X[:, :2] + Y[:, :2] + Z[:, :2] ** 2)}
     fitted = fit(GCCA(2, 0.1, partial=True), views, Z)
-    design = np.c_[np.ones(60), fitted.transform(X, "x"), fitted.transform(Y, "y"), Z]
+    design = np.c_[np.ones(60), fitted.transform(X, "x", raw=True), fitted.transform(Y, "y", raw=True), Z]
     assert_allclose(fitted.predict({"y": Y, "x": X}, given=Z), design @ np.linalg.lstsq(design, w)[0], atol=1e-4)
     f, g = fitted.transform(X, "x", Z), fitted.transform(w, "w", Z)
     assert_allclose(fitted.summary().pairs.loc["x", "w"], correlations(f, g), atol=1e-5)
@@ -251,7 +250,9 @@ def test_missing_cells_and_empty_columns(tmp_path):
     for build in (lambda x: fit(CCA(2), (x, Y)), lambda x: LinearCCA(2).fit(x, Y), lambda x: fit(KCCA(2), (x, Y))):
         with pytest.warns(JaxccaWarning, match="no values"):
             assert_same_columns(build(masked).transform(masked), build(X).transform(X))
-    assert_allclose(LinearCCA(2).fit(sparse.csr_array(X), Y).correlations_, reference.correlations(X, Y)[:2], atol=1e-3)
+    assert_allclose(
+        LinearCCA(2, 0.0).fit(sparse.csr_array(X), Y).correlations_, reference.correlations(X, Y)[:2], atol=1e-3
+    )
 
 
 def test_a_deep_model_of_four_rows_gets_a_warning():

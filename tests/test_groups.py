@@ -52,7 +52,7 @@ def test_a_group_is_held_out_whole(seed, share):
 def test_pairing_afresh_drops_what_only_a_row_and_its_partner_share():
     rng = np.random.default_rng(0)
     thing, quirk = rng.normal(size=(60, 2))[GROUPS], rng.normal(size=(240, 2))
-    views = [np.c_[thing + 0.4 * rng.normal(size=(240, 2)), quirk] for _ in range(3)]
+    views = [np.c_[thing + 0.4 * rng.normal(size=(240, 2)), quirk + 0.01 * rng.normal(size=(240, 2))] for _ in range(3)]
     model, options = Contrastive(2, hidden=()), {"epochs": 30, "batch_size": 60, "learning_rate": 0.05}
     grouped, plain = (fit(model, views, groups=own, **options).transform(views[2], 2) for own in (GROUPS, None))
     assert reference.correlations(grouped, thing).min() > 0.7 > 0.3 > reference.correlations(grouped, quirk).max()
@@ -78,7 +78,7 @@ def test_validation_counts_no_row_of_the_same_group_as_a_rival():
         (Contrastive(2), {"groups": np.c_[GROUPS, GROUPS]}, "one label for each row"),
         (Contrastive(2), {"groups": GROUPS % 3}, "only one on one side"),
         (Contrastive(2), {"batch_size": 1}, "no negatives"),
-        (CCA(2), {"groups": GROUPS}, "leave out groups"),
+        (CCA(2), {"groups": GROUPS, "dependence": "series"}, "cannot go with groups"),
     ],
 )
 def test_mistakes_are_named(model, options, message):

@@ -81,7 +81,7 @@ def test_blocks_keep_dependent_rows_from_looking_like_a_finding(exchange):
         pairs = (list(3 * draw[:, blocks] + draw[:, 10:]) for draw in draws)
         return np.mean([permutation_test(CCA(1), v, permutations=99, **options).table["p"][1] <= 0.05 for v in pairs])
 
-    assert rate() > 0.5
+    assert rate(dependence="independent") > 0.5
     assert rate(blocks=blocks, exchange=exchange) < 0.15
 
 

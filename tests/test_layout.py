@@ -17,7 +17,19 @@ from jaxcca.linear._base import JointModel
 PACKAGE = Path(jaxcca.__file__).parent
 # A part may import itself and the parts before it.
 ORDER = ["_core", "_runtime", "linalg", "_formulas", "stats", "retrieval", "_inputs", "data", "scenes", "transforms"]
-ORDER += ["linear", "losses", "metrics", "encoders", "deep", "selection", "decode", "train", "_storage", "_fit"]
+ORDER += [
+    "linear",
+    "losses",
+    "metrics",
+    "encoders",
+    "deep",
+    "selection",
+    "_resampling",
+    "decode",
+    "train",
+    "_storage",
+    "_fit",
+]
 ORDER += ["caption", "words", "inference", "estimators", "plot", "_bench", "cli"]
 CORE = ["loss", "init_stats", "network", "outputs", "encode"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or not path.name.startswith("__")]

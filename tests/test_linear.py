@@ -132,7 +132,7 @@ def test_signs_and_order_do_not_depend_on_the_order_of_rows(seed):
 def test_forced_correlations_warn_and_a_ridge_is_the_remedy():
     x, y, _ = reference.views(21, (15, 6, 1))
     with pytest.warns(JaxccaWarning, match="forced.*ridge"):
-        assert fit(CCA(2), (x, y)).correlations[0] > 0.9999
+        assert fit(CCA(2, ridge=0.0), (x, y)).correlations[0] > 0.9999
     assert fit(CCA(2, ridge=0.5), (x, y)).correlations[0] < 0.999
 
 

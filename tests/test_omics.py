@@ -105,7 +105,7 @@ def test_sites_and_families_on_the_command_line(command):
     assert "Wilks" in command("fit x.csv y.csv --id id").out
     Path("families.txt").write_text("\n".join(map(str, family)))
     assert "Wilks" not in command("fit x.csv y.csv --columns-a !id --columns-b !id --groups families.txt").out
-    assert "one more view" in command("fit x.csv y.csv --id id --given z.csv --model gcca").err
+    assert "given age" in command("fit x.csv y.csv --id id --given z.csv --model gcca").out
 
 
 def test_a_report_holds_names_as_text_and_a_saved_model_predicts_labels(command, pyplot):

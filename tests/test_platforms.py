@@ -115,11 +115,11 @@ class TestAsOnAGPU:
         def train():
             return fit(DPCCA(2, hidden=(8,), adapt=False, linear_start=True), (X, Y), Z, epochs=2, batch_size=64)
 
-        expected = train().transform(X)
+        expected = train().transform(X, raw=True)
         monkeypatch.setattr(device_memory, "fits", lambda *_, **__: False)
         monkeypatch.setattr(batches, "_SEGMENT_NUMBERS", 2000)
         monkeypatch.setattr(batches.InMemory, "segments", None)
-        assert_allclose(train().transform(X), expected, atol=1e-3)
+        assert_allclose(train().transform(X, raw=True), expected, atol=1e-3)
 
     def test_an_index_is_uploaded_once(self, monkeypatch):
         fitted, sizes, put = fit(CCA(3), (X, Y)), [], jax.device_put
@@ -142,7 +142,7 @@ class TestAsOnAGPU:
 
 def test_no_program_for_a_tpu_has_float64(tpu, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxcca._runtime.devices.SMALL_TABLE", 10)
-    monkeypatch.setattr("jaxcca.inference.refits._COMPILING", 0)
+    monkeypatch.setattr("jaxcca._resampling.refits._COMPILING", 0)
     x, y, z = jax.device_put((X, Y, Z))
     jax.config.update("jax_dump_ir_to", str(tmp_path))
     try:

@@ -52,7 +52,7 @@ linear = jaxcca.fit(jaxcca.PCCA(2), own, mesh=mesh)
 streamed = jaxcca.fit(MODEL, own, mesh=mesh, checkpoint=f"{folder}/streamed", **STREAMED)
 if me == count - 1:
     jaxcca.save(folder, deep)
-np.savez(f"{folder}/results{me}.npz", linear=linear.correlations, streamed=streamed.transform(X))
+np.savez(f"{folder}/results{me}.npz", linear=linear.correlations, streamed=streamed.transform(X, raw=True))
 if count > 1:
     with pytest.raises(jaxcca.InputError, match="categories of Z"):
         jaxcca.fit(jaxcca.PCCA(2), (x, y), np.where(z[:, 0] > 0, "ab"[me], "c"), mesh=mesh)
@@ -61,7 +61,7 @@ if count > 1:
 
 @pytest.fixture
 def expected(unrounded):
-    return jaxcca.fit(MODEL, (X, Y), Z, **OPTIONS).transform(X)
+    return jaxcca.fit(MODEL, (X, Y), Z, **OPTIONS).transform(X, raw=True)
 
 
 @pytest.fixture
@@ -87,13 +87,13 @@ def launch(tmp_path):
 @pytest.mark.parametrize("count", [1, 2], ids=["eight devices", "two processes"])
 def test_the_result_is_that_of_one_device(count, launch, expected, tmp_path):
     assert [worker.wait(240) for worker in launch(count)] == [0] * count
-    assert_allclose(jaxcca.load(tmp_path).transform(X), expected, atol=1e-4)
+    assert_allclose(jaxcca.load(tmp_path).transform(X, raw=True), expected, atol=1e-4)
     results, whole = np.load(tmp_path / f"results{count - 1}.npz"), jaxcca.Stream([(X, Y, Z)])
     assert_allclose(results["linear"], reference.correlations(X, Y, Z)[:2], atol=1e-6)
     alone = jaxcca.fit(MODEL, whole, **STREAMED)
-    assert_allclose(results["streamed"], alone.transform(X), atol=1e-4)
+    assert_allclose(results["streamed"], alone.transform(X, raw=True), atol=1e-4)
     resumed = jaxcca.fit(MODEL, whole, checkpoint=tmp_path / "streamed", **STREAMED)
-    assert_allclose(resumed.transform(X), alone.transform(X), atol=1e-4)
+    assert_allclose(resumed.transform(X, raw=True), alone.transform(X, raw=True), atol=1e-4)
 
 
 def test_after_one_process_is_killed_another_resumes_alone(launch, expected, tmp_path, capsys):
@@ -105,4 +105,4 @@ def test_after_one_process_is_killed_another_resumes_alone(launch, expected, tmp
     assert done in (2, 3)  # the third epoch's save may have been under way
     resumed = jaxcca.fit(MODEL, (X, Y), Z, checkpoint=tmp_path, progress=True, **OPTIONS)
     assert capsys.readouterr().err.startswith(f"epoch {done} ")
-    assert_allclose(resumed.transform(X), expected, atol=1e-4)
+    assert_allclose(resumed.transform(X, raw=True), expected, atol=1e-4)

@@ -27,7 +27,8 @@ def assert_same_model(found, expected, z, tolerance=1e-4):
     assert_allclose(found.correlations, expected.correlations, atol=tolerance)
     for method in ("transform", "predict"):
         for given in (None, z):
-            assert_allclose(*(getattr(f, method)(Y, 1, given) for f in (found, expected)), atol=10 * tolerance)
+            raw = {"raw": given is None} if method == "transform" else {}
+            assert_allclose(*(getattr(f, method)(Y, 1, given, **raw) for f in (found, expected)), atol=10 * tolerance)
 
 
 def test_one_pass_over_ragged_chunks_is_exact():
@@ -42,9 +43,9 @@ def test_one_pass_over_ragged_chunks_is_exact():
 
 @pytest.mark.parametrize("source", ["iterator", "memmap"])
 def test_a_deep_model_from_disk_equals_one_in_memory(source, tmp_path, monkeypatch, unrounded):
-    expected, segments, read = fit(DEEP, (X, Y), Z, **OPTIONS), [], batches.OnDisk.segments
+    expected, segments, read = fit(DEEP, (X, Y), Z, **OPTIONS), [], batches.Streamed.segments
     monkeypatch.setattr(batches, "_SEGMENT_NUMBERS", 4 * 64 * 14)
-    monkeypatch.setattr(batches.OnDisk, "segments", lambda *own: (segments.append(s) or s for s in read(*own)))
+    monkeypatch.setattr(batches.Streamed, "segments", lambda *own: (segments.append(s) or s for s in read(*own)))
     views = [Stream(chunks(X, Y, Z))]
     if source == "memmap":
         monkeypatch.setattr(memory, "capacity", lambda: 60_000)

@@ -97,8 +97,10 @@ def test_gaps_in_new_rows_get_the_training_means(command, model):
     )
     (FX + 5)[:1].assign(x1=np.nan).to_csv("new.csv", index=False)
     z[:1].assign(age=np.nan).to_csv("newz.csv", index=False)
+    assert "leave Z's effect in" in command("transform m new.csv --given newz.csv --missing mean", 2).err
+    z[:1].to_csv("newz.csv", index=False)
     found = pd.read_csv(io.StringIO(command("transform m new.csv --given newz.csv --missing mean").out), index_col=0)
-    x, z = (FX + 5)[:1].assign(x1=FX.x1.mean() + 5), z[:1].assign(age=z.age.mean())
+    x, z = (FX + 5)[:1].assign(x1=FX.x1.mean() + 5), z[:1]
     assert_allclose(found, jaxcca.load("m").transform(x.to_numpy(), 0, z), atol=1e-5)
 
 
@@ -106,7 +108,7 @@ def test_gaps_in_new_rows_get_the_training_means(command, model):
     ("line", "status", "message"),
     [
         ("numbered.csv y.csv", 0, "'Subject ID' of view 0 looks like an id"),
-        ("y.csv y.csv --columns-a 1:2 --columns-b 2:3", 0, "'y1' is in both view 0 and view 1"),
+        ("y.csv y.csv --columns-a 1:2 --columns-b 2:3", 2, "'y1' of view 0 and 'y1' of view 1 are one column"),
         ("x.csv y.csv --given y.csv --given site.csv --missing drop", 0, "only the last --given"),
         ("x.csv y.csv --given site.csv --missing mean", 2, "it has no mean"),
         ("named.csv y.csv", 2, "with --id"),

@@ -75,7 +75,7 @@ def test_invariance_is_what_frees_the_scores_of_z():
     rng = np.random.default_rng(0)
     z, shared = rng.normal(size=(2, 2000, 1))
     x, y = (np.c_[shared + np.cos(2 * z), np.cos(2 * z)] + 0.3 * rng.normal(size=(2000, 2)) for _ in "xy")
-    free, tied = (fit(InvariantCCA(1, strength), (x, y), z).transform(x)[:, 0] for strength in (10.0, 0.0))
+    free, tied = (fit(InvariantCCA(1, strength), (x, y), z).transform(x, raw=True)[:, 0] for strength in (10.0, 0.0))
     leaks = [abs(np.corrcoef(scores, np.cos(2 * z[:, 0]))[0, 1]) for scores in (free, tied)]
     assert leaks[0] < 0.05 < 0.3 < leaks[1]
 

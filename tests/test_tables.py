@@ -127,7 +127,7 @@ def test_dense_rows_give_the_same_and_can_be_traced(fitted):
 def test_a_partial_model_predicts_by_least_squares_with_and_without_z():
     z, weights = np.random.default_rng(0).normal(3, 2, (400, 2)), 1 + np.arange(400) % 3
     fitted = fit(DPCCA(4, variant="a", tables=True), TRAIN, z, sample_weight=weights, **BRIEF)
-    scores, root = fitted.transform(TRAIN[0]), weights[:, None] ** 0.5
+    scores, root = fitted.transform(TRAIN[0], raw=True), weights[:, None] ** 0.5
 
     def expected(target, *columns):
         design = np.column_stack([np.ones(400), *columns])

@@ -72,7 +72,7 @@ def test_a_published_form_trains_and_opens_again(cls, tmp_path):
     jaxcca.save(tmp_path, fitted)
     loaded = jaxcca.load(tmp_path)
     assert loaded.model == fitted.model
-    assert_array_equal(loaded.transform(X), fitted.transform(X))
+    assert_array_equal(loaded.transform(X, raw=True), fitted.transform(X, raw=True))
 
 
 def loss_at_random(model, views):

@@ -253,7 +253,7 @@ def test_the_diagonal_updates_equal_variational_bayes_with_full_matrices():
 def test_too_few_rows():
     x, y, z = reference.views(21, (15, 6, 1))
     with pytest.warns(JaxccaWarning, match="forced"):
-        fit(GCCA(2), (x, y, z[:, [0, 0]] + y[:, :2]))
+        fit(GCCA(2, 0.0), (x, y, z[:, [0, 0]] + y[:, :2]))
     with pytest.raises(InputError, match="forced"):
         fit(PPCCA(2), (x, y), z)
 

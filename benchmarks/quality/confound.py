@@ -20,8 +20,9 @@ import jaxcca
 from benchmarks.common import measure, print_table
 from benchmarks.quality import confounded, zoo
 from benchmarks.quality.confounded import Data, Generator
+from jaxcca._core.errors import LeakError
 
-MODELS = ["cca", "pcca", "pcca-splines", "dcca-noi", "dpcca-a", "dpcca-b", "cca-zoo", "dpcca"]
+MODELS = ["cca", "pcca-linear", "pcca", "dcca-noi", "dpcca-a", "dpcca-b", "cca-zoo", "dpcca"]
 COMPONENTS = {"faces": 30, "nhanes": 4, "impac": 4}
 # Each seed draws other sizes for each shape, so that three seeds make 18 different generators.
 SIZES = [(500, 50, False), (2000, 10, False), (20_000, 3, True), (2000, 50, True), (500, 1, True), (5000, 25, False)]
@@ -30,19 +31,24 @@ Scores = Callable[[Data, bool], list[np.ndarray]]  # of both views, with Z or wi
 
 
 def fit(name: str, components: int, seen: Data, seed: int) -> tuple[Scores, bool]:
-    """The scores, and whether the fit warned of a leak."""
+    """The scores, and whether the fit told of a leak, by an error or a warning."""
     if name == "cca-zoo":
         return cca_zoo(components, seen, seed), False
-    settings = {"splines": list(seen.z.select_dtypes("number"))} if name == "pcca-splines" else {}
+    settings = {"splines": ()} if name in ("pcca-linear", "dpcca-a", "dpcca-b") else {}
     settings |= {"ridge": 0.01} if seen.x.shape[1] > 100 and name in MODELS[:3] else {}
-    model = zoo.build(name.removesuffix("-splines"), components, **settings)
+    model = zoo.build(name.removesuffix("-linear"), components, **settings)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        fitted = zoo.fit(model, seen[:2], seen.z, seed)
+        try:
+            fitted = zoo.fit(model, seen[:2], seen.z, seed)
+            has_told = any("Z may still" in str(warning.message) for warning in caught)
+        except LeakError as error:
+            fitted, has_told = error.fitted, True
 
     def scores(data: Data, given: bool) -> list[np.ndarray]:
-        return [fitted.transform(data[view], view, data.z if given and model.needs_given else None) for view in (0, 1)]
+        z = data.z if given and model.needs_given else None
+        return [fitted.transform(data[view], view, z, raw=z is None) for view in (0, 1)]
 
-    return scores, any("leak" in str(own.message) for own in caught)
+    return scores, has_told
 
 
 def cca_zoo(components: int, seen: Data, seed: int) -> Scores:
@@ -73,11 +79,11 @@ def cca_zoo(components: int, seen: Data, seed: int) -> Scores:
         f, g, h = (own(x).detach().numpy() for own, x in zip(networks, inputs(data), strict=True))
         return [f, g], np.c_[numbers(data.z), h]
 
-    head = jaxcca.fit(jaxcca.PCCA(components), *outputs(seen))
+    head = jaxcca.fit(jaxcca.PCCA(components, splines=()), *outputs(seen))
 
     def scores(data: Data, given: bool) -> list[np.ndarray]:
         views, z = outputs(data)
-        return [head.transform(own, view, z if given else None) for view, own in enumerate(views)]
+        return [head.transform(own, view, z if given else None, raw=not given) for view, own in enumerate(views)]
 
     return scores
 

@@ -22,6 +22,14 @@ class RankError(InputError):
         self.limit = limit
 
 
+class LeakError(InputError):
+    """Z is still in the scores of both views. The model is kept as `fitted`, since it may have taken long to train."""
+
+    def __init__(self, message: str, fitted: Any = None) -> None:
+        super().__init__(message)
+        self.fitted = fitted
+
+
 class DivergenceError(FloatingPointError):
     """Training met a non-finite value.
 

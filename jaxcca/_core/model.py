@@ -25,8 +25,8 @@ class Traits(NamedTuple):
     closed_form: "Model | None" = None  # the transforms are suited to it
     falls_back: bool = False  # on that closed form, since the user has left the encoders open
     invariance: Any = 0.0  # if it is not 0, the scores are meant to be free of Z without Z
-    splines: tuple[str | int, ...] = ()  # the columns of Z whose curves are removed
-    spline_dof: int = 0
+    splines: tuple[str | int, ...] | None = None  # columns of Z that get curves; () asks for none, whatever is left
+    spline_dof: int = 5
     given_network: nn.Module | None = None
     similarity: Literal["cosine", "order"] | None = None  # that the outputs are trained for, so `embed` gives them
     centres_outputs: bool = False  # before that similarity
@@ -64,7 +64,8 @@ class Model(struct.PyTreeNode):
         Returns:
             The model.
         """
-        return cls(n_components, **cls.paper | settings)
+        textbook = {"splines": ()} if any(field.name == "splines" for field in dataclasses.fields(cls)) else {}
+        return cls(n_components, **textbook | cls.paper | settings)
 
     def __init_subclass__(cls, **options: Any) -> None:
         # Only floats and arrays can be traced, so a user's other settings are static without being marked.
@@ -86,10 +87,13 @@ class Model(struct.PyTreeNode):
     def validate(self) -> None:
         """Raise `InputError` for a setting that cannot be used."""
         require_fields(self)
+        if not isinstance(splines := settings(self).get("splines"), tuple | None):
+            raise InputError(f'splines={splines!r} is not valid; give a list of columns of Z, as in ["age"]')
 
     @property
     def traits(self) -> Traits:
-        return Traits(self.many_views, "confound" if self.needs_given else None)
+        curves = {name: value for name, value in vars(self).items() if name in ("splines", "spline_dof")}
+        return Traits(self.many_views, "confound" if self.needs_given else None, **curves)
 
     def pairs(self, n_views: int) -> list[Pair]:
         """The pairs of views that the model ties together. Raise `InputError` if it cannot take that many."""

@@ -9,14 +9,17 @@ import numpy as np
 
 from jaxcca import selection
 from jaxcca._core.batch import Rows
+from jaxcca._core.errors import warn
 from jaxcca._fit import evidence
+from jaxcca._fit.adjusting import adjusted, dependence_of, leak_error
 from jaxcca._fit.closed_form import heads_of
 from jaxcca._fit.evidence import Evidence
 from jaxcca._fit.finishing import networks_of
-from jaxcca._fit.preparing import prepare
+from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.recipe import Recipe
 from jaxcca._fit.result import Fitted, assemble, scores_of, with_diagnostics
 from jaxcca._formulas.affine import Affine
+from jaxcca._inputs.copies import has_copies
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import memory
 from jaxcca._runtime.arrays import to_host, working_dtype
@@ -27,11 +30,12 @@ from jaxcca.train.history import History
 from jaxcca.train.loop import Run
 from jaxcca.transforms._given import leak_predictors
 from jaxcca.transforms._search import FEW_NUMBERS
-from jaxcca.transforms._transform import Transforms, step_of
+from jaxcca.transforms._transform import Transform, Transforms, step_of
 
 Candidate = Callable[[Inputs], Fitted]  # it fits its last linear stage to these rows
 
 _FOREST_ROWS, _CHECKED_COMPONENTS = 3000, 32
+_FREE = 0.1  # the share of a score that Z may predict, for `transform` to do without Z
 # The held-out rows pick the model and also test it. So the closed form gets this share of a test's level, and every
 # rival that might have been kept shares the rest.
 _FIRST_SHARE = 0.95
@@ -39,7 +43,7 @@ _FIRST_SHARE = 0.95
 
 def too_few_rows(recipe: Recipe, transforms: Transforms) -> str | None:
     """Why networks are not worth a trial, if they are not and the closed form may stand in for them."""
-    if recipe.must_train or not _may_fall_back(recipe, transforms):
+    if recipe.options.of_training or not _may_fall_back(recipe, transforms):
         return None
     size, needed = recipe.split.seen.rows.size, max(1000, 10 * max(_white_widths(transforms)))
     return f"{size:,} training rows are too few for networks, which need {needed:,}" if size < needed else None
@@ -59,9 +63,32 @@ def _white_widths(transforms: Transforms) -> list[int]:
 def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
     """With no `run`, the closed form is all there is."""
     memory.release()
-    networks = run and functools.partial(networks_of, run, transforms)
+    fitted, everything = _chosen(recipe, transforms, run), recipe.split.everything
+    if not recipe.is_checked:
+        return fitted
+    # Networks that had a search of Z, and passed the check, are as they were checked. A closed form is solved afresh.
+    has_networks = run is not None and recipe.model.traits.closed_form and not fitted.diagnostics.fallback
+    first = fitted.diagnostics.evidence
+    if not (has_networks and first and first.leak_given.max() <= evidence.NOTICEABLE):
+        fitted = adjusted(fitted, functools.partial(_chosen, recipe, transforms, run), everything)
+    if (shown := fitted.diagnostics.evidence) is None:
+        return fitted
+    fitted = with_diagnostics(
+        fitted, is_free=fitted.diagnostics.is_free and bool((shown.leak * shown.sure[0]).max() <= _FREE)
+    )
+    if shown.confounded:
+        # The trees may learn a row from its copy, or a subject's offset from its other rows. That proves nothing.
+        parts = [part.rows.host_sample(_FOREST_ROWS) for part in (recipe.split.seen, recipe.split.held) if part]
+        if recipe.model.traits.splines != () and dependence_of(fitted, everything).is_by_row and not has_copies(*parts):
+            raise leak_error(fitted, shown.describe())
+        warn(f"Z may still be in both views, and the correlations may be its own: {shown.describe()}")
+    return fitted
+
+
+def _chosen(recipe: Recipe, transforms: Transforms, run: Run | None, curves: Transform | None = None) -> Fitted:
+    networks = run and functools.partial(networks_of, run, transforms, curves=curves)
     model = cast(LinearModel, recipe.model.traits.closed_form)
-    free = functools.partial(_closed_form, model, transforms, False)
+    free = functools.partial(_closed_form, model, transforms, curves, False)
     if not recipe.is_checked:
         return (networks or free)(recipe.split.everything)
 
@@ -70,26 +97,24 @@ def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
     if networks and not (has_held and _may_fall_back(recipe, transforms)):
         fitted = _best(recipe, networks, [], level=1 / tries, rival_level=0)
     else:
-        rivals = [*([networks] if networks else []), functools.partial(_closed_form, model, transforms, True)]
+        rivals = [*([networks] if networks else []), functools.partial(_closed_form, model, transforms, curves, True)]
         fitted = _best(recipe, free, rivals, _FIRST_SHARE, (1 - _FIRST_SHARE) / (tries + 1))
     if isinstance(recipe.model, DeepModel) and not isinstance(fitted.model, DeepModel):
         reason = "networks did no better on the held-out rows" if run else too_few_rows(recipe, transforms)
         fitted = _as_encoders(fitted, recipe, run.progress.history if run else History(), reason)
-    if fitted.diagnostics.evidence:
-        fitted.diagnostics.evidence.warn(promised=bool(recipe.model.traits.invariance))
     return fitted
 
 
 def _best(recipe: Recipe, first: Candidate, rivals: Sequence[Candidate], level: float, rival_level: float) -> Fitted:
     """The first rival that beats the `first` candidate without leaking more, or else that one. It gets all the rows."""
-    everything, seen, held = recipe.split
+    everything, seen, held, _ = recipe.split
     if held is None or held.rows.size < evidence.MIN_ROWS:
         fitted = first(everything)
         if everything.rows.size < evidence.MIN_ROWS:
             return fitted
         return with_diagnostics(fitted, evidence=_measure(fitted, everything.rows)._replace(p=None))
 
-    winner, kept, rows = first, first(seen), to_host(held.rows)
+    winner, kept, rows = first, first(seen), to_host(held.rows)._replace(groups=held.units)
     measure = functools.cache(lambda fitted: _measure(fitted, seen.rows, rows))
     for rival in rivals:
         trial = rival(seen)
@@ -111,15 +136,20 @@ def _measure(fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
     return Evidence.of(plain, given, z, parts[0].size if held else 0, parts[-1].groups)
 
 
-def _closed_form(model: LinearModel, transforms: Transforms, with_given: bool, inputs: Inputs) -> Fitted:
+def _closed_form(
+    model: LinearModel, transforms: Transforms, curves: Transform | None, with_given: bool, inputs: Inputs
+) -> Fitted:
     """If `with_given`, it may have second encoders, for when `transform` gets Z. They need a Z of few numbers."""
-    rows, schema = prepare(inputs.rows, transforms, inputs), inputs.schemas.given
+    rows, schema = (
+        with_curves(prepare(inputs.rows, transforms, inputs), inputs.rows.given, curves),
+        inputs.schemas.given,
+    )
     solution = model.solve(rows)
     direct: Sequence[Affine | None] = [None] * len(rows.views)
     if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
         solution, direct = for_use_with_given(rows, solution, schema.width) or (solution, direct)
     heads = zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
-    return assemble(model, solution, inputs.schemas, transforms, tuple(h._replace(direct=d) for h, d in heads))
+    return assemble(model, solution, inputs.schemas, transforms, tuple(h._replace(direct=d) for h, d in heads), curves)
 
 
 def _as_encoders(linear: Fitted, recipe: Recipe, history: History, reason: str | None) -> Fitted:

@@ -1,6 +1,9 @@
 """Fitting a model in closed form: to rows in memory, or to sums of products from one pass over a stream."""
 
+import functools
 import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -11,13 +14,16 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.model import require_inputs
 from jaxcca._core.types import RowNumbers
 from jaxcca._fit import heads
+from jaxcca._fit.adjusting import adjusted
 from jaxcca._fit.heads import Head
-from jaxcca._fit.preparing import fit_transforms
-from jaxcca._fit.result import Fitted, assemble, without_tests
+from jaxcca._fit.preparing import fit_transforms, with_curves
+from jaxcca._fit.result import Fitted, assemble, with_diagnostics, without_tests
+from jaxcca._fit.ridges import with_ridge_if_forced
 from jaxcca._formulas.moments import Sums
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._inputs import stream
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._inputs.copies import require_no_shared_column
+from jaxcca._inputs.inputs import Inputs, Stated
 from jaxcca._inputs.pooled import require_alike
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
@@ -29,17 +35,25 @@ from jaxcca.transforms._transform import Transform, Transforms, apply, identitie
 
 
 def solve(model: LinearModel, inputs: Inputs) -> Fitted:
-    rows = inputs.rows
+    return adjusted(_solve(model, inputs), functools.partial(_solve, model, inputs), inputs)
+
+
+def _solve(model: LinearModel, inputs: Inputs, curves: Transform | None = None) -> Fitted:
+    rows, kept = inputs.rows, None
     is_tall = not any(sparse.issparse(x) or x.shape[1] > rows.size for x in rows.matrices)
-    if isinstance(model, JointModel) and is_tall and rows.present is None and not model.traits.splines:
-        return _from_scatter(model, Scatter.of(rows), inputs.schemas, rows.weights is not None)
-    transforms = fit_transforms(model, inputs)
-    solution, kept = solve_rows(model, prepared := apply(transforms, rows))
-    if any(transform.steps for transform in transforms.views):  # then the loadings are not of the user's columns
-        solution = solution._replace(structure=Structure())
-    if kept is not None:
-        prepared, rows = prepared.take(kept), rows.take(kept)
-    fitted = assemble(model, solution, inputs.schemas, transforms, heads_of(solution, prepared, rows))
+    if isinstance(model, JointModel) and is_tall and rows.present is None and not (model.traits.splines or curves):
+        chosen: LinearModel = (joint := with_ridge_if_forced(model, inputs, rows))
+        fitted = _from_scatter(joint, Scatter.of(rows), inputs.schemas)
+    else:
+        transforms = fit_transforms(model, inputs)
+        prepared = with_curves(apply(transforms, rows), rows.given, curves)
+        solution, kept = solve_rows(chosen := with_ridge_if_forced(model, inputs, prepared), prepared)
+        if any(transform.steps for transform in transforms.views):  # then the loadings are not of the user's columns
+            solution = solution._replace(structure=Structure())
+        if kept is not None:
+            prepared, rows = prepared.take(kept), rows.take(kept)
+        fitted = assemble(chosen, solution, inputs.schemas, transforms, heads_of(solution, prepared, rows), curves)
+    fitted = fitted if chosen is model else with_diagnostics(fitted, chose_ridge=True)
     return _with_valid_tests(fitted, rows.weights is not None or kept is not None)
 
 
@@ -58,12 +72,39 @@ def heads_of(solution: Solution, prepared: Rows, original: Rows) -> tuple[Head, 
     return heads.from_rows(bare, prepared, original.views, heads.seldom_paired(original, len(solution.correlations)))
 
 
-def solve_stream(model: LinearModel, source: stream.Stream, shared: bool = False) -> Fitted:
+class Pass(NamedTuple):
+    """What one pass over a stream gives."""
+
+    fitted: Fitted
+    scatter: Scatter
+    sample: Inputs
+
+
+def solve_stream(model: LinearModel, source: stream.Stream, shared: bool, dependence: Stated) -> Pass:
     """If the rows are `shared` out between processes, each sums its own, and only the sums travel."""
     if model.traits.splines:
         raise InputError("the knots of splines need all the rows at once; pass arrays, or put the splines in Z")
     if not isinstance(model, JointModel):
         raise InputError(f"{type(model).__name__} needs all its rows at once; pass arrays, or a sample of the rows")
+    passes = [_one_pass(model, source, shared)]
+    sample = passes[0].sample._replace(dependence=dependence)
+    require_no_shared_column(sample.schemas.views, sample.rows)
+
+    def again(curves: Transform) -> Fitted:
+        if shared or isinstance(source.chunks, Iterator):
+            raise InputError(
+                "Z still predicts both views once its linear effect is removed, and its curves take another pass; give "
+                "Stream a function that returns the chunks, in one process, or put the curves in Z. To remove the "
+                "linear effect alone, set splines=()"
+            )
+        passes.append(_one_pass(model, source, shared, curves))
+        return passes[-1].fitted
+
+    fitted = adjusted(passes[0].fitted, again, sample)
+    return Pass(fitted, passes[-1].scatter, sample)
+
+
+def _one_pass(model: JointModel, source: stream.Stream, shared: bool, curves: Transform | None = None) -> Pass:
     schemas, chunks = stream.read(source, model.needs_given)
     require_inputs(model, len(schemas.views), model.needs_given)
     schemas.require_flat()
@@ -71,24 +112,28 @@ def solve_stream(model: LinearModel, source: stream.Stream, shared: bool = False
     if shared:
         require_alike(schemas, first)
     sample = first.map(lambda x: devices.from_every_process(x[:256])[0]) if shared else first
-    scatter = Scatter(sample, device=devices.wanted(first, always=True))
+    sampler = stream.Sampler()
+    scatter = Scatter(with_curves(sample, sample.given, curves), device=devices.wanted(first, always=True))
     for chunk in itertools.chain([first], chunks):
-        scatter.add(chunk if devices.wanted(scatter.sums) else jax.device_get(chunk))
+        sampler.add(chunk)
+        curved = with_curves(chunk, chunk.given, curves)
+        scatter.add(curved if devices.wanted(scatter.sums) else jax.device_get(curved))
     if shared:
         weight, sums, products = jax.device_get(scatter.sums)
         total = np.sum(devices.from_every_process(np.vstack([products, sums, np.full_like(sums, weight)])), axis=0)
         scatter.sums, scatter.size = Sums(total[-1, 0], total[-2], total[:-2]), int(total[-1, 0])
     if scatter.size < 2:
         raise InputError("there is 1 row, and a correlation needs at least 2; give more")
-    return _from_scatter(model, scatter, schemas)
+    fitted = _with_valid_tests(_from_scatter(model, scatter, schemas, curves), weighted=False)
+    return Pass(fitted, scatter, Inputs(schemas, sampler.rows))
 
 
-def _from_scatter(model: JointModel, scatter: Scatter, schemas: Schemas, weighted: bool = False) -> Fitted:
+def _from_scatter(model: JointModel, scatter: Scatter, schemas: Schemas, curves: Transform | None = None) -> Fitted:
     moments = scatter.standardized()
     solution = model.solve_joint(Joint.from_moments(moments, scatter.columns, scatter.size))
     transforms: Transforms = identities(len(schemas.views), schemas.given and Transform())
     maps = heads.from_scatter(solution.projections, moments, scatter.columns)
-    return _with_valid_tests(assemble(model, solution, schemas, transforms, maps), weighted)
+    return assemble(model, solution, schemas, transforms, maps, curves)
 
 
 def _with_valid_tests(fitted: Fitted, weighted: bool) -> Fitted:

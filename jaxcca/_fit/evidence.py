@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtr
 
-from jaxcca._core.errors import warn
 from jaxcca._formulas.moments import correlation, nonzero, standardizer
 
 MIN_ROWS = 20
@@ -76,23 +75,10 @@ class Evidence(NamedTuple):
             columns |= {} if self.confounded else {"p": self.p}
         return pd.DataFrame(columns, pd.RangeIndex(1, len(self.correlation) + 1, name="component"))
 
-    def warn(self, promised: bool) -> None:
-        """A leak in the scores without Z is a fault only if the model has `promised` none."""
-        if self.sure[1].any():
-            warn(
-                f"{self._worst(self.leak_given, 1)} even once its effect is removed, so the correlations may be the "
-                "confound's; use the default DPCCA, fewer components, a larger invariance, more rows, or a Z of only "
-                "the columns that matter"
-            )
-        elif promised and self.sure[0].any():
-            warn(
-                f"{self._worst(self.leak, 0)}, taken without it; pass given= to transform, or use fewer "
-                "components or a larger invariance"
-            )
-
-    def _worst(self, leak: np.ndarray, kind: int) -> str:
-        view, component = np.unravel_index((leak * self.sure[kind]).argmax(), leak.shape)
-        return f"Z leaks: it predicts {leak[view, component]:.0%} of view {view}'s score on component {component + 1}"
+    def describe(self) -> str:
+        """The worst leak in the scores that were taken with Z."""
+        view, component = np.unravel_index((self.leak_given * self.sure[1]).argmax(), self.leak.shape)
+        return f"it predicts {self.leak_given[view, component]:.0%} of view {view}'s score on component {component + 1}"
 
 
 def _proven(scores: np.ndarray, guess: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from jaxcca._core.errors import InputError, brief
 from jaxcca._core.types import Matrix, Pair, Params
 from jaxcca._fit import heads
 from jaxcca._fit.heads import Head
-from jaxcca._fit.preparing import prepare
+from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted, assemble
 from jaxcca._formulas.scatter import Scatter
@@ -82,17 +82,22 @@ def finish(
         raise InputError("the state was trained on rows of other shapes; pass the same views, in order") from error
 
 
-def networks_of(run: Run, transforms: Transforms, inputs: Inputs) -> Fitted:
-    return _with_head(run.model, run.progress.best, transforms, run.progress.history, inputs)
+def networks_of(run: Run, transforms: Transforms, inputs: Inputs, curves: Transform | None = None) -> Fitted:
+    return _with_head(run.model, run.progress.best, transforms, run.progress.history, inputs, curves)
 
 
 def _with_head(
-    model: DeepModel, params: Params, transforms: Transforms, history: History | None, inputs: Inputs
+    model: DeepModel,
+    params: Params,
+    transforms: Transforms,
+    history: History | None,
+    inputs: Inputs,
+    curves: Transform | None = None,
 ) -> Fitted:
     rows, count, pairs = inputs.rows, model.n_components, tuple(model.pairs(len(inputs.rows.views)))
 
     def outputs_of(part: Rows) -> Rows:
-        return encode(model, params, prepare(part, transforms, inputs))
+        return with_curves(encode(model, params, prepare(part, transforms, inputs)), part.given, curves)
 
     if inputs.on_disk:  # one pass
         outputs, scatter = None, None
@@ -111,7 +116,9 @@ def _with_head(
         memory.release()
         solution, maps = _solved(outputs, rows.views, count, pairs, heads.seldom_paired(rows, count))
     require_rank(count, min(jax.device_get(solution.ranks)), outputs)
-    return assemble(model, checked(solution, count)._replace(params=params), inputs.schemas, transforms, maps, history)
+    return assemble(
+        model, checked(solution, count)._replace(params=params), inputs.schemas, transforms, maps, curves, history
+    )
 
 
 @formula("count", "pairs", "seldom")

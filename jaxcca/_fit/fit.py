@@ -1,5 +1,6 @@
 """`fit`: the one verb for every model."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ from jax.sharding import Mesh
 from jaxcca._core.errors import InputError, brief
 from jaxcca._core.model import Model
 from jaxcca._core.types import StrPath
-from jaxcca._fit import closed_form
+from jaxcca._fit import assessing, closed_form
 from jaxcca._fit.choosing import conclude, too_few_rows
 from jaxcca._fit.preparing import continued_transforms, fit_transforms
 from jaxcca._fit.reading import Source
@@ -16,16 +17,17 @@ from jaxcca._fit.recipe import Recipe, plan
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.training import train
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs, Views
+from jaxcca._inputs.inputs import Inputs, Stated, Views
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime import devices
-from jaxcca._storage.checkpoint import Checkpoint, as_begun
+from jaxcca._storage.checkpoint import Checkpoint, as_begun, dependence_as_begun
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import for_given
 from jaxcca.selection import Monitor
 from jaxcca.train.history import Epoch
+from jaxcca.train.loop import Run
 from jaxcca.train.optimizer import Optimizer
 from jaxcca.train.schedule import Options
 from jaxcca.transforms._transform import Transforms
@@ -53,6 +55,7 @@ def fit(
     sample_weight: Any = None,
     groups: Any = None,
     missing: Missing = "error",
+    dependence: Stated = None,
 ) -> Fitted:
     """Fit a model to paired rows.
 
@@ -82,28 +85,31 @@ def fit(
             returns True, training stops.
         sample_weight: A frequency for each row: one of weight 2 counts twice. Weights whose mean is below 1 are
             scaled up to that. A deep model draws its batches in proportion.
-        groups: For a deep model, a label for each row. Rows with the same label describe the same thing: in each
-            epoch their views are paired afresh, they are never each other's negatives, and they are held out together.
+        groups: A label for each row; by default a frame's index, if that repeats. Rows with one label are held out
+            together, and count as one. To a deep model, those that you pass describe the same thing: in each epoch
+            their views are paired afresh, and they are never each other's negatives.
         missing: For a missing cell: "error"; "drop" its row from every input; or fill in its column's "mean", as
-            `transform` then does too. A column with no values is always left out, with a warning.
+            `transform` then does too. Z is never filled in. A view's column with no values is left out, with a warning.
+        dependence: "independent", or a "series" in the order of the rows. By default the index, Z and the views tell.
 
     Returns:
         The fitted model.
 
     Raises:
-        InputError: The data or a setting cannot be used.
+        InputError: The data or a setting cannot be used; or Z stays in, and then it holds the `fitted` model.
         DivergenceError: Training turned non-finite. The error holds the last good state and model.
     """
     require_model(model)
     model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
     options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience)
-    source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding))
+    dependence = dependence_as_begun(dependence, checkpoint if isinstance(model, DeepModel) else None)
+    source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding), dependence)
     if isinstance(model, LinearModel):
-        unused = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback, "groups": groups}
+        unused: dict[str, Any] = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback}
         unused |= {} if model.traits.closed_form else {"validation": validation}
         require_no_training(model, options.of_training | unused)
         if stream := source.as_stream(model):
-            return closed_form.solve_stream(model, stream, source.shared)
+            return assessing.of_stream(*closed_form.solve_stream(model, stream, source.shared, dependence), seed)
         return solve(model, source.read(model), options)
     if callback is not None and not callable(callback):
         raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
@@ -116,15 +122,27 @@ def fit(
         transforms = transforms_of(recipe, folder)
         skips_networks = too_few_rows(recipe, transforms) and not (folder and folder.saved)
         run = None if skips_networks else train(recipe, transforms, folder, callback, progress, sharding)
-        return conclude(recipe, transforms, run)
+        return finished(recipe, transforms, run)
 
 
 def solve(model: LinearModel, inputs: Inputs, options: Options) -> Fitted:
     """`InvariantCCA` goes through the stages of a deep model, less the training. The others need no held-out rows."""
     if not model.traits.closed_form:
-        return closed_form.solve(model, inputs)
+        refit = functools.partial(closed_form.solve, model)
+        return assessing.by_folds(refit(inputs), inputs, refit, options.seed)
     recipe = plan(model, inputs, options)
-    return conclude(recipe, transforms_of(recipe), None)
+    return finished(recipe, transforms_of(recipe), None)
+
+
+def finished(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
+    refit = functools.partial(_refit, recipe.model, recipe.options, recipe.start)
+    return assessing.of_training(conclude(recipe, transforms, run), recipe.split, refit, recipe.options.seed)
+
+
+def _refit(model: Model, options: Options, start: Fitted | None, inputs: Inputs) -> Fitted:
+    transforms = transforms_of(recipe := plan(model, inputs, options, start))
+    trains = recipe.schedule and not too_few_rows(recipe, transforms)
+    return conclude(recipe, transforms, train(recipe, transforms, None, None, False, None) if trains else None)
 
 
 def transforms_of(recipe: Recipe, checkpoint: Checkpoint | None = None) -> Transforms:
@@ -137,7 +155,7 @@ def transforms_of(recipe: Recipe, checkpoint: Checkpoint | None = None) -> Trans
 
 def open_checkpoint(path: StrPath, recipe: Recipe) -> Checkpoint:
     assert recipe.schedule
-    _, seen, held = recipe.split
+    seen, held = recipe.split.seen, recipe.split.held
     return Checkpoint.of(path, recipe.model, recipe.schedule, seen, held, recipe.start and recipe.start.params)
 
 

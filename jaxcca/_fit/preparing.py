@@ -8,7 +8,7 @@ from scipy import sparse
 
 from jaxcca import selection
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, warn
+from jaxcca._core.errors import warn
 from jaxcca._core.model import Model, Traits
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import dense
@@ -17,7 +17,7 @@ from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import Schema
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import astype, to_host, working_dtype
+from jaxcca._runtime.arrays import astype, hstack, to_host, working_dtype
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
@@ -29,7 +29,6 @@ from jaxcca.transforms._transform import Scale, Transform, Transforms, apply, id
 from jaxcca.transforms._whitening import WIDTH
 
 _TEXT_GIVEN_WIDTH = 128
-_SPARSE_GIVEN_WIDTH = 1000
 
 
 def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
@@ -69,26 +68,18 @@ def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
     traits = model.traits if model else Traits()
     if traits.splines:
         columns = sorted({schema.position(column, "splines") for column in traits.splines})
-        if sparse.issparse(rows.given):
-            raise InputError("splines need a dense Z; pass it as an array or a data frame")
         return given_splines(rows.given, columns, traits.spline_dof, rows.weights)
     if schema.vocabulary is not None:
         # Finding the topics in all the rows would take as long as several epochs of embedding tables.
         rows = rows.sample(selection.HEAD_ROWS) if isinstance(model, DeepModel) and model.tables else rows
         return standardize_or_reduce(rows.given, rows.weights, min(_TEXT_GIVEN_WIDTH, max(rows.size // 20, 16)))
-    if sparse.issparse(rows.given):
-        if schema.width > _SPARSE_GIVEN_WIDTH:
-            warn(
-                f"Z is sparse with {schema.width} columns, and only its {_SPARSE_GIVEN_WIDTH} leading directions "
-                "are removed; pass it dense to remove them all"
-            )
-    elif traits.closed_form and inputs.is_dense and not schema.shape and isinstance(traits.given_network, MLP | None):
+    if traits.closed_form and inputs.is_dense and not schema.shape and isinstance(traits.given_network, MLP | None):
         # Images only guide the search, and need not bring every column.
         each = zip(rows.views, inputs.schemas.views, strict=True)
         views = [x[:, :: -(-view.width // WIDTH)] if view.shape else x for x, view in each]
         labels = [span for span in schema.spans if len(span) > 1]
         return given_features(rows.given, views, labels=labels, weights=rows.weights)
-    return standardize_or_reduce(rows.given, rows.weights, _SPARSE_GIVEN_WIDTH)
+    return standardize_or_reduce(rows.given, rows.weights)
 
 
 def _unchanged(model: Model, inputs: Inputs) -> list[bool]:
@@ -137,3 +128,10 @@ def prepare(rows: Rows, transforms: Transforms, inputs: Inputs) -> Rows:
     rows = encoder_inputs(rows, transforms, inputs.schemas, working_dtype(inputs.rows.views))
     views, given = devices.place((rows.views, rows.given), always=True)
     return rows._replace(views=views, given=given)
+
+
+def with_curves(prepared: Rows, given: Matrix, curves: Transform | None) -> Rows:
+    """With the `curves` of Z, as it was read, after its other features."""
+    if curves is None or given is None:
+        return prepared
+    return prepared._replace(given=hstack([dense(prepared.given), curves(given, prepared.given.dtype)]))

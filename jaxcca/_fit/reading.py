@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
 from jaxcca._core.errors import InputError, require_choice
@@ -14,8 +15,9 @@ from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Matrix
 from jaxcca._inputs import categories, cells, missing, stream
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs, in_order, read_groups, read_weights
-from jaxcca._inputs.schema import Schema, is_strings, learn, paired, warn_of_stray_columns
+from jaxcca._inputs.copies import require_no_shared_column
+from jaxcca._inputs.inputs import Inputs, Stated, in_order, index_groups, read_groups, read_weights, renumbered
+from jaxcca._inputs.schema import Schema, is_strings, learn, paired, warn_of_ids
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import FOR_TABLES, TextFeatures
@@ -33,10 +35,12 @@ class Source(NamedTuple):
     groups: Any = None
     missing: Missing = "error"
     shared: bool = False
+    dependence: Stated = None
 
     def read(self, model: Model, known: Schemas | None = None) -> Inputs:
         """Checked, and placed where the work will be done. Inputs that are `known` are read as they were before."""
         require_choice("missing", self.missing, ("error", "drop", "mean"))
+        require_dependence(self.dependence, self.groups)
         views, given = in_order(self.views), self.given
         if any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
             raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
@@ -51,15 +55,19 @@ class Source(NamedTuple):
             raise InputError(
                 "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
             )
-        warn_of_stray_columns(schemas.views, rows.views)
-        if schemas.given and not (known and known.given) and not schemas.given.vocabulary:
-            curved = [schemas.given.position(column, "splines") for column in model.traits.splines]
-            categories.warn_of_codes(rows.given, schemas.given.numbers(but=curved))
+        require_no_shared_column(schemas.views, rows)
+        warn_of_ids(schemas.views, rows.views)
         if rows.present is not None:
             missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
         if is_linear := isinstance(model, LinearModel):
             schemas.require_flat()
         return (inputs.gathered() if self.shared else inputs).placed(always=not is_linear)
+
+    def units(self, parts: list[Any]) -> np.ndarray | None:
+        """For inputs whose rows have been matched."""
+        if self.groups is not None:
+            return read_groups(self.groups, parts[0])
+        return None if self.dependence else index_groups(parts)
 
     def _as_matrices(self, model: Model, passed: PerInput[Any], known: list[Schema]) -> Inputs:
         traits, n_views = model.traits, len(passed.views)
@@ -67,14 +75,15 @@ class Source(NamedTuple):
         titles = list(self.views) if isinstance(self.views, Mapping) else []
         parts, present = paired(dict(zip(names, passed.flat, strict=False))), None
         weights = None if self.weights is None else read_weights(self.weights, parts[0])
-        groups = None if self.groups is None else read_groups(self.groups, parts[0])
+        units = self.units(parts)
         if (kept := cells.complete_rows(parts) if self.missing == "drop" else None) is not None:
             parts = [cells.take(x, kept) for x in parts]
-            weights, groups = jax.tree.map(lambda x: x[kept], (weights, groups))
+            weights, units = jax.tree.map(lambda x: x[kept], (weights, units))
         if traits.allows_missing:
             parts[:n_views], present = missing.separate(parts[:n_views])
         # Beside sentences, short strings are more likely words than labels.
-        lists = traits.reads_labels and not self.text and not all(map(is_strings, parts[:n_views]))
+        are_strings = [bool(self.text) or is_strings(x) for x in parts[:n_views]]
+        lists = [traits.reads_labels and not all(are_strings)] * n_views + [not all(are_strings)]
         pivot = model.pairs(n_views)[0][0] if n_views > 2 else None
 
         def read(i: int, x: Any) -> tuple[Schema, Matrix]:
@@ -82,13 +91,19 @@ class Source(NamedTuple):
                 return known[i], known[i].read(x)
             default = FOR_TABLES if traits.embeds_sparse and i < n_views else TextFeatures()
             features = None if traits.reads_tokens and i != pivot else self.text or default
-            schema, matrix = learn(x, names[i], features, self.missing == "mean", lists)
+            schema, matrix = learn(x, names[i], features, self.missing == "mean", lists[i])
             return schema._replace(title=titles[i] if i < len(titles) else None), matrix
 
         schemas, matrices = zip(*itertools.starmap(read, enumerate(parts)), strict=True)
+        groups = None if self.groups is None or isinstance(model, LinearModel) else units  # for the batches
         rows = Rows(*PerInput.split(missing.restore(matrices, present), n_views), present, weights, groups)
-        rows = rows if weights is None or weights.all() else rows.take(np.flatnonzero(weights))
-        return Inputs(Schemas.split(schemas, n_views), rows, traits.allows_missing, kept=kept)
+        if sparse.issparse(rows.given) and not schemas[-1].vocabulary:
+            rows = rows._replace(given=_dense_given(rows.given))
+        units = None if units is None else renumbered(units)
+        inputs = Inputs(
+            Schemas.split(schemas, n_views), rows, traits.allows_missing, False, kept, units, self.dependence
+        )
+        return inputs if weights is None or weights.all() else inputs.take(np.flatnonzero(weights))
 
     @contextlib.contextmanager
     def opened(self, model: Model, known: Schemas | None = None) -> Iterator[Inputs]:
@@ -106,6 +121,7 @@ class Source(NamedTuple):
 
     def as_stream(self, model: Model) -> Stream | None:
         """Memory-mapped arrays stream too, if a copy of them would not fit."""
+        require_dependence(self.dependence, self.groups)
         if isinstance(self.views, Stream) and self.given is not None:
             raise InputError("given= cannot go with a stream; make Z the last part of each chunk")
         source = self.views if isinstance(self.views, Stream) else self._mapped(model)
@@ -127,3 +143,20 @@ class Source(NamedTuple):
             return Stream.from_arrays(*arrays)
         memory.require_memory(size, "working on these rows in memory", "pass memory-mapped arrays, or a jaxcca.Stream")
         return None
+
+
+def require_dependence(dependence: Any, groups: Any) -> None:
+    require_choice("dependence", dependence, (None, "independent", "series"))
+    if dependence == "series" and groups is not None:
+        raise InputError('dependence="series" cannot go with groups; for a series within each group, pass groups alone')
+
+
+def _dense_given(z: Matrix) -> np.ndarray:
+    """A reduced Z would leave most of a confound of many levels in."""
+    way_out = "merge its rarest levels; or if it is no confound, reduce it first, as by a truncated SVD"
+    if z.shape[1] > categories.MOST_LEVELS:
+        raise InputError(
+            f"Z is sparse with {z.shape[1]:,} columns, and the limit is {categories.MOST_LEVELS:,}; {way_out}"
+        )
+    memory.require_memory(20 * z.shape[0] * z.shape[1], f"the {z.shape[1]:,} columns of Z", way_out)
+    return z.toarray()

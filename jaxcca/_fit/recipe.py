@@ -9,6 +9,7 @@ from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model
 from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Inputs
+from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime import devices
 from jaxcca.deep.base import DeepModel, Task
 from jaxcca.selection import Monitor
@@ -21,6 +22,7 @@ class Split(NamedTuple):
     everything: Inputs  # the last linear stage is fitted to these
     seen: Inputs
     held: Inputs | None
+    dependence: Dependence | None = None  # of the rows that the held ones are from
 
 
 class Recipe(NamedTuple):
@@ -29,7 +31,7 @@ class Recipe(NamedTuple):
     schedule: Schedule | None  # None in closed form
     start: Fitted | None
     is_checked: bool  # for a leak of Z
-    must_train: bool  # however few the rows
+    options: Options
 
 
 def plan(
@@ -39,7 +41,7 @@ def plan(
     model, monitor = settled(model, inputs, options, start), monitor_of(inputs, options)
     is_checked = model.needs_given and _is_tabular(inputs, options)
     if not isinstance(model, DeepModel):
-        return Recipe(model, held_out(model, inputs, options), None, None, is_checked, must_train=False)
+        return Recipe(model, held_out(model, inputs, options), None, None, is_checked, options)
     holds_out = options.validation is not None or options.epochs is None
     if not holds_out and not split and (options.monitor or options.patience):
         raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs=")
@@ -50,7 +52,7 @@ def plan(
             f"networks can bring any {split.seen.rows.size} rows to a correlation of 1, whatever the data; "
             "use more rows, or a linear model with a ridge"
         )
-    return Recipe(model, split, schedule, start, is_checked, bool(options.of_training))
+    return Recipe(model, split, schedule, start, is_checked, options)
 
 
 def settled(model: Model, inputs: Inputs, options: Options, start: Fitted | None = None) -> Model:
@@ -84,10 +86,14 @@ def held_out(model: Model, inputs: Inputs, options: Options) -> Split:
         if held.rows.size < selection.MIN_ROWS:
             raise InputError(f"validation has {held.rows.size} rows; a score needs at least {selection.MIN_ROWS}")
         views, given = devices.beside((held.rows.views, held.rows.given), inputs.rows)
-        return Split(inputs, inputs, held._replace(rows=held.rows._replace(views=views, given=given)))
+        held = held._replace(rows=held.rows._replace(views=views, given=given))
+        return Split(inputs, inputs, held, Dependence.of(held))
     if inputs.on_disk:
         raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
     one_in = 5 if model.traits.closed_form else 10  # a choice among models needs more rows to judge by
     share: Any = options.validation
-    parts = selection.hold_out(inputs.rows.size, share, one_in=one_in, groups=inputs.rows.groups, seed=options.seed)
-    return Split(inputs, *(inputs._replace(rows=rows) for rows in inputs.rows.take_each(*parts)))
+    dependence = Dependence.of(inputs)
+    units = inputs.rows.groups if dependence.is_by_row else dependence.units
+    parts = selection.hold_out(inputs.rows.size, share, one_in=one_in, groups=units, seed=options.seed)
+    seen, held = inputs._replace(units=units).take_each(*parts)
+    return Split(inputs, seen, held, dependence)

@@ -1,6 +1,7 @@
 """A fitted model, and what it does with new rows."""
 
 import functools
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -14,9 +15,9 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca._fit.blocks import Known
-from jaxcca._fit.diagnostics import Diagnostics
+from jaxcca._fit.diagnostics import Assessment, Diagnostics
 from jaxcca._fit.heads import Head
-from jaxcca._fit.preparing import encoder_inputs
+from jaxcca._fit.preparing import encoder_inputs, with_curves
 from jaxcca._formulas.affine import Affine, dense, require_float32_suffices, rounds_away
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
@@ -56,6 +57,7 @@ class Fitted:
         ranks: Of what the linear stage saw of each view, or None if that was sparse.
         schemas: How each input is read: its columns, labels or vocabulary. It has `views` and `given`.
         transforms: The `Transform` of each input, as `views` and `given`.
+        curves: The `Transform` from Z to the further features that `fit` found it had to remove, or None.
         params: A deep model's parameters. None for a model in closed form, unless it has some.
         heads: For each view, affine maps: `scores` of its encoder's outputs; the `other` views from those; and the
             part that Z has `explained`.
@@ -68,6 +70,7 @@ class Fitted:
     ranks: tuple[int, ...] | None = struct.field(pytree_node=False)
     schemas: Schemas = struct.field(pytree_node=False)
     transforms: Transforms
+    curves: Transform | None
     params: Params | None
     heads: tuple[Head, ...]
     diagnostics: Diagnostics
@@ -77,17 +80,26 @@ class Fitted:
 
         def replace(self, **fields: Any) -> Self: ...
 
-    def transform(self, x: Any, view: int | str = 0, given: Any = None) -> Any:
-        """The canonical scores of one view.
+    def transform(self, x: Any, view: int | str = 0, given: Any = None, *, raw: bool = False) -> Any:
+        """The canonical scores of one view. Those of a partial model are free of Z.
 
         Args:
             x: The view's rows, in any form that `fit` takes; or a lone row.
             view: Its number, from 0, or its name.
-            given: Z for these rows, to remove the part that it explains. A partial model does not need it.
+            given: Z for these rows, to remove the part that it explains. A partial model needs it, unless its
+                `invariance` has kept Z out of the scores.
+            raw: Give the scores without Z, and with any part that Z explains still in them.
 
         Returns:
             Rows × components. A row's scores do not depend on the other rows.
         """
+        if raw and given is not None:
+            raise InputError("raw=True keeps the part that Z explains, and given= removes it; pass one of them")
+        if self.model.needs_given and given is None and not raw and not self.diagnostics.is_free:
+            raise InputError(
+                f"without Z, the scores of this {type(self.model).__name__} still hold its effect; pass given= "
+                "(--given), or raw=True (--raw) to keep it in. For retrieval, use embed"
+            )
         return self._apply(_transform, x, view, given)
 
     def predict(self, x: Any, view: int | str = 0, given: Any = None, *, to: int | str | None = None) -> Any:
@@ -175,13 +187,15 @@ class Fitted:
         """What the model means.
 
         Returns:
-            Tables of the correlations; and for a linear model of dense views, of its tests, weights, loadings and
-            redundancy. Print it for the main ones.
+            Tables of the held-out and training correlations; and for a linear model of dense views, of its tests,
+            weights, loadings and redundancy. Print it for the main ones.
         """
         from jaxcca._fit.summary import Summary  # pandas is slow to import
 
         arrays = self.correlations, [head.scores.weights for head in self.heads], self.diagnostics
-        return Summary(type(self.model).__name__, self.schemas, self.ranks, *jax.device_get(arrays))
+        return Summary(
+            self.model, self.schemas, self.ranks, functools.partial(assessment_of, self), *jax.device_get(arrays)
+        )
 
     @property
     def history(self) -> History | None:
@@ -252,9 +266,13 @@ class Fitted:
 
     def _moved(self, move: Callable[[Any], Any]) -> "Fitted":
         """The networks run on a device, wherever the rows are."""
-        transforms, heads = move((self.transforms, self.heads))
+        transforms, curves, heads = move((self.transforms, self.curves, self.heads))
         correlations, params = np.asarray(self.correlations), jax.device_put(self.params)
-        return self.replace(transforms=transforms, heads=heads, correlations=correlations, params=params)
+        return self.replace(transforms=transforms, curves=curves, heads=heads, correlations=correlations, params=params)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For a copy that goes to another process, as with joblib."""
+        return vars(assessed(self))
 
     def __repr__(self) -> str:
         if not isinstance(self.correlations, np.ndarray):
@@ -269,15 +287,16 @@ def assemble(
     schemas: Schemas,
     transforms: Transforms,
     heads: tuple[Head, ...],
+    curves: Transform | None = None,
     history: History | None = None,
 ) -> Fitted:
     """Every number is a float, so that grad can pass through the result."""
     model = jax.tree.map(lambda setting: float(setting) if type(setting) is int else setting, model)
     correlations, heads = np.asarray(solution.correlations, widest_float()), jax.device_get(heads)
-    diagnostics = Diagnostics(solution.structure).updated(history=history)
+    diagnostics = Diagnostics(solution.structure, is_free=bool(model.traits.invariance)).updated(history=history)
     rounding = needs_float64(model, transforms, heads)
     return Fitted(
-        model, correlations, solution.ranks, schemas, transforms, solution.params, heads, diagnostics, rounding
+        model, correlations, solution.ranks, schemas, transforms, curves, solution.params, heads, diagnostics, rounding
     )
 
 
@@ -293,6 +312,26 @@ def needs_float64(model: Model, transforms: Transforms, heads: tuple[Head, ...])
 
 def with_diagnostics(fitted: Fitted, **parts: Any) -> Fitted:
     return fitted.replace(diagnostics=fitted.diagnostics.updated(**parts))
+
+
+# A plain `fit` should not pay for refits, and a pytree cannot hold a function of the rows. So they wait here.
+_ASSESSMENTS: weakref.WeakKeyDictionary[Fitted, Callable[[], Assessment] | Assessment] = weakref.WeakKeyDictionary()
+
+
+def assess_later(fitted: Fitted, assess: Callable[[], Assessment]) -> None:
+    _ASSESSMENTS[fitted] = assess
+
+
+def assessment_of(fitted: Fitted) -> Assessment | None:
+    """Once it is made, the rows are let go."""
+    if callable(waiting := _ASSESSMENTS.get(fitted)):
+        _ASSESSMENTS[fitted] = waiting = waiting()
+    return waiting or fitted.diagnostics.assessment
+
+
+def assessed(fitted: Fitted) -> Fitted:
+    """With its assessment inside, for a copy or a file."""
+    return fitted.replace(diagnostics=fitted.diagnostics.replace(assessment=assessment_of(fitted)))
 
 
 def without_tests(fitted: Fitted) -> Fitted:
@@ -325,9 +364,16 @@ def head_inputs(fitted: Fitted, rows: Rows) -> Rows:
     """What the head of each view that is not None takes, and the features of Z."""
     if isinstance(fitted.model, DeepModel):
         dtype = working_dtype(jax.tree.leaves(rows.views))
-        return encode(fitted.model, fitted.params, encoder_inputs(rows, fitted.transforms, fitted.schemas, dtype))
-    rows = apply(fitted.transforms, rows)
-    return rows._replace(given=dense(rows.given))
+        outputs = encode(fitted.model, fitted.params, encoder_inputs(rows, fitted.transforms, fitted.schemas, dtype))
+    else:
+        outputs = apply(fitted.transforms, rows)
+        outputs = outputs._replace(given=dense(outputs.given))
+    return with_curves(outputs, rows.given, fitted.curves)
+
+
+def features_of(fitted: Fitted, given: Matrix) -> Dense:
+    """What the heads regress on."""
+    return head_inputs(fitted, Rows((None,) * fitted.n_views, given)).given
 
 
 def _outputs(fitted: Fitted, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, Dense | None]:
@@ -338,7 +384,7 @@ def _outputs(fitted: Fitted, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, D
 def _transform(fitted: Fitted, x: Matrix, z: Matrix, view: int, _: None, dtype: DTypeLike) -> Dense:
     if z is not None and (direct := fitted.heads[view].direct):
         transforms = Transforms((fitted.transforms.views[view],), fitted.transforms.given)
-        return direct(hstack(apply(transforms, Rows((x,), z)).matrices), dtype)
+        return direct(hstack(with_curves(apply(transforms, Rows((x,), z)), z, fitted.curves).matrices), dtype)
     return fitted.heads[view].transform(*_outputs(fitted, x, z, view), None, dtype)
 
 

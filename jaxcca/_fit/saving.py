@@ -9,10 +9,10 @@ from flax import traverse_util
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, settings
 from jaxcca._core.types import Params, StrPath
-from jaxcca._fit.diagnostics import Diagnostics
+from jaxcca._fit.diagnostics import Assessment, Diagnostics
 from jaxcca._fit.evidence import Evidence
 from jaxcca._fit.heads import Head
-from jaxcca._fit.result import Fitted, needs_float64
+from jaxcca._fit.result import Fitted, assessed, needs_float64
 from jaxcca._fit.zoo import registry
 from jaxcca._formulas.sparse_rows import pack
 from jaxcca._storage import folder, migrations, trees
@@ -22,7 +22,7 @@ from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import Structure
 from jaxcca.train.step import by_path
 
-_CLASSES = (Head, Diagnostics, Structure, Evidence)
+_CLASSES = (Head, Diagnostics, Assessment, Structure, Evidence)
 # The model and its parameters may be of the user's classes, and the last follows from the rest.
 _FIELDS = [field.name for field in dataclasses.fields(Fitted) if field.name not in ("model", "params", "needs_float64")]
 
@@ -36,6 +36,7 @@ def save(path: StrPath, fitted: Fitted) -> None:
     """
     if not isinstance(fitted, Fitted):
         raise InputError(f"cannot save a {type(fitted).__name__}; call save(path, fitted) with the result of fit")
+    fitted = assessed(fitted)
     arrays = by_path({"params": fitted.params}) | probe(fitted.model, fitted.params, fitted.schemas, fitted.transforms)
     fields = {name: trees.pack(vars(fitted)[name], name, arrays, _CLASSES) for name in _FIELDS}
     folder.write(path, "model", {"model": describe(fitted.model), "fields": fields}, arrays)

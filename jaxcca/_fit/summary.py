@@ -1,15 +1,17 @@
 """What a fitted model means, as tables under the user's column names."""
 
+import contextlib
 import html
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError
+from jaxcca._core.model import Model, settings
 from jaxcca._fit.classical import classical_tests
-from jaxcca._fit.diagnostics import Diagnostics
+from jaxcca._fit.diagnostics import Assessment, Diagnostics
 from jaxcca._inputs.schemas import Schemas
 
 _COMPONENTS, _COLUMNS = 6, 12  # the most that are printed
@@ -23,20 +25,27 @@ class Summary:
 
     def __init__(
         self,
-        name: str,
+        model: Model,
         schemas: Schemas,
         ranks: tuple[int, ...] | None,
+        assess: Callable[[], Assessment | None],
         correlations: np.ndarray,
         weights: Sequence[np.ndarray],
         diagnostics: Diagnostics,
     ) -> None:
-        self._schemas, self._weights = schemas, weights
+        self._schemas, self._weights, self._assess = schemas, weights, assess
+        self._was_stored = diagnostics.sketch is None  # by a release that did not ask how rows depend
         self._structure, self._evidence = diagnostics.structure, diagnostics.evidence
         self.views = [schema.title or f"view {i}" for i, schema in enumerate(schemas.views)]
         self.correlations = pd.Series(correlations, pd.RangeIndex(1, len(correlations) + 1, name="component"), float)
-        self.title = f"{name} with {len(correlations)} component(s)"
+        self.title = f"{type(model).__name__} with {len(correlations)} component(s)"
         if schemas.given:
             self.title += f", given {schemas.given.describe()}"
+        if diagnostics.added:
+            self.title += f"; Z still predicted both views, so fit also removed {', '.join(diagnostics.added)}"
+        if diagnostics.chose_ridge:
+            ridge = settings(model)["ridge"]
+            self.title += f"; correlations of 1 would have been forced, so cross-validation chose ridge={ridge:g}"
         if self._structure.loadings and ranks:
             self.title += f"; the views have ranks {' and '.join(map(str, ranks))}"
         if diagnostics.fallback:
@@ -44,6 +53,26 @@ class Summary:
         elif (history := diagnostics.history) and history.score:
             kept, score = history.best_epoch, history.score[history.best_epoch]
             self.title += f"; kept epoch {kept} of {len(history.loss)}, with validation score {score:.4f}"
+
+    @property
+    def held_out(self) -> pd.Series:
+        """Each component's correlation on rows that a fit has not seen. `correlations` are of the training rows."""
+        return self.held_out_interval["correlation"]
+
+    @property
+    def held_out_interval(self) -> pd.DataFrame:
+        """The held-out `correlation`, and the `low` and `high` ends of its 95% interval."""
+        if (assessment := self._assess()) is None or assessment.figures is None:
+            raise InputError(
+                f"there are no held-out correlations: {self.held_out_method}; use inference.cross_validate"
+            )
+        return pd.DataFrame(np.asarray(assessment.figures).T, self.correlations.index, ["correlation", "low", "high"])
+
+    @property
+    def held_out_method(self) -> str:
+        """Which rows were held out, and how the rows were taken to depend on each other; or why none were."""
+        assessment = self._assess()
+        return assessment.method if assessment else "this model is from finish, a copy, or an earlier release"
 
     def weights(self, view: int | str = 0, standardized: bool = False) -> pd.DataFrame:
         """The scores are the centred columns times these; or the standardised columns times the `standardized`."""
@@ -98,6 +127,11 @@ class Summary:
                 "the classical tests need CCA or PCCA of dense views, with no ridge, tuning or weights, and more rows "
                 "than columns; use inference.permutation_test or inference.cross_validate"
             )
+        if reason := self._withheld():
+            raise InputError(
+                f"the classical tests are withheld, since {reason}; use inference.permutation_test, "
+                'or fit with dependence="independent" if that is so'
+            )
         return classical_tests(np.asarray(spectrum), *sizes.astype(int).tolist())
 
     @property
@@ -109,6 +143,11 @@ class Summary:
             )
         return self._evidence.table()
 
+    def _withheld(self) -> str | None:
+        if assessment := self._assess():
+            return assessment.withheld
+        return None if self._was_stored else "this copy of the model cannot tell how its rows depend on each other"
+
     def _table(self, view: int | str, matrices: Sequence[Any] | None) -> pd.DataFrame:
         view = self._schemas.number(view)
         if matrices is None:
@@ -118,7 +157,10 @@ class Summary:
         return pd.DataFrame(matrices[view], self._schemas.views[view].names, self.correlations.index)
 
     def _sections(self) -> dict[str, pd.DataFrame]:
-        sections = {"Correlations on the training rows": self.correlations.to_frame("correlation").T}
+        sections = {}
+        with contextlib.suppress(InputError):
+            sections[f"Held-out correlations and 95% intervals, {self.held_out_method}"] = self.held_out_interval.T
+        sections["Correlations on the training rows"] = self.correlations.to_frame("correlation").T
         if self._structure.scores is not None and len(self.views) > 2:
             sections["Those of each pair of views"] = self.pairs
         if self._structure.loadings:
@@ -139,17 +181,26 @@ class Summary:
                 lambda column: column.map(("{:.2g}" if column.name == "p" else "{:.4f}").format)
             )
             sections[f"On the {rows} rows; a leak is the share of a score that Z predicts"] = table.T
-        if self._structure.spectrum is not None:
+        if self._structure.spectrum is not None and not self._withheld():
             tests = self.tests[self.tests.index.get_level_values(1) <= min(_COMPONENTS, len(self.correlations))]
             sections["Tests that this correlation and all later ones are zero"] = tests.map(_figure)
         return sections
 
+    def _lead(self) -> list[str]:
+        """The title, and what is missing below it."""
+        assessment, lines = self._assess(), [self.title]
+        if assessment is None or assessment.figures is None:
+            lines.append(f"There are no held-out correlations: {self.held_out_method}. Those below may be chance.")
+        if self._structure.spectrum is not None and (reason := self._withheld()):
+            lines.append(f"The classical tests are withheld, since {reason}. Use a permutation test.")
+        return lines
+
     def __repr__(self) -> str:
-        return "\n\n".join([self.title, *(f"{heading}\n{t.to_string()}" for heading, t in self._sections().items())])
+        return "\n\n".join([*self._lead(), *(f"{heading}\n{t.to_string()}" for heading, t in self._sections().items())])
 
     def _repr_html_(self) -> str:
         sections = (f"<p><b>{html.escape(name)}</b></p>{table.to_html()}" for name, table in self._sections().items())
-        return f"<p>{html.escape(self.title)}</p>{''.join(sections)}"
+        return "".join([*(f"<p>{html.escape(line)}</p>" for line in self._lead()), *sections])
 
 
 def _rounded(value: Any) -> str:

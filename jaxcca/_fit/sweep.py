@@ -19,16 +19,15 @@ from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.types import StrPath
 from jaxcca._fit import closed_form, training
-from jaxcca._fit.choosing import conclude
-from jaxcca._fit.fit import open_checkpoint, require_model, require_no_training, solve, transforms_of
+from jaxcca._fit.fit import finished, open_checkpoint, require_model, require_no_training, solve, transforms_of
 from jaxcca._fit.preparing import fit_transforms
 from jaxcca._fit.reading import Source
 from jaxcca._fit.recipe import Recipe, Split, held_out, monitor_of, plan, settled
 from jaxcca._fit.result import Fitted
-from jaxcca._inputs.inputs import Views
+from jaxcca._inputs.inputs import Stated, Views
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime.devices import by_rows
-from jaxcca._storage.checkpoint import Checkpoint, as_begun
+from jaxcca._storage.checkpoint import Checkpoint, as_begun, dependence_as_begun
 from jaxcca._storage.settings import describe
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import chosen_from, for_given
@@ -87,6 +86,7 @@ def sweep(
     mesh: Mesh | None = None,
     sample_weight: Any = None,
     groups: Any = None,
+    dependence: Stated = None,
     **options: Any,
 ) -> Sweep:
     """Fit every combination of some settings, and select on validation.
@@ -108,6 +108,7 @@ def sweep(
         mesh: Devices that split the settings.
         sample_weight: As in `fit`.
         groups: As in `fit`.
+        dependence: As in `fit`.
         options: Any of epochs, batch_size, seed, optimizer, learning_rate and patience, for all settings.
 
     Returns:
@@ -126,7 +127,9 @@ def sweep(
     each = [dataclasses.replace(common, **{k: v for k, v in point.items() if k in _OPTIONS}) for point in points]
     # All settings share their features, so these must suit any that has no embedding table.
     plainest = min(models, key=lambda candidate: candidate.traits.embeds_sparse)
-    inputs = Source(views, given, text, sample_weight, groups).read(plainest)
+    inputs = Source(
+        views, given, text, sample_weight, groups, dependence=dependence_as_begun(dependence, checkpoint)
+    ).read(plainest)
     for candidate in models:
         candidate.validate()
         require_inputs(candidate, len(inputs.rows.views), model.needs_given)
@@ -135,7 +138,7 @@ def sweep(
     outcomes: dict[int, Outcome] = {}
     with counter(progress, len(models), "settings") as advance:
         if isinstance(model, LinearModel):
-            require_no_training(model, each[0].of_training | {"checkpoint": checkpoint, "groups": groups})
+            require_no_training(model, each[0].of_training | {"checkpoint": checkpoint})
             for i, candidate in enumerate(models):
                 outcomes[i] = _guarded(_solve_one, 1, candidate, split, common)[0]
                 advance(len(outcomes))
@@ -204,7 +207,17 @@ def _groups(recipes: Sequence[Recipe]) -> list[list[int]]:
 
 def _transforms_key(model: Model) -> str:
     """Models that differ only in other settings get the same transforms."""
-    names = "n_components", "encoders", "given_encoder", "linear_start", "standardize", "tables", "pivot", "parallel"
+    names = (
+        "n_components",
+        "encoders",
+        "given_encoder",
+        "linear_start",
+        "standardize",
+        "tables",
+        "pivot",
+        "parallel",
+        "splines",
+    )
     return repr((model.traits.closed_form, [settings(model).get(name) for name in names]))
 
 
@@ -218,7 +231,7 @@ def _train_group(
     (runs,) = deque(training.epochs(recipes, checkpoints, transforms, data, _SAVE_SECONDS), maxlen=1)
     outcomes = []
     for recipe, run in zip(recipes, runs, strict=True):
-        build = functools.partial(conclude, recipe, transforms, run.ended())
+        build = functools.partial(finished, recipe, transforms, run.ended())
         ended = Outcome(run.progress.best_score, build, run.progress.history.best_epoch)
         outcomes.append(Outcome(error=str(run.error)) if run.error else ended)
     return outcomes

@@ -30,7 +30,7 @@ DISK_SAMPLE = 20_000
 
 
 def training_data(split: Split, transforms: Transforms, sharding: NamedSharding | None) -> TrainingData:
-    _, seen, held = split
+    seen, held = split.seen, split.held
     ready = devices.in_this_precision(functools.partial(prepare, transforms=transforms, inputs=seen))
     rows = ready(seen.rows.sample(DISK_SAMPLE) if seen.on_disk else seen.rows)
     feed = Streamed(seen.rows, ready, sharding) if seen.on_disk else in_memory(rows, sharding)

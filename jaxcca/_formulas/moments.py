@@ -38,6 +38,9 @@ class Sums(NamedTuple):
     @classmethod
     def of(cls, shifted: Any, weights: Any = None) -> "Sums":
         each = namespace(shifted).ones(len(shifted), shifted.dtype) if weights is None else weights
+        if weights is not None and namespace(shifted, weights) is np:  # a matrix times itself takes half the time
+            rooted = weighted(shifted, np.sqrt(weights))
+            return cls(weights.sum(), weights @ shifted, rooted.T @ rooted)
         return cls(total(shifted, weights), each @ shifted, weighted(shifted, weights).T @ shifted)
 
     def moments(self, origin: Any = 0) -> Moments:

@@ -1,6 +1,8 @@
 """The joint moments of views and Z, gathered a chunk of rows at a time in float64."""
 
+import copy
 import functools
+import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,7 +12,7 @@ import numpy as np
 from jaxcca import linalg
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
-from jaxcca._core.types import Matrix
+from jaxcca._core.types import Matrix, RowNumbers
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.moments import Sums, inverse_sqrt, nonzero
 from jaxcca._formulas.whitening import least_squares
@@ -20,6 +22,7 @@ from jaxcca._runtime.blocks import one_thread_a_task
 
 _QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
 _THREADED_WIDTH = 2048  # with more, a chunk for each core would take too much memory
+_PICKED_ROWS = 8192  # that are copied at once
 
 
 class Columns(NamedTuple):
@@ -65,9 +68,8 @@ class Scatter:
     @classmethod
     def of(cls, rows: Rows) -> "Scatter":
         """Float32 products take half the time. Large inputs get them, unless they prove too coarse."""
-        width = sum(part.shape[1] for part in rows.matrices)
-        device = not on_device(rows) and devices.wanted(rows)
-        if width >= _QUICK_WIDTH and rows.size >= 16 * width and not is_traced(rows):
+        width, device = _width(rows), not on_device(rows) and devices.wanted(rows)
+        if _is_large(rows):
             quick = cls(rows, device=device, scaled=False)  # extreme units fail the check, and get float64
             with one_thread_a_task(not on_device(quick.sums) and width <= _THREADED_WIDTH) as run:
                 for piece in (range(4 * width), range(4 * width, rows.size)):  # most failures show in the first rows
@@ -79,6 +81,31 @@ class Scatter:
         scatter = cls(rows, device=device)
         scatter.add(rows)
         return scatter
+
+    @classmethod
+    def of_parts(cls, rows: Rows, parts: Sequence[RowNumbers]) -> tuple["Scatter", list[Sums]]:
+        """As `of`, and the sums of each part, for parts that hold every row once."""
+        device = not on_device(rows) and devices.wanted(rows)
+        for dtype in (np.float32, float) if _is_large(rows) else (float,):
+            scatter = cls(rows, device=device, scaled=dtype is float)
+            with one_thread_a_task(not on_device(scatter.sums) and 100 < _width(rows) <= _THREADED_WIDTH) as run:
+                each = list(run(functools.partial(scatter.sums_of, rows, dtype=dtype), parts))
+            scatter.sums, scatter.size = functools.reduce(_added, each, scatter.sums), rows.size
+            if dtype is float or _far_from_singular(scatter.sums):
+                break
+        return scatter, each
+
+    def sums_of(self, rows: Rows, picked: RowNumbers, dtype: Any = float) -> Sums:
+        """Of some rows, measured as these are. They are not added."""
+        part = copy.copy(self)
+        part.sums = _zeros(self.origin)
+        for start in range(0, len(picked), _PICKED_ROWS):
+            part.add(rows.take(picked[start : start + _PICKED_ROWS]), dtype=dtype)
+        return part.sums
+
+    def without(self, absent: Sums) -> Standardized:
+        """As `standardized`, for the other rows."""
+        return _without(self.sums, absent, self.origin, self.per_unit)
 
     def add(
         self, rows: Rows, targets: Sequence[Matrix] = (), dtype: Any = float, among: range | None = None, run: Any = map
@@ -108,14 +135,28 @@ class Scatter:
         return _standardized(self.sums, self.origin, self.per_unit)
 
 
+def _width(rows: Rows) -> int:
+    return sum(part.shape[1] for part in rows.matrices)
+
+
+def _is_large(rows: Rows) -> bool:
+    return _QUICK_WIDTH <= _width(rows) <= rows.size / 16 and not is_traced(rows)
+
+
 @formula("scaled")
 def _start(sample: list[Any], scaled: bool) -> tuple[Any, Any, Sums]:
     xp = namespace(sample)
     rows = xp.hstack(sample, dtype=float)
-    peak, width = abs(rows).max(0), rows.shape[1]
+    peak = abs(rows).max(0)
     per_unit = 1 / xp.where(peak > 1e-300, peak, 1) if scaled else None
     median = xp.sort(rows, axis=0)[len(rows) // 2]
-    return median, per_unit, Sums(xp.zeros((), float), xp.zeros(width), xp.zeros((width, width)))
+    return median, per_unit, _zeros(median)
+
+
+@formula()
+def _zeros(origin: Any) -> Sums:
+    xp, width = namespace(origin), len(origin)
+    return Sums(xp.zeros((), float), xp.zeros(width), xp.zeros((width, width)))
 
 
 @formula("dtype")
@@ -149,15 +190,22 @@ def _far_from_singular(sums: Sums) -> Any:
     """Whether every direction keeps a hundredth of its columns' squares. Then float32 errs by under 1e-5."""
     xp = namespace(sums)
     with np.errstate(over="ignore", invalid="ignore"):
-        margin = xp.diag(0.01 * sums.products.diagonal() / xp.maximum(sums.weight, 1) + 1e-28)
-        return linalg.is_positive_definite(sums.moments().covariance - margin)
+        weight, rows, products = (xp.asarray(part).astype(np.float32) for part in sums)  # the margin is wide enough
+        margin = xp.diag(0.01 * products.diagonal() + 1e-28 * xp.maximum(weight, 1))
+        return linalg.is_positive_definite(products - rows[:, None] * (rows / nonzero(weight)) - margin)
 
 
 @formula()
-def _standardized(sums: Sums, origin: Any, per_unit: Any) -> Standardized:
+def _without(sums: Sums, absent: Sums, origin: Any, per_unit: Any) -> Standardized:
+    rounding = 1e-12 * sums.products.diagonal() / sums.weight  # all that is left of a column that only those rows vary
+    return _standardized(jax.tree.map(operator.sub, sums, absent), origin, per_unit, rounding)
+
+
+@formula()
+def _standardized(sums: Sums, origin: Any, per_unit: Any, rounding: Any = 0.0) -> Standardized:
     (_, shift, covariance), per_unit = sums.moments(), 1 if per_unit is None else per_unit
     mean = origin + shift / per_unit
     # Values a few roundings apart, such as 0.1 + 0.2 and 0.3, are one constant; so is what cancellation leaves.
-    scale = inverse_sqrt(covariance.diagonal(), (4e-16 * mean * per_unit) ** 2 + 1e-13 * shift**2)
+    scale = inverse_sqrt(covariance.diagonal(), (4e-16 * mean * per_unit) ** 2 + 1e-13 * shift**2 + rounding)
     unbiased = ((sums.weight - 1) / sums.weight) ** 0.5
     return Standardized(mean, scale * per_unit * unbiased, scale[:, None] * covariance * scale)

@@ -27,15 +27,15 @@ class Whitener(NamedTuple):
 
 
 @formula()
-def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL, most: Any = np.inf) -> Whitener:
+def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL, most: Any = np.inf, axes: Any = None) -> Whitener:
     """Of the covariance of standardised columns, within its `most` leading directions.
 
-    An infinite ridge leaves the scale alone.
+    An infinite ridge leaves the scale alone. `axes` are its eigenvalues and eigenvectors, if those are known.
     """
     xp = namespace(matrix, ridge)
     if xp is np and not ridge and most >= len(matrix) and (root := _by_cholesky(matrix, null)) is not None:
         return Whitener(root, len(root))
-    values, vectors = (part[..., ::-1] for part in linalg.eigh(matrix))
+    values, vectors = (part[..., ::-1] for part in axes or linalg.eigh(matrix))
     scale = inverse_sqrt(xp.where(xp.isinf(ridge), 1, xp.maximum(values, 0) + ridge))
     kept = (values > null) & (np.arange(len(values)) < most)
     return Whitener(vectors * scale * kept, kept.sum())

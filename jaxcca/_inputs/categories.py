@@ -5,19 +5,20 @@ from typing import Any
 import numpy as np
 
 from jaxcca._core.errors import InputError, warn
-from jaxcca._runtime.arrays import formula, namespace, on_device
+from jaxcca._runtime.arrays import on_device
 from jaxcca._runtime.memory import require_memory
 
 Levels = list[list[str] | None]
 
 MOST_LEVELS = 10_000
-_MOST_CODES = 50  # a column of more whole numbers than this is seldom a label
+_MOST_CLASSES = 50  # a view with more different strings than this is seldom a label
 
 
-def learn(z: Any, name: str, partial: bool = False) -> Levels | None:
+def learn(z: Any, name: str, partial: bool = False, names: bool = False) -> Levels | None:
     """Each column's levels, or None if it holds numbers. None for all if there are no labels, or Z is sentences.
 
-    If z is only `partial`, a categorical column has all the levels that it declares.
+    If z is only `partial`, a categorical column has all the levels that it declares. With `names`, strings of
+    a word or two are never sentences.
     """
     if hasattr(z, "tocsr") or getattr(getattr(z, "dtype", None), "kind", "O") not in "OUT":
         return None
@@ -34,7 +35,8 @@ def learn(z: Any, name: str, partial: bool = False) -> Levels | None:
         if len({label.casefold().strip(". ") for label in found}) < len(found) <= len(frame) / 2:
             warn(f"{name} has labels that differ only in case or punctuation, and count as different: {found[:10]}")
         lone, repeated = frame.shape[1] == 1 and not hasattr(z, "columns"), 2 * len(found) <= len(frame)
-        if lone and not is_category and _are_sentences(found, repeated):
+        are_names = names and np.median([len(label.split()) for label in found]) <= 2 and not all(map(is_number, found))
+        if lone and not is_category and not are_names and _are_sentences(found, repeated):
             return None
         if not is_category and not repeated:
             raise InputError(
@@ -63,7 +65,7 @@ def of_view(x: Any, lists: bool) -> Levels | None:
         repeated = 2 < 2 * len(found) <= len(column)
         if is_frame:
             return found if declared or repeated else None
-        short = len(found) <= _MOST_CODES and all(len(own.split()) <= 2 for own in found)
+        short = len(found) <= _MOST_CLASSES and all(len(own.split()) <= 2 for own in found)
         return found if lists and (declared or short) and repeated else None
 
     each = [levels(column) for _, column in _frame(x).items()]
@@ -90,26 +92,6 @@ def is_number(item: Any) -> bool:
     return True
 
 
-def warn_of_codes(z: Any, names: dict[int, str]) -> None:
-    """A site number gets one slope, where it needs a mean for each site. `names` are Z's columns of numbers."""
-    if hasattr(z, "tocsr") or not 0 < len(names) <= 100:
-        return
-    counts = dict(zip(names.values(), np.asarray(_count_whole(z))[list(names)].tolist(), strict=True))
-    if found := [name for name, count in counts.items() if 3 <= count <= min(_MOST_CODES, len(z) / 5)]:
-        warn(
-            f"column {found[0]!r} of Z holds only {counts[found[0]]} different whole numbers"
-            f"{f', as do {len(found) - 1} more' * (len(found) > 1)}, and is taken as a quantity; "
-            'if they are labels, such as sites, use .astype("category") (--categorical)'
-        )
-
-
-@formula()
-def _count_whole(z: Any) -> Any:
-    """The number of different values in each column of whole numbers, and 0 for any other, from a few thousand rows."""
-    rows = namespace(z).sort(z[:: max(1, len(z) // 5000)], axis=0)
-    return (1 + (rows[1:] != rows[:-1]).sum(0)) * (rows % 1 == 0).all(0)
-
-
 def encode(z: Any, levels: Levels, name: str) -> np.ndarray:
     frame, columns = _frame(z), []
     if frame.shape[1] != len(levels):
@@ -133,14 +115,12 @@ def encode(z: Any, levels: Levels, name: str) -> np.ndarray:
     return np.hstack(columns)
 
 
-def declared(z: Any, rows: int) -> tuple[Any, np.ndarray]:
-    """Z with its labels marked as such, so that any subset is read alike; and each such column's level numbers."""
-    if not (levels := learn(z, "Z")):
-        return z, np.zeros((0, rows), int)
-    frame, labelled = _frame(z).copy(), [position for position, own in enumerate(levels) if own]
-    for position in labelled:
+def declared(z: Any, levels: Levels) -> Any:
+    """Z with its labels marked as such, so that any subset is read alike."""
+    frame = _frame(z).copy()
+    for position in np.flatnonzero(list(map(bool, levels))):
         frame.isetitem(position, frame.iloc[:, position].astype("category"))
-    return frame, np.array([frame.iloc[:, position].cat.codes for position in labelled])
+    return frame
 
 
 def _frame(z: Any) -> Any:

@@ -39,7 +39,7 @@ def take(x: Any, rows: np.ndarray) -> Any:
     return [x[i] for i in rows] if isinstance(x, list | tuple) else x.iloc[rows] if hasattr(x, "iloc") else x[rows]
 
 
-def learn(matrix: Any, name: str, columns: Sequence[str] | None, fill: bool) -> tuple[Any, Any]:
+def learn(matrix: Any, fill: bool) -> tuple[Any, Any]:
     """The empty columns, if there are any; and each column's mean, if gaps are to be filled."""
     if sparse.issparse(matrix) or (not fill and all_finite(matrix if on_device(matrix) else matrix[:1])):
         return None, None
@@ -47,13 +47,8 @@ def learn(matrix: Any, name: str, columns: Sequence[str] | None, fill: bool) -> 
     gaps = np.isnan(matrix)
     if (is_empty := gaps.all(0)).all():
         return None, None
-    if empty := np.flatnonzero(is_empty).tolist():
-        first = repr(columns[empty[0]]) if columns else f"column {empty[0]}"
-        warn(f"{len(empty)} column(s) of {name} have no values, and are left out, first {first}")
-    if fill and (count := gaps[:, ~is_empty].any(1).sum()):
-        warn(f"{count} of {len(gaps)} rows of {name} have missing values, and were filled with their column's mean")
     means = (np.nansum(matrix, 0, float) / (~gaps).sum(0).clip(1)).tolist() if fill else None
-    return empty or None, means
+    return np.flatnonzero(is_empty).tolist() or None, means
 
 
 @formula()

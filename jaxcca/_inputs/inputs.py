@@ -1,7 +1,7 @@
 """The inputs of one call to `fit`, read and checked together."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -9,14 +9,18 @@ from scipy import sparse
 
 from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.errors import InputError
+from jaxcca._core.types import RowNumbers
 from jaxcca._inputs import missing
 from jaxcca._inputs.pooled import Pooled, require_alike
-from jaxcca._inputs.schema import Schema, learn, paired
+from jaxcca._inputs.schema import Schema, is_pandas, learn, paired
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime import devices
 
 Views = Sequence[Any] | Mapping[str, Any]
+Stated = Literal["independent", "series"] | None  # how the rows depend on each other, if the user has said
+
+_LEAST_SUBJECTS = 10  # with fewer, the outer level of an index more likely names conditions
 
 
 class Inputs(NamedTuple):
@@ -27,6 +31,16 @@ class Inputs(NamedTuple):
     allows_missing: bool = False
     on_disk: bool = False
     kept: np.ndarray | None = None  # the user's row numbers, if some rows were dropped for their gaps
+    units: np.ndarray | None = None  # from 0, and shared by the rows of one subject
+    dependence: Stated = None
+
+    def take(self, index: RowNumbers) -> "Inputs":
+        return self.take_each(index)[0]
+
+    def take_each(self, *indexes: RowNumbers) -> list["Inputs"]:
+        units = (None if self.units is None else renumbered(self.units[index]) for index in indexes)
+        each = zip(self.rows.take_each(*indexes), units, strict=True)
+        return [self._replace(rows=rows, units=numbers, kept=None) for rows, numbers in each]
 
     @property
     def is_dense(self) -> bool:
@@ -45,8 +59,8 @@ class Inputs(NamedTuple):
         rows = self.rows
         if not self.is_dense or sparse.issparse(rows.given):
             raise InputError("several processes can share dense numbers only; embed text first, or use one process")
-        if rows.groups is not None:
-            raise InputError("several processes cannot share groups; leave them out, or use one process")
+        if self.units is not None:
+            raise InputError("several processes cannot share groups or a repeated index; use one process")
         require_alike(self.schemas, rows)
         if self.on_disk:
             return self._replace(rows=rows.map(lambda x: Pooled(x, jax.process_index())))
@@ -69,7 +83,7 @@ class Inputs(NamedTuple):
         if self.allows_missing:
             parts[:n_views], present = missing.separate(parts[:n_views])
         matrices = missing.restore(tuple(map(Schema.read, schemas, parts)), present)
-        return self._replace(rows=Rows(*PerInput.split(matrices, n_views), present), on_disk=False)
+        return self._replace(rows=Rows(*PerInput.split(matrices, n_views), present), on_disk=False, units=None)
 
 
 def in_order(views: Any) -> tuple[Any, ...]:
@@ -108,3 +122,22 @@ def read_groups(labels: Any, first_view: Any) -> np.ndarray:
     if not numbers.any():
         raise InputError("groups has one group only, so no row differs from another; give each thing its own label")
     return numbers
+
+
+def renumbered(units: np.ndarray) -> np.ndarray:
+    """From 0 with no gaps, in the order that they first appear."""
+    _, first, numbers = np.unique(units, return_index=True, return_inverse=True)
+    return first.argsort().argsort()[numbers]
+
+
+def index_groups(parts: Sequence[Any]) -> np.ndarray | None:
+    """Rows that share a label in the frames' index, or in its outermost level, describe one subject."""
+    if (index := next((x.index for x in parts if is_pandas(x)), None)) is None:
+        return None
+    if index.nlevels > 1 and (outer := index.get_level_values(0)).nunique() >= _LEAST_SUBJECTS:
+        index = outer
+    if index.is_unique:
+        return None
+    numbers = index.factorize()[0]
+    numbers = np.where(numbers < 0, numbers.max() + np.cumsum(numbers < 0), numbers)  # a row with none stands alone
+    return numbers if 0 < numbers.max() < len(numbers) - 1 else None

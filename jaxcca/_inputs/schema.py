@@ -58,11 +58,11 @@ class Schema(NamedTuple):
         each = zip(self.columns or [f"column {j + 1}" for j in range(len(levels))], levels, strict=True)
         return [label for name, own in each for label in [f"{name}={level}" for level in own or ()] or [name]]
 
-    def numbers(self, but: Sequence[int] = ()) -> dict[int, str]:
+    def numbers(self) -> dict[int, str]:
         """The name of each column of the matrix that holds the user's numbers."""
         levels = self.levels or [None] * self.width
         each = zip(self.spans, self.columns or map(str, range(len(levels))), levels, strict=True)
-        return {span.start: name for span, name, own in each if not own and span.start not in but}
+        return {span.start: name for span, name, own in each if not own}
 
     def position(self, column: str | int, setting: str) -> int:
         """In the matrix, of a column of numbers that a setting names."""
@@ -161,16 +161,26 @@ def learn(
     """Read an input for the first time. With no `settings`, sentences become rows of word numbers.
 
     A name such as "chunk 0 of Z" says that more rows are to come. Gaps are errors, unless they are to `fill`.
-    With `lists`, a view of a few short strings holds labels.
+    With `lists`, short strings are labels.
     """
     is_given, columns = name.endswith("Z"), _column_names(x)
-    levels = categories.learn(x, name, partial=name != "Z") if is_given else categories.of_view(x, lists)
+    levels = categories.learn(x, name, name != "Z", lists) if is_given else categories.of_view(x, lists)
     if not levels and (found := sentences(x, name)) is not None:
         vocabulary, matrix = text.learn(found, settings, name) if settings else text.learn_tokens(found, name)
         return Schema(name, matrix.shape[1], vocabulary=vocabulary), matrix
     matrix, shape = _flat_numbers(categories.encode(x, levels, name) if levels else x, name)
     schema = Schema(name, matrix.shape[1], columns, levels=levels, shape=shape)
-    empty, means = (None, None) if is_traced(matrix) else cells.learn(matrix, name, columns and schema.names, fill)
+    empty, means = (None, None) if is_traced(matrix) else cells.learn(matrix, fill and not is_given)
+    if is_given and empty:
+        raise InputError(
+            f"{schema.names[empty[0]]!r} of Z has no values, so its effect cannot be removed; fill it in, or leave it "
+            "out (--columns-z)"
+        )
+    if empty:
+        first = repr(schema.names[empty[0]]) if columns else f"column {empty[0]}"
+        warn(f"{len(empty)} column(s) of {name} have no values, and are left out, first {first}")
+    if means and (count := np.isnan(np.delete(np.asarray(matrix), empty or [], 1)).any(1).sum()):
+        warn(f"{count} of {len(matrix)} rows of {name} have missing values, and were filled with their column's mean")
     schema = schema._replace(empty=empty, means=means)
     return schema, schema.whole(matrix)
 
@@ -193,18 +203,12 @@ def paired(inputs: Mapping[str, Any]) -> list[Any]:
     )
 
 
-def warn_of_stray_columns(schemas: Sequence[Schema], matrices: Sequence[Matrix]) -> None:
-    """A numeric id, or a column that is in two views, gives a high correlation that means nothing."""
-    seen: dict[str, tuple[Schema, np.ndarray]] = {}
+def warn_of_ids(schemas: Sequence[Schema], matrices: Sequence[Matrix]) -> None:
     for schema, matrix in zip(schemas, matrices, strict=True):
         for j, (name, column) in enumerate(zip(schema.names, matrix.T, strict=True) if schema.columns else ()):
             counts = not j and len(column) > 4 and column[0] % 1 == 0 and (np.diff(column) == 1).all()
             if counts or (_ID.search(name) and (column % 1 == 0).all() and len(np.unique(column)) == len(column)):
                 warn(f"column {name!r} of {schema.name} looks like an id; use set_index (--id), or leave it out")
-                return
-            first, other = seen.setdefault(name, (schema, column))
-            if first is not schema and np.array_equal(column, other) and np.ptp(column):
-                warn(f"column {name!r} is in both {first.name} and {schema.name}; leave it out of one, or of both")
                 return
 
 
@@ -296,7 +300,10 @@ def _require_finite(matrix: Matrix, schema: Schema) -> None:
     else:
         row, column = np.unravel_index(first, matrix.shape)
     is_gap, name = np.isnan(matrix[row, column]), f" ({schema.names[column]!r})" if schema.columns else ""
+    ways = (
+        '"drop", since a mean in its place would leave its effect in' if schema.name[-1] == "Z" else '"mean" or "drop"'
+    )
     raise InputError(
         f"{schema.name} holds {'NaN' if is_gap else 'infinity'} in row {row}, column {column}{name}, counting from 0; "
-        "fill it in, or drop that row everywhere" + ', as fit does with missing="mean" or "drop"' * bool(is_gap)
+        "fill it in, or drop that row everywhere" + f", as fit does with missing={ways}" * bool(is_gap)
     )

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+import jax
 import numpy as np
 
 from jaxcca._core.batch import PerInput, Rows
@@ -14,9 +15,12 @@ from jaxcca._core.errors import InputError
 from jaxcca._inputs import categories
 from jaxcca._inputs.schema import Schema, learn, paired, sentences
 from jaxcca._inputs.schemas import Schemas
+from jaxcca._runtime.devices import peek
 
 Chunk = Sequence[Any]
 T = TypeVar("T")
+
+_RUN, _SAMPLED_NUMBERS = 64, 2**21
 
 
 class Stream:
@@ -69,6 +73,30 @@ def read(stream: Stream, has_given: bool) -> tuple[Schemas, Iterator[Rows]]:
 
     everything = itertools.starmap(checked, enumerate(itertools.chain([first], chunks)))
     return Schemas.split(schemas, n_views), prefetched(everything)
+
+
+class Sampler:
+    """Runs of rows, spread evenly over the chunks that pass, in bounded memory."""
+
+    def __init__(self) -> None:
+        self.parts: list[Rows] = []
+        self.runs, self.size, self.stride = np.zeros(0, int), 0, 1
+
+    def add(self, chunk: Rows) -> None:
+        runs, self.size = (self.size + np.arange(chunk.size)) // _RUN, self.size + chunk.size
+        most = np.clip(_SAMPLED_NUMBERS // sum(x.shape[1] for x in chunk.matrices), 1024, 20_480)
+        while self.size > most * self.stride:
+            self.stride *= 2
+            if self.parts:
+                self.parts = [self.rows.take(kept := np.flatnonzero(self.runs % self.stride == 0))]
+                self.runs = self.runs[kept]
+        if len(picked := np.flatnonzero(runs % self.stride == 0)):
+            self.parts.append(chunk.map(lambda x: peek(x, picked)))
+            self.runs = np.r_[self.runs, runs[picked]]
+
+    @property
+    def rows(self) -> Rows:
+        return jax.tree.map(lambda *parts: np.vstack(parts), *self.parts)
 
 
 def _schema(x: Any, name: str) -> Schema:

@@ -12,7 +12,7 @@ from scipy import sparse
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import M, Model
 from jaxcca._core.types import Params, StrPath
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._inputs.inputs import Inputs, Stated
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._storage import folder, migrations, trees
 from jaxcca._storage.folder import Stored
@@ -33,12 +33,22 @@ KIND = "checkpoint"
 
 def as_begun(model: M, path: StrPath | None) -> M:
     """A run that an earlier release began keeps that release's defaults."""
-    if path is None:
+    if not (each := list(map(migrations.earlier_defaults, _manifests(path)))):
         return model
-    manifests = filter(None, (folder.peek(place, KIND) for place in (path, *_subfolders(path))))
-    each, now = list(map(migrations.earlier_defaults, manifests)), describe(model)["settings"]
-    shared = {name: values for name, values in (each or [{}])[0].items() if all(name in other for other in each)}
+    now = describe(model)["settings"]
+    shared = {name: values for name, values in each[0].items() if all(name in other for other in each)}
     return model.replace(**{name: then for name, (today, then) in shared.items() if now.get(name, ...) == today})
+
+
+def dependence_as_begun(dependence: Stated, path: StrPath | None) -> Stated:
+    """Earlier releases held out rows at random, however they depended on each other."""
+    is_earlier = any("dependence" in migrations.earlier_defaults(manifest) for manifest in _manifests(path))
+    return "independent" if dependence is None and is_earlier else dependence
+
+
+def _manifests(path: StrPath | None) -> list[dict[str, Any]]:
+    places = [] if path is None else [path, *_subfolders(path)]
+    return list(filter(None, (folder.peek(place, KIND) for place in places)))
 
 
 def _subfolders(path: StrPath) -> list[Path]:
@@ -63,6 +73,7 @@ class Checkpoint(NamedTuple):
         for x in jax.tree.leaves([inputs.rows for inputs in (seen, held) if inputs]):
             data += [x.data, x.indices.astype(np.int64), x.indptr.astype(np.int64)] if sparse.issparse(x) else [x]
         identity = {"model": description["class"], **description["settings"], "data": folder.digest(data)}
+        identity["splines"] = identity["splines"] or None  # the curves that `fit` adds come after training
         identity["optimizer"] = "own" if schedule.learning_rate is None else "default"
         identity |= {name: schedule._asdict()[name] for name in ("batch_size", "seed", "monitor", "learning_rate")}
         identity["start"] = start and folder.digest(jax.tree.leaves(start))

@@ -38,6 +38,7 @@ def model(stored: Stored) -> Stored:
         "ranks": contents["ranks"] and {"tuple": contents["ranks"]},
         "schemas": _per_input("Schemas", schemas, n_views),
         "transforms": _transforms(arrays, contents["fronts"], n_views),
+        "curves": None,
         "heads": {"tuple": [_node("Head", **parts) for parts in maps]},
         "diagnostics": _diagnostics(arrays, contents),
     }
@@ -81,6 +82,7 @@ def earlier_defaults(manifest: dict[str, Any]) -> dict[str, list[Any]]:
         return contents.get("earlier_defaults", {})
     old = contents["identity"]
     changes: Settings = {name: [None, off] for name, off in _OFF.items() if not old.get(name)}
+    changes |= {"dependence": [None, "independent"], "splines": [None, []]}
     if "decorrelation" in old and "penalty" not in old:
         changes["penalty"] = ["squared", "absolute"]
     if "vocabularies" in old and "like_authors" not in old:
@@ -192,6 +194,6 @@ def _diagnostics(arrays: Arrays, contents: dict[str, Any]) -> Node:
         # Only the closed form was canonical already, so that its head was a rotation.
         if contents["model"]["settings"].get("adapt") and np.allclose(head.T @ head, np.eye(head.shape[1])):
             fallback = "networks did no better on the held-out rows" if history["loss"] else "the rows were too few"
-    return _node(
-        "Diagnostics", structure=_node("Structure", **structure), evidence=evidence, epochs=epochs, fallback=fallback
-    )
+    is_free = bool(contents["model"]["settings"].get("invariance"))
+    parts = {"evidence": evidence, "epochs": epochs, "fallback": fallback, "is_free": is_free}
+    return _node("Diagnostics", structure=_node("Structure", **structure), **parts)

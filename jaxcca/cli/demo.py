@@ -56,7 +56,7 @@ def _digits() -> None:
     for name, model in models.items():
         with warnings.catch_warnings(action="ignore", category=jaxcca.JaxccaWarning):  # the table shows any leak
             fitted = jaxcca.fit(model, (left, right), given=digit if model.needs_given else None)
-        scores = [fitted.transform(held[view], view) for view in (0, 1)]
+        scores = [fitted.transform(held[view], view, raw=True) for view in (0, 1)]
         check = jaxcca.inference.leak(fitted, held[:2], held[2])
         correlation, leak = jaxcca.stats.correlation(*scores).mean(), check[["leak 0", "leak 1"]].max(axis=None)
         print(f"{name:<10}{correlation:>13.2f}{check['surviving'].mean():>11.2f}{leak:>7.2f}", flush=True)

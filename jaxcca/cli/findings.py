@@ -15,6 +15,8 @@ class Request(NamedTuple):
     intervals: int | None
     stability: int | None
     seed: int
+    dependence: Any
+    early_stop: bool
 
 
 class Table(NamedTuple):
@@ -25,6 +27,7 @@ class Table(NamedTuple):
 
 class Findings(NamedTuple):
     model: Any
+    groups: Any
     tables: dict[str, Table]
     pictures: dict[str, Any]  # what the function of that name in `plot` takes
 
@@ -33,8 +36,8 @@ def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: 
     from jaxcca._core.model import settings
 
     inference, tables, pictures = jaxcca.inference, {}, {}
-    groups, blocks, exchange = _design(groups, blocks, request.exchange)
-    options: dict[str, Any] = {"seed": request.seed, "groups": groups}
+    groups = _whole_blocks(blocks, request.exchange) if groups is None else groups
+    options: dict[str, Any] = {"seed": request.seed, "groups": groups, "dependence": request.dependence}
     folds: dict[str, Any] = {"folds": 5 if request.folds is None else request.folds}
     if request.grid is not None:
         model, tried = inference.tune(model, views, given, grid=request.grid or None, **folds, **options)
@@ -43,15 +46,23 @@ def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: 
         pictures["tuning"] = tried
     if request.grid is not None or request.folds is not None:
         heading = "Held-out correlations by fold" + ", a little high for the choice" * (request.grid is not None)
-        tables["folds"] = Table(heading, inference.cross_validate(model, views, given, **folds, **options))
+        by_fold = inference.cross_validate(model, views, given, **folds, **options)
+        tables["folds"] = Table(f"{heading}; {by_fold.attrs['method']}", by_fold)
     if request.permutations is not None:
-        design: dict[str, Any] = {"permutations": request.permutations, "blocks": blocks, "exchange": exchange}
-        pictures["correlations"] = test = inference.permutation_test(model, views, given, seed=request.seed, **design)
+        design: dict[str, Any] = {
+            "permutations": request.permutations,
+            "early_stop": request.early_stop,
+            "blocks": blocks,
+        }
+        design["exchange"] = request.exchange if len(request.exchange) > 1 else request.exchange[0]
+        pictures["correlations"] = test = inference.permutation_test(model, views, given, **design, **options)
         heading = f"Permutation test that this component and all later ones are zero\n{str(test).splitlines()[-1]}"
         tables["permutation_test"] = Table(heading, test.table)
     if request.intervals is not None:
         found = inference.bootstrap(model, views, given, draws=request.intervals, **options)
-        tables["intervals"] = Table("95% intervals for the correlations", found.correlations)
+        tables["intervals"] = Table(
+            f"95% intervals for the correlations; {found.correlations.attrs['method']}", found.correlations
+        )
         for view, frame in enumerate(found.loadings):
             frame = frame.rename_axis(index=["column", "component"])
             heading = f"95% intervals for the loadings of {_name(views, view)}"
@@ -62,28 +73,19 @@ def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: 
             frame = frame.sort_values(list(frame.columns), ascending=False).rename_axis(index="column")
             heading = f"Share of half-samples that select each column of {_name(views, view)}"
             tables[f"stability_{view}"] = Table(heading, frame[frame.any(axis=1)])
-    return Findings(model, tables, pictures)
+    return Findings(model, groups, tables, pictures)
 
 
 def _name(views: Any, view: int) -> str:
     return list(views)[view] if isinstance(views, dict) else f"view {view}"
 
 
-def _design(groups: Any, blocks: Any, exchange: list[str]) -> tuple[Any, Any, Any]:
-    """Rows that are dependent for one purpose are so for the others: groups move whole, and whole blocks are groups."""
-    import numpy as np
+def _whole_blocks(blocks: Any, exchange: list[str]) -> Any:
+    """Blocks that are permuted whole are groups for every other purpose."""
     import pandas as pd
 
-    if blocks is None:
-        return groups, groups, "within" if groups is None else "whole"
+    if blocks is None or "whole" not in exchange:
+        return None
     frame = pd.DataFrame(blocks)
-    ways = ["within"] * (frame.shape[1] - 1) + exchange if len(exchange) == 1 else exchange
-
-    def numbers(depth: int) -> Any:
-        return frame.groupby([frame[name] for name in frame.columns[:depth]]).ngroup().to_numpy()
-
-    if "whole" in ways:
-        return numbers(ways.index("whole") + 1) if groups is None else groups, blocks, ways
-    if groups is not None and len(np.unique(groups)) > numbers(frame.shape[1]).max() + 1:  # families within sites
-        return groups, np.c_[blocks, groups], [*ways, "whole"]
-    return groups, blocks, ways
+    depth = frame.shape[1] if len(exchange) == 1 else exchange.index("whole") + 1
+    return frame.groupby([frame[name] for name in frame.columns[:depth]]).ngroup().to_numpy()

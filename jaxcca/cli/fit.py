@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxcca
-from jaxcca._core.errors import DivergenceError, InputError, RankError, optional, require_choice
+from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, require_choice
 from jaxcca._runtime import memory
 from jaxcca.cli import findings, reading
 from jaxcca.cli import report as reports
@@ -48,7 +48,10 @@ def fit(
         str | None, Option(metavar="NAMES", help="Columns of Z whose curved effect is removed too.")
     ] = None,
     partial: Annotated[
-        bool | None, Option("--partial/--no-partial", help="For gcca: Z is a confound, or one more view.")
+        bool | None,
+        Option(
+            "--partial/--no-partial", help="For gcca: Z is a confound, or one more view.", show_default="a confound"
+        ),
     ] = None,
     groups: Annotated[
         str | None,
@@ -62,6 +65,9 @@ def fit(
     ] = None,
     exchange: Annotated[
         str | None, Option(metavar="HOW", help="Permute within blocks, or whole ones.", show_default="within")
+    ] = None,
+    dependence: Annotated[
+        str | None, Option(metavar="HOW", help="The rows are independent, or a series.", show_default="as they show")
     ] = None,
     key: Key = None,
     missing: Missing = "error",
@@ -80,6 +86,9 @@ def fit(
     permutations: Annotated[
         str | None, Option(metavar="N", help="Add p-values from this many permutations, or from a file of them.")
     ] = None,
+    early_stop: Annotated[
+        bool, Option("--early-stop", help="End a permutation test once its p-value is plainly large.")
+    ] = False,
     intervals: Annotated[int | None, Option(metavar="N", help="Add intervals from this many bootstrap draws.")] = None,
     stability: Annotated[
         int | None, Option(metavar="N", help="Count how often each column is selected in N half-samples.")
@@ -102,18 +111,17 @@ def fit(
     if text:
         memory.share_between_threads()
     from jaxcca._core import model as models
-    from jaxcca._fit.result import without_tests
+    from jaxcca._fit.result import assessed, without_tests
     from jaxcca._inputs.cells import count_rows
     from jaxcca._storage import folder as store
     from jaxcca.data import writing
     from jaxcca.linear._penalized import for_given
 
     name = model or ("gcca" if more else "pcca" if given else "cca")
-    partial = True if partial is None and given and more and not model else partial
     own = {"ridge": _ridge(ridge), "hidden": None if hidden is None else _widths(hidden), "partial": partial}
     settings = for_given(_model(name, **own | _settings(changes or [])), given is not None)
     paths = [a, b, *(more or []), *([given] if given else [])]
-    # A model of many views treats Z as one more, unless it is partial.
+    # A model with a pivot treats Z as one more view.
     n_views = len(paths) - (given is not None and (settings.needs_given or not settings.traits.many_views))
     models.require_inputs(settings, n_views, n_views < len(paths))
     if out:
@@ -126,8 +134,8 @@ def fit(
     selections = [columns_a, columns_b, *[None] * len(more or []), *([columns_z] if given else [])]
     if (columns_z or splines) and not given:
         raise InputError("--columns-z and --splines describe Z; pass its file as --given")
-    if splines and "splines" not in models.settings(settings):
-        raise InputError(f"--splines does not apply to {name}; use --model pcca, or dpcca, which finds its own")
+    if splines and not settings.needs_given:
+        raise InputError(f"--splines does not apply to {name}; use a partial model, such as pcca")
     if exchange and not blocks:
         raise InputError("--exchange says how blocks are permuted; pass --blocks too")
     if blocks and permutations is None:
@@ -140,6 +148,8 @@ def fit(
         intervals,
         stability,
         seed,
+        dependence and dependence.lower(),
+        early_stop,
     )
     reader = Reader(key, missing, header, delimiter, decimal, transpose)
     parts, (labels, strata), curved = reader.for_fit(
@@ -156,18 +166,19 @@ def fit(
     def run(count: int) -> tuple["jaxcca.Fitted", findings.Findings]:
         found = findings.find(settings.replace(n_components=count), named, z, labels, strata, request)
         options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-        options |= {"groups": labels} if isinstance(settings, jaxcca.DeepModel) else {}
+        options |= {"groups": found.groups, "dependence": request.dependence}
         fitted = jaxcca.fit(found.model, named, z, seed=seed, checkpoint=checkpoint, progress=True, **options)
-        return without_tests(fitted) if groups or blocks else fitted, found
+        return without_tests(assessed(fitted)) if blocks else fitted, found
 
     try:
         fitted, found = (
             run(components) if components is not None else _as_many_as_fit(run, _default_count(views, rows, text))
         )
-    except DivergenceError as error:
+    except (DivergenceError, LeakError) as error:
         if out and error.fitted:
-            jaxcca.save(out / "last-good", error.fitted)
-            error.add_note(f"The last good model is in {out / 'last-good'}")
+            folder = out / ("confounded" if isinstance(error, LeakError) else "last-good")
+            jaxcca.save(folder, error.fitted)
+            error.add_note(f"The {folder.name.replace('-', ' ')} model is in {folder}")
         raise
     reader.tell()
     if out:
@@ -272,11 +283,22 @@ def _as_many_as_fit(run: Any, count: int) -> Any:
 def _as_json(name: str, rows: int, fitted: "jaxcca.Fitted", found: dict[str, Table]) -> str:
     from jaxcca._core.model import settings
 
-    chosen = settings(fitted.model)
-    result = {"model": name, "rows": rows, "correlations": fitted.correlations.tolist(), "ranks": fitted.ranks}
+    chosen, summary, tables = (
+        settings(fitted.model),
+        fitted.summary(),
+        {key: table.frame for key, table in found.items()},
+    )
+    result: dict[str, Any] = {"model": name, "rows": rows, "held_out": None, "held_out_interval": None}
+    with contextlib.suppress(InputError):
+        figures = summary.held_out_interval.astype(object).where(summary.held_out_interval.notna(), None)
+        result |= {
+            "held_out": list(figures["correlation"]),
+            "held_out_interval": figures[["low", "high"]].to_numpy().tolist(),
+        }
+    result |= {"held_out_method": summary.held_out_method, "correlations": fitted.correlations.tolist()}
+    result |= {"added": fitted.diagnostics.added, "ranks": fitted.ranks}
     result |= {"ridge": chosen.get("ridge"), "history": fitted.history and fitted.history._asdict()}
     result |= {key: chosen[key] for key in ("keep", "bound", "pca") if key in chosen}
-    summary, tables = fitted.summary(), {key: table.frame for key, table in found.items()}
     with contextlib.suppress(InputError):
         result["loadings"] = [summary.loadings(view).T.to_dict("list") for view in range(fitted.n_views)]
         result["selected"] = [summary.selected(view).T.to_dict("list") for view in range(fitted.n_views)]

@@ -85,7 +85,7 @@ class Reader:
             known = declared.categorical if declared and declared.table is table else ()
             # Otherwise words are sentences.
             words = "any" if is_z else "repeated" if table.named or len(columns) == 1 else None
-            choices.append(Choice(table, columns, words, known))
+            choices.append(Choice(table, columns, words, known, is_given=is_z))
         frames = iter(assemble(choices + marks, self.key, self.missing) if choices + marks else ())
         lines = iter(sentences)
         parts = [next(frames if i in files else lines) for i in range(len(paths))]
@@ -140,7 +140,7 @@ class Reader:
             labels = [name for name, levels in zip(names, schema.levels or (), strict=False) if levels]
             each = zip(names, schema.spans, column_means(fitted, view), strict=False)
             means = {name: mean for name, span, mean in each if span.start not in (schema.empty or ())}
-            choices.append(Choice(table, names, None, labels, means))
+            choices.append(Choice(table, names, None, labels, means, is_given=view < 0))
         tables = iter(assemble(choices, self.key, self.missing) if choices else ())
         self.tell()
         return [next(tables) if view in views else read_lines(path) for view, path in paths.items()]

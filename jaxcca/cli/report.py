@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import functools
 import hashlib
 import html
 import io
@@ -17,9 +18,10 @@ from jaxcca.cli.findings import Findings, Table
 
 _RECORD = ".jaxcca-report"  # the digest and name of each file that a report wrote, a line each
 _FILES = re.compile(
-    r"report\.html|(correlations|pairs|variance|tests|leak|cross_validation|folds|permutation_test|intervals"
+    r"report\.html|(held_out|correlations|pairs|variance|tests|leak|cross_validation|folds|permutation_test|intervals"
     r"|(selected|loadings|weights|scores|loading_intervals|stability)_\d+)\.csv"
 )
+_LEADING = ("held_out", "correlations", "permutation_test")
 _SHOWN = 25  # rows of a table on the page
 _STYLE = """body { font: 15px/1.4 system-ui, sans-serif; max-width: 62em; margin: 2em auto; padding: 0 1em }
 h2 { font-size: 1.1em; margin-top: 2em } img { max-width: 100% } p { color: #555 }
@@ -45,11 +47,11 @@ def write(
     from jaxcca.data.writing import as_csv, replacing, write_text
 
     tables = dict(_summary_tables(fitted, views, given))
-    tables = {"correlations": tables["correlations"]} | findings.tables | tables
+    tables = {name: tables[name] for name in _LEADING if name in tables} | findings.tables | tables
     parts = [f"<h1>{html.escape(fitted.summary().title)}</h1><p>{html.escape(heading)}</p>"]
-    parts += [_table(name, table) for name, table in tables.items() if name in ("correlations", "permutation_test")]
+    parts += [_table(name, table) for name, table in tables.items() if name in _LEADING]
     parts += _pictures(fitted, views, given, findings)
-    parts += [_table(name, table) for name, table in tables.items() if name not in ("correlations", "permutation_test")]
+    parts += [_table(name, table) for name, table in tables.items() if name not in _LEADING]
     head = f'<meta charset="utf-8"><title>jaxcca report</title><style>{_STYLE}</style>'
     texts = {f"{name}.csv": as_csv(table.frame) for name, table in tables.items()}
     texts["report.html"] = f'<!doctype html>\n<html lang="en">{head}\n' + "\n".join(parts) + "\n</html>\n"
@@ -90,9 +92,12 @@ def _summary_tables(fitted: Any, views: list[Any], given: Any) -> Iterator[tuple
     import pandas as pd
 
     summary = fitted.summary()
+    with contextlib.suppress(InputError):
+        heading = f"Held-out correlations and 95% intervals, {summary.held_out_method}"
+        yield "held_out", Table(heading, summary.held_out_interval)
     yield "correlations", Table("Correlations on the training rows", summary.correlations.to_frame("correlation"))
     headings = {
-        "pairs": "Correlations of each pair of views",
+        "pairs": "Correlations of each pair of views, on the training rows",
         "variance": "Shares of variance",
         "tests": "Tests that this correlation and all later ones are zero",
         "leak": "The share of each score that Z predicts",
@@ -120,13 +125,10 @@ def _table(name: str, table: Table) -> str:
 
 def _pictures(fitted: Any, views: list[Any], given: Any, findings: Findings) -> Iterator[str]:
     plot, matplotlib = jaxcca.plot, optional("matplotlib.pyplot", "plot")
-    own = {
-        "correlations": "Each component against chance",
-        "tuning": "Tuning",
-        "stability": "Stability of the selection",
-    }
+    headings = {"correlations": "Each component", "tuning": "Tuning", "stability": "Stability of the selection"}
+    results = {"correlations": fitted} | findings.pictures
     drawings: dict[str, Callable[[], Any]] = {
-        **{own[name]: lambda name=name: getattr(plot, name)(findings.pictures[name]) for name in findings.pictures},
+        **{headings[name]: functools.partial(getattr(plot, name), result) for name, result in results.items()},
         "Scores": lambda: plot.scores(fitted, views, given),
         "Loadings": lambda: plot.loadings(fitted),
         "Correlation circle": lambda: plot.circle(fitted),

@@ -19,6 +19,7 @@ def transform(
     file: Annotated[Path, Argument(metavar="FILE", help="A table or sentences, as in training.")],
     view: Annotated[int, Option(min=0, help="Its view: 0 for A, 1 for B.")] = 0,
     given: Annotated[Path | None, Option(metavar="Z", help="Remove the part that Z explains.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Keep that part in the scores of a partial model.")] = False,
     key: Key = None,
     missing: Missing = "error",
     header: Header = None,
@@ -31,7 +32,7 @@ def transform(
     fitted = jaxcca.load(folder)
     require_choice("view", view, range(fitted.n_views))
     rows, *z = _read(fitted, {view: file}, given, out, Reader(key, missing, header, delimiter, decimal, transpose))
-    scores = fitted.transform(rows, view, *z)
+    scores = fitted.transform(rows, view, *z, raw=raw)
     _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], rows, key, out)
 
 

@@ -25,6 +25,7 @@ class Choice(NamedTuple):
     words: str | None = None
     categorical: Sequence[str] = ()
     means: Mapping[str, float] | None = None
+    is_given: bool = False  # then a mean in a gap would leave its effect in the views
 
     def read(self) -> pd.DataFrame:
         """Every row, with NaN in the gaps."""
@@ -135,8 +136,10 @@ def _gaps(choice: Choice, frame: pd.DataFrame, rows: np.ndarray, missing: Missin
     """Which of the rows have any. A column with no values does not count, since `fit` leaves it out."""
     is_gap, has_mean = frame.isna().to_numpy(bool)[rows], np.array([own.kind == "f" for own in frame.dtypes], bool)
     is_gap &= frame.columns.isin(choice.means) if choice.means else ~(is_gap.all(0) & has_mean) | is_gap.all()
-    for row, j in np.argwhere(is_gap & (missing == "error" or (missing == "mean") & ~has_mean))[:1]:
-        fix = "or use --missing drop or mean" if has_mean[j] else "as it has no mean, or use --missing drop"
+    can_fill = has_mean & (not choice.is_given)
+    for row, j in np.argwhere(is_gap & (missing == "error" or (missing == "mean") & ~can_fill))[:1]:
+        cause = "a mean would leave Z's effect in" if has_mean[j] else "it has no mean"
+        fix = "or use --missing drop or mean" if can_fill[j] else f"as {cause}, or use --missing drop"
         raise choice.table.complaint(
             rows[row], choice.table.columns[frame.columns[j]], f"is missing; fill it in, {fix}"
         )

@@ -59,6 +59,7 @@ class DeepModel(Model):
         sparse_dropout: The share of a sparse row's non-zeros that `fit` hides from a table in each step.
         dtype: `jnp.bfloat16` trains the built-in networks in that type. Parameters, embedding tables, statistics and
             the fitted model stay float32.
+        splines: For a partial model, as in `PCCA`. The curves that `fit` adds enter the last linear stage.
 
     >>> import jaxcca
     >>> class Mine(jaxcca.DeepModel):
@@ -77,6 +78,7 @@ class DeepModel(Model):
     tables: bool | None = static(default=None, kw_only=True)
     sparse_dropout: Share = static(default=0.3, kw_only=True)
     dtype: DTypeLike | None = static(default=None, kw_only=True)
+    splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
 
     # The objective.
 

@@ -130,9 +130,9 @@ class DPCCA(PartialNOI):
     def traits(self) -> Traits:
         encoders = self.hidden, self.encoders, self.linear_start, self.given_encoder
         return super().traits._replace(
-            closed_form=InvariantCCA(self.n_components, self._invariance) if self.adapt else None,
+            closed_form=InvariantCCA(self.n_components, self._invariance, splines=self.splines) if self.adapt else None,
             falls_back=bool(self.adapt) and all(setting is None for setting in encoders),
-            invariance=self.invariance,
+            invariance=self._invariance,
             given_network=self._given_network,
         )
 

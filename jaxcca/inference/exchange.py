@@ -9,8 +9,10 @@ import scipy.linalg
 from scipy import sparse
 
 from jaxcca._core.errors import InputError, require_choice
+from jaxcca._resampling.dependence import Dependence
 
 _NULL = 1e-5  # of a singular value, for columns of length 1
+_LEAST_ALIKE = 8  # groups of one size
 
 
 class Units(NamedTuple):
@@ -21,10 +23,31 @@ class Units(NamedTuple):
 
 
 class Design(NamedTuple):
-    """`fixed` numbers the blocks that no row leaves."""
+    """`fixed` numbers the blocks that no row leaves. A series keeps its order, and is only shifted or reversed."""
 
     shapes: list[Units]
     fixed: np.ndarray
+    is_series: bool = False
+
+    @classmethod
+    def of_dependence(cls, dependence: Dependence, n_given: int = 0) -> "Design":
+        """Each of Z's `n_given` columns will use up one group of each size."""
+        size, groups = dependence.size, dependence.groups
+        fixed = np.zeros(size, int) if dependence.series or dependence.blocks is None else dependence.blocks
+        if groups is None:
+            return cls([Units(np.arange(size)[:, None], fixed)], fixed, dependence.series is not None)
+        members = list(pd.Series(groups).groupby(groups).indices.values())
+        fixed = fixed * all(np.ptp(fixed[rows]) == 0 for rows in members)  # labels that vary in a group are only Z's
+        # A group moves among those of its size. Where a size is rare, its last rows are left out to match a smaller.
+        shapes, waiting = [], []
+        for length in sorted(set(map(len, members)), reverse=True):
+            waiting += [rows for rows in members if len(rows) == length]
+            if len(waiting) >= _LEAST_ALIKE + 3 * (
+                n_given + len({fixed[rows[0]] for rows in waiting})
+            ) or length == min(map(len, members)):
+                alike, waiting = np.array([rows[:length] for rows in waiting]), []
+                shapes.append(Units(alike, fixed[alike[:, 0]]))
+        return cls(shapes, fixed)
 
     @classmethod
     def of(cls, blocks: np.ndarray, exchange: Any) -> "Design":
@@ -56,6 +79,13 @@ class Design(NamedTuple):
     def orders(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """The rows as they are, and then `count` permutations."""
         orders = np.tile(np.arange(len(self.fixed), dtype=np.int32), (count + 1, 1))
+        if self.is_series:
+            rows = self.shapes[0].members[:, 0]
+            for order, shift, way in zip(
+                orders[1:], rng.integers(len(rows), size=count), rng.choice([1, -1], count), strict=True
+            ):
+                order[rows] = np.roll(rows[::way], shift)
+            return orders
         for members, classes in self.shapes:
             for alike in pd.Series(classes).groupby(classes).indices.values():
                 orders[1:, members[alike]] = members[rng.permuted(np.tile(alike.astype(np.int32), (count, 1)), axis=1)]

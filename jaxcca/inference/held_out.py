@@ -10,18 +10,24 @@ from jaxcca._core.errors import InputError, brief, require_count, warn
 from jaxcca._core.model import require_inputs
 from jaxcca._fit.evidence import MIN_ROWS, Evidence
 from jaxcca._fit.preparing import given_transform
+from jaxcca._fit.reading import Source, require_dependence
 from jaxcca._fit.result import Fitted
-from jaxcca._inputs.inputs import Inputs, Views, in_order
-from jaxcca._inputs.schema import learn, paired
+from jaxcca._inputs.copies import share_seen
+from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order
+from jaxcca._inputs.schema import Schema, learn, paired
+from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.text import TextFeatures
+from jaxcca._resampling.dependence import Dependence
+from jaxcca._resampling.sample import Sample
 from jaxcca._runtime.arrays import to_host
-from jaxcca.inference.study import labels
 from jaxcca.transforms._given import leak_predictors
 
 _MOST_ROWS = 20_000
 
 
-def leak(fitted: Fitted, views: Views, given: Any, *, groups: Any = None, seed: int = 0) -> pd.DataFrame:
+def leak(
+    fitted: Fitted, views: Views, given: Any, *, groups: Any = None, dependence: Stated = None, seed: int = 0
+) -> pd.DataFrame:
     """How much of each score Z still predicts, and how much correlation survives its removal.
 
     The learner is 100 extra trees, and each row is predicted by those that did not see it. It has nothing in common
@@ -31,14 +37,16 @@ def leak(fitted: Fitted, views: Views, given: Any, *, groups: Any = None, seed: 
         fitted: Any model of two views, partial or not.
         views: Rows that the model has not seen. At most 20,000 are used.
         given: Their Z.
-        groups: A label for each row. Rows with one label count as one in the test.
+        groups: As in `fit`. In the test a group counts as one row, and so does a run of a series.
+        dependence: As in `fit`.
         seed: Fixes the trees.
 
     Returns:
         A row for each component. `leak 0` and `leak 1` are the R² from Z of each view's `transform` without Z, and
         `leak given Z` is the larger of those with it. `correlation` is that of the scores, given Z for a partial
         model, and `surviving` is what is left once the trees' predictions come off too. `p` tests that this and
-        all later ones are zero. It is left out if Z leaks into both views even given Z, since it would be too small.
+        all later ones are zero. It is left out where it would be too small: for the training rows, and if Z
+        leaks into both views even given Z.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -48,11 +56,14 @@ def leak(fitted: Fitted, views: Views, given: Any, *, groups: Any = None, seed: 
     """
     if given is None:
         raise InputError("a leak is of Z; pass given=, or use held_out_test")
-    return _evidence(fitted, views, given, groups, seed).table()
+    evidence, method = _evidence(fitted, Source(views, given, groups=groups, dependence=dependence), seed)
+    table = evidence.table().drop(columns="p" if _are_seen(fitted, views) else [], errors="ignore")
+    table.attrs["method"] = method
+    return table
 
 
 def held_out_test(
-    fitted: Fitted, views: Views, given: Any = None, *, groups: Any = None, seed: int = 0
+    fitted: Fitted, views: Views, given: Any = None, *, groups: Any = None, dependence: Stated = None, seed: int = 0
 ) -> pd.DataFrame:
     """For any model, a test that each component's scores correlate, given any Z (Shah and Peters 2020).
 
@@ -60,40 +71,66 @@ def held_out_test(
 
     Args:
         fitted: Any model of two views.
-        views: Rows that had no part in fitting or choosing it.
+        views: Rows that had no part in fitting or choosing it. The training rows are refused.
         given: Their Z. A partial model needs it.
-        groups: A label for each row. Rows with one label count as one.
+        groups: As in `leak`.
+        dependence: As in `fit`.
         seed: Fixes the learner that removes Z.
 
     Returns:
         Each component's `correlation` and `p`. If Z leaks into both views there is no valid `p`, and a warning.
     """
-    found = _evidence(fitted, views, given, groups, seed)
-    if found.confounded:
+    evidence, method = _evidence(fitted, Source(views, given, groups=groups, dependence=dependence), seed)
+    if _are_seen(fitted, views):
+        raise InputError(
+            "the model was fitted to some of these rows, and on those even noise correlates; "
+            "pass other rows, or use permutation_test or summary().held_out"
+        )
+    if evidence.confounded:
         warn("Z leaks into the scores of both views, so no p-value is valid; see inference.leak, and try DPCCA")
-    return found.table().drop(columns="correlation").rename(columns={"surviving": "correlation"}).iloc[:, 3:]
+    table = evidence.table().drop(columns="correlation").rename(columns={"surviving": "correlation"}).iloc[:, 3:]
+    table.attrs["method"] = method
+    return table
 
 
-def _evidence(fitted: Fitted, views: Views, given: Any, groups: Any, seed: int) -> Evidence:
+def _are_seen(fitted: Fitted, views: Views) -> bool:
+    if (sketch := fitted.diagnostics.sketch) is None:
+        return False
+    matched = fitted.schemas.matched(in_order(views))
+    return share_seen(np.asarray(sketch), [fitted.schemas.views[view].read(matched[view]) for view in (0, 1)]) > 0.05
+
+
+def _evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidence, str]:
+    """And how the rows depend on each other."""
     if not isinstance(fitted, Fitted):
         raise InputError(f"{brief(fitted)} is not fitted; pass the result of fit, and then rows that it has not seen")
-    if len(views := in_order(views)) != 2:
+    if len(views := in_order(source.views)) != 2:
         raise InputError("pass the first two views together, as in leak(fitted, (x, y), z)")
     require_count("seed", seed, 0)
-    partial = fitted.model.needs_given
+    require_dependence(source.dependence, source.groups)
+    partial, given = fitted.model.needs_given, source.given
     if partial:
         require_inputs(fitted.model, fitted.n_views, given is not None)
-    x, y, *rest = paired({"view 0": views[0], "view 1": views[1]} | ({} if given is None else {"Z": given}))
+    parts = paired({"view 0": views[0], "view 1": views[1]} | ({} if given is None else {"Z": given}))
     plain, removed = (
-        [np.asarray(fitted.transform(own, view, z), float) for view, own in enumerate((x, y))]
-        for z in (None, rest[0] if partial else None)
+        [np.asarray(fitted.transform(parts[view], view, z, raw=z is None), float) for view in (0, 1)]
+        for z in (None, parts[2] if partial else None)
     )
     if plain[0].ndim < 2 or len(plain[0]) < MIN_ROWS:
         raise InputError(f"there are too few rows to check; pass at least {MIN_ROWS}, and hundreds if you can")
-    units = None if groups is None else labels(groups, "groups", views[0])
-    rows = Rows((*plain, *removed), _predictors(fitted, rest[0]) if rest else None, groups=units)
+    schemas, z = (
+        Schemas((Schema("scores", plain[0].shape[1]),) * 2),
+        None if given is None else _predictors(fitted, parts[2]),
+    )
+    scores = Inputs(schemas, Rows(tuple(removed)), units=source.units(parts), dependence=source.dependence)
+    sample = Sample.of(scores)
+    if z is not None and z.shape[1] < len(z) / 4:  # the rows may be in the order of Z
+        sample = sample._replace(whole=[z]).given(z[sample.rows])
+    dependence = Dependence.of(scores, sample)
+    rows = Rows((*plain, *removed), z, groups=None if dependence.is_by_row else dependence.units)
     rows = rows.sample(_MOST_ROWS) if rows.size > _MOST_ROWS else rows
-    return Evidence.of(rows.views[:2], rows.views[2:] if partial else None, rows.given, groups=rows.groups, seed=seed)
+    evidence = Evidence.of(rows.views[:2], rows.views[2:] if partial else None, rows.given, 0, rows.groups, seed)
+    return evidence, dependence.describe()
 
 
 def _predictors(fitted: Fitted, given: Any) -> np.ndarray:

@@ -11,14 +11,17 @@ import scipy  # its parts load on first use
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_count, require_range, warn
 from jaxcca._core.model import Model
-from jaxcca._fit.closed_form import solve
+from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted, scores_of
+from jaxcca._fit.ridges import folds_of
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Views
+from jaxcca._inputs.inputs import Stated, Views
+from jaxcca._resampling.dependence import Dependence
+from jaxcca._resampling.folds import Held
+from jaxcca._resampling.held import held_out
+from jaxcca._resampling.refits import refits
 from jaxcca._runtime.arrays import namespace
 from jaxcca._runtime.memory import require_memory
-from jaxcca.inference.folds import Folds, Held, at_once
-from jaxcca.inference.refits import refits
 from jaxcca.inference.study import Study
 from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._penalized import PenalizedModel
@@ -32,7 +35,7 @@ class Intervals(NamedTuple):
     """The result of `bootstrap`. Each data frame has the columns estimate, low and high.
 
     Attributes:
-        correlations: A row for each component.
+        correlations: A row for each component. Its `attrs["method"]` says how the rows depend on each other.
         loadings: For each view, a row for each column and component.
         weights: The same, for the standardised weights.
     """
@@ -50,6 +53,7 @@ def bootstrap(
     draws: int = 1000,
     level: float = 0.95,
     groups: Any = None,
+    dependence: Stated = None,
     seed: int = 0,
     missing: Missing = "error",
     progress: bool | None = None,
@@ -66,7 +70,8 @@ def bootstrap(
         given: As in `fit`.
         draws: How many times the rows are drawn again.
         level: How often an interval should hold the true value.
-        groups: A label for each row, to draw whole groups.
+        groups: As in `fit`. Groups are drawn whole, and so are runs of a series.
+        dependence: As in `fit`.
         seed: Fixes the draws.
         missing: As in `fit`.
         progress: As in `fit`.
@@ -75,16 +80,13 @@ def bootstrap(
         Intervals for the correlations, loadings and weights.
     """
     require_range("level", level, 1e-6, 1)
-    study = Study.of(model, views, given, missing, "the bootstrap")
-    whole, units = solve(study.model, study.inputs), study.units(groups)
-
-    def times(rng: np.random.Generator, count: int) -> np.ndarray:
-        return np.bincount(rng.integers(count, size=count), minlength=count)
-
-    found = _matched(study, whole, units, times, draws, seed, progress)
+    source = Source(views, given, groups=groups, missing=missing, dependence=dependence)
+    study = Study.of(model, source, "the bootstrap")
+    whole, units = study.fitted, study.dependence()
+    matched = _matched(study, units, units.drawn, draws, seed, progress)
     count = sum(x.size for x in whole.diagnostics.structure.loadings or ())
     require_memory(24 * draws * count, f"{draws:,} draws of {count:,} loadings", "use fewer draws or components")
-    drawn, summary, span = list(found), whole.summary(), [(1 - level) / 2, (1 + level) / 2]
+    drawn, summary, span = list(matched), whole.summary(), [(1 - level) / 2, (1 + level) / 2]
 
     def percentiles(estimate: pd.DataFrame, draws: list[np.ndarray]) -> pd.DataFrame:
         return _table(estimate.stack(), np.quantile(draws, span, axis=0).reshape(2, -1))
@@ -92,9 +94,9 @@ def bootstrap(
     numbers = range(whole.n_views)
     loadings = [percentiles(summary.loadings(i), [draw.loadings[i] for draw in drawn]) for i in numbers]
     weights = [percentiles(summary.weights(i, True), [draw.standardized[i] for draw in drawn]) for i in numbers]
-    return Intervals(
-        _table(summary.correlations, _correlation_bounds(study, whole, units, level, seed)), loadings, weights
-    )
+    correlations = _table(summary.correlations, _correlation_bounds(study, units, level, seed))
+    correlations.attrs["method"] = study.describe(units)
+    return Intervals(correlations, loadings, weights)
 
 
 def stability(
@@ -104,6 +106,7 @@ def stability(
     *,
     draws: int = 200,
     groups: Any = None,
+    dependence: Stated = None,
     seed: int = 0,
     missing: Missing = "error",
     progress: bool | None = None,
@@ -115,7 +118,8 @@ def stability(
         views: Dense, with no missing rows.
         given: As in `fit`.
         draws: How many random halves.
-        groups: A label for each row, to draw whole groups.
+        groups: As in `fit`. Groups are drawn whole, and so are runs of a series.
+        dependence: As in `fit`.
         seed: Fixes the halves.
         missing: As in `fit`.
         progress: As in `fit`.
@@ -124,27 +128,24 @@ def stability(
         For each view, the share of the halves as columns × components. Their components are matched to those of all
         the rows.
     """
-    study = Study.of(model, views, given, missing, "stability")
+    study = Study.of(model, Source(views, given, groups=groups, missing=missing, dependence=dependence), "stability")
     if not study.model.selects:
         raise InputError(
             f"{type(model).__name__} keeps every column; use SparseCCA or SGCCA, or bootstrap for intervals"
         )
-    whole = solve(study.model, study.inputs)
-
-    def half(rng: np.random.Generator, count: int) -> np.ndarray:
-        return rng.permutation(count) < count / 2
-
+    whole, units = study.fitted, study.dependence()
     summary, done = whole.summary(), 0
     counts = [0 * summary.loadings(view).abs() for view in range(whole.n_views)]
-    for draw in _matched(study, whole, study.units(groups), half, draws, seed, progress):
+    for draw in _matched(study, units, units.half, draws, seed, progress):
         counts, done = [count + (draw.selected[view] != 0) for view, count in enumerate(counts)], done + 1
     return [(count / done).rename_axis(index=name) for count, name in zip(counts, summary.views, strict=True)]
 
 
 def _matched(
-    study: Study, whole: Fitted, units: np.ndarray, draw: Callable[..., Any], draws: int, seed: int, progress: Any
+    study: Study, dependence: Dependence, draw: Callable[..., Any], draws: int, seed: int, progress: Any
 ) -> Iterator[Any]:
-    """Each draw's weights and loadings, with the order and signs of the `whole` fit's."""
+    """Each draw's weights and loadings, with the order and signs of the whole fit's."""
+    whole, units = study.fitted, dependence.units
     require_count("draws", draws, 2, MOST_DRAWS)
     require_count("seed", seed, 0)
     if units.max() < 3:
@@ -153,7 +154,7 @@ def _matched(
     def each() -> Iterator[Any]:
         rng, lost, views = np.random.default_rng(seed), 0, range(whole.n_views)
         loadings: Any = whole.diagnostics.structure.loadings
-        weights = ([draw(rng, units.max() + 1)[units]] * 2 for _ in range(draws))
+        weights = ([draw(rng)] * 2 for _ in range(draws))
         with counter(progress, draws, "draws") as advance:
             for done, (rank, drawn) in enumerate(refits([study.model], study.rows, weights, draws, _structure), 1):
                 advance(done)
@@ -178,15 +179,14 @@ def _structure(_: PenalizedModel, solution: Solution, *__: Any) -> tuple[Any, St
     return namespace(wanted).asarray(solution.ranks).min(), jax.tree.map(lambda x: x.astype(np.float32), wanted)
 
 
-def _correlation_bounds(study: Study, whole: Fitted, units: np.ndarray, level: float, seed: int) -> np.ndarray:
+def _correlation_bounds(study: Study, dependence: Dependence, level: float, seed: int) -> np.ndarray:
     """On Fisher's scale the estimate is too high by about as much as the held-out correlation is too low.
 
     So the centre is half-way, and the width allows for an error as large as that bias. Where the held-out
     correlation could be chance, the true one could be zero; its chance spread is wider, as the folds share rows.
     """
-    codes = [np.asarray(study.inputs.rows.given[:, own.start : own.stop]).argmax(1) for own in _label_spans(study)]
-    known = Folds.of(units, _FOLDS, seed, codes, quiet=True)
-    folds = Held(*map(np.stack, zip(*at_once([study.model], study.rows, known), strict=True)))
+    whole, units = study.fitted, dependence.units
+    folds = Held.stack(held_out([study.model], study.rows, folds_of(study.inputs, dependence, seed, _FOLDS)))
     seen, held = (
         np.arctanh(np.clip(own, -1 + 1e-9, 1 - 1e-9))
         for own in (whole.correlations.astype(float), folds.pooled().correlations()[0])
@@ -197,13 +197,6 @@ def _correlation_bounds(study: Study, whole: Fitted, units: np.ndarray, level: f
     low = np.minimum(held, seen) + shown - np.hypot(reach, shown)
     high = seen - bias + np.hypot(reach, bias)
     return np.tanh([np.where(held > 1.5 * reach, low.clip(0), np.minimum(seen, 0)), high])
-
-
-def _label_spans(study: Study) -> list[range]:
-    schema = study.inputs.schemas.given
-    return (
-        [span for span, own in zip(schema.spans, schema.levels, strict=True) if own] if schema and schema.levels else []
-    )
 
 
 def _standard_error(study: Study, whole: Fitted, units: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Permutation inference for CCA (Winkler, Renaud, Smith and Nichols 2020), and for its regularised forms."""
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -9,13 +10,16 @@ import pandas as pd
 from scipy import sparse
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, JaxccaWarning, require_count, warn
+from jaxcca._core.errors import InputError, JaxccaWarning, require_choice, require_count, warn
 from jaxcca._core.model import Model, settings
-from jaxcca._formulas.moments import inverse_sqrt, standardizer
+from jaxcca._fit.reading import Source
+from jaxcca._fit.result import Fitted
+from jaxcca._formulas.moments import correlation, inverse_sqrt, nonzero, standardizer
 from jaxcca._formulas.selection import unit
 from jaxcca._formulas.whitening import NULL
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Views
+from jaxcca._inputs.inputs import Stated, Views, in_order
+from jaxcca._resampling.dependence import Dependence, indicators
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.memory import require_memory
 from jaxcca.inference import statistics
@@ -26,6 +30,8 @@ from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
 from jaxcca.train.reporting import counter
 
 MOST_PERMUTATIONS = 1_000_000
+_SURE = 2.5  # standard errors
+_ENOUGH = 20  # permutations that reach the statistic. A p-value of 0.05 is then known to within a fifth
 
 Orders = Callable[[Design, int], np.ndarray]  # permutations × sides × rows, with the rows as they are first
 
@@ -43,13 +49,15 @@ class Permutations(_Result):
         null: The first correlation of each permutation.
         needed: The correlation that each component's own test needs for p ≤ 0.05, other things being equal.
         method: How the rows were permuted, and what was allowed for.
+        fitted: The model that was tested. The table's correlations are of its training rows.
     """
 
     needed: np.ndarray | None = None
     method: str = ""
+    fitted: Fitted | None = None
 
     def __repr__(self) -> str:
-        return f"{self.table}\nfrom {len(self.null):,} permutations{self.method}"
+        return f"{self.table}\nfrom {len(self.null):,} permutations{self.method}; correlations are of training rows"
 
 
 def permutation_test(
@@ -60,6 +68,9 @@ def permutation_test(
     permutations: int | Any = 1000,
     blocks: Any = None,
     exchange: str | Sequence[str] = "within",
+    groups: Any = None,
+    dependence: Stated = None,
+    early_stop: bool = False,
     seed: int = 0,
     missing: Missing = "error",
     progress: bool | None = None,
@@ -69,7 +80,7 @@ def permutation_test(
     Earlier components are removed before each test, and a later one never has a lower p-value, which controls the
     chance of any false finding. The statistic is Wilks's for plain CCA, and otherwise the model's own objective.
     A model from `tune`, `choose_ridge` or `sweep` is tested by the best of all the settings that it was chosen from,
-    in every permutation.
+    in every permutation. If a view is a column of labels, the test is of the labels against the other views.
 
     Args:
         model: CCA, PCCA, PLS, SparseCCA, GCCA or SGCCA.
@@ -77,9 +88,13 @@ def permutation_test(
         given: As in `fit`.
         permutations: How many; the least p-value is 1 / (this + 1). Or your own, as permutations × row numbers.
         blocks: A label for each row; or several columns, outermost first, for blocks within blocks. The means of
-            blocks that no row leaves come off the views, as if they were labels in Z.
+            blocks that no row leaves come off the views, as if they were labels in Z. By default Z's labels are blocks.
         exchange: Rows are exchanged "within" the innermost blocks, or "whole" blocks with others of their size. Or
             one of those for each column of `blocks`.
+        groups: As in `fit`. Groups move whole.
+        dependence: As in `fit`. A series is shifted, not shuffled.
+        early_stop: End a component's test once 20 permutations have reached its statistic. The p-value stays valid
+            (Besag and Clifford 1991); a large one is only less exact.
         seed: Fixes the permutations.
         missing: As in `fit`.
         progress: As in `fit`.
@@ -88,39 +103,39 @@ def permutation_test(
         The p-values, and the null distribution of the first correlation.
     """
     require_count("seed", seed, 0)
-    study = Study.of(model, views, given, missing, "the permutation test")
-    model, rows = study.model, to_host(study.rows)
-    if blocks is None and exchange == "whole":
-        raise InputError('exchange="whole" needs blocks=; give a label for each row')
-    codes = np.zeros((rows.size, 1), int)
-    if blocks is not None:
-        codes = levels(blocks, "blocks", study.first_view, study.inputs.kept)
-    design, are_own = Design.of(codes, exchange), np.ndim(permutations) > 0
-    orders = _own(permutations, rows, blocks) if are_own else _random(permutations, rows.size, seed)
-
-    rows = rows.map(lambda x: _rescaled(centred(standardizer(x)(x) / np.sqrt(len(x) - 1), design.fixed)))
+    require_choice("early_stop", early_stop, (False, True))
+    source = Source(views, given, groups=groups, missing=missing, dependence=dependence)
+    study = Study.of(model, source, "the permutation test")
+    model, are_own, enough = study.model, np.ndim(permutations) > 0, _ENOUGH if early_stop else None
+    design, units = _design(study, in_order(views)[0], blocks, exchange, are_own)
+    orders = _own(permutations, study.rows, blocks, groups) if are_own else _random(permutations, units.size, seed)
+    rows = _exchangeable(to_host(study.rows), design, units)
     z = np.zeros((rows.size, 0)) if rows.given is None else rows.given
     if design.without(z, [z])[0].dof < 2:
         raise InputError(
-            "no valid test exists: once Z is removed, no rows can be exchanged; check blocks= and exchange=, since "
-            "whole blocks move only among those of their size, and each column of Z uses up one block of each size"
+            f"no valid test exists: {units.describe()}, and once Z is removed none can be exchanged; check blocks=, "
+            "groups= and dependence=, since whole blocks move only among those of their size, and each column of Z "
+            "uses up one block of each size"
         )
-    with warnings.catch_warnings():  # forced correlations are an error here
-        warnings.filterwarnings("ignore", ".*are forced", JaxccaWarning)
-        found = model.solve(rows)
     rests = [_less(x, z) for x in rows.views]
-    scores = [unit(project(x)) for project, x in zip(found.projections, rests, strict=True)]
 
     is_plain = len(rests) == 2 and len(candidates(model)) == 1 and not model.penalty([1, 1]).ridge.any()
     steps = 1 if are_own and not is_plain else model.n_components
     if steps < model.n_components:
         warn("only the first component is tested: removing it would mix the rows, so use blocks= for the others")
-    nulls = _plain(model, rests, z, design, orders) if is_plain else _stepwise(model, rests, z, scores, design, orders)
-    (p, needed), rho, first = np.ones((2, steps)), np.asarray(found.correlations, float)[:steps], np.zeros(0)
+    labels = [schema.is_labels and len(rests) > 2 for schema in study.inputs.schemas.views]
+    if is_plain:
+        nulls = _plain(model, rests, z, design, orders, enough)
+    else:
+        with warnings.catch_warnings(action="ignore", category=JaxccaWarning):  # the study has given them
+            projections = model.solve(rows).projections
+        scores = [unit(project(x)) for project, x in zip(projections, rests, strict=True)]
+        nulls = _stepwise(model, rests, z, scores, design, orders, _sides(candidates(model), labels), enough)
+    (p, needed), rho, first = np.ones((2, steps)), np.asarray(study.fitted.correlations, float)[:steps], np.zeros(0)
     with counter(progress, steps, "components tested") as advance:
         for step, (values, correlations) in zip(range(steps), nulls, strict=False):
             first = first if step else np.asarray(correlations[1:])
-            p[step] = max([(values >= values[0] - 1e-5 * abs(values[0])).mean(), *p[:step]])
+            p[step] = max([statistics.p_value(values, enough), *p[:step]])
             needed[step] = _needed(rho[step], values, is_plain)
             advance(step + 1)
             if p[step] == 1 and not is_plain:
@@ -128,8 +143,52 @@ def permutation_test(
     test = Permutations(
         pd.DataFrame({"correlation": rho, "p": p}, pd.RangeIndex(1, steps + 1, name="component")), first
     )
-    test.needed, test.method = needed, _method(model, design)
+    test.needed, test.fitted = needed, study.fitted
+    test.method = " of the labels" * any(labels) + _method(model, design)
+    test.method += f"; {study.describe(units)}" * (not are_own and "whole" not in np.ravel(exchange))
     return test
+
+
+def _design(study: Study, first_view: Any, blocks: Any, exchange: Any, are_own: bool) -> tuple[Design, Dependence]:
+    """What the user states comes before what the rows show."""
+    n_given = 0 if study.rows.given is None else study.rows.given.shape[1]
+    if blocks is None:
+        if exchange == "whole":
+            raise InputError('exchange="whole" needs blocks=; give a label for each row')
+        dependence = Dependence(study.rows.size) if are_own else study.dependence()
+        return Design.of_dependence(dependence, n_given), dependence
+    if study.inputs.dependence == "series":
+        raise InputError('dependence="series" cannot go with blocks; for a series within each, pass them as groups')
+    design = Design.of(levels(blocks, "blocks", first_view, study.inputs.kept), exchange)
+    dependence = study.dependence(design.fixed)
+    return design if "whole" in np.ravel(exchange) else Design.of_dependence(dependence, n_given), dependence
+
+
+def _exchangeable(rows: Rows, design: Design, dependence: Dependence) -> Rows:
+    """Less the blocks' means, of one spread, and less what a row of a series repeats. Columns have length 1."""
+    rows = rows.map(lambda x: _rescaled(centred(standardizer(x)(x) / np.sqrt(len(x) - 1), design.fixed)))
+    if dependence.spread is None and not dependence.series:
+        return rows
+    means = indicators(design.fixed * (design.fixed.max() < 50)).toarray()  # once evened, they are not constant
+    z = _rescaled(means if rows.given is None else np.hstack([rows.given, means]))
+
+    def evened(x: np.ndarray, spread: np.ndarray | None = dependence.spread) -> np.ndarray:
+        x = dependence._replace(spread=spread).evened(x)
+        return _rescaled(centred(x * inverse_sqrt(np.square(x).sum(0)), design.fixed))
+
+    if dependence.series and (sizes := _shared_sizes([_less(x, z) for x in rows.views], dependence)):
+        views = (_less(evened(x, size), evened(z, size)) for x, size in zip(rows.views, sizes, strict=True))
+        return Rows(tuple(views), evened(z))
+    return rows._replace(given=z).map(evened)
+
+
+def _shared_sizes(rests: list[np.ndarray], dependence: Dependence) -> list[np.ndarray] | None:
+    """Each view's row sizes, if calm and wild times coincide in two. Those would stand out against every shift."""
+    squares = [np.square(_rescaled(x)).sum(1) for x in rests]
+    sizes = [np.sqrt(nonzero(s + 0.05 * s.mean() / x.shape[1])) for s, x in zip(squares, rests, strict=True)]
+    changes = np.diff(np.log(sizes))
+    together = max(correlation(a[:, None], b[:, None])[0] for a, b in itertools.combinations(changes, 2))
+    return sizes if dependence.spread is not None or together * changes.shape[1] ** 0.5 > _SURE else None
 
 
 def _random(count: Any, size: int, seed: int) -> Orders:
@@ -141,16 +200,16 @@ def _random(count: Any, size: int, seed: int) -> Orders:
         rng = np.random.default_rng(seed)
         each = [design.orders(count, rng) for _ in range(1, sides)]
         if not checked and (each[0][1:] == each[0][0]).all(1).mean() > 0.05:
-            warn("the blocks allow so few permutations that no p-value can be small; check blocks= and exchange=")
+            warn("the blocks allow so few permutations that no p-value can be small; check blocks= and groups=")
         checked.append(True)
         return np.stack([np.broadcast_to(each[0][0], each[0].shape), *each], 1)
 
     return orders
 
 
-def _own(permutations: Any, rows: Rows, blocks: Any) -> Orders:
-    if blocks is not None:
-        raise InputError("your own permutations already say which rows move; leave out blocks=")
+def _own(permutations: Any, rows: Rows, blocks: Any, groups: Any) -> Orders:
+    if blocks is not None or groups is not None:
+        raise InputError("your own permutations already say which rows move; leave out blocks= and groups=")
     if rows.given is not None:
         raise InputError(
             "no valid test exists for arbitrary permutations with a Z, since removing it mixes the rows; "
@@ -170,7 +229,9 @@ def _own(permutations: Any, rows: Rows, blocks: Any) -> Orders:
     return orders
 
 
-def _plain(model: PenalizedModel, views: list[Any], z: Any, design: Design, orders: Orders) -> Iterator[Any]:
+def _plain(
+    model: PenalizedModel, views: list[Any], z: Any, design: Design, orders: Orders, enough: int | None
+) -> Iterator[Any]:
     """Every step at once: step k leaves out each view's earlier canonical variates."""
     most = model.penalty([1, 1]).pca
     f, g = (_whitened(*_principal(_rescaled(x)), 0, own) for x, own in zip(views, most, strict=True))
@@ -179,16 +240,25 @@ def _plain(model: PenalizedModel, views: list[Any], z: Any, design: Design, orde
     design, pair = design.without(z, [f @ u, g @ vt.T])
     _require_free([f.shape[1], g.shape[1]], design, 0)
     pair = [np.linalg.qr(x[:, ::-1])[0][:, ::-1] for x in pair]
-    values, first = statistics.for_each(statistics.wilks, orders(design, 2), max(f.size, g.size) // 16 + 1, pair)
-    return ((own, first) for own in values.T)
+    measure = statistics.measurer(statistics.wilks, max(f.size, g.size) // 16 + 1, pair)
+    # No later component can have a lower p-value, so the first says when to stop.
+    values, first = statistics.until(measure, orders(design, 2), enough, lambda values: values[:, 0])
+    return ((column, first) for column in values.T)
 
 
 def _stepwise(
-    model: PenalizedModel, views: list[Any], z: Any, scores: list[Any], whole: Design, orders: Orders
+    model: PenalizedModel,
+    views: list[Any],
+    z: Any,
+    scores: list[Any],
+    whole: Design,
+    orders: Orders,
+    sides: tuple[int, ...],
+    enough: int | None,
 ) -> Iterator[Any]:
     """Later scores are not orthogonal to earlier ones here, so all views' earlier scores come off, as if in Z."""
     family, widths = candidates(model), [x.shape[1] for x in views]
-    penalties, sides = [own.penalty(widths) for own in family], _sides(family, len(views))
+    penalties = [candidate.penalty(widths) for candidate in family]
     most = Penalty.stack(penalties).most
     for step in range(model.n_components):
         design, rests = whole.without(np.hstack([z, *(own[:, :step] for own in scores)]), views)
@@ -196,30 +266,28 @@ def _stepwise(
             return
         rests, moves = list(map(_rescaled, rests)), orders(design, max(sides) + 1)
         principal = list(map(_principal, rests))
-        found: list[Any] = []
+        measures: list[Any] = []
         for candidate, penalty in zip(family, penalties, strict=True):
             axes = [
                 _whitened(*own, *limits) for own, *limits in zip(principal, penalty.ridge, penalty.pca, strict=True)
             ]
-            if not step and not found:
+            if not step and not measures:
                 _require_free([x.any(0).sum() for x in axes], design, penalty.ridge)
             selection = (rests, penalty.limit, penalty.keep[:, step]) if model.selects else None
             links = np.multiply(candidate.links(len(views)), np.not_equal.outer(sides, sides))
             static = {"links": tuple(map(tuple, links.tolist())), "scheme": settings(candidate).get("scheme", "horst")}
             cost = len(z) + max(widths) * model.selects
-            arrays = axes, selection
-            found.append(
-                statistics.for_each(statistics.strength, moves, cost, arrays, sides=sides, most=most, **static)
+            measures.append(
+                statistics.measurer(statistics.strength, cost, (axes, selection), sides=sides, most=most, **static)
             )
-        # The best of the settings, each measured against its own null, in the units of the chosen one.
-        values = np.array([own[0] for own in found], float)
-        mean = values.mean(1, keepdims=True)
-        spread = np.maximum(values.std(1, keepdims=True), 1e-4 * abs(mean) + 1e-30)
-        yield mean[0] + spread[0] * ((values - mean) / spread).max(0), found[0][1]
+        yield statistics.best_of(measures, moves, enough)
 
 
-def _sides(family: Sequence[PenalizedModel], n_views: int) -> tuple[int, ...]:
-    """Views that are not linked may still depend on each other, so they move together."""
+def _sides(family: Sequence[PenalizedModel], labels: Sequence[bool]) -> tuple[int, ...]:
+    """Views that are not linked may still depend on each other, so they move together. So do all beside labels."""
+    if any(labels) and not all(labels):
+        return tuple(map(int, labels))
+    n_views = len(labels)
     count, sides = sparse.csgraph.connected_components(
         np.any([np.equal(own.links(n_views), 0) for own in family], axis=0)
     )
@@ -272,5 +340,6 @@ def _needed(rho: float, values: np.ndarray, is_wilks: bool) -> float:
 
 def _method(model: PenalizedModel, design: Design) -> str:
     text = " of whole blocks" * (max(own.members.shape[1] for own in design.shapes) > 1)
+    text = " by shifts in time" if design.is_series else text
     text += f" within {design.fixed.max() + 1:,} blocks, whose means are removed" * bool(design.fixed.any())
     return text + f", allowing for the choice among {len(candidates(model))} settings" * (len(candidates(model)) > 1)

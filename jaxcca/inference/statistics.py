@@ -18,15 +18,58 @@ from jaxcca.linalg import unbatched
 
 # Any function of the rows gives a valid test, so the ascent need not converge.
 _STEPS, _SPARSE_STEPS = 16, 5
+_FIRST_ROUND = 64
+
+Measure = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from orders to their statistics and correlations
 
 
-def for_each(function: Callable[..., Any], orders: np.ndarray, cost: int, arrays: Any, **static: Any) -> Any:
-    """The function of the arrays under each order. One of them takes `cost` numbers of memory."""
-    arrays = jax.device_put(jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, arrays))
+def measurer(function: Callable[..., Any], cost: int, arrays: Any, **static: Any) -> Measure:
+    """The function of the arrays under each order. One order takes `cost` numbers of memory."""
     platform, run = platforms.current(), compiled(_mapped, "function", "static")
     size = int(np.clip(platform.batched_numbers // cost, 1, platform.batched_draws))
     threads = 1 if platform.is_accelerator else THREADS
-    return in_blocks(lambda own: run(function, own, arrays, tuple(static.items())), size, orders, threads)
+
+    def measure(orders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        placed = jax.device_put(jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, arrays))
+        return in_blocks(lambda block: run(function, block, placed, tuple(static.items())), size, orders, threads)
+
+    return measure
+
+
+def p_value(values: np.ndarray, enough: int | None) -> float:
+    """Of the first value among the rest. If `enough` of them reach it, only as many count as that took."""
+    reached = _reaching(values)
+    return enough / reached[enough - 1] if enough and len(reached) >= enough else (1 + len(reached)) / len(values)
+
+
+def _reaching(values: np.ndarray) -> np.ndarray:
+    return 1 + np.flatnonzero(values[1:] >= values[0] - 1e-5 * abs(values[0]))
+
+
+def until(measure: Measure, orders: np.ndarray, enough: int | None, statistic: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Measure the orders, in rounds that double, until `enough` have reached the `statistic` of the first."""
+    values, correlations = measure(orders[: _FIRST_ROUND if enough else None])
+    while enough and (done := len(values)) < len(orders) and len(_reaching(statistic(values))) < enough:
+        values, correlations = map(
+            np.concatenate, zip((values, correlations), measure(orders[done : 2 * done]), strict=True)
+        )
+    return values, correlations
+
+
+def best_of(measures: Sequence[Measure], orders: np.ndarray, enough: int | None) -> tuple[np.ndarray, np.ndarray]:
+    """The best of some settings, each measured against its own null, in the first's units; and its correlations."""
+
+    def measure(orders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, correlations = zip(*(each(orders) for each in measures), strict=True)
+        return np.array(values, float).T, correlations[0]
+
+    def best(values: np.ndarray) -> np.ndarray:
+        null = values[: _FIRST_ROUND if enough else None]  # so that no later round changes an earlier value
+        mean, spread = null.mean(0), np.maximum(null.std(0), 1e-4 * abs(null.mean(0)) + 1e-30)
+        return mean[0] + spread[0] * ((values - mean) / spread).max(1)
+
+    values, correlations = until(measure, orders, enough, best)
+    return best(values), correlations
 
 
 @precise

@@ -1,51 +1,59 @@
 """A model and its rows, read once for all the refits of a test."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError
-from jaxcca._fit.fit import require_model
-from jaxcca._fit.preparing import given_transform
+from jaxcca._core.errors import InputError, JaxccaWarning
+from jaxcca._fit.adjusting import dependence_of
+from jaxcca._fit.fit import require_model, solve
 from jaxcca._fit.reading import Source
-from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs, in_order
+from jaxcca._fit.result import Fitted, features_of
+from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import paired
+from jaxcca._resampling.dependence import Dependence
 from jaxcca.linear._penalized import PenalizedModel, for_given
-from jaxcca.transforms._transform import apply, identities
+from jaxcca.train.schedule import Options
 
 
 class Study(NamedTuple):
+    """The model has any ridge that `fit` chose, and the `rows` have Z as it regresses on it."""
+
     model: PenalizedModel
+    fitted: Fitted
     inputs: Inputs
-    first_view: Any  # as the user passed it
+    rows: Rows
 
     @classmethod
-    def of(cls, model: Any, views: Any, given: Any, missing: Missing, purpose: str) -> "Study":
+    def of(cls, model: Any, source: Source, purpose: str) -> "Study":
         require_model(model)
         if isinstance(model, PenalizedModel):
-            model = for_given(model, given is not None)
-            inputs = Source(views, given, missing=missing).read(model)
+            inputs = source.read(model := for_given(model, source.given is not None))
             if inputs.is_dense and inputs.rows.present is None:
-                return cls(model, inputs, in_order(views)[0])
+                return cls.of_inputs(model, inputs)
         raise InputError(
             f"{purpose} is for CCA, PCCA, PLS, SparseCCA, GCCA and SGCCA of whole, dense views; "
             "use held_out_test or cross_validate"
         )
 
-    @property
-    def rows(self) -> Rows:
-        """With Z as the model regresses on it."""
-        rows = self.inputs.rows
-        return apply(identities(len(rows.views), given_transform(self.model, self.inputs)), rows)
+    @classmethod
+    def of_inputs(cls, model: PenalizedModel, inputs: Inputs) -> "Study":
+        with warnings.catch_warnings():  # each function judges that for itself
+            warnings.filterwarnings("ignore", ".*are forced", JaxccaWarning)
+            fitted, rows = solve(model, inputs, Options()), inputs.rows
+        assert isinstance(fitted.model, PenalizedModel)
+        rows = rows if rows.given is None else rows._replace(given=features_of(fitted, rows.given))
+        return cls(fitted.model, fitted, inputs, rows)
 
-    def units(self, groups: Any) -> np.ndarray:
-        """A number for each row, from 0, which those of a group share."""
-        if groups is None:
-            return np.arange(self.inputs.rows.size)
-        return labels(groups, "groups", self.first_view, self.inputs.kept)
+    def dependence(self, blocks: np.ndarray | None = None) -> Dependence:
+        return dependence_of(self.fitted, self.inputs, blocks)
+
+    def describe(self, dependence: Dependence) -> str:
+        added = self.fitted.diagnostics.added
+        return dependence.describe() + f"; Z also has {', '.join(added)}" * bool(added)
 
 
 def levels(values: Any, name: str, first_view: Any, kept: np.ndarray | None = None) -> np.ndarray:
@@ -56,9 +64,3 @@ def levels(values: Any, name: str, first_view: Any, kept: np.ndarray | None = No
     if frame.empty or frame.isna().any(axis=None):
         raise InputError(f"{name} is not one label for each row; give a list with no missing values")
     return np.column_stack([pd.factorize(column)[0] for _, column in frame.items()])
-
-
-def labels(values: Any, name: str, first_view: Any, kept: np.ndarray | None = None) -> np.ndarray:
-    if (found := levels(values, name, first_view, kept)).shape[1] > 1:
-        raise InputError(f"{name} is not one label for each row; give the outermost alone")
-    return found[:, 0]

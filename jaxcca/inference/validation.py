@@ -1,28 +1,30 @@
 """Cross-validation, and tuning by it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from scipy import sparse
 
-from jaxcca._core.batch import PerInput
-from jaxcca._core.errors import InputError, require_choice, require_count
+from jaxcca._core.errors import InputError, require_choice, require_count, warn
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._fit.fit import require_model
 from jaxcca._fit.reading import Source
+from jaxcca._fit.ridges import RIDGES, lacks_ridge, tuning_scores
 from jaxcca._fit.sweep import Grid, expand
-from jaxcca._inputs import cells
+from jaxcca._inputs import categories, cells
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Views, in_order, read_weights
+from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order, read_weights
 from jaxcca._inputs.schema import paired
-from jaxcca.inference.folds import Folds, Held, at_once, label_codes, one_by_one
-from jaxcca.inference.study import Study, labels
+from jaxcca._resampling.dependence import Dependence, label_codes
+from jaxcca._resampling.folds import Folds, Held
+from jaxcca._resampling.held import held_out
+from jaxcca.inference.refitting import one_by_one
+from jaxcca.inference.study import Study
 from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, unpenalized
 from jaxcca.train.reporting import counter
 
-RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 KEEPS = (5, 10, 20, 50, 100, 200)
 BOUNDS = (0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
 
@@ -32,8 +34,9 @@ def cross_validate(
     views: Views,
     given: Any = None,
     *,
-    folds: int | str = 5,
+    folds: Any = 5,
     groups: Any = None,
+    dependence: Stated = None,
     seed: int = 0,
     **options: Any,
 ) -> pd.DataFrame:
@@ -43,17 +46,19 @@ def cross_validate(
         model: Any model.
         views: As in `fit`.
         given: As in `fit`.
-        folds: How many parts the rows are split into, or "loo" to leave out one row or group at a time.
-        groups: A label for each row. Rows with one label stay in one fold.
+        folds: How many parts the rows are split into; or "loo", to leave out one row or group at a time. Or a splitter
+            of scikit-learn, or a list with each fold's held-out row numbers, or its (training, held-out) ones.
+        groups: As in `fit`. A group stays in one fold.
+        dependence: As in `fit`. The folds of a series are runs, with a gap between each and its training rows.
         seed: Fixes the folds, and each fit.
         options: For `fit`. A `sample_weight` is split with the rows, and weighs the held-out ones too.
 
     Returns:
         A data frame of folds × components. If a fold has under three rows, its one row is "pooled": the correlation
-        of all the held-out scores together.
+        of all the held-out scores together. Its `attrs["method"]` says how the rows depend on each other.
     """
     require_model(model)
-    return _tables([model], views, given, folds=folds, groups=groups, seed=seed, **options)[0]
+    return _tables([model], views, given, folds=folds, groups=groups, dependence=dependence, seed=seed, **options)[0]
 
 
 def tune(
@@ -79,16 +84,14 @@ def tune(
     if any("n_components" in point for point in points):
         raise InputError("the table has a column for each component, so leave n_components out of the grid")
     models = [model.replace(**point) for point in points]
-    table = pd.DataFrame([own.mean() for own in _tables(models, views, given, **options)])
+    tables = _tables(models, views, given, **options)
+    table = pd.DataFrame([by_fold.mean() for by_fold in tables])
+    table.attrs = tables[0].attrs
     names = list(dict.fromkeys(name for point in points for name in point))
     columns = [pd.Index([settings(tried)[name] for tried in models], name=name, tupleize_cols=False) for name in names]
     table.index = columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns)
     best = models[int(tuning_scores(table).argmax())]
     return chosen_from(best, points), table
-
-
-def tuning_scores(table: pd.DataFrame) -> np.ndarray:
-    return (table * table.abs()).sum(axis=1).to_numpy()
 
 
 def choose_ridge(
@@ -133,6 +136,7 @@ def _tables(
     *,
     folds: Any = 5,
     groups: Any = None,
+    dependence: Stated = None,
     seed: int = 0,
     missing: Missing = "error",
     sample_weight: Any = None,
@@ -146,43 +150,61 @@ def _tables(
         model.validate()
         is_view = given is not None and model.traits.given_as == "view"
         require_inputs(model, len(views) + is_view, given is not None and not is_view)
+    inputs = Source(views, given, options.get("text"), None, groups, missing, dependence=dependence).read(models[0])
     parts = paired({f"view {i}": x for i, x in enumerate(views)} | ({} if given is None else {"Z": given}))
-    kept = cells.complete_rows(parts) if missing == "drop" else None
     weights = None if sample_weight is None else read_weights(sample_weight, parts[0])
-    units = None if groups is None else labels(groups, "groups", parts[0], kept)
-    if kept is not None:
-        parts, weights = [cells.take(x, kept) for x in parts], None if weights is None else weights[kept]
-    size = cells.count_rows(parts[0])
-    parts[-1], codes = label_codes(parts[-1], size, model)
-    split = Folds.of(np.arange(size) if units is None else units, folds, seed, list(codes))
+    if inputs.kept is not None:
+        parts, weights = [cells.take(x, inputs.kept) for x in parts], None if weights is None else weights[inputs.kept]
 
-    each: Iterator[Held]
-    if not options and missing != "mean" and (study := _dense(models, parts, len(views))):
-        each = at_once(models, study.rows._replace(weights=weights), split)
-    else:
+    rows, units = None, None
+    if not options and missing != "mean" and _share_moments(models, inputs):
+        rows = inputs.rows
+        if rows.given is not None:  # the most regularised scores show best what Z still predicts
+            study = Study.of_inputs(models[-1], inputs)
+            rows, units = study.rows, study.dependence()
+        rows = None if any(lacks_ridge(model, inputs, rows) for model in models) else rows._replace(weights=weights)
+    units = units or Dependence.of(inputs)
+    split = _folds(folds, inputs, units, seed).scorable(label_codes(inputs.rows.given, inputs.schemas.given))
+    if split.unscored:
+        warn(f"{split.unscored} row(s) were not scored, since no other fold has their label in Z")
+    if rows is None:
+        if inputs.schemas.given and inputs.schemas.given.levels:
+            parts[-1] = categories.declared(parts[-1], inputs.schemas.given.levels)
         options |= {"seed": seed, "sample_weight": weights, "missing": "mean" if missing == "mean" else "error"}
-        each = one_by_one(models, parts, len(views), split, **options)
-    found = []
+        each = one_by_one(models, parts, len(views), split, dependence=dependence, **options)
+    else:
+        each = held_out(models, rows, split)
+    done = []
     with counter(progress, split.size, "folds") as advance:
-        for own in each:
-            found.append(own)
-            advance(len(found))
-    held = Held(*map(np.stack, zip(*found, strict=True)))
-    rho = held.pooled().correlations()[None] if split.are_small else held.correlations()
+        for fold in each:
+            done.append(fold)
+            advance(len(done))
+
+    rho = Held.stack(done).by_fold(split)
     index = pd.Index(["pooled"] if split.are_small else range(split.size), name="fold")
-    return [
-        pd.DataFrame(own, index, pd.RangeIndex(1, rho.shape[2] + 1, name="component")) for own in rho.swapaxes(0, 1)
-    ]
+    tables = [pd.DataFrame(x, index, pd.RangeIndex(1, x.shape[1] + 1, name="component")) for x in rho.swapaxes(0, 1)]
+    tables[0].attrs["method"] = units.describe() if isinstance(folds, str | Integral) else "the folds are yours"
+    return tables
 
 
-def _dense(models: Sequence[Any], parts: list[Any], n_views: int) -> Study | None:
-    """If all the folds and models can be fitted at once."""
-    if not isinstance(models[0], PenalizedModel) or any(map(sparse.issparse, parts)):
-        return None
-    if any(unpenalized(model) != unpenalized(models[0]) for model in models):
-        return None
-    inputs = Source(*PerInput.split(parts, n_views)).read(models[0])
+def _share_moments(models: Sequence[Any], inputs: Inputs) -> bool:
+    """Whether all the folds and models can be fitted at once."""
     is_text = inputs.schemas.given and inputs.schemas.given.vocabulary
-    return (
-        Study(models[0], inputs, parts[0]) if inputs.is_dense and inputs.rows.present is None and not is_text else None
-    )
+    if not isinstance(models[0], PenalizedModel) or not inputs.is_dense or inputs.rows.present is not None or is_text:
+        return False
+    return all(unpenalized(model) == unpenalized(models[0]) for model in models)
+
+
+def _folds(folds: Any, inputs: Inputs, dependence: Dependence, seed: int) -> Folds:
+    size = inputs.rows.size
+    if hasattr(folds, "get_n_splits"):  # one that stratifies gets a view of labels, or else Z's
+        each = zip(inputs.rows.views, inputs.schemas.views, strict=True)
+        labels = next((np.asarray(x).argmax(1) for x, schema in each if schema.is_labels), dependence.blocks)
+        try:
+            return Folds.listed(folds.split(np.zeros((size, 1)), labels, inputs.units), size)
+        except (TypeError, ValueError) as error:
+            way_out = "pass groups= if it needs them, or list(splitter.split(...))"
+            raise InputError(f"{type(folds).__name__} cannot split these rows ({error}); {way_out}") from error
+    if isinstance(folds, Iterable) and not isinstance(folds, str):
+        return Folds.listed(folds, size, inputs.kept)
+    return Folds.of(dependence, folds, seed)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcca import linalg
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Pair
 from jaxcca._formulas import canonical
@@ -28,6 +29,7 @@ class Joint(NamedTuple):
     size: Any
     dof: Any
     scales: dict[int, Any]  # what standardises each view whose basis is dual
+    axes: tuple[Any, ...] | None = None  # each view's eigenvalues and eigenvectors, if many ridges will share them
 
     @classmethod
     def of(cls, rows: Rows) -> "Joint":
@@ -45,10 +47,16 @@ class Joint(NamedTuple):
     def from_moments(cls, moments: Standardized, columns: Columns, size: int) -> "Joint":
         return _conditioned(moments, columns, size)
 
+    @formula()
+    def with_axes(self) -> "Joint":
+        return self._replace(axes=tuple(tuple(linalg.eigh(row[i])) for i, row in enumerate(self.blocks)))
+
     def whiteners(self, ridge: Any, pca: Any) -> tuple[Any, Any]:
         """Each view's matrix, and its rank. `ridge` and `pca` are one number, or one for each view."""
         ridge, pca = (x if np.ndim(x) else [x] * len(self.blocks) for x in (ridge, pca))
-        roots, ranks = zip(*(whitener(own[i], ridge[i], most=pca[i]) for i, own in enumerate(self.blocks)), strict=True)
+        axes = self.axes or [None] * len(self.blocks)
+        each = (whitener(row[i], ridge[i], most=pca[i], axes=axes[i]) for i, row in enumerate(self.blocks))
+        roots, ranks = zip(*each, strict=True)
         return roots, ranks
 
     def solution(self, weights: Sequence[Any], ranks: Sequence[Any], pairs: Sequence[Pair], ridge: Any) -> Solution:

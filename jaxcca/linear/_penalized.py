@@ -8,7 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import Count, InputError, brief, require_choice, require_count, require_range, warn
+from jaxcca._core.errors import Count, InputError, brief, require_choice, require_count, require_range
 from jaxcca._core.model import M, Traits, settings, static
 from jaxcca._core.types import Pair
 from jaxcca._inputs.schema import is_pandas
@@ -55,14 +55,11 @@ class PenalizedModel(LinearModel):
 
     @property
     def traits(self) -> Traits:
-        traits = super().traits._replace(reads_labels=True, splines=self.splines or (), spline_dof=self.spline_dof)
-        return traits._replace(given_as=None if self.partial is False else "confound")
+        return super().traits._replace(reads_labels=True, given_as=None if self.partial is False else "confound")
 
     def validate(self) -> None:
         super().validate()
         require_choice("partial", self.partial, (None, True) if type(self).needs_given else (None, True, False))
-        if not isinstance(self.splines, tuple | None):
-            raise InputError(f'splines={self.splines!r} is not valid; give a list of columns of Z, as in ["age"]')
         for value in self._values("ridge"):
             require_range("ridge", value, 0)
         for value in self._values("bound"):
@@ -126,16 +123,8 @@ class PenalizedModel(LinearModel):
 
 def for_given(model: M, has_given: bool) -> M:
     """With `partial` filled in, for a model that can do with or without a Z."""
-    if not isinstance(model, PenalizedModel):
-        return model
-    if has_given and model.partial is None and not model.needs_given and (role := model.traits.given_as):
-        if role == "view":
-            warn(
-                "GCCA takes Z as one more view, so what the views share with Z is found, not removed; if Z is a "
-                "confound set partial=True (--partial), and otherwise partial=False (--no-partial)"
-            )
-        return model.replace(partial=role == "confound")
-    return model
+    is_open = isinstance(model, PenalizedModel) and model.partial is None and not model.needs_given
+    return model.replace(partial=True) if has_given and is_open and model.traits.given_as else model
 
 
 def candidates(model: PenalizedModel) -> list[PenalizedModel]:

@@ -19,8 +19,10 @@ class SpectralModel(PenalizedModel, JointModel):
 
     pca: Any = static(default=None, kw_only=True)
 
-    def components(self, rows: Rows, penalty: Penalty) -> Solution:
-        return of_pair(Joint.of(rows), self.n_components, penalty.ridge, penalty.pca)
+    def components(self, rows: Rows | Joint, penalty: Penalty) -> Solution:
+        """Their joint covariance serves as well as the rows."""
+        joint = rows if isinstance(rows, Joint) else Joint.of(rows)
+        return of_pair(joint, self.n_components, penalty.ridge, penalty.pca)
 
     def solve(self, rows: Rows) -> Solution:
         if not self._has_sparse(rows):

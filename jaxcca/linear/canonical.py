@@ -10,8 +10,9 @@ class CCA(SpectralModel):
 
     Args:
         n_components: At most the smaller rank.
-        ridge: Added to the diagonal of each view's correlation matrix; by default none. For text and sparse views
-            it is a share of the mean variance, by default 2 × columns / rows. A pair gives each view its own.
+        ridge: Added to the diagonal of each view's correlation matrix. By default there is none, unless
+            correlations of 1 would be forced: then cross-validation chooses it. For text and sparse views it is a
+            share of the mean variance, by default 2 × columns / rows. A pair gives each view its own.
         pca: Use only this many principal components of each standardised view; or a pair, with None for all.
         partial: True makes it `PCCA`.
         splines: As in `PCCA`.

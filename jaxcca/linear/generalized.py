@@ -27,13 +27,12 @@ class GCCA(SpectralModel):
 
     Args:
         n_components: At most the least rank.
-        ridge: Added to the diagonal of each view's correlation matrix. A tuple gives each view its own.
+        ridge: As in `CCA`. A tuple gives each view its own.
         form: "shared" or "pairwise".
         weights: One for each view; by default equal.
         design: How much each pair counts, as views × views, with 0 for no link. It makes the form "pairwise".
         pca: As in `CCA`.
-        partial: True removes Z's linear effect from every view. False takes Z as one more view; so does the
-            default, with a warning.
+        partial: As in `PLS`. False takes Z as one more view.
         splines: As in `PCCA`.
         spline_dof: As in `PCCA`.
         tuned: As in `CCA`.
@@ -44,7 +43,7 @@ class GCCA(SpectralModel):
     (1797, 2)
     """
 
-    ridge: float | tuple[float, ...] = 0.0
+    ridge: float | tuple[float, ...] | None = None
     form: Literal["shared", "pairwise"] = static(default="shared")
     weights: tuple[float, ...] | None = static(default=None)
     design: Any = static(default=None, kw_only=True)
@@ -53,7 +52,7 @@ class GCCA(SpectralModel):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(given_as="confound" if self.partial else "view", allows_missing=True)
+        return super().traits._replace(given_as="view" if self.partial is False else "confound", allows_missing=True)
 
     def validate(self) -> None:
         super().validate()
@@ -70,7 +69,9 @@ class GCCA(SpectralModel):
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         return variates(self, rows) if self._has_sparse(rows) else super().transforms(rows)
 
-    def components(self, rows: Rows, penalty: Penalty) -> Solution:
+    def components(self, rows: Rows | Joint, penalty: Penalty) -> Solution:
+        if isinstance(rows, Joint):
+            return of_many(rows, *self._problem(len(rows.bases)), penalty.ridge, penalty.pca)
         return of_rows(rows, *self._problem(len(rows.views)), penalty.ridge, penalty.pca)
 
     def solve(self, rows: Rows) -> Solution:
@@ -86,8 +87,7 @@ class GCCA(SpectralModel):
 
     def solve_joint(self, joint: Joint) -> Solution:
         penalty = self.penalty([len(row[0]) for row in joint.blocks])
-        found = of_many(joint, *self._problem(len(joint.bases)), penalty.ridge, penalty.pca)
-        solution = checked(found, self.n_components)
+        solution = checked(self.components(joint, penalty), self.n_components)
         warn_if_forced(solution.ranks or (), joint.size, joint.dof, penalty.ridge)
         return solution
 

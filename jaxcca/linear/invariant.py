@@ -8,7 +8,7 @@ from scipy.linalg import block_diag
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import NonNegative
-from jaxcca._core.model import Traits, register
+from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Dense, Vector
 from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import Affine
@@ -37,6 +37,7 @@ class InvariantCCA(LinearModel):
     Args:
         n_components: At most the smaller rank.
         invariance: How hard the scores are kept free of Z, so that `transform` needs no Z. At 0 this is partial CCA.
+        splines: As in `PCCA`.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -45,6 +46,7 @@ class InvariantCCA(LinearModel):
     """
 
     invariance: NonNegative = INVARIANCE
+    splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
 
     needs_given: ClassVar[bool] = True
 

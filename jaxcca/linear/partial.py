@@ -15,7 +15,8 @@ class PCCA(CCA):
     Args:
         n_components: At most the smaller rank, once Z is removed.
         ridge: As in `CCA`. It does not apply to Z, whose linear effect is removed in full.
-        splines: Columns of Z, by name or by position from 0, whose curved effect is removed too.
+        splines: Columns of Z, by name or by position from 0, whose curved effect is removed too. `fit` adds any
+            other curves, interactions and offsets by which Z still predicts both views. () asks for none at all.
         spline_dof: The degrees of freedom of each natural cubic spline. Its knots are at quantiles, as with R's `ns`.
 
     >>> import jaxcca

@@ -14,7 +14,7 @@ class PLS(SpectralModel):
     Args:
         n_components: At most the smaller rank.
         pca: As in `CCA`.
-        partial: Whether Z's linear effect comes off both views. By default it does if there is a Z. A `Stream`
+        partial: Whether Z's effect comes off both views. By default it does if there is a Z. A `Stream`
             whose chunks end with Z needs True.
         splines: As in `PCCA`.
         spline_dof: As in `PCCA`.

@@ -7,9 +7,8 @@ import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
-from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, optional, require_choice, require_count
-from jaxcca._fit.result import Fitted, head_inputs
+from jaxcca._fit.result import Fitted, features_of
 from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.whitening import residuals
 from jaxcca._inputs.inputs import Views
@@ -150,7 +149,7 @@ def heatmap(
             x, z, _ = fitted.schemas.read(inputs[view], view, inputs.get("Z"))
             x = np.asarray(x, float)[:, own.index[:top]]
             if z is not None:
-                x = residuals(x - x.mean(0), head_inputs(fitted, Rows((None,) * fitted.n_views, z)).given)
+                x = residuals(x - x.mean(0), features_of(fitted, z))
             columns[title] = pd.DataFrame(standardizer(x)(x), columns=np.take(schema.names, own.index[:top]))
     if not columns or min((table := pd.concat(columns, axis=1)).shape) < 2:
         raise InputError("a heat map needs at least two rows and two columns of numbers; pass more")

@@ -1,48 +1,59 @@
 """Plots of the components: their tests, their tuning and their scores."""
 
+import contextlib
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from jaxcca._core.errors import require_choice
+from jaxcca._core.errors import InputError, require_choice
 from jaxcca._fit.result import Fitted
+from jaxcca._fit.ridges import tuning_scores
 from jaxcca._inputs.inputs import Views
 from jaxcca.inference import Permutations
-from jaxcca.inference.validation import tuning_scores
 from jaxcca.plot._axes import axes, legend, require, short
 
 
-def correlations(test: Permutations, ax: Any = None) -> Any:
-    """Each correlation and its p-value, against what that component would need to pass its own test at 5%.
+def correlations(test: Permutations | Fitted, ax: Any = None) -> Any:
+    """Each held-out correlation with its 95% interval, beside that of the training rows.
 
-    A component also needs every earlier one to pass.
+    A test adds its p-value, and what the training correlation would need to pass at 5%. A component also needs every
+    earlier one to pass.
 
     Args:
-        test: From `inference.permutation_test`.
+        test: From `inference.permutation_test`, or a fitted model.
         ax: Matplotlib axes to draw on; by default, a new figure's.
 
     Returns:
         The axes.
     """
-    require(test, Permutations, "inference.permutation_test")
-    table, handles = test.table, {}
-    ax = axes(ax, xlabel="component", ylabel="correlation", ylim=(0, 1.1), xlim=(0.5, len(table) + 0.5))
-    if test.needed is not None:
-        handles["within chance, for this component"] = ax.bar(table.index, test.needed, 0.6, color="0.88")
-    for label, rows, face in (
-        ("p ≤ 0.05", table[table["p"] <= 0.05], "C0"),
-        ("p > 0.05", table[table["p"] > 0.05], "w"),
-    ):
-        if len(rows):
-            (handles[label],) = ax.plot(rows.index, rows["correlation"], "o", color="C0", mfc=face)
-    for component, rho, p in table.head(10).itertuples():
-        text = f"{'p = ' * (len(table) < 8)}{p:.2g}"
-        ax.annotate(text, (component, rho), (0, 7), textcoords="offset points", ha="center", size="small")
+    if isinstance(test, Fitted):
+        fitted, table, needed = test, test.summary().correlations.to_frame("correlation"), None
+    else:
+        require(test, Permutations, "inference.permutation_test or fit")
+        fitted, table, needed = cast(Fitted, test.fitted), test.table, test.needed
+    training, handles = table["correlation"], {}
+    ax = axes(ax, xlabel="component", ylabel="correlation", ylim=(0, 1.1), xlim=(0.5, len(training) + 0.5))
+    with contextlib.suppress(InputError):
+        if fitted:
+            rho, low, high = fitted.summary().held_out_interval[: len(training)].to_numpy().T
+            reach = np.nan_to_num([rho - low, high - rho]).clip(0)
+            handles["held out, with its 95% interval"] = ax.errorbar(
+                training.index - 0.12, rho, reach, fmt="o", capsize=3
+            )
+            ax.set_ylim(min(0, np.nanmin(low) - 0.05), 1.1)
+    (handles["training rows"],) = ax.plot(training.index + 0.12, training, "o", color="0.4", mfc="w")
+    if needed is not None:
+        handles["training rows, by chance"] = ax.bar(training.index + 0.12, needed, 0.2, color="0.88")
+    for component, rho, p in table.head(10).itertuples() if "p" in table else ():
+        text, weight = f"{'p = ' * (len(training) < 8)}{p:.2g}", "bold" if p <= 0.05 else "normal"
+        ax.annotate(
+            text, (component + 0.12, rho), (0, 7), textcoords="offset points", ha="center", size="small", weight=weight
+        )
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
-    legend(ax, handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3)
+    legend(ax, handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return ax
 
 
@@ -82,7 +93,7 @@ def scores(
     Args:
         fitted: Any fitted model.
         views: The rows to draw.
-        given: Their Z, to remove its part.
+        given: Their Z, as in `transform`.
         component: From 1.
         groups: A label for each row, which colours it.
         pair: The two views, by number or name.
@@ -96,7 +107,11 @@ def scores(
     inputs = fitted.schemas.matched(views, pair, Z=given, groups=groups)
     f, g = (fitted.transform(inputs[i], i, inputs.get("Z"))[:, component - 1] for i in map(fitted.schemas.number, pair))
     x, y = (f"score of {short(fitted.summary().views[fitted.schemas.number(view)])}" for view in pair)
-    ax = axes(ax, xlabel=x, ylabel=y, title=f"Component {component}: r = {np.corrcoef(f, g)[0, 1]:.2f}")
+    title = f"r = {np.corrcoef(f, g)[0, 1]:.2f} on these rows"
+    with contextlib.suppress(InputError):
+        rho, low, high = fitted.summary().held_out_interval.loc[component]
+        title = f"held-out r = {rho:.2f} ({low:.2f} to {high:.2f})\n{title}"
+    ax = axes(ax, xlabel=x, ylabel=y, title=f"Component {component}: {title}")
     codes, kinds = pd.factorize(np.ravel(inputs.get("groups", 0 * f)), sort=True, use_na_sentinel=False)
     size = np.clip(2000 / len(f), 5, 36)
     handles = {kind: ax.scatter(f[codes == i], g[codes == i], s=size, alpha=0.75) for i, kind in enumerate(kinds)}
@@ -123,7 +138,9 @@ def leak(fitted: Fitted, views: Views, given: Any, *, component: int = 1, column
     require_choice("component", component, range(1, len(fitted.correlations) + 1))
     x, y, z = fitted.schemas.matched(views, (0, 1), Z=given).values()
     z = pd.DataFrame(z).reset_index(drop=True)
-    found = pd.DataFrame({view: fitted.transform(rows, view)[:, component - 1] for view, rows in enumerate((x, y))})
+    found = pd.DataFrame(
+        {view: fitted.transform(rows, view, raw=True)[:, component - 1] for view, rows in enumerate((x, y))}
+    )
     bins = [_bins(z.iloc[:, j]) for j in range(z.shape[1])]
     if column is None:
         column = int(np.argmin([found.sub(found.groupby(own).transform("mean")).var().sum() for own in bins]))

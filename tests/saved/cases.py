@@ -135,14 +135,19 @@ def results(fitted, views, given):
     """What a user can ask of a model, on its first rows."""
     views = list(views.values()) if isinstance(views, dict) else views
     rows, z = views[0][:4], given[:4] if fitted.model.needs_given else None
-    found = {"correlations": fitted.correlations, "scores": fitted.transform(rows), "vectors": fitted.embed(rows)}
+    found = {
+        "correlations": fitted.correlations,
+        "scores": fitted.transform(rows, raw=True),
+        "vectors": fitted.embed(rows),
+    }
     found |= {"given": fitted.transform(rows, 0, z), "predicted": fitted.predict(rows, 0, z, to=fitted.n_views - 1)}
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
 
 def report(fitted):
     """The summary's tables, and the history."""
-    return {"summary": str(fitted.summary()).partition("\n")[2], "history": fitted.history}
+    text = str(fitted.summary())
+    return {"summary": text[text.index("\nCorrelations on the training rows") :], "history": fitted.history}
 
 
 def train(case, epochs, folder):

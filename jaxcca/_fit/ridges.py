@@ -1,0 +1,71 @@
+"""Choosing among penalties by cross-validation, as `fit` does where correlations of 1 would be forced."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError, RankError
+from jaxcca._core.model import M, Model, settings
+from jaxcca._formulas.scatter import Scatter
+from jaxcca._inputs.inputs import Inputs
+from jaxcca._resampling.dependence import Dependence, label_codes
+from jaxcca._resampling.folds import Folds, Held
+from jaxcca._resampling.held import held_out
+from jaxcca.linear._dense import forced
+from jaxcca.linear._joint import Joint
+from jaxcca.linear._penalized import PenalizedModel, chosen_from
+
+RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+_WHEN_FORCED = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+
+
+def tuning_scores(correlations: Any) -> np.ndarray:
+    """Of settings × components: the sum of squares, with their signs, so that components of noise count for little."""
+    return (np.asarray(correlations) * np.abs(np.asarray(correlations))).sum(1)
+
+
+def folds_of(inputs: Inputs, dependence: Dependence, seed: int = 0, count: int = 5) -> Folds:
+    return Folds.of(dependence, count, seed).scorable(label_codes(inputs.rows.given, inputs.schemas.given))
+
+
+def mean_held_out(
+    models: Sequence[PenalizedModel], rows: Rows, folds: Folds, whole: Scatter | None = None
+) -> np.ndarray:
+    """Models × components. A fold has fewer rows than all, so its rank may allow fewer components."""
+    try:
+        return Held.stack(held_out(models, rows, folds, whole)).by_fold(folds).mean(0)
+    except RankError as error:
+        if not error.limit:
+            raise
+        return mean_held_out([model.replace(n_components=error.limit) for model in models], rows, folds, whole)
+
+
+def with_ridge_if_forced(model: M, inputs: Inputs, rows: Rows) -> M:
+    """`rows` are those of `inputs`, with the features of Z."""
+    if not lacks_ridge(model, inputs, rows):
+        return model
+    try:
+        folds = folds_of(inputs, Dependence.of(inputs))
+        if rows.present is not None:
+            raise InputError("some rows lack a view")
+    except InputError as error:
+        raise InputError(
+            f"with {rows.size} rows, correlations of 1 are forced whatever the data, and no ridge can be chosen by "
+            f"cross-validation, since {str(error).partition(';')[0]}; set one, such as ridge=1.0 (--ridge)"
+        ) from None
+    models: list[Any] = [model.replace(ridge=ridge) for ridge in _WHEN_FORCED]
+    best = models[int(tuning_scores(mean_held_out(models, rows, folds)).argmax())]
+    return chosen_from(best, [{"ridge": ridge} for ridge in _WHEN_FORCED])
+
+
+def lacks_ridge(model: Model, inputs: Inputs, rows: Rows) -> bool:
+    """Whether none was given, and correlations of 1 are forced without one."""
+    if not isinstance(model, PenalizedModel) or settings(model).get("ridge", 0) is not None or not inputs.is_dense:
+        return False
+    widths, in_z = [x.shape[1] for x in rows.views], 0 if rows.given is None else rows.given.shape[1]
+    if not forced(widths, rows.size - 1 - in_z):  # ranks can only be lower
+        return False
+    joint = Joint.of(rows._replace(present=None))
+    return bool(forced(joint.whiteners(0.0, model.penalty(widths).pca)[1], int(joint.dof)))

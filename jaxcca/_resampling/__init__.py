@@ -1,0 +1,1 @@
+"""How rows depend on each other, and refits to parts of them that respect it."""
