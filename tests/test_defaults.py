@@ -319,3 +319,24 @@ def test_copies_of_rows_do_not_pass_for_an_effect_of_z():
     rows = np.random.default_rng(1).permutation(np.arange(900) % 300)
     fitted = fit(PCCA(1), (X[rows], Y[rows]), Z[rows])
     assert_allclose(fitted.correlations, reference.correlations(X, Y, Z)[:1], atol=0.02)
+
+
+@pytest.mark.parametrize(("rows", "columns", "seed"), [(5000, 25, 0), (500, 50, 1)])
+def test_curves_of_sums_of_many_columns_are_removed(rows, columns, seed):
+    seen, new = confounded.Generator("index", rows, columns).draw(seed)
+    fitted = fit(PCCA(1), seen[:2], seen.z)
+    f, g = (fitted.transform(new[view], view, new.z)[:, 0] for view in (0, 1))
+    assert abs(np.corrcoef(f, g)[0, 1]) < 0.1
+
+
+def test_a_leak_in_two_of_many_columns_stops_the_fit():
+    seen = confounded.Generator("interaction", 2000, 50, heavy=True).draw(0)[0]
+    with pytest.raises(InputError, match="Z still predicts both views"):
+        fit(PCCA(2), seen[:2], seen.z)
+
+
+@pytest.mark.parametrize(("shape", "seed"), [("labels", 0), ("interaction", 1), ("smooth", 3)])
+def test_a_few_rows_of_far_z_make_no_finding(shape, seed):
+    seen = confounded.Generator(shape, 500, 1, heavy=True).draw(seed)[0]
+    interval = fit(PCCA(2), seen[:2], seen.z).summary().held_out_interval
+    assert interval["low"].max() < 0 < interval["high"].min()

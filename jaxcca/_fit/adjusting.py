@@ -45,7 +45,9 @@ def adjusted(fitted: Fitted, fit: Callable[[Transform], Fitted], inputs: Inputs)
             break
         fitted = with_diagnostics(fit(search.transform), added=tuple(search.names))
     if dependence.is_by_row and not has_copies(rows):  # or else neighbours are alike for that reason
-        _require_no_leak(fitted, rows, search.z)
+        scores = _scores(fitted, rows, given=True)
+        for z in search.spaces:
+            _require_no_leak(fitted, scores, z)
     return fitted
 
 
@@ -62,21 +64,26 @@ def _scores(fitted: Fitted, rows: Rows, given: bool = False) -> list[np.ndarray]
     return scores if rows.present is None else [x * rows.present[:, [view]] for view, x in enumerate(scores)]
 
 
-def _require_no_leak(fitted: Fitted, rows: Rows, z: np.ndarray) -> None:
+def _require_no_leak(fitted: Fitted, scores: list[np.ndarray], z: np.ndarray) -> None:
     """One view's score goes with the other's in rows of like Z only by way of Z, in whatever shape that acts."""
     from scipy.spatial import KDTree  # slow to import
 
-    picked = spaced(rows.size, 5000 if z.shape[1] <= 8 else 1500)
+    picked = spaced(len(z), 20_000 if z.shape[1] <= 3 else 5000 if z.shape[1] <= 8 else 1500)
     if len(picked) <= 4 * _NEIGHBOURS:
         return
     # Or ties would share their neighbours. A common seed could repeat the very numbers of a user's simulation.
     z = z[picked] + 1e-6 * np.random.default_rng(2**61 - 1).normal(size=z[picked].shape)
     neighbours = KDTree(z).query(z, _NEIGHBOURS + 1)[1][:, 1:]
-    scores = [standardizer(x)(x).clip(-3, 3) for x in _scores(fitted, rows.take(picked), given=True)]
+    scores = [standardizer(x)(x[picked]) for x in scores]
     pairs = fitted.model.pairs(fitted.n_views)
-    products = np.mean([scores[i] * scores[j][neighbours].mean(1) for i, j in pairs], 0)
-    share = products.mean(0)
-    share *= share / nonzero(products.std(0)) * (len(z) / 2) ** 0.5 > _SURE
+
+    def products(scores: list[np.ndarray]) -> np.ndarray:
+        return np.mean([scores[i] * scores[j][neighbours].mean(1) for i, j in pairs], 0)
+
+    # Clipped scores are the surer evidence, but would understate a leak that lies in the tails.
+    clipped = products([x.clip(-3, 3) for x in scores])
+    is_sure = clipped.mean(0) / nonzero(clipped.std(0)) * (len(z) / 2) ** 0.5 > _SURE
+    share = is_sure * np.maximum(clipped.mean(0), products(scores).mean(0))
     if share.max() > NOTICEABLE:
         raise leak_error(fitted, f"it gives component {share.argmax() + 1} a correlation of about {share.max():.2f}")
 

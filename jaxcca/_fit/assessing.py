@@ -18,12 +18,14 @@ from jaxcca._fit.diagnostics import Assessment
 from jaxcca._fit.recipe import Split
 from jaxcca._fit.result import Fitted, assess_later, features_of, head_inputs, scores_of, with_diagnostics
 from jaxcca._fit.ridges import folds_of, mean_held_out, tuning_scores
+from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._formulas.whitening import regression
 from jaxcca._inputs import copies
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import MARKED, Folds, Held, sums_of
+from jaxcca._resampling.sample import Sample
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.device_memory import size_of
 from jaxcca.linear._penalized import PenalizedModel, candidates, unpenalized
@@ -52,8 +54,10 @@ def by_folds(fitted: Fitted, inputs: Inputs, refit: Refit | None, seed: int, who
             rows = inputs.rows
             rows = rows if rows.given is None else rows._replace(given=features_of(copy, rows.given))
             if whole is None and len(candidates(model)) > 1 and not folds.are_small:
-                return _of_folds(_tuned_in_each(model, inputs, rows, folds, seed), folds, dependence, copy)
-            return _of_folds(mean_held_out([model], rows, folds, whole)[0], folds, dependence, copy)
+                rho = _tuned_in_each(model, inputs, rows, folds, seed)
+            else:
+                rho = mean_held_out([model], rows, folds, whole)[0]
+            return _of_folds(rho, _as_if_held_out(copy, inputs), folds, dependence, copy)
         assert refit
         return _by_refits(copy, inputs, folds, dependence, refit)
 
@@ -132,25 +136,48 @@ def _tuned_in_each(model: PenalizedModel, inputs: Inputs, rows: Rows, folds: Fol
     return np.mean([rho[: min(map(len, each))] for rho in each], 0)
 
 
+def _as_if_held_out(fitted: Fitted, inputs: Inputs) -> Rows:
+    """Scores whose regression on Z has not seen their own row, since sums of products keep no single rows."""
+    sample = Sample.of(inputs, functools.partial(features_of, fitted))
+    leverage = np.square(sample.basis).sum(1, keepdims=True).clip(max=1 - 1e-4)
+    return Rows(tuple(x / (1 - leverage) for x in scores_of(fitted, inputs.rows.take(sample.rows))[1]))
+
+
 def _by_refits(fitted: Fitted, inputs: Inputs, folds: Folds, dependence: Dependence, refit: Refit) -> Assessment:
     if inputs.rows.size > _FEW_ROWS and not folds.are_small:
         folds = Folds(folds.n_rows, folds.left_out[:1], folds.scored[:1])
-    size, model, each = folds.n_rows - max(map(len, folds.left_out)), fitted.model, []
+    size, model, each, scores = folds.n_rows - max(map(len, folds.left_out)), fitted.model, [], []
     marked = inputs.rows.take(slice(MARKED))
     for (seen, _), scored in zip(folds.masks(), folds.scored, strict=True):
         other = refit(inputs.take(np.flatnonzero(seen)[:size]))  # of one size, so that they share their programs
         rows = inputs.rows.take(scored)
-        sums = sums_of(to_host(rows._replace(views=tuple(scores_of(other, rows)[1]))), model.pairs(fitted.n_views))
+        scores.append(to_host(rows._replace(views=tuple(scores_of(other, rows)[1]), given=None)))
+        sums = sums_of(scores[-1], model.pairs(fitted.n_views))
         each.append(Held(sums, scores_of(other, marked)[1][0] if folds.are_small else np.zeros((0, sums.shape[-1])), 0))
     count = min(held.sums.shape[-1] for held in each)  # a Bayesian model prunes its own
     held = Held.stack(Held(sums[..., :count], marks[:, :count], 0) for sums, marks, _ in each)
-    return _of_folds(held.by_fold(folds).mean(0), folds, dependence, fitted)
+    scores = [part._replace(views=tuple(x[:, :count] for x in part.views)) for part in scores]
+    pooled = jax.tree.map(lambda *parts: np.concatenate(parts), *scores)
+    return _of_folds(held.by_fold(folds).mean(0), pooled, folds, dependence, fitted)
 
 
-def _of_folds(rho: np.ndarray, folds: Folds, dependence: Dependence, fitted: Fitted) -> Assessment:
+def _of_folds(rho: np.ndarray, scores: Rows, folds: Folds, dependence: Dependence, fitted: Fitted) -> Assessment:
     """Folds train on each other's rows, which about doubles the variance of their mean."""
     scored, count = sum(map(len, folds.scored)), len(fitted.correlations)
     size = scored * dependence.effective_size / dependence.size / (2 if folds.size > 1 else 1)
     method = f"in {folds.size} folds" if folds.size > 1 else f"on {scored:,} rows, of a fit to the others"
-    rho = np.pad(rho[:count], (0, max(count - len(rho), 0)), constant_values=np.nan)
-    return Assessment.of(rho, size, f"{method}; {dependence.describe()}")
+    tails = np.mean([_tail_factor(scores, *pair) for pair in fitted.model.pairs(fitted.n_views)], 0).clip(1)
+    rho, tails = (np.pad(x[:count], (0, max(count - len(x), 0)), constant_values=np.nan) for x in (rho, tails))
+    return Assessment.of(rho, size / tails, f"{method}; {dependence.describe()}")
+
+
+def _tail_factor(scores: Rows, i: int, j: int) -> np.ndarray:
+    """The variance of each correlation by its influence function, over that for normal scores.
+
+    It is large where a few rows make the correlation, as do those whose Z is so far out that its effect is misjudged.
+    """
+    weights = scores.pair_weights(i, j)
+    paired = slice(None) if weights is None or not weights.any() else weights > 0
+    f, g = (standardizer(x)(x) for x in (scores.views[i][paired], scores.views[j][paired]))
+    rho = (f * g).mean(0)
+    return (f * g - rho * (f * f + g * g) / 2).var(0) / np.square(1 - rho**2).clip(1e-12)

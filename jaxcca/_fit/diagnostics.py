@@ -19,9 +19,9 @@ class Assessment(struct.PyTreeNode):
     withheld: str | None = struct.field(pytree_node=False, default=None)  # why the classical tests do not hold
 
     @classmethod
-    def of(cls, correlations: Any, size: float, method: str) -> Self:
+    def of(cls, correlations: Any, size: float | np.ndarray, method: str) -> Self:
         """By Fisher's transformation, for rows that are worth `size` independent ones."""
-        centre, reach = np.arctanh(np.clip(correlations, -1 + 1e-12, 1 - 1e-12)), 1.96 / max(size - 3, 1) ** 0.5
+        centre, reach = np.arctanh(np.clip(correlations, -1 + 1e-12, 1 - 1e-12)), 1.96 / np.maximum(size - 3, 1) ** 0.5
         return cls(np.array([correlations, np.tanh(centre - reach), np.tanh(centre + reach)], float), method)
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg, special
 
+from jaxcca._core.types import Dense
 from jaxcca._formulas.moments import nonzero
 from jaxcca._inputs.schema import Schema
 from jaxcca.transforms._scaling import standardize
@@ -18,6 +19,7 @@ MOST_COLUMNS = 256  # a wider Z is seldom a table of confounds, and its pairs ar
 # The p-values for the first term and for later ones, among all their rivals; and for a finer form of a term.
 _FIRST, _LATER, _REFINED = 0.01, 0.3, 0.02
 _MOST_LEVELS, _MOST_FUNCTIONS, _MOST_TERMS, _FEW = 500, 800, 40, 6
+_MOST_SUMS, _MOST_SUMMED = 3, 64  # weighted sums, and the columns in one
 
 
 class Errors(NamedTuple):
@@ -76,6 +78,12 @@ class CurveSearch:
         each = (f"{term.kind} {' and '.join(self.variables[v].name for v in term.variables)}" for term in self.chosen)
         return list(dict.fromkeys(each))
 
+    @property
+    def spaces(self) -> list[np.ndarray]:
+        """Z, and the variables of each leading term. Among many columns no row is near another in those that matter."""
+        leading = list(dict.fromkeys(term.variables for term in self.chosen))[:4]
+        return [self.z, *(self.z @ np.hstack([self.variables[v].weights for v in each]) for each in leading)]
+
     def extend(self, views: Sequence[np.ndarray], shared: np.ndarray, basis: np.ndarray, errors: Errors) -> bool:
         """Add the terms that predict `shared` scores, and some column of each of two `views`. Were there any?
 
@@ -93,7 +101,8 @@ class CurveSearch:
             gains = {term: self._gain(term, rest, edges, len(candidates)) for term in candidates}
             if not gains or max(gains.values()) == -np.inf:
                 break
-            self._add(max(gains, key=gains.__getitem__))
+            best = max(gains, key=gains.__getitem__)
+            self._add(self._turned(best, rest) if self._is_new_sum(best.variables[0]) else best)
         if len(self.chosen) == before:
             return False
         # What is too slight to find in either view still adds to their covariance, so go one step finer.
@@ -165,6 +174,8 @@ class CurveSearch:
         """Of many variables, those that a rough look ranks first. Finer ones come once a variable has been chosen."""
         used, size = {v for term in self.chosen for v in term.variables}, len(rest)
         curved = [v for v, variable in enumerate(self.variables) if variable.can_bend]
+        if sum(bool(self.variables[v].fitted) for v in used) >= _MOST_SUMS:
+            curved = [v for v in curved if not self._is_new_sum(v)]
         if len(curved) > _FEW:
             curved = sorted(curved, key=lambda v: (v not in used, -self._between_bins(v, rest)))[: len(used) + _FEW]
         for v in curved:
@@ -215,17 +226,42 @@ class CurveSearch:
         return [pair for pair in pairs if pair[0] != pair[1]]
 
     def _add_sums(self, shared: np.ndarray) -> None:
-        """The directions of Z in which the first score slopes most, and bends most (Li 1992)."""
+        """The directions of Z in which the leading scores slope most, and bend most (Li 1992)."""
         numbers = [variable.weights for variable in self.variables if variable.can_bend and not variable.fitted]
-        if not 2 < len(numbers) <= min(50, len(self.z) / 20) or any(variable.fitted for variable in self.variables):
+        if not 2 < len(numbers) <= min(_MOST_SUMMED, len(self.z) / 8):
             return
-        axes = np.hstack(numbers) @ np.linalg.pinv(linalg.sqrtm(np.cov((self.z @ np.hstack(numbers)).T)).real, 1e-4)
-        white, score = (self.z @ axes).clip(-4, 4), shared[:, 0]
-        values, vectors = np.linalg.eigh((white * self._less_basis(self.errors.evened(score[:, None]))).T @ white)
-        for direction in (white.T @ score, vectors[:, abs(values).argmax()]):
-            weights = axes @ direction[:, None] / nonzero(np.linalg.norm(direction))
-            name = "a weighted sum of columns"
-            self.variables.append(_Variable(name, weights, np.unique(self.z @ weights), fitted=len(numbers)))
+        root = linalg.sqrtm(np.cov((self.z @ np.hstack(numbers)).T)).real
+        self._axes = np.hstack(numbers) @ np.linalg.pinv(root, 1e-4)
+        white = (self.z @ self._axes).clip(-4, 4)
+        for score in shared.T[:2]:
+            values, vectors = np.linalg.eigh((white * self._less_basis(self.errors.evened(score[:, None]))).T @ white)
+            self.variables += map(self._sum, (white.T @ score, vectors[:, abs(values).argmax()]))
+
+    def _sum(self, direction: np.ndarray) -> _Variable:
+        weights = self._axes @ direction[:, None] / nonzero(np.linalg.norm(direction))
+        return _Variable("a weighted sum of columns", weights, np.unique(self.z @ weights), fitted=len(direction))
+
+    def _is_new_sum(self, v: int) -> bool:
+        return bool(self.variables[v].fitted) and not any(v in term.variables for term in self.chosen)
+
+    def _turned(self, candidate: _Candidate, rest: np.ndarray) -> _Candidate:
+        """A curve of the sum, with weights refined by projection pursuit. Their error would stay in both views."""
+        score = rest[:, np.square(self._new_functions(candidate)[2].T @ rest).sum(0).argmax()]
+        white, weights = self.z @ self._axes, self.variables[candidate.variables[0]].weights
+        direction = np.linalg.lstsq(self._axes, weights[:, 0], rcond=None)[0]
+
+        def regression(x: Dense) -> np.ndarray:
+            return np.linalg.lstsq(self._less_basis(self.errors.evened(np.asarray(x))), score, rcond=1e-6)[0]
+
+        for _ in range(8):
+            total = white @ direction
+            spline = Spline.at_quantiles(total, 8, cubic=True)
+            slope = (spline(total + 0.01) - spline(total - 0.01)) @ regression(spline(total)) / 0.02
+            step = regression(np.hstack([slope[:, None] * white, spline(total)]))[: len(direction)]
+            direction = direction + step - direction * (direction @ step)
+            direction /= np.linalg.norm(direction)
+        self.variables.append(self._sum(direction))
+        return _Candidate("a curve of", (len(self.variables) - 1,), 8)
 
 
 def _unit(x: np.ndarray) -> np.ndarray:
