@@ -170,9 +170,19 @@ def subjects(seed):
     return ([pd.DataFrame(x[subject] + x[30:], subject) for x in noise(180, 3, 3, seed=seed)],)
 
 
+def copies(seed):
+    rows = np.random.default_rng(seed).permutation(150) % 50
+    return ([x[rows] for x in noise(50, 3, 3, seed=seed)],)
+
+
 @pytest.mark.parametrize(
     ("draw", "model", "said"),
-    [(uneven_sites, PCCA(1), "4 blocks of unequal"), (series, CCA(1), "a series"), (subjects, CCA(1), "30 groups")],
+    [
+        (uneven_sites, PCCA(1), "4 blocks of unequal"),
+        (series, CCA(1), "a series"),
+        (subjects, CCA(1), "30 groups"),
+        (copies, CCA(1), "50 groups"),
+    ],
 )
 def test_folds_and_tests_allow_for_how_the_rows_depend(draw, model, said):
     assert rejected(draw, model) <= 0.1
@@ -195,6 +205,21 @@ def test_a_real_signal_in_dependent_rows_is_still_found(draw):
         return ((x, y + 0.7 * np.asarray(x)),)
 
     assert rejected(with_signal, count=10) >= 0.9
+
+
+def test_a_slow_series_that_visits_sites_of_unequal_spread():
+    def draw(seed, shared=0.0):
+        site = np.random.default_rng(seed).integers(4, size=150)
+        x, y = (signal.lfilter([1], [1, -0.98], x, axis=0) for x in noise(150, 6, 6, seed=seed))
+        return [view * 1.5 ** site[:, None] for view in (x, y + shared * x)], pd.Categorical(site)
+
+    assert rejected(draw, PCCA(1)) <= 0.1
+    assert rejected(lambda seed: draw(seed, 0.4), PCCA(1), 10) >= 0.9
+
+
+def test_rounded_rows_that_are_equal_by_chance_are_no_copies():
+    views = [x.round(1) for x in noise(2000, 1, 1)]
+    assert "independent" in fit(CCA(1), views).summary().held_out_method
 
 
 def test_a_sample_of_the_null_studies():

@@ -24,6 +24,7 @@ CHECKPOINTS |= {f"v2/checkpoints/{name}": (*case[:3], {}) for name, case in case
 # Where a default has improved since format 1.
 FIRST_DEFAULTS = {"dcca-sdl": {"penalty": "absolute"}, "ncca": {"kernel": "local"}}
 FIRST_DEFAULTS |= dict.fromkeys(("img-pivot", "img-pivot-asym"), {"like_authors": True})  # noqa: RUF024
+FIRST_DEFAULTS |= {name: {"splines": ()} for name in ("dpcca-a", "dpcca-online")}  # their encoders bend Z's effect
 
 
 def expected(name):

@@ -83,6 +83,25 @@ def has_copies(*parts: Rows) -> bool:
     return len(np.unique(digests)) < 0.95 * len(digests)
 
 
+def originals(views: Sequence[Matrix]) -> np.ndarray | None:
+    """A number for each row, which its copies share, if one row in twenty is a copy.
+
+    Whole numbers may be equal by chance. So may rounded ones, but then more often in each view than in both.
+    """
+    size = views[0].shape[0]
+    if not any((peek(x, spaced(size, 32)) % 1).any() for x in views):
+        return None
+    glimpse = [peek(x, slice(None), spaced(x.shape[1], 4)) for x in views]
+    if len(np.unique(row_digests(glimpse, np.arange(size)))) >= 0.95 * size:
+        return None
+    chunks = np.array_split(np.arange(size), size // 4096 + 1)
+    digests = (np.concatenate([row_digests([x], rows) for rows in chunks]) for x in views)
+    each = [np.unique(own, return_inverse=True)[1] for own in digests]
+    numbers = np.unique(each[0] * size + each[-1], return_inverse=True)[1]
+    copies, *alone = (size - 1 - codes.max() for codes in (numbers, *each))
+    return numbers if copies > max(0.05 * size, 0.9 * min(alone)) else None
+
+
 def sketch(rows: Rows) -> np.ndarray:
     """The number of rows, and then some of their digests. There are none if rows repeat, as new ones then may."""
     digests = np.unique(row_digests(rows.views, picked := spaced(rows.size, SKETCH)))

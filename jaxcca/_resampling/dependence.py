@@ -8,6 +8,7 @@ from scipy import sparse, special
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.moments import nonzero
+from jaxcca._inputs.copies import originals
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import Schema
 from jaxcca._resampling import serial
@@ -40,6 +41,8 @@ class Dependence(NamedTuple):
         size, groups = inputs.rows.size, inputs.units
         if inputs.on_disk or (inputs.dependence == "independent" and blocks is None):
             return cls(size, groups)
+        if groups is None and inputs.dependence is None and inputs.is_dense and inputs.rows.present is None:
+            groups = originals(inputs.rows.views[:2])
         z, schema = to_host(inputs.rows.given), inputs.schemas.given
         z = None if schema is None or schema.vocabulary or schema.shape or not inputs.is_dense else z
         may_be_series = blocks is None and groups is None
@@ -50,8 +53,9 @@ class Dependence(NamedTuple):
             groups = None  # each has an offset of its own in Z, and its rows are a block
         if inputs.rows.present is not None:  # what fills the gaps would pass for a series
             return cls(size, groups, serial.Series(0.0, 1.0) if inputs.dependence == "series" else None, blocks)
-        series = serial.find(sample, inputs.dependence == "series") if may_be_series else None
-        return cls(size, groups, series, blocks, _spread(sample, z, blocks))
+        spread = _spread(sample, z, blocks)
+        series = serial.find(sample, inputs.dependence == "series", spread) if may_be_series else None
+        return cls(size, groups, series, blocks, spread)
 
     @property
     def units(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Whether rows are a series: each is like the one before it in two views, and not because they were sorted."""
 
+import functools
 from typing import NamedTuple
 
 import numpy as np
@@ -27,13 +28,15 @@ class _Lagged(NamedTuple):
     p: float
 
 
-def find(sample: Sample, is_stated: bool) -> Series | None:
+def find(sample: Sample, is_stated: bool, spread: np.ndarray | None) -> Series | None:
+    """A `spread` that jumps from row to row would hide a series, so each row is divided by its own."""
     if len(sample.views) < 2 or len(sample.rows) < 10:
         return Series(0.0, 1.0) if is_stated else None
-    first, second = _most_serial(sample)
+    most_serial = functools.partial(_most_serial, spread=1.0 if spread is None else spread[sample.rows, None])
+    first, second = most_serial(sample)
     if not is_stated and _matter(first, second) and (order := _sorted_columns(sample)).size:
-        first, second = _most_serial(sample := sample.given(order))
-    if not is_stated and not (_matter(first, second) and _matter(*_most_serial(_less_classes(sample)))):
+        first, second = most_serial(sample := sample.given(order))
+    if not is_stated and not (_matter(first, second) and _matter(*most_serial(_less_classes(sample)))):
         return None
     both = np.clip(first.largest * second.largest, 0, 0.98)
     return Series(min(first.largest, second.largest, key=abs), float((1 + both) / (1 - both)))
@@ -44,7 +47,7 @@ def _matter(first: _Lagged, second: _Lagged) -> bool:
     return second.p < _CHANCE and (first.largest * second.largest > 0.1 or first.total * second.total > 0.1)
 
 
-def _most_serial(sample: Sample) -> list[_Lagged]:
+def _most_serial(sample: Sample, spread: np.ndarray | float) -> list[_Lagged]:
     size, free = len(sample.rows), max(len(sample.rows) - sample.basis.shape[1], 1)
     expected = -(sample.basis[1:] * sample.basis[:-1]).sum() / free  # residuals of a slow regressor alternate
 
@@ -59,7 +62,9 @@ def _most_serial(sample: Sample) -> list[_Lagged]:
         tails = special.ndtr(-(free**0.5) * np.array([abs(each * is_broad).max(), abs(total)])) * [len(each), 1]
         return _Lagged(float(np.clip(largest * (1 + 3 / size), -1, 1)), float(total), float(4 * tails.min()))
 
-    return sorted(map(lagged, sample.residuals()), key=lambda view: view.p)[:2]
+    return sorted(
+        (lagged(x / spread / (x / spread).std().clip(1e-9)) for x in sample.residuals()), key=lambda view: view.p
+    )[:2]
 
 
 def _sorted_columns(sample: Sample) -> np.ndarray:

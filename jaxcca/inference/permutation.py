@@ -20,6 +20,7 @@ from jaxcca._formulas.whitening import NULL
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Stated, Views, in_order
 from jaxcca._resampling.dependence import Dependence, indicators
+from jaxcca._resampling.innovations import refitted
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.memory import require_memory
 from jaxcca.inference import statistics
@@ -172,23 +173,25 @@ def _exchangeable(rows: Rows, design: Design, dependence: Dependence) -> Rows:
     means = indicators(design.fixed * (design.fixed.max() < 50)).toarray()  # once evened, they are not constant
     z = _rescaled(means if rows.given is None else np.hstack([rows.given, means]))
 
-    def evened(x: np.ndarray, spread: np.ndarray | None = dependence.spread) -> np.ndarray:
-        x = dependence._replace(spread=spread).evened(x)
+    def evened(x: np.ndarray, by: Dependence = dependence) -> np.ndarray:
+        x = by.evened(x)
         return _rescaled(centred(x * inverse_sqrt(np.square(x).sum(0)), design.fixed))
 
-    if dependence.series and (sizes := _shared_sizes([_less(x, z) for x in rows.views], dependence)):
-        views = (_less(evened(x, size), evened(z, size)) for x, size in zip(rows.views, sizes, strict=True))
-        return Rows(tuple(views), evened(z))
-    return rows._replace(given=z).map(evened)
+    if not dependence.series:
+        return rows._replace(given=z).map(evened)
+    each = [dependence if rows.given is None else refitted(dependence, x, z) for x in rows.views]
+    innovations = [_less(evened(x, own), evened(z, own)) for x, own in zip(rows.views, each, strict=True)]
+    return Rows(_of_one_size(innovations, dependence.spread is not None), evened(z))
 
 
-def _shared_sizes(rests: list[np.ndarray], dependence: Dependence) -> list[np.ndarray] | None:
-    """Each view's row sizes, if calm and wild times coincide in two. Those would stand out against every shift."""
-    squares = [np.square(_rescaled(x)).sum(1) for x in rests]
-    sizes = [np.sqrt(nonzero(s + 0.05 * s.mean() / x.shape[1])) for s, x in zip(squares, rests, strict=True)]
-    changes = np.diff(np.log(sizes))
-    together = max(correlation(a[:, None], b[:, None])[0] for a, b in itertools.combinations(changes, 2))
-    return sizes if dependence.spread is not None or together * changes.shape[1] ** 0.5 > _SURE else None
+def _of_one_size(views: list[np.ndarray], is_due: bool) -> tuple[np.ndarray, ...]:
+    """Rows of like size, if calm and wild times coincide in two views. Those would stand out against every shift."""
+    squares = [np.square(_rescaled(x)).sum(1, keepdims=True) for x in views]
+    sizes = [np.sqrt(nonzero(s + 0.05 * s.mean() / x.shape[1])) for s, x in zip(squares, views, strict=True)]
+    together = max(correlation(*pair)[0] for pair in itertools.combinations(np.log(sizes), 2))
+    if is_due or together * len(sizes[0]) ** 0.5 > _SURE:
+        return tuple(_rescaled(x / size) for x, size in zip(views, sizes, strict=True))
+    return tuple(views)
 
 
 def _random(count: Any, size: int, seed: int) -> Orders:
