@@ -42,7 +42,9 @@ def model(stored: Stored) -> Stored:
         "heads": {"tuple": [_node("Head", **parts) for parts in maps]},
         "diagnostics": _diagnostics(arrays, contents),
     }
-    description = {"own": False} | description | {"settings": _said(description["settings"])}
+    settings = _said(description["settings"])
+    settings["splines"] = settings.get("splines") or []  # `fit` added no curves of its own
+    description = {"own": False} | description | {"settings": settings}
     return Stored(3, {"model": description, "fields": fields}, arrays)
 
 
