@@ -124,7 +124,8 @@ def test_cross_validation_splits_z_with_the_rows_and_keeps_groups_whole():
     assert cross_validate(CCA(1), views).mean()[1] > 0.5
     assert abs(cross_validate(PCCA(1), views, z).mean()[1]) < 0.12
     twins = [np.tile(v, (4, 1)) for v in np.random.default_rng(0).normal(size=(2, 60, 20))]
-    assert cross_validate(CCA(1), twins).mean()[1] > 0.5
+    assert cross_validate(CCA(1), twins, dependence="independent").mean()[1] > 0.5
+    assert cross_validate(CCA(1), twins).mean()[1] < 0.35
     assert cross_validate(CCA(1), twins, groups=np.tile(np.arange(60), 4)).mean()[1] < 0.35
 
 

@@ -91,8 +91,10 @@ def originals(views: Sequence[Matrix]) -> np.ndarray | None:
     size = views[0].shape[0]
     if not any((peek(x, spaced(size, 32)) % 1).any() for x in views):
         return None
-    glimpse = [peek(x, slice(None), spaced(x.shape[1], 4)) for x in views]
-    if len(np.unique(row_digests(glimpse, np.arange(size)))) >= 0.95 * size:
+    # If one row in twenty is a copy, a sample of this size holds 13 pairs on average.
+    picked = np.random.default_rng(0).choice(size, min(size, int(16 * size**0.5)), replace=False)
+    glimpse = [peek(x, picked, spaced(x.shape[1], 4)) for x in views]
+    if len(np.unique(row_digests(glimpse, np.arange(len(picked))))) == len(picked):
         return None
     chunks = np.array_split(np.arange(size), size // 4096 + 1)
     digests = (np.concatenate([row_digests([x], rows) for rows in chunks]) for x in views)
