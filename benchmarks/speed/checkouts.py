@@ -17,6 +17,7 @@ import numpy as np
 ROUNDS, STARTS = 7, 3
 STEPS = "dcca-noi", "dcca", "dpcca-a", "dpcca-b", "dpcca", "dpcca-online"
 JOBS = [*STEPS, "linear fit", "top_k", "text fit", "decoder", "sweep", "permutations", "bootstrap"]
+JOBS += ["folds", "ridges"]
 
 
 def job(name: str):
@@ -34,6 +35,10 @@ def job(name: str):
         return functools.partial(fit, model, (x, x + y), z if model.needs_given else None, **options)
     if name == "linear fit":
         return functools.partial(fit, jaxcca.CCA(10), list(rng.normal(size=(2, 29_000, 500))))
+    if name in ("folds", "ridges"):
+        views, ridges = list(rng.standard_normal((2, 29_000, 500), np.float32)), np.logspace(-4, 0, 8).tolist()
+        call = inference.cross_validate if name == "folds" else functools.partial(inference.choose_ridge, ridges=ridges)
+        return functools.partial(call, jaxcca.CCA(10), views)
     if name == "top_k":
         vectors = rng.standard_normal((100_000, 128), np.float32)
         return functools.partial(jaxcca.retrieval.top_k, vectors[:4096], vectors, 10)
