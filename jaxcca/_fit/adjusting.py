@@ -7,8 +7,10 @@ import numpy as np
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import LeakError
+from jaxcca._fit.assembling import with_diagnostics
 from jaxcca._fit.evidence import NOTICEABLE
-from jaxcca._fit.result import Fitted, features_of, scores_of, with_diagnostics
+from jaxcca._fit.result import Fitted
+from jaxcca._fit.scoring import features_of, scores_of
 from jaxcca._formulas.moments import nonzero, standardizer
 from jaxcca._inputs.copies import has_copies, spaced
 from jaxcca._inputs.inputs import Inputs

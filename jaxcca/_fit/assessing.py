@@ -14,10 +14,12 @@ from jaxcca import selection
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning
 from jaxcca._fit.adjusting import dependence_of
+from jaxcca._fit.assembling import with_diagnostics
 from jaxcca._fit.diagnostics import Assessment
 from jaxcca._fit.recipe import Split
-from jaxcca._fit.result import Fitted, assess_later, features_of, head_inputs, scores_of, with_diagnostics
+from jaxcca._fit.result import Fitted, assess_later
 from jaxcca._fit.ridges import folds_of, mean_held_out, tuning_scores
+from jaxcca._fit.scoring import features_of, head_inputs, scores_of
 from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._formulas.whitening import regression

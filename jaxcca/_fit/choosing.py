@@ -12,12 +12,14 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import warn
 from jaxcca._fit import evidence
 from jaxcca._fit.adjusting import adjusted, dependence_of, leak_error
+from jaxcca._fit.assembling import assemble, with_diagnostics
 from jaxcca._fit.closed_form import heads_of
 from jaxcca._fit.evidence import Evidence
 from jaxcca._fit.finishing import networks_of
 from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.recipe import Recipe
-from jaxcca._fit.result import Fitted, assemble, scores_of, with_diagnostics
+from jaxcca._fit.result import Fitted
+from jaxcca._fit.scoring import scores_of
 from jaxcca._formulas.affine import Affine
 from jaxcca._inputs.copies import has_copies
 from jaxcca._inputs.inputs import Inputs

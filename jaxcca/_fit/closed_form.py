@@ -15,9 +15,10 @@ from jaxcca._core.model import require_inputs
 from jaxcca._core.types import RowNumbers
 from jaxcca._fit import heads
 from jaxcca._fit.adjusting import adjusted
+from jaxcca._fit.assembling import assemble, with_diagnostics, without_tests
 from jaxcca._fit.heads import Head
 from jaxcca._fit.preparing import fit_transforms, with_curves
-from jaxcca._fit.result import Fitted, assemble, with_diagnostics, without_tests
+from jaxcca._fit.result import Fitted
 from jaxcca._fit.ridges import with_ridge_if_forced
 from jaxcca._formulas.moments import Sums
 from jaxcca._formulas.scatter import Scatter

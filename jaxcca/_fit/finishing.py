@@ -12,10 +12,11 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, brief
 from jaxcca._core.types import Matrix, Pair, Params
 from jaxcca._fit import heads
+from jaxcca._fit.assembling import assemble
 from jaxcca._fit.heads import Head
 from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted, assemble
+from jaxcca._fit.result import Fitted
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import devices, memory

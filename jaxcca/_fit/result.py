@@ -10,34 +10,29 @@ import numpy as np
 from flax import struct
 from jax.typing import DTypeLike
 
-from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.batch import PerInput
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, require_inputs
-from jaxcca._core.types import Dense, Matrix, Params
+from jaxcca._core.types import Dense, Params
 from jaxcca._fit.blocks import Known
 from jaxcca._fit.diagnostics import Assessment, Diagnostics
 from jaxcca._fit.heads import Head
-from jaxcca._fit.preparing import encoder_inputs, with_curves
-from jaxcca._formulas.affine import Affine, dense, require_float32_suffices, rounds_away
+from jaxcca._fit.scoring import embedding, prediction, view_scores
+from jaxcca._formulas.affine import Affine, dense, require_float32_suffices
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import (
     all_finite,
-    astype,
-    hstack,
     is_traced,
     on_device,
-    to_host,
     widest_float,
     working_dtype,
 )
 from jaxcca.deep.base import DeepModel
-from jaxcca.linear._base import Solution
-from jaxcca.retrieval import Method, component_weights
+from jaxcca.retrieval import Method
 from jaxcca.selection import retrieval_method
 from jaxcca.train.history import History
-from jaxcca.train.outputs import encode
-from jaxcca.transforms._transform import Transform, Transforms, apply, step_of
+from jaxcca.transforms._transform import Transform, Transforms, step_of
 
 if TYPE_CHECKING:
     from jaxcca._fit.summary import Summary
@@ -100,7 +95,7 @@ class Fitted:
                 f"without Z, the scores of this {type(self.model).__name__} still hold its effect; pass given= "
                 "(--given), or raw=True (--raw) to keep it in. For retrieval, use embed"
             )
-        return self._apply(_transform, x, view, given)
+        return self._apply(view_scores, x, view, given)
 
     def predict(self, x: Any, view: int | str = 0, given: Any = None, *, to: int | str | None = None) -> Any:
         """The conditional mean of another view: its regression on these scores, and on Z if that is given.
@@ -123,7 +118,7 @@ class Fitted:
         to = self.schemas.target(to, [view := self.schemas.number(view)])
         if self.schemas.views[to].is_tokens:
             raise InputError(f"view {to} is a sequence of words, which has no mean; retrieve with embed instead")
-        return self._apply(_predict, x, view, given, to)
+        return self._apply(prediction, x, view, given, to)
 
     def classify(self, x: Any, view: int | str = 0, given: Any = None, *, to: int | str | None = None) -> np.ndarray:
         """The label whose mean scores are nearest: linear discriminant analysis, with every level equally likely.
@@ -154,7 +149,7 @@ class Fitted:
             The scores, with the better correlated components weighed more. A model that trains its outputs for
             retrieval gives those instead.
         """
-        return self._apply(_embed, x, view, None)
+        return self._apply(embedding, x, view, None)
 
     def metric(self, view: int = 0, to: int = 1) -> Method:
         """How to compare the vectors of `embed`.
@@ -251,7 +246,7 @@ class Fitted:
                 fitted = self._on_device if on_device(x) else self._on_host
                 if (home := devices.home((x, z))) is not None:
                     fitted = fitted.replace(params=jax.device_put(fitted.params, home))
-                values = stage(fitted, x, z, view, to, np.float64 if stage is _predict and not stays else dtype)
+                values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
                 _require_finite(values := jax.device_put(values) if stays else np.asarray(values))
         values = values if to is None else self.schemas.views[to].unflatten(values)
         return values[0] if is_lone else values
@@ -281,39 +276,6 @@ class Fitted:
         return f"Fitted({type(self.model).__name__}, correlations={correlations}, ranks={self.ranks})"
 
 
-def assemble(
-    model: Model,
-    solution: Solution,
-    schemas: Schemas,
-    transforms: Transforms,
-    heads: tuple[Head, ...],
-    curves: Transform | None = None,
-    history: History | None = None,
-) -> Fitted:
-    """Every number is a float, so that grad can pass through the result."""
-    model = jax.tree.map(lambda setting: float(setting) if type(setting) is int else setting, model)
-    correlations, heads = np.asarray(solution.correlations, widest_float()), jax.device_get(heads)
-    diagnostics = Diagnostics(solution.structure, is_free=bool(model.traits.invariance)).updated(history=history)
-    rounding = needs_float64(model, transforms, heads)
-    return Fitted(
-        model, correlations, solution.ranks, schemas, transforms, curves, solution.params, heads, diagnostics, rounding
-    )
-
-
-def needs_float64(model: Model, transforms: Transforms, heads: tuple[Head, ...]) -> PerInput[bool]:
-    """Of the first map that each input meets. A network that takes its input unchanged has none."""
-
-    def first(transform: Transform | None, of_head: Affine | None) -> bool:
-        return rounds_away(step_of(transform, Affine) or (None if isinstance(model, DeepModel) else of_head))
-
-    views = tuple(map(first, transforms.views, (head.scores for head in heads)))
-    return PerInput(views, first(transforms.given, heads[0].explained))
-
-
-def with_diagnostics(fitted: Fitted, **parts: Any) -> Fitted:
-    return fitted.replace(diagnostics=fitted.diagnostics.updated(**parts))
-
-
 # A plain `fit` should not pay for refits, and a pytree cannot hold a function of the rows. So they wait here.
 _ASSESSMENTS: weakref.WeakKeyDictionary[Fitted, Callable[[], Assessment] | Assessment] = weakref.WeakKeyDictionary()
 
@@ -334,10 +296,6 @@ def assessed(fitted: Fitted) -> Fitted:
     return fitted.replace(diagnostics=fitted.diagnostics.replace(assessment=assessment_of(fitted)))
 
 
-def without_tests(fitted: Fitted) -> Fitted:
-    return with_diagnostics(fitted, structure=fitted.diagnostics.structure._replace(spectrum=None, sizes=None))
-
-
 def column_means(fitted: Fitted, view: int) -> list[float]:
     """Of a view's training rows, or of Z's for -1. A column of labels has that of its first indicator."""
     if affine := step_of(fitted.transforms.flat[view], Affine) or (fitted.heads[0].explained if view < 0 else None):
@@ -345,60 +303,6 @@ def column_means(fitted: Fitted, view: int) -> list[float]:
     else:  # another view's prediction from average scores
         means = fitted.heads[int(not view)].other.offset[fitted.schemas.columns_of(view, int(not view))]
     return [float(means[span.start]) for span in fitted.schemas.flat[view].spans]
-
-
-def scores_of(fitted: Fitted, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
-    """Each view's scores on the host, for rows that have been read: without Z, and with it."""
-    rows = to_host(rows)
-    outputs, plain, given = head_inputs(fitted, rows), [], []
-    for view, (head, x) in enumerate(zip(fitted.heads, outputs.views, strict=True)):
-        plain.append(head.transform(x, None, None, np.float64))
-        if head.direct:
-            given.append(_transform(fitted, rows.views[view], rows.given, view, None, np.float64))
-        else:
-            given.append(head.transform(x, outputs.given, None, np.float64))
-    return plain, given
-
-
-def head_inputs(fitted: Fitted, rows: Rows) -> Rows:
-    """What the head of each view that is not None takes, and the features of Z."""
-    if isinstance(fitted.model, DeepModel):
-        dtype = working_dtype(jax.tree.leaves(rows.views))
-        outputs = encode(fitted.model, fitted.params, encoder_inputs(rows, fitted.transforms, fitted.schemas, dtype))
-    else:
-        outputs = apply(fitted.transforms, rows)
-        outputs = outputs._replace(given=dense(outputs.given))
-    return with_curves(outputs, rows.given, fitted.curves)
-
-
-def features_of(fitted: Fitted, given: Matrix) -> Dense:
-    """What the heads regress on."""
-    return head_inputs(fitted, Rows((None,) * fitted.n_views, given)).given
-
-
-def _outputs(fitted: Fitted, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, Dense | None]:
-    rows = head_inputs(fitted, Rows(tuple(x if other == view else None for other in range(fitted.n_views)), z))
-    return rows.views[view], rows.given
-
-
-def _transform(fitted: Fitted, x: Matrix, z: Matrix, view: int, _: None, dtype: DTypeLike) -> Dense:
-    if z is not None and (direct := fitted.heads[view].direct):
-        transforms = Transforms((fitted.transforms.views[view],), fitted.transforms.given)
-        return direct(hstack(with_curves(apply(transforms, Rows((x,), z)), z, fitted.curves).matrices), dtype)
-    return fitted.heads[view].transform(*_outputs(fitted, x, z, view), None, dtype)
-
-
-def _predict(fitted: Fitted, x: Matrix, z: Matrix, view: int, to: int, dtype: DTypeLike) -> Dense:
-    return fitted.heads[view].predict(*_outputs(fitted, x, z, view), fitted.schemas.columns_of(to, view), dtype)
-
-
-def _embed(fitted: Fitted, x: Matrix, z: None, view: int, _: None, dtype: DTypeLike) -> Dense:
-    outputs, head, traits = _outputs(fitted, x, z, view)[0], fitted.heads[view], fitted.model.traits
-    if not traits.similarity:
-        return head.transform(outputs, None, component_weights(fitted.correlations), dtype)
-    if traits.centres_outputs:
-        return Affine(head.scores.mean, np.ones(len(head.scores.mean)))(outputs, dtype)
-    return astype(outputs, dtype)
 
 
 @functools.partial(jax.jit, static_argnames=("stage", "view", "to", "dtype"))

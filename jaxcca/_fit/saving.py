@@ -9,10 +9,11 @@ from flax import traverse_util
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, settings
 from jaxcca._core.types import Params, StrPath
+from jaxcca._fit.assembling import needs_float64
 from jaxcca._fit.diagnostics import Assessment, Diagnostics
 from jaxcca._fit.evidence import Evidence
 from jaxcca._fit.heads import Head
-from jaxcca._fit.result import Fitted, assessed, needs_float64
+from jaxcca._fit.result import Fitted, assessed
 from jaxcca._fit.zoo import registry
 from jaxcca._formulas.sparse_rows import pack
 from jaxcca._storage import folder, migrations, trees

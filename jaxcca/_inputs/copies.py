@@ -16,6 +16,7 @@ from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.devices import peek
 
 SKETCH = 256  # rows whose digests a fitted model keeps
+_COPIED = 0.05  # a smaller share of repeated rows does little harm
 _VARIED = 10  # with fewer rows off its commonest value, a column may equal another by chance
 
 
@@ -78,9 +79,9 @@ def row_digests(views: Sequence[Matrix], picked: np.ndarray) -> np.ndarray:
 
 
 def has_copies(*parts: Rows) -> bool:
-    """Whether one row in twenty repeats another."""
+    """Whether one row in twenty repeats another. Unlike `originals`, this counts rows that are equal by chance."""
     digests = np.concatenate([row_digests(rows.views, spaced(rows.size, 5000)) for rows in parts])
-    return len(np.unique(digests)) < 0.95 * len(digests)
+    return len(np.unique(digests)) < (1 - _COPIED) * len(digests)
 
 
 def originals(views: Sequence[Matrix]) -> np.ndarray | None:
@@ -101,7 +102,7 @@ def originals(views: Sequence[Matrix]) -> np.ndarray | None:
     each = [np.unique(own, return_inverse=True)[1] for own in digests]
     numbers = np.unique(each[0] * size + each[-1], return_inverse=True)[1]
     copies, *alone = (size - 1 - codes.max() for codes in (numbers, *each))
-    return numbers if copies > max(0.05 * size, 0.9 * min(alone)) else None
+    return numbers if copies > max(_COPIED * size, 0.9 * min(alone)) else None
 
 
 def sketch(rows: Rows) -> np.ndarray:

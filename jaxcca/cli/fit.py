@@ -111,7 +111,8 @@ def fit(
     if text:
         memory.share_between_threads()
     from jaxcca._core import model as models
-    from jaxcca._fit.result import assessed, without_tests
+    from jaxcca._fit.assembling import without_tests
+    from jaxcca._fit.result import assessed
     from jaxcca._inputs.cells import count_rows
     from jaxcca._storage import folder as store
     from jaxcca.data import writing

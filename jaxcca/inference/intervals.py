@@ -12,8 +12,9 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_count, require_range, warn
 from jaxcca._core.model import Model
 from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted, scores_of
+from jaxcca._fit.result import Fitted
 from jaxcca._fit.ridges import folds_of
+from jaxcca._fit.scoring import scores_of
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Stated, Views
 from jaxcca._resampling.dependence import Dependence

@@ -11,7 +11,8 @@ from jaxcca._core.errors import InputError, JaxccaWarning
 from jaxcca._fit.adjusting import dependence_of
 from jaxcca._fit.fit import require_model, solve
 from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted, features_of
+from jaxcca._fit.result import Fitted
+from jaxcca._fit.scoring import features_of
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import paired
 from jaxcca._resampling.dependence import Dependence

@@ -8,7 +8,8 @@ import pandas as pd
 from scipy.cluster import hierarchy
 
 from jaxcca._core.errors import InputError, optional, require_choice, require_count
-from jaxcca._fit.result import Fitted, features_of
+from jaxcca._fit.result import Fitted
+from jaxcca._fit.scoring import features_of
 from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.whitening import residuals
 from jaxcca._inputs.inputs import Views

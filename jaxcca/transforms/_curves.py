@@ -59,6 +59,7 @@ class CurveSearch:
         self.z = self.scaling(given)
         self.chosen: dict[_Candidate, tuple[Term, np.ndarray]] = {}
         self.variables: list[_Variable] = []
+        self._axes = np.zeros((given.shape[1], 0))  # which whiten the columns that a weighted sum may hold
         names = schema.columns or [f"column {j + 1}" for j in range(len(schema.spans))]
         for name, span in zip(names, schema.spans, strict=True):
             weights = np.eye(given.shape[1], len(span), -span.start)

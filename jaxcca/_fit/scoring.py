@@ -1,0 +1,91 @@
+"""The way of rows that have been read through a fitted model: transform, encoder and head."""
+
+from typing import Protocol
+
+import jax
+import numpy as np
+from jax.typing import DTypeLike
+
+from jaxcca._core.batch import Rows
+from jaxcca._core.model import Model
+from jaxcca._core.types import Dense, Matrix, Params
+from jaxcca._fit.heads import Head
+from jaxcca._fit.preparing import encoder_inputs, with_curves
+from jaxcca._formulas.affine import Affine, dense
+from jaxcca._inputs.schemas import Schemas
+from jaxcca._runtime.arrays import (
+    astype,
+    hstack,
+    to_host,
+    working_dtype,
+)
+from jaxcca.deep.base import DeepModel
+from jaxcca.retrieval import component_weights
+from jaxcca.train.outputs import encode
+from jaxcca.transforms._transform import Transform, Transforms, apply
+
+
+class Parts(Protocol):
+    """The fields of a `Fitted` that a row meets."""
+
+    model: Model
+    correlations: np.ndarray
+    schemas: Schemas
+    transforms: Transforms
+    curves: Transform | None
+    params: Params | None
+    heads: tuple[Head, ...]
+
+
+def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
+    """Each view's scores on the host, for rows that have been read: without Z, and with it."""
+    rows = to_host(rows)
+    outputs, plain, given = head_inputs(fitted, rows), [], []
+    for view, (head, x) in enumerate(zip(fitted.heads, outputs.views, strict=True)):
+        plain.append(head.transform(x, None, None, np.float64))
+        if head.direct:
+            given.append(view_scores(fitted, rows.views[view], rows.given, view, None, np.float64))
+        else:
+            given.append(head.transform(x, outputs.given, None, np.float64))
+    return plain, given
+
+
+def head_inputs(fitted: Parts, rows: Rows) -> Rows:
+    """What the head of each view that is not None takes, and the features of Z."""
+    if isinstance(fitted.model, DeepModel):
+        dtype = working_dtype(jax.tree.leaves(rows.views))
+        outputs = encode(fitted.model, fitted.params, encoder_inputs(rows, fitted.transforms, fitted.schemas, dtype))
+    else:
+        outputs = apply(fitted.transforms, rows)
+        outputs = outputs._replace(given=dense(outputs.given))
+    return with_curves(outputs, rows.given, fitted.curves)
+
+
+def features_of(fitted: Parts, given: Matrix) -> Dense:
+    """What the heads regress on."""
+    return head_inputs(fitted, Rows((None,) * len(fitted.heads), given)).given
+
+
+def _outputs(fitted: Parts, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, Dense | None]:
+    rows = head_inputs(fitted, Rows(tuple(x if other == view else None for other in range(len(fitted.heads))), z))
+    return rows.views[view], rows.given
+
+
+def view_scores(fitted: Parts, x: Matrix, z: Matrix, view: int, _: None, dtype: DTypeLike) -> Dense:
+    if z is not None and (direct := fitted.heads[view].direct):
+        transforms = Transforms((fitted.transforms.views[view],), fitted.transforms.given)
+        return direct(hstack(with_curves(apply(transforms, Rows((x,), z)), z, fitted.curves).matrices), dtype)
+    return fitted.heads[view].transform(*_outputs(fitted, x, z, view), None, dtype)
+
+
+def prediction(fitted: Parts, x: Matrix, z: Matrix, view: int, to: int, dtype: DTypeLike) -> Dense:
+    return fitted.heads[view].predict(*_outputs(fitted, x, z, view), fitted.schemas.columns_of(to, view), dtype)
+
+
+def embedding(fitted: Parts, x: Matrix, z: None, view: int, _: None, dtype: DTypeLike) -> Dense:
+    outputs, head, traits = _outputs(fitted, x, z, view)[0], fitted.heads[view], fitted.model.traits
+    if not traits.similarity:
+        return head.transform(outputs, None, component_weights(fitted.correlations), dtype)
+    if traits.centres_outputs:
+        return Affine(head.scores.mean, np.ones(len(head.scores.mean)))(outputs, dtype)
+    return astype(outputs, dtype)
