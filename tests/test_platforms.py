@@ -173,7 +173,7 @@ def test_networks_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
     def exhausted(*_):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90GiB")
 
-    monkeypatch.setattr(loop, "compiled_epoch", lambda: exhausted)
+    monkeypatch.setattr(loop, "compiled_epoch", lambda donate: exhausted)
     with pytest.raises(InputError, match=r"step of 256 rows does not fit.*smaller batch_size"):
         fit(DCCANOI(2, **SMALL), (X, Y), epochs=1)
 

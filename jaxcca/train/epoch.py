@@ -69,11 +69,11 @@ def _run_each(models: DeepModel, optimizer: Optimizer, states: State, data: Batc
     return jax.vmap(lambda model, state, order: run_epoch(model, optimizer, state, data, order))(models, states, rows)
 
 
-def compiled_epoch(mapped: bool = False) -> Any:
-    """It takes over the state's memory. If `mapped`, it takes a stack of models, states and rows."""
+def compiled_epoch(mapped: bool = False, donate: bool = True) -> Any:
+    """With `donate` it takes over the state's memory. If `mapped`, it takes a stack of models, states and rows."""
     if mapped:
-        return compiled(_run_each, "optimizer", use="steps", donate="states")
-    return compiled(run_epoch, "optimizer", "sharding", use="steps", donate="state")
+        return compiled(_run_each, "optimizer", use="steps", donate="states" if donate else None)
+    return compiled(run_epoch, "optimizer", "sharding", use="steps", donate="state" if donate else None)
 
 
 def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array]:

@@ -124,11 +124,13 @@ def _unstack(states: State) -> list[State]:
 def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[State, float]:
     """The state after these batches, and their mean loss."""
     losses, sharding = [], feed.sharding
-    state = jax.device_put(state, may_alias=False)  # the steps overwrite theirs, and the run keeps its last good one
+    # The run keeps its last good state. On a CPU, one program copies that faster than Python does, leaf by leaf.
+    donate = platforms.current().is_accelerator or not isinstance(feed, InMemory)
+    state, train = jax.device_put(state, may_alias=False) if donate else state, compiled_epoch(donate=donate)
     state = devices.replicate(state, sharding) if sharding else state
     with device_memory.naming_exhaustion(f"a step of {batches.shape[1]:,} rows", _LESS_MEMORY):
         for data, rows in feed.segments(batches, run.model.sparse_dropout):
-            state, loss = compiled_epoch()(run.model, run.schedule.optimizer, state, data, rows, sharding)
+            state, loss = train(run.model, run.schedule.optimizer, state, data, rows, sharding)
             losses.append(float(loss) * ((rows if isinstance(rows, int) else len(rows)) / len(batches)))
     # Between epochs there is one copy, so that validating and saving need no other process.
     return devices.one_copy(state, devices.home(feed.rows)) if sharding else state, sum(losses)
