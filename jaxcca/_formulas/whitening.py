@@ -33,7 +33,8 @@ def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL, most: Any = np.inf
     An infinite ridge leaves the scale alone. `axes` are its eigenvalues and eigenvectors, if those are known.
     """
     xp = namespace(matrix, ridge)
-    if xp is np and not ridge and most >= len(matrix) and (root := _by_cholesky(matrix, null)) is not None:
+    is_plain = xp is np and axes is None and not ridge and most >= len(matrix)
+    if is_plain and (root := _by_cholesky(matrix, null)) is not None:
         return Whitener(root, len(root))
     values, vectors = (part[..., ::-1] for part in axes or linalg.eigh(matrix))
     scale = inverse_sqrt(xp.where(xp.isinf(ridge), 1, xp.maximum(values, 0) + ridge))

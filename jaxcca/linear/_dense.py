@@ -26,7 +26,7 @@ Pairs = tuple[Pair, ...]
 def of_pair(joint: Joint, count: int, ridge: Any = 0.0, pca: Any = np.inf) -> Solution:
     """CCA. An infinite ridge gives PLS."""
     (wx, wy), ranks = joint.whiteners(ridge, pca)
-    (u, v), spectrum = canonical.cca(wx.T @ joint.blocks[0][1] @ wy, count, namespace(wx).minimum(*ranks))
+    (u, v), spectrum = canonical.cca(joint.white_cross(wx, wy), count, namespace(wx).minimum(*ranks))
     solution = joint.solution([wx @ u, wy @ v], ranks, [(0, 1)], ridge)
     return solution._replace(structure=solution.structure._replace(spectrum=spectrum))
 

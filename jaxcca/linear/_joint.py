@@ -30,6 +30,7 @@ class Joint(NamedTuple):
     dof: Any
     scales: dict[int, Any]  # what standardises each view whose basis is dual
     axes: tuple[Any, ...] | None = None  # each view's eigenvalues and eigenvectors, if many ridges will share them
+    on_axes: Any = None  # and then the first two views' cross-covariance, on those eigenvectors
 
     @classmethod
     def of(cls, rows: Rows) -> "Joint":
@@ -49,7 +50,15 @@ class Joint(NamedTuple):
 
     @formula()
     def with_axes(self) -> "Joint":
-        return self._replace(axes=tuple(tuple(linalg.eigh(row[i])) for i, row in enumerate(self.blocks)))
+        axes = tuple(tuple(linalg.eigh(row[i])) for i, row in enumerate(self.blocks))
+        return self._replace(axes=axes, on_axes=axes[0][1].T @ self.blocks[0][1] @ axes[1][1])
+
+    def white_cross(self, wx: Any, wy: Any) -> Any:
+        """Of the first two views, from their `whiteners`. Those only reverse and rescale the axes."""
+        if self.axes is None:
+            return wx.T @ self.blocks[0][1] @ wy
+        x, y = ((vectors[:, ::-1] * w).sum(0) for (_, vectors), w in zip(self.axes, (wx, wy), strict=False))
+        return x[:, None] * self.on_axes[::-1, ::-1] * y
 
     def whiteners(self, ridge: Any, pca: Any) -> tuple[Any, Any]:
         """Each view's matrix, and its rank. `ridge` and `pca` are one number, or one for each view."""
