@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from jaxcca import linalg, linear, retrieval, stats
 from jaxcca._core.errors import InputError, require_count
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
+from jaxcca._inputs.words import with_spaces
 from jaxcca._runtime.arrays import pure
 
 __all__ = ["bleu_plus_one", "cka", "mean_reciprocal_rank", "pwcca", "recall_at_k", "retrieval_scores", "svcca"]
@@ -71,7 +72,7 @@ def mean_reciprocal_rank(ranks: ArrayLike) -> float:
 
 
 def bleu_plus_one(retrieved: Sequence[str], references: Sequence[str]) -> float:
-    """BLEU with one added to the counts of 2- to 4-grams (Lin and Och 2004).
+    """BLEU with one added to the counts of 2- to 4-grams (Lin and Och 2004), of letters in a script with no spaces.
 
     Args:
         retrieved: The sentence found for each query.
@@ -85,7 +86,7 @@ def bleu_plus_one(retrieved: Sequence[str], references: Sequence[str]) -> float:
     if len(retrieved) != len(references) or not len(references):
         raise InputError(f"got {len(retrieved)} sentences and {len(references)} references; give one for each")
     bleu = BLEU(smooth_method="add-k", smooth_value=1, effective_order=True)
-    pairs = zip(retrieved, references, strict=True)
+    pairs = zip(*([with_spaces(own, {}) for own in texts] for texts in (retrieved, references)), strict=True)
     return float(np.mean([bleu.sentence_score(found, [wanted]).score for found, wanted in pairs]))
 
 

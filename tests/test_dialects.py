@@ -80,21 +80,24 @@ def written(rng):
     file.write(rng.choice(["", "", "# made by hand\n", "Results\n\n"]) * (labels != "headless"))
     writer.writerows([names] * (labels != "headless") + cells)
     text = (file.getvalue() + "\n" * rng.integers(3)).replace("\n", rng.choice(["\n", "\r\n", "\r"]))
-    raw = text.encode(rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+    raw = text.encode(encoding := rng.choice(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
     # Only the user can say that 12.037 is whole if no cell has a comma, or that a bare 1,5 is one number.
     is_moot = (style == "{:,}" and (values % 1 == 0).all()) or (width, labels) == (1, "headless")
     said = "," if decimal == "," and is_moot else None
-    return values, gzip.compress(raw) if rng.random() < 0.2 else raw, said
+    return (
+        values,
+        gzip.compress(raw) if rng.random() < 0.2 else raw,
+        {"decimal": said, "encoding": "cp1252" if encoding == "cp1252" else None},
+    )
 
 
-@pytest.mark.filterwarnings("ignore:.*(Windows-1252|read as a decimal|equals the sum)")
 def test_a_table_in_a_random_dialect_gives_the_same_numbers_or_a_refusal(tmp_path):
     refused = 0
     for seed in range(1000):
         values, raw, said = written(np.random.default_rng(seed))
         (tmp_path / "table.txt").write_bytes(raw)
         try:
-            found = read_table(tmp_path / "table.txt", decimal=said).to_numpy(float)
+            found = read_table(tmp_path / "table.txt", **said).to_numpy(float)
             assert_allclose(found, values, 1e-5, err_msg=f"seed {seed}")
         except InputError:
             refused += 1
@@ -136,9 +139,9 @@ def test_ids_counters_and_totals(command):
     FX.set_axis(np.arange(40.0)).to_csv("x.csv", index_label="n")
     FY.set_axis(range(40))[::-1].to_csv("y.csv", index_label="n")
     assert first(command, "x.csv y.csv --id n") == pytest.approx(reference.correlations(X, Y)[0])
-    assert "'n' of view 0 and 'n' of view 1 are one column" in command("fit x.csv y.csv", status=2).err
+    assert "'n' in different orders" in command("fit x.csv y.csv", status=2).err
     np.savetxt("sum.csv", np.r_[X[:-1], X[:-1].sum(0, keepdims=True)], delimiter=",")
-    assert "equals the sum" in command("fit sum.csv y.csv --columns-b !n").err
+    assert "summarises the others" in command("fit sum.csv y.csv --columns-b !n", status=2).err
 
 
 def test_limits(command, monkeypatch):

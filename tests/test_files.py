@@ -4,13 +4,19 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from jaxcca import InputError, JaxccaWarning
-from jaxcca.data.frames import Choice, assemble
-from jaxcca.data.lines import read_lines, read_parallel
+import jaxcca
+from jaxcca import InputError
+from jaxcca.cli.pairing import assemble
+from jaxcca.data.frames import Choice
+from jaxcca.data.lines import parallel, read_lines
 from jaxcca.data.tables import open_table
 
 LINES = ["Größe\u2028und\x85Form", "", "zwei\x0cHunde"]
 TABLE = [[1.5, -2, 30], [4, 5.25, 6]]
+
+
+def read_parallel(paths):
+    return parallel(paths, list(map(read_lines, paths)))
 
 
 def read_table(path):
@@ -33,16 +39,23 @@ def test_line_ends_and_encodings(write, end, encoding):
     assert read_lines(write(gzip.compress((end.join(LINES) + end).encode(encoding)))) == LINES
 
 
-def test_a_windows_code_page_is_read_with_a_warning(write):
-    with pytest.warns(JaxccaWarning, match="Windows-1252"):
-        assert read_lines(write("Größe".encode("cp1252"))) == ["Größe"]
+@pytest.mark.parametrize(
+    ("word", "encoding"), [("Größe", "cp1252"), ("Собака", "cp1251"), ("Mädchen", "mac_roman"), ("犬です", "shift_jis")]
+)
+def test_text_that_is_not_unicode_needs_its_encoding(write, word, encoding):
+    file = write(f"{word},b\n1.5,2\n".encode(encoding))
+    for read in (read_lines, jaxcca.data.read_table):
+        with pytest.raises(InputError, match=r"line 1.*--encoding"):
+            read(file)
+    assert read_lines(file, encoding)[0] == f"{word},b"
+    assert jaxcca.data.read_table(file, encoding=encoding).columns[0] == word
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         (b"", "empty"),
-        (b"a\0b\0", "binary"),
+        (b"abcd\0\1", "binary"),
         ("ü\nb".encode() + b"\xff", "line 2"),
         (gzip.compress(b"a long line", mtime=0)[:-5], "damaged gzip"),
     ],

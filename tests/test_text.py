@@ -6,7 +6,8 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, InputError, JaxccaWarning, TextFeatures, fit
 from jaxcca._inputs import text
-from jaxcca._inputs.ngrams import TOKEN, Sentences, normalize
+from jaxcca._inputs.ngrams import Sentences
+from jaxcca._inputs.words import normalize
 from tests.reference import corpus
 
 SOURCE, TARGET = corpus(600)
@@ -30,11 +31,11 @@ def test_features_are_scikit_learns_tf_idf():
 @pytest.mark.parametrize(("analyzer", "lengths"), [("word", (1, 3)), ("word", (2, 2)), ("char_wb", (2, 5))])
 def test_any_text_has_scikit_learns_n_grams(analyzer, lengths):
     rng = np.random.default_rng(0)
-    sentences = ["".join(rng.choice(list("aAbß,.' \t\u2028é你"), size)) for size in rng.integers(25, size=200)]
-    pattern = TOKEN.pattern if analyzer == "word" else None
+    sentences = ["".join(rng.choice(list("aAbß,.' \t\u2028éж"), size)) for size in rng.integers(25, size=200)]
+    pattern = r"\w+|[^\w\s]" if analyzer == "word" else None
     peer = CountVectorizer(analyzer=analyzer, ngram_range=lengths, preprocessor=normalize, token_pattern=pattern)
     expected = peer.fit_transform(sentences)
-    found = Sentences(sentences).count(analyzer, lengths, peer.vocabulary_.__getitem__, expected.shape[1])
+    found = Sentences(sentences, {}).count(analyzer, lengths, peer.vocabulary_.__getitem__, expected.shape[1])
     assert_array_equal(found.toarray(), expected.toarray())
 
 

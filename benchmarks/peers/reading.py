@@ -26,7 +26,7 @@ print(time.perf_counter() - begun, (peak - before) / 1e6)
 
 
 def best(reader: str, file: Path) -> np.ndarray:
-    runs = [measure([reader, file], [sys.executable, "-c", READ])[2].split() for _ in range(3)]
+    runs = [measure([reader, file], [sys.executable, "-c", READ])[2].split() for _ in range(7)]
     return np.array(runs, float).min(0)
 
 

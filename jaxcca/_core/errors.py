@@ -4,6 +4,7 @@ import dataclasses
 import importlib
 import math
 import numbers
+import re
 import warnings
 from collections.abc import Collection
 from types import NoneType, UnionType
@@ -12,6 +13,9 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 
 class InputError(ValueError):
     """Data, a setting or a file that cannot be used. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class RankError(InputError):
@@ -49,7 +53,13 @@ class JaxccaWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    warnings.warn(message, JaxccaWarning, stacklevel=3)
+    warnings.warn(printable(message), JaxccaWarning, stacklevel=3)
+
+
+def printable(text: str, keep: str = "\n") -> str:
+    """With control characters spelled out. A terminal would obey those in users' text."""
+    controls = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+    return re.sub(controls, lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
 
 
 def brief(value: Any) -> str:

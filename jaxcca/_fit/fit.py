@@ -21,7 +21,7 @@ from jaxcca._inputs.inputs import Inputs, Stated, Views
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime import devices
-from jaxcca._storage.checkpoint import Checkpoint, as_begun, dependence_as_begun
+from jaxcca._storage.checkpoint import Checkpoint, as_begun
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import for_given
@@ -102,7 +102,6 @@ def fit(
     require_model(model)
     model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
     options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience)
-    dependence = dependence_as_begun(dependence, checkpoint if isinstance(model, DeepModel) else None)
     source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding), dependence)
     if isinstance(model, LinearModel):
         unused: dict[str, Any] = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback}
@@ -115,7 +114,7 @@ def fit(
         raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
     if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):
         raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
-    model = as_begun(model, checkpoint)
+    model, source = as_begun(model, checkpoint), source.as_begun(checkpoint)
     with source.opened(model, start.schemas if start else None) as inputs:
         recipe = plan(model, inputs, options, start)
         folder = None if checkpoint is None else open_checkpoint(checkpoint, recipe)

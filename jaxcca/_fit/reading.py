@@ -12,16 +12,18 @@ from scipy import sparse
 from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import Model, require_inputs
-from jaxcca._core.types import Matrix
+from jaxcca._core.types import Matrix, StrPath
 from jaxcca._inputs import categories, cells, missing, stream
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.copies import require_no_shared_column
+from jaxcca._inputs.ids import require_no_id
 from jaxcca._inputs.inputs import Inputs, Stated, in_order, index_groups, read_groups, read_weights, renumbered
-from jaxcca._inputs.schema import Schema, is_strings, learn, paired, warn_of_ids
+from jaxcca._inputs.schema import Schema, is_pandas, is_strings, learn, paired
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import FOR_TABLES, TextFeatures
 from jaxcca._runtime import devices, memory
+from jaxcca._storage.checkpoint import began_earlier
 from jaxcca.linear._base import JointModel, LinearModel
 
 
@@ -36,6 +38,13 @@ class Source(NamedTuple):
     missing: Missing = "error"
     shared: bool = False
     dependence: Stated = None
+    finds_words: bool = True
+
+    def as_begun(self, checkpoint: StrPath | None) -> "Source":
+        """A run of an earlier release keeps its words, and its held-out rows, which were drawn at random."""
+        if not began_earlier(checkpoint):
+            return self
+        return self._replace(dependence=self.dependence or "independent", finds_words=False)
 
     def read(self, model: Model, known: Schemas | None = None) -> Inputs:
         """Checked, and placed where the work will be done. Inputs that are `known` are read as they were before."""
@@ -56,7 +65,6 @@ class Source(NamedTuple):
                 "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
             )
         require_no_shared_column(schemas.views, rows)
-        warn_of_ids(schemas.views, rows.views)
         if rows.present is not None:
             missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
         if is_linear := isinstance(model, LinearModel):
@@ -76,6 +84,9 @@ class Source(NamedTuple):
         parts, present = paired(dict(zip(names, passed.flat, strict=False))), None
         weights = None if self.weights is None else read_weights(self.weights, parts[0])
         units = self.units(parts)
+        for name, x in zip(names[len(known) : n_views], parts, strict=False):
+            if is_pandas(x) and x.ndim == 2:
+                require_no_id(x, name)
         if (kept := cells.complete_rows(parts) if self.missing == "drop" else None) is not None:
             parts = [cells.take(x, kept) for x in parts]
             weights, units = jax.tree.map(lambda x: x[kept], (weights, units))
@@ -91,7 +102,7 @@ class Source(NamedTuple):
                 return known[i], known[i].read(x)
             default = FOR_TABLES if traits.embeds_sparse and i < n_views else TextFeatures()
             features = None if traits.reads_tokens and i != pivot else self.text or default
-            schema, matrix = learn(x, names[i], features, self.missing == "mean", lists[i])
+            schema, matrix = learn(x, names[i], features, self.missing == "mean", lists[i], self.finds_words)
             return schema._replace(title=titles[i] if i < len(titles) else None), matrix
 
         schemas, matrices = zip(*itertools.starmap(read, enumerate(parts)), strict=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcca._core.errors import InputError
+from jaxcca._core.errors import InputError, printable
 from jaxcca._core.model import Model, settings
 from jaxcca._fit.classical import classical_tests
 from jaxcca._fit.diagnostics import Assessment, Diagnostics
@@ -196,7 +196,8 @@ class Summary:
         return lines
 
     def __repr__(self) -> str:
-        return "\n\n".join([*self._lead(), *(f"{heading}\n{t.to_string()}" for heading, t in self._sections().items())])
+        sections = (f"{heading}\n{table.to_string()}" for heading, table in self._sections().items())
+        return printable("\n\n".join([*self._lead(), *sections]))
 
     def _repr_html_(self) -> str:
         sections = (f"<p><b>{html.escape(name)}</b></p>{table.to_html()}" for name, table in self._sections().items())

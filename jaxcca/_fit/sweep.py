@@ -27,7 +27,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Stated, Views
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime.devices import by_rows
-from jaxcca._storage.checkpoint import Checkpoint, as_begun, dependence_as_begun
+from jaxcca._storage.checkpoint import Checkpoint, as_begun
 from jaxcca._storage.settings import describe
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import chosen_from, for_given
@@ -127,9 +127,9 @@ def sweep(
     each = [dataclasses.replace(common, **{k: v for k, v in point.items() if k in _OPTIONS}) for point in points]
     # All settings share their features, so these must suit any that has no embedding table.
     plainest = min(models, key=lambda candidate: candidate.traits.embeds_sparse)
-    inputs = Source(
-        views, given, text, sample_weight, groups, dependence=dependence_as_begun(dependence, checkpoint)
-    ).read(plainest)
+    inputs = (
+        Source(views, given, text, sample_weight, groups, dependence=dependence).as_begun(checkpoint).read(plainest)
+    )
     for candidate in models:
         candidate.validate()
         require_inputs(candidate, len(inputs.rows.views), model.needs_given)

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 
 from jaxcca._core.errors import InputError, warn
+from jaxcca._inputs import spelling
+from jaxcca._inputs.words import count_words
 from jaxcca._runtime.arrays import on_device
 from jaxcca._runtime.memory import require_memory
 
@@ -35,7 +37,9 @@ def learn(z: Any, name: str, partial: bool = False, names: bool = False) -> Leve
         if len({label.casefold().strip(". ") for label in found}) < len(found) <= len(frame) / 2:
             warn(f"{name} has labels that differ only in case or punctuation, and count as different: {found[:10]}")
         lone, repeated = frame.shape[1] == 1 and not hasattr(z, "columns"), 2 * len(found) <= len(frame)
-        are_names = names and np.median([len(label.split()) for label in found]) <= 2 and not all(map(is_number, found))
+        are_names = names and np.median([count_words(label) for label in found]) <= 2 and not all(map(is_number, found))
+        if not is_category:
+            _require_no_word(column, name)
         if lone and not is_category and not are_names and _are_sentences(found, repeated):
             return None
         if not is_category and not repeated:
@@ -47,7 +51,7 @@ def learn(z: Any, name: str, partial: bool = False, names: bool = False) -> Leve
     return levels if any(levels) else None
 
 
-def of_view(x: Any, lists: bool) -> Levels | None:
+def of_view(x: Any, name: str, lists: bool) -> Levels | None:
     """A frame's columns of categories or of repeated words are labels. With `lists`, so are a few short strings."""
     is_frame, is_category = hasattr(x, "columns"), getattr(getattr(x, "dtype", None), "name", "") == "category"
     if is_frame:
@@ -60,16 +64,29 @@ def of_view(x: Any, lists: bool) -> Levels | None:
         if column.dtype.kind not in "OUT":
             return None
         found, declared = sorted(set(map(str, column.dropna().unique()))), column.dtype.name == "category"
-        if 2 * sum(map(is_number, found)) >= len(found):  # a stray word among numbers is a mistake
+        if all(map(is_number, found)):
             return found if declared and not column.cat.ordered else None
+        if not declared:
+            _require_no_word(column, name)
         repeated = 2 < 2 * len(found) <= len(column)
         if is_frame:
             return found if declared or repeated else None
-        short = len(found) <= _MOST_CLASSES and all(len(own.split()) <= 2 for own in found)
+        short = len(found) <= _MOST_CLASSES and all(count_words(own) <= 2 for own in found)
         return found if lists and (declared or short) and repeated else None
 
     each = [levels(column) for _, column in _frame(x).items()]
     return each if any(each) else None
+
+
+def _require_no_word(column: Any, name: str) -> None:
+    """Among numbers, each of which would otherwise become a label."""
+    distinct = column.dropna().unique()
+    if any(spelling.is_number(str(own)) for own in distinct[:1000]) and spelling.are_numbers(distinct):
+        for word in [own for own in distinct if not is_number(own) and not spelling.is_number(str(own))][:1]:
+            raise InputError(
+                f"{name} holds {word!r} among numbers, in row {(column == word).argmax()}, column {column.name!r}; "
+                'replace it with a number or NaN (--na), or confirm labels with .astype("category") (--categorical)'
+            )
 
 
 def _starts_with_text(x: Any) -> bool:
@@ -79,8 +96,8 @@ def _starts_with_text(x: Any) -> bool:
 def _are_sentences(found: list[str], repeated: bool) -> bool:
     """Labels repeat, and are short. Those that do not repeat may be words; but with digits they are ids."""
     if repeated:
-        return len(found) > 1000 and bool(np.median([max(len(own) / 40, len(own.split()) / 5) for own in found]) > 1)
-    ids = sum(" " not in own and any(map(str.isdigit, own)) for own in found)
+        return len(found) > 1000 and bool(np.median([max(len(own) / 40, count_words(own) / 5) for own in found]) > 1)
+    ids = sum(count_words(own) <= 2 and " " not in own and any(map(str.isdigit, own)) for own in found)
     return 2 * ids <= len(found) or all(map(is_number, found))  # numbers as text get a message of their own
 
 

@@ -1,7 +1,7 @@
 """Columns that stand in two views, and rows that a model has seen before."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from scipy import sparse
@@ -36,6 +36,11 @@ def require_no_shared_column(schemas: Sequence[Schema], rows: Rows) -> None:
     samples = {i: peek(rows.views[i], spaced(rows.size, 128)) for i in tables}
     marks = {i: _marks(sample) for i, sample in samples.items()}
     for i, j in itertools.combinations(tables, 2):
+        for (a, ours), (b, theirs) in itertools.product(
+            _label_codes(schemas[i], rows.views[i]), _label_codes(schemas[j], rows.views[j])
+        ):
+            if np.array_equal(ours, theirs) and rows.given is None:
+                raise _one_column(a, schemas[i], b, schemas[j])
         _, first, second = np.intersect1d(marks[i], marks[j], return_indices=True)
         is_varied = (samples[i][:, first] != np.median(samples[i][:, first], axis=0)).sum(0) >= _VARIED
         first, second = first[is_varied], second[is_varied]
@@ -47,10 +52,23 @@ def require_no_shared_column(schemas: Sequence[Schema], rows: Rows) -> None:
             whole = [residuals(x - x.mean(0), to_host(rows.given)) for x in whole]
         if (is_copy := abs(correlation(*whole)) > 1 - 1e-9).any():
             a, b = (schemas[view].names[columns[is_copy.argmax()]] for view, columns in ((i, first), (j, second)))
-            raise InputError(
-                f"{a!r} of {schemas[i].name} and {b!r} of {schemas[j].name} are one column, which would give a "
-                "correlation of 1; leave it out of one view, or if it is an id use set_index (--id)"
-            )
+            raise _one_column(a, schemas[i], b, schemas[j])
+
+
+def _one_column(a: str, ours: Schema, b: str, theirs: Schema) -> InputError:
+    return InputError(
+        f"{a!r} of {ours.name} and {b!r} of {theirs.name} are one column, which would give a correlation of 1; "
+        "leave it out of one view, or if it is an id use set_index (--id)"
+    )
+
+
+def _label_codes(schema: Schema, x: Matrix) -> Iterator[tuple[str, np.ndarray]]:
+    """For each column of many labels, the first row that has each row's. Each indicator alone is too rare to tell."""
+    for name, span in zip(schema.columns or (), schema.spans if schema.levels else (), strict=False):
+        if len(span) > 2:
+            codes = peek(x, slice(None), slice(span.start, span.stop)).argmax(1)
+            _, first, numbers = np.unique(codes, return_index=True, return_inverse=True)
+            yield name, first[numbers]
 
 
 def _marks(sample: np.ndarray) -> np.ndarray:

@@ -2,8 +2,6 @@
 
 import array
 import itertools
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -11,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-TOKEN = re.compile(r"\w+|[^\w\s]")
+from jaxcca._inputs.words import Lexicon, normalize, tokenizer, with_spaces
 
 Numbering = Callable[[str], int]  # an n-gram's column, or -1 to leave it out
 
@@ -43,10 +41,6 @@ class Lists(NamedTuple):
         return Lists(parts.items[places], edges[self.starts])
 
 
-def normalize(sentence: str) -> str:
-    return unicodedata.normalize("NFKC", sentence).casefold()
-
-
 def new_numbers() -> dict[str, int]:
     """It gives the next number to each key that it has not seen."""
     return defaultdict(itertools.count().__next__)
@@ -55,9 +49,11 @@ def new_numbers() -> dict[str, int]:
 class Sentences:
     """Split at white space."""
 
-    def __init__(self, sentences: Sequence[str]) -> None:
-        self.words = new_numbers()
-        self.lists = Lists.of((normalize(sentence).split() for sentence in sentences), self.words.__getitem__)
+    def __init__(self, sentences: Sequence[str], lexicon: Lexicon) -> None:
+        self.words, self.tokenize = new_numbers(), tokenizer(lexicon)
+        self.lists = Lists.of(
+            (with_spaces(normalize(own), lexicon).split() for own in sentences), self.words.__getitem__
+        )
 
     def count(self, analyzer: str, lengths: Sequence[int], number: Numbering, width: int = 0) -> Any:
         """Sentences × n-grams, in at least `width` columns. `analyzer` is "word" or "char_wb".
@@ -74,7 +70,7 @@ class Sentences:
     def _of_tokens(self, sizes: range, number: Numbering, least: int) -> tuple[np.ndarray, np.ndarray]:
         """The sentence and the column of each occurrence."""
         known = new_numbers()
-        tokens = self.lists.expand(Lists.of(map(TOKEN.findall, self.words), known.__getitem__))
+        tokens = self.lists.expand(Lists.of(map(self.tokenize, self.words), known.__getitem__))
         names, owners, ends = list(known), tokens.owners, np.arange(len(tokens.items))
         terms, codes, found = names, tokens.items, []
         for size in range(1, sizes.stop):

@@ -1,9 +1,8 @@
 """Checks that turn what users pass (arrays, sparse matrices, data frames, sentences) into matrices."""
 
 import math
-import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,10 +11,8 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix
-from jaxcca._inputs import categories, cells, text
+from jaxcca._inputs import categories, cells, ids, suspects, text
 from jaxcca._runtime.arrays import all_finite, astype, is_traced
-
-_ID = re.compile(r"(?i:(^|[\W_])id$)|[a-z]I[Dd]$")
 
 
 class Schema(NamedTuple):
@@ -94,6 +91,8 @@ class Schema(NamedTuple):
         return x.reshape(x.shape[0], *self.shape) if self.shape else x
 
     def read(self, x: Any) -> Matrix:
+        if is_pandas(x):
+            suspects.require_measurements(self._by_name(x), self.name, is_whole=False)
         if self.levels is not None:
             if is_traced(x):
                 raise InputError(
@@ -156,7 +155,12 @@ class Schema(NamedTuple):
 
 
 def learn(
-    x: Any, name: str, settings: text.TextFeatures | None, fill: bool = False, lists: bool = False
+    x: Any,
+    name: str,
+    settings: text.TextFeatures | None,
+    fill: bool = False,
+    lists: bool = False,
+    finds_words: bool = True,
 ) -> tuple[Schema, Matrix]:
     """Read an input for the first time. With no `settings`, sentences become rows of word numbers.
 
@@ -164,9 +168,13 @@ def learn(
     With `lists`, short strings are labels.
     """
     is_given, columns = name.endswith("Z"), _column_names(x)
-    levels = categories.learn(x, name, name != "Z", lists) if is_given else categories.of_view(x, lists)
+    if is_pandas(x):
+        suspects.require_measurements(x, name)
+    levels = categories.learn(x, name, name != "Z", lists) if is_given else categories.of_view(x, name, lists)
     if not levels and (found := sentences(x, name)) is not None:
-        vocabulary, matrix = text.learn(found, settings, name) if settings else text.learn_tokens(found, name)
+        vocabulary, matrix = (
+            text.learn(found, settings, name, finds_words) if settings else text.learn_tokens(found, name, finds_words)
+        )
         return Schema(name, matrix.shape[1], vocabulary=vocabulary), matrix
     matrix, shape = _flat_numbers(categories.encode(x, levels, name) if levels else x, name)
     schema = Schema(name, matrix.shape[1], columns, levels=levels, shape=shape)
@@ -186,30 +194,27 @@ def learn(
 
 
 def paired(inputs: Mapping[str, Any]) -> list[Any]:
-    """The inputs with their rows matched: data frames by index, everything else by position."""
+    """The inputs with their rows matched: data frames by ids that they share or by index, the rest by position."""
     counts = {name: _count_rows(x, name) for name, x in inputs.items()}
     if len(set(counts.values())) > 1:
         listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
         raise InputError(f"the row counts differ: {listing}; row i of each must be the same sample")
-    indexes = {name: x.index for name, x in inputs.items() if is_pandas(x)}
-    first = next(iter(indexes.values()), None)
-    if first is None or all(index.equals(first) for index in indexes.values()):
+    tables = {name: x for name, x in inputs.items() if is_pandas(x)}
+    if not tables:
         return list(inputs.values())
-    if len(indexes) == len(inputs) and all(i.is_unique and i.isin(first).all() for i in indexes.values()):
-        return [x.loc[first] for x in inputs.values()]
-    raise InputError(
-        f"the row indexes of {' and '.join(indexes)} differ and cannot be aligned; give every input the "
-        "same unique labels, or pass .to_numpy() to pair rows by position"
-    )
-
-
-def warn_of_ids(schemas: Sequence[Schema], matrices: Sequence[Matrix]) -> None:
-    for schema, matrix in zip(schemas, matrices, strict=True):
-        for j, (name, column) in enumerate(zip(schema.names, matrix.T, strict=True) if schema.columns else ()):
-            counts = not j and len(column) > 4 and column[0] % 1 == 0 and (np.diff(column) == 1).all()
-            if counts or (_ID.search(name) and (column % 1 == 0).all() and len(np.unique(column)) == len(column)):
-                warn(f"column {name!r} of {schema.name} looks like an id; use set_index (--id), or leave it out")
-                return
+    tables |= ids.without_shared_ids({name: x for name, x in tables.items() if x.ndim == 2})
+    first, *others = (x.index for x in tables.values())
+    if not all(map(first.equals, others)):
+        if len(tables) < len(inputs):
+            raise InputError(
+                f"the row indexes of {' and '.join(tables)} differ, and the other inputs have none; give every input "
+                "the same unique labels, or pass .to_numpy() to pair rows by position"
+            )
+        index, places = ids.aligned([first, *others], hint="pass .to_numpy() to ignore the indexes, or ")
+        tables = {name: x.iloc[rows].set_axis(index) for (name, x), rows in zip(tables.items(), places, strict=True)}
+    if first.name is None:
+        ids.require_same_order({name: x for name, x in tables.items() if x.ndim == 2})
+    return list((dict(inputs) | tables).values())
 
 
 def is_strings(x: Any) -> bool:
@@ -285,7 +290,7 @@ def _dense(x: Any, name: str, columns: list[str] | None) -> np.ndarray:
                 column = position[-1] if array.ndim > 1 else 0
                 raise InputError(
                     f"{name} holds {item!r} in row {position[0]}, column {columns[column] if columns else column!r}; "
-                    "drop that column, or code it as numbers, as with pandas.get_dummies"
+                    "for ids use set_index; or else drop that column, or code it as numbers, as with pandas.get_dummies"
                 )
     return array
 

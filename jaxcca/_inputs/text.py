@@ -9,9 +9,10 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.errors import InputError, Positive, Whole, require_count, require_fields, warn
-from jaxcca._inputs.ngrams import TOKEN, Sentences, new_numbers, normalize
+from jaxcca._inputs.ngrams import Sentences, new_numbers
+from jaxcca._inputs.words import Lexicon, learn_lexicon, normalize, tokenizer, with_spaces
 
-_MOST_TOKENS, _MOST_WORDS = 100, 30_000
+_MOST_TOKENS, _MOST_WORDS, _LONGEST_NGRAM = 1000, 30_000, 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +40,8 @@ class TextFeatures:
             lengths = getattr(self, name)
             if np.shape(lengths) != (2,) or not 1 <= lengths[0] <= lengths[1]:
                 raise InputError(f"{name}={lengths!r} is not valid; give the least and greatest, as in (1, 2)")
+            require_count(f"the least of {name}", lengths[0])
+            require_count(f"the greatest of {name}", lengths[1], most=_LONGEST_NGRAM)
 
 
 # A table has no covariance to estimate, so it gains from rare n-grams.
@@ -53,13 +56,18 @@ class Block(NamedTuple):
     weight: float
     terms: list[str]
     idf: list[float]
+    lexicon: Lexicon = None  # the first block's is that of all
 
 
-def learn(sentences: list[str], settings: TextFeatures, name: str) -> tuple[tuple[Block, ...], Any]:
+def learn(
+    sentences: list[str], settings: TextFeatures, name: str, finds_words: bool = True
+) -> tuple[tuple[Block, ...], Any]:
     """Choose the vocabulary, and return it with the sentences' features."""
     if not any(sentence.strip() for sentence in sentences):
         raise InputError(f"every sentence of {name} is empty; check the input")
-    blocks, counts, split = [], [], Sentences(sentences)
+    lexicon = learn_lexicon(sentences) if finds_words else None
+    blocks: list[Block] = []
+    counts, split = [], Sentences(sentences, lexicon)
     for analyzer, limit, lengths, weight in (
         ("word", settings.words, settings.word_ngrams, settings.word_weight),
         ("char_wb", settings.characters, settings.character_ngrams, 1.0),
@@ -78,11 +86,11 @@ def learn(sentences: list[str], settings: TextFeatures, name: str) -> tuple[tupl
             counts.append(matrix[:, keep])
     if not blocks:
         raise InputError(f"no n-gram occurs in two sentences of {name}; give more sentences, or shorter n-grams")
-    return tuple(blocks), _weigh(blocks, counts, name)
+    return (blocks[0]._replace(lexicon=lexicon), *blocks[1:]), _weigh(blocks, counts, name)
 
 
 def features(sentences: list[str], blocks: Sequence[Block], name: str) -> Any:
-    split = Sentences(sentences)
+    split = Sentences(sentences, blocks[0].lexicon)
 
     def count(block: Block) -> Any:
         numbers = {term: column for column, term in enumerate(block.terms)}
@@ -91,25 +99,34 @@ def features(sentences: list[str], blocks: Sequence[Block], name: str) -> Any:
     return _weigh(blocks, list(map(count, blocks)), name)
 
 
-def learn_tokens(sentences: list[str], name: str) -> tuple[tuple[Block, ...], np.ndarray]:
-    split = [TOKEN.findall(normalize(sentence)) for sentence in sentences]
+def learn_tokens(sentences: list[str], name: str, finds_words: bool = True) -> tuple[tuple[Block, ...], np.ndarray]:
+    split = _tokens(sentences, lexicon := learn_lexicon(sentences) if finds_words else None)
     counts = Counter(word for words in split for word in words).most_common(_MOST_WORDS)
     if not (terms := [word for word, count in counts if count > 1]):
         raise InputError(f"no word occurs twice in {name}; give more sentences")
-    blocks = (Block("tokens", [1, min(max(map(len, split)), _MOST_TOKENS)], 1.0, terms, []),)
+    blocks = (Block("tokens", [1, max(map(len, split))], 1.0, terms, [], lexicon),)
     return blocks, token_rows(sentences, blocks, name)
 
 
 def token_rows(sentences: list[str], blocks: Sequence[Block], name: str) -> np.ndarray:
-    """0 pads a row, and 1 is any unknown word."""
-    number, width = {word: i for i, word in enumerate(blocks[0].terms, 2)}, blocks[0].lengths[1]
-    split = [[number.get(word, 1) for word in TOKEN.findall(normalize(sentence))] for sentence in sentences]
-    if long := [row for row, tokens in enumerate(split) if len(tokens) > width]:
-        warn(f"{name}: only the first {width} words count in {len(long)} sentence(s), first in row {long[0]}")
+    """0 pads a row, and 1 is any unknown word. The rows are as wide as in training, or a power of two if longer."""
+    number = {word: i for i, word in enumerate(blocks[0].terms, 2)}
+    split = [[number.get(word, 1) for word in words] for words in _tokens(sentences, blocks[0].lexicon)]
+    if (longest := max(lengths := list(map(len, split)))) > _MOST_TOKENS:
+        raise InputError(
+            f"{name} has {longest:,} words in row {lengths.index(longest)}, and an LSTM takes at most "
+            f"{_MOST_TOKENS:,}; split it, or use a model of n-grams such as Contrastive"
+        )
+    width = blocks[0].lengths[1] if longest <= blocks[0].lengths[1] else 2 ** (longest - 1).bit_length()
     rows = np.array([(tokens + [0] * width)[:width] for tokens in split], np.int32)
     known = np.array([False, False, *(any(map(str.isalnum, term)) for term in blocks[0].terms)])
     _warn_of_unknown(np.flatnonzero(~known[rows].any(1)), name)
     return rows
+
+
+def _tokens(sentences: list[str], lexicon: Lexicon) -> list[list[str]]:
+    tokenize = tokenizer(lexicon)
+    return [tokenize(with_spaces(normalize(sentence), lexicon)) for sentence in sentences]
 
 
 def _weigh(blocks: Sequence[Block], counts: list[Any], name: str) -> Any:

@@ -16,23 +16,34 @@ MOST_UNPACKED = 2**28
 @functools.cache
 def capacity() -> float:
     """The machine's memory in bytes, or the limit of its container or this process. Infinite if none is known."""
-    limits = [math.inf]
+    limits = [_most_address_space()]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
-    if sys.platform != "win32":
-        import resource
-
-        limits += [own for own in resource.getrlimit(resource.RLIMIT_AS) if own > 0]
     for name in ("memory.max", "memory/memory.limit_in_bytes"):
         with contextlib.suppress(ValueError, OSError):
             limits.append(int(Path("/sys/fs/cgroup", name).read_text()))
     return min(limits)
 
 
+def _most_address_space() -> float:
+    if sys.platform == "win32":
+        return math.inf
+    import resource
+
+    return min([math.inf, *(own for own in resource.getrlimit(resource.RLIMIT_AS) if own > 0)])
+
+
+def _address_space_left() -> float:
+    """Under `ulimit -v`, the libraries and their threads have taken gigabytes before any work starts."""
+    if (most := _most_address_space()) == math.inf or sys.platform != "linux":
+        return most
+    return most - int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+
+
 def require_memory(size: float, what: str, alternative: str) -> None:
-    if size > capacity():
+    if size > (room := min(capacity(), _address_space_left())):
         raise InputError(
-            f"{what} would take about {size / 1e9:,.1f} GB, and there are {capacity() / 1e9:,.1f}; {alternative}"
+            f"{what} would take about {size / 1e9:,.1f} GB, and there are {room / 1e9:,.1f}; {alternative}"
         )
 
 

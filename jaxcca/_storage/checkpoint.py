@@ -12,7 +12,7 @@ from scipy import sparse
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import M, Model
 from jaxcca._core.types import Params, StrPath
-from jaxcca._inputs.inputs import Inputs, Stated
+from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._storage import folder, migrations, trees
 from jaxcca._storage.folder import Stored
@@ -40,10 +40,9 @@ def as_begun(model: M, path: StrPath | None) -> M:
     return model.replace(**{name: then for name, (today, then) in shared.items() if now.get(name, ...) == today})
 
 
-def dependence_as_begun(dependence: Stated, path: StrPath | None) -> Stated:
-    """Earlier releases held out rows at random, however they depended on each other."""
-    is_earlier = any("dependence" in migrations.earlier_defaults(manifest) for manifest in _manifests(path))
-    return "independent" if dependence is None and is_earlier else dependence
+def began_earlier(path: StrPath | None) -> bool:
+    """Whether an earlier release began the run."""
+    return any("dependence" in migrations.earlier_defaults(manifest) for manifest in _manifests(path))
 
 
 def _manifests(path: StrPath | None) -> list[dict[str, Any]]:

@@ -5,6 +5,7 @@ that switches versions. Whenever a write stops, the folder holds the old content
 """
 
 import contextlib
+import errno
 import hashlib
 import json
 import math
@@ -87,14 +88,20 @@ def write(folder: StrPath, kind: str, contents: dict[str, Any], arrays: Arrays, 
             is_whole = True
             _switch(manifest, target, json.dumps(document))
         except Exception as error:  # TensorStore reports a full disk as a ValueError
-            cause = re.sub(r"\s*\[[^E].*", "", str(error).strip().split("\n")[0])[:200] or type(error).__name__
-            raise OSError(f"cannot save to {folder}: {cause}; any {kind} that was there is intact") from error
+            raise OSError(f"cannot save to {folder}: {_cause(error)}; any {kind} that was there is intact") from error
         finally:
             if current := peek(folder, kind).get("folder"):
                 # With no lock, any other subfolder may be one that is being written.
                 _remove(manifest.parent, kind, None if is_alone else [earlier, target.name], keep=current)
             elif not is_whole:  # a manifest that cannot be read may point to any whole version
                 _remove(manifest.parent, kind, [target.name])
+
+
+def _cause(error: BaseException) -> str:
+    """In the system's words. Orbax wraps the error in its own, and TensorStore buries it in its message."""
+    text, inner = str(error), error.__cause__ or error.__context__
+    known = [words for words in map(os.strerror, errno.errorcode) if words in text]
+    return max(known, key=len) if known else _cause(inner) if inner else repr(error)[:200]
 
 
 def _switch(manifest: Any, target: Any, text: str) -> None:

@@ -24,12 +24,14 @@ TRANSFORMS = (Transform, Affine, Scale, Clip, Saturate, Rescale, Expansion, Term
 
 
 def pack(tree: Any, name: str, arrays: Arrays, classes: Iterable[type] = ()) -> Any:
-    """Its arrays are added to `arrays`, under their paths from `name`. A list must hold plain JSON."""
+    """Its arrays are added to `arrays`, under their paths from `name`. A list or dict must hold plain JSON."""
     if isinstance(tree, np.generic):
         return tree.item()
     if isinstance(tree, np.ndarray | jax.Array):
         arrays[name] = tree
         return {"array": name}
+    if type(tree) is dict:
+        return {"dict": tree}
     if type(tree) is tuple:
         return {"tuple": [pack(item, f"{name}/{i}", arrays, classes) for i, item in enumerate(tree)]}
     if type(tree) in (*INPUTS, *TRANSFORMS, *classes):
@@ -46,6 +48,8 @@ def unpack(node: Any, arrays: Arrays, classes: Iterable[type] = ()) -> Any:
         return node
     if "array" in node:
         return arrays[node["array"]]
+    if "dict" in node:
+        return node["dict"]
     if "tuple" in node:
         return tuple(unpack(item, arrays, classes) for item in node["tuple"])
     cls = {known.__name__: known for known in (*INPUTS, *TRANSFORMS, *classes)}[node["class"]]

@@ -15,6 +15,7 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, require_count, warn
 from jaxcca._formulas.affine import Affine
+from jaxcca._inputs.words import without_spaces
 from jaxcca._runtime import devices
 from jaxcca._runtime.compiling import compiled
 from jaxcca._runtime.memory import require_memory
@@ -24,7 +25,7 @@ from jaxcca.caption.inputs import Reader
 from jaxcca.caption.search import Pool, best_starts, block_size, by_inputs, search
 from jaxcca.caption.settings import LEARNED, Settings
 from jaxcca.decode import Annealed, Language, Sentence, Trace, tables
-from jaxcca.decode.ngrams import Words
+from jaxcca.decode.ngrams import LONGEST_SENTENCE, Words, usual_lengths
 from jaxcca.decode.phrases import PhraseTable
 
 
@@ -73,6 +74,7 @@ class Captioner:
 
     @functools.cached_property
     def max_length(self) -> int:
+        require_count("max_length", self.settings.max_length or 1, most=LONGEST_SENTENCE)
         return self.settings.max_length or self._length(0.999) + 1
 
     @functools.cached_property
@@ -84,7 +86,7 @@ class Captioner:
         return max(0.05, -1.1 * math.log((once + 1) / (len(self._sentences) + 1)))
 
     def _length(self, quantile: float) -> int:
-        return int(np.quantile([len(words) for words in self._sentences], quantile, method="nearest"))
+        return int(np.quantile(usual_lengths(self._sentences), quantile, method="nearest"))
 
     @property
     def phrases(self) -> list[str]:
@@ -164,7 +166,8 @@ class Captioner:
                 f"{at_limit.sum()} caption(s) reached max_length={self.max_length}, first at position "
                 f"{at_limit.argmax()}; they are whole, but a longer one may score more: lower eta, or raise max_length"
             )
-        return Decoded([list(ranked) for ranked in found], [list(ranked.values()) for ranked in found], at_limit, steps)
+        captions = [[without_spaces(text.split()) for text in ranked] for ranked in found]
+        return Decoded(captions, [list(ranked.values()) for ranked in found], at_limit, steps)
 
     def retrieve(self, inputs: Any) -> list[str]:
         """Choose among the training captions, with no search.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.errors import InputError
+from jaxcca._core.errors import InputError, require_count
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.krylov import truncated_svd
@@ -16,7 +16,7 @@ from jaxcca.caption import consensus
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.inputs import Reader, kind_of
 from jaxcca.caption.settings import Settings
-from jaxcca.decode.ngrams import tokenize
+from jaxcca.decode.ngrams import LONGEST_NGRAM, require_short, tokenize
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.linear._sparse import SparseWhitener
 from jaxcca.linear.diagonal import diagonal_cca
@@ -44,9 +44,12 @@ def train(
         The captioner.
     """
     settings = settings or Settings()
+    for name in ("max_phrase", "order", "history"):
+        require_count(name, getattr(settings, name), 0, LONGEST_NGRAM)
     pairs = [(i, words) for i, group in enumerate(captions) for words in map(tokenize, _group(group, i)) if words]
     if min(len(dict(pairs)), len({words for _, words in pairs})) < 2:
         raise InputError("training needs at least 2 inputs with different captions; check the captions")
+    require_short([words for _, words in pairs])
     copies, swapped = swap(inputs, pairs) if settings.symmetric and kind_of(inputs) == "scenes" else ([], [])
     least = settings.min_count * (2 if copies else 1)
     reader, x = Reader.learn([*inputs, *copies] if copies else inputs, settings, least, text or TextFeatures())

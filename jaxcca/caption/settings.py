@@ -52,7 +52,8 @@ class Settings:
         stop_temperature: A chain ends below it.
         cooling: The factor on the temperature after each proposal, from the start down to the stop.
         min_length: In words. By default, what all but a twentieth of the training captions have.
-        max_length: In words. By default, one more than all but a thousandth of the training captions have.
+        max_length: In words. By default, one more than all but a thousandth of the training captions have,
+            leaving out any that are three times as long as most.
     """
 
     n_components: Count = 320

@@ -12,7 +12,7 @@ from typing import Any
 import platformdirs
 import typer
 
-from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning
+from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning, printable
 from jaxcca.cli import bench, caption, demo, fit, models, retrieve, transform
 
 app = typer.Typer(
@@ -41,7 +41,7 @@ def main(arguments: list[str] | None = None) -> None:
         warnings.showwarning = _show_warning
         words = arguments or sys.argv[1:]
         options = [word.split("=")[0] for word in words if word.startswith("--")]
-        repeatable = {"--model"} if words[:1] == ["bench"] else {"--set", "--tune"}
+        repeatable = {"--model"} if words[:1] == ["bench"] else {"--set", "--tune", "--na"}
         for option in sorted({name for name in options if options.count(name) > 1} - repeatable):
             fix = "put every confound in one file" if option == "--given" else "give it once"
             _show_warning(f"only the last {option} is used; {fix}")
@@ -57,7 +57,7 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"error: {message}", file=sys.stderr)
+    print(printable(f"error: {message}"), file=sys.stderr)
     return status
 
 
@@ -75,4 +75,4 @@ def _keep_compiled_code() -> None:
 
 
 def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"warning: {message}", file=sys.stderr)
+    print(printable(f"warning: {message}"), file=sys.stderr)

@@ -21,6 +21,7 @@ Ids = Annotated[
 Seed = Annotated[int, Option(min=0, max=2**63 - 1, help="Fixes the sampler.")]
 Eta = Annotated[float | None, Option(help="The bonus for each word.")]
 Fluency = Annotated[float | None, Option(help="The weight of the language model.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Of captions that are not Unicode, as in cp1252.")]
 MaxLength = Annotated[int | None, Option(help="The most words in a caption.")]
 
 
@@ -36,6 +37,7 @@ def train(
     eta: Eta = None,
     fluency: Fluency = None,
     tune: Annotated[str | None, Option(metavar="FILE", help="Choose m and η on these held-out scene ids.")] = None,
+    encoding: Encoding = None,
 ) -> None:
     """Learn from scenes and their captions."""
     from jaxcca._storage import folder as store
@@ -44,9 +46,9 @@ def train(
     changes = _given(n_components=components, min_count=min_count, eta=eta, fluency=fluency)
     settings = (caption.Settings.published if published else caption.Settings)(**changes)
     store.require_writable(out, "captioner")
-    corpus = jaxcca.scenes.load(scenes)
+    corpus = jaxcca.scenes.load(scenes, encoding)
     seen, held = _captioned(corpus, ids, scenes), _captioned(corpus, tune, scenes) if tune else None
-    captioner = caption.train(*seen, settings, phrases=caption.read_phrases(phrases) if phrases else None)
+    captioner = caption.train(*seen, settings, phrases=caption.read_phrases(phrases, encoding) if phrases else None)
     if held:
         sizes = sorted({max(1, captioner.n_components // part) for part in (1, 2)})
         captioner, table = caption.tune(captioner, *held, n_components=sizes, eta=[-0.01, 0.0, 0.01, 0.05])
@@ -98,11 +100,12 @@ def evaluate(
     ] = None,
     seed: Seed = 0,
     as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    encoding: Encoding = None,
 ) -> None:
     """Decode scenes, and score the captions against their references."""
     import pandas as pd
 
-    captioner, corpus = jaxcca.caption.load(folder), jaxcca.scenes.load(scenes)
+    captioner, corpus = jaxcca.caption.load(folder), jaxcca.scenes.load(scenes, encoding)
     held = _captioned(corpus, ids, scenes)
     systems = {"captioner": captioner.decode(held.scenes, seed=seed)}
     if baselines:

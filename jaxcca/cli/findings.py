@@ -18,6 +18,12 @@ class Request(NamedTuple):
     dependence: Any
     early_stop: bool
 
+    @property
+    def refits(self) -> bool:
+        return any(
+            own is not None for own in (self.grid, self.folds, self.permutations, self.intervals, self.stability)
+        )
+
 
 class Table(NamedTuple):
     heading: str

@@ -2,6 +2,7 @@
 
 import ast
 import contextlib
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,12 +10,24 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxcca
-from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, require_choice
+from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, printable, require_choice
 from jaxcca._runtime import memory
 from jaxcca.cli import findings, reading
 from jaxcca.cli import report as reports
 from jaxcca.cli.findings import Table
-from jaxcca.cli.reading import Columns, Decimal, Delimiter, Header, Key, Missing, Reader, Transpose
+from jaxcca.cli.reading import (
+    Columns,
+    Decimal,
+    Delimiter,
+    DropRows,
+    Encoding,
+    Header,
+    Key,
+    Missing,
+    Na,
+    Reader,
+    Transpose,
+)
 
 
 def fit(
@@ -75,6 +88,9 @@ def fit(
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
+    encoding: Encoding = None,
+    na: Na = None,
+    drop_rows: DropRows = None,
     ridge: Annotated[
         str | None, Option(metavar="R", help="Regularise the covariances: R, or R,R by view; cv chooses how much.")
     ] = None,
@@ -97,7 +113,8 @@ def fit(
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw the first component's loadings here.")] = None,
     hidden: Annotated[str | None, Option(metavar="W,W", help="Widths of the hidden layers.")] = None,
     changes: Annotated[
-        list[str] | None, Option("--set", metavar="NAME=VALUE", help="Any setting of the model, as in bound=0.2.")
+        list[str] | None,
+        Option("--set", metavar="NAME=VALUE", help="A setting of the model or the text, as in bound=0.2 or words=900."),
     ] = None,
     epochs: Annotated[int | None, Option(help="Train this long, rather than stop on held-out rows.")] = None,
     batch_size: Annotated[int | None, Option(help="Rows in a step.", show_default="256, or up to 2,048")] = None,
@@ -120,7 +137,8 @@ def fit(
 
     name = model or ("gcca" if more else "pcca" if given else "cca")
     own = {"ridge": _ridge(ridge), "hidden": None if hidden is None else _widths(hidden), "partial": partial}
-    settings = for_given(_model(name, **own | _settings(changes or [])), given is not None)
+    changed, of_text = _settings(changes or [])
+    settings = for_given(_model(name, **own | changed), given is not None)
     paths = [a, b, *(more or []), *([given] if given else [])]
     # A model with a pivot treats Z as one more view.
     n_views = len(paths) - (given is not None and (settings.needs_given or not settings.traits.many_views))
@@ -152,7 +170,8 @@ def fit(
         dependence and dependence.lower(),
         early_stop,
     )
-    reader = Reader(key, missing, header, delimiter, decimal, transpose)
+    features = _text_features(settings, of_text, text and not request.refits) if of_text else None
+    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
     parts, (labels, strata), curved = reader.for_fit(
         paths, selections, text, settings.needs_given, categorical, splines, [groups, blocks]
     )
@@ -167,7 +186,7 @@ def fit(
     def run(count: int) -> tuple["jaxcca.Fitted", findings.Findings]:
         found = findings.find(settings.replace(n_components=count), named, z, labels, strata, request)
         options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-        options |= {"groups": found.groups, "dependence": request.dependence}
+        options |= {"groups": found.groups, "dependence": request.dependence, "text": features}
         fitted = jaxcca.fit(found.model, named, z, seed=seed, checkpoint=checkpoint, progress=True, **options)
         return without_tests(assessed(fitted)) if blocks else fitted, found
 
@@ -214,13 +233,23 @@ def _model(name: str, **options: Any) -> Any:
     return cls(**{"n_components": 1, **fixed, **options})
 
 
-def _settings(changes: list[str]) -> dict[str, Any]:
-    settings = {}
+def _settings(changes: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of the model, and those of its text."""
+    settings: dict[str, Any] = {}
+    of_text: dict[str, Any] = {}
     for name, equals, value in (change.partition("=") for change in changes):
         if not equals or name in ("ridge", "hidden", "n_components"):
             raise InputError(f"--set {name} is not valid; write NAME=VALUE, for a setting with no option of its own")
-        settings[name] = _value(value)
-    return settings
+        (of_text if hasattr(jaxcca.TextFeatures, name) else settings)[name] = _value(value)
+    return settings, of_text
+
+
+def _text_features(model: Any, changes: dict[str, Any], apply: bool) -> "jaxcca.TextFeatures":
+    from jaxcca._inputs.text import FOR_TABLES
+
+    if not apply:
+        raise InputError(f"--set {min(changes)} is for a plain fit with --text; leave it, or any tests and tuning, out")
+    return dataclasses.replace(FOR_TABLES if model.traits.embeds_sparse else jaxcca.TextFeatures(), **changes)
 
 
 def _value(text: str) -> Any:
@@ -312,6 +341,5 @@ def _as_json(name: str, rows: int, fitted: "jaxcca.Fitted", found: dict[str, Tab
 def _as_text(heading: str, rows: int, fitted: "jaxcca.Fitted", tables: dict[str, Table], out: Path | None) -> str:
     shown = [table for table in tables.values() if table.printed]
     sections = [f"{own.heading}\n{own.frame.iloc[:, :6].round(4).to_string(max_rows=30)}" for own in shown]
-    return "\n\n".join(
-        [f"{heading}\n{rows:,} rows: {fitted.summary()}", *sections, *([f"saved to {out}"] if out else [])]
-    )
+    ending = [f"saved to {out}"] if out else []
+    return printable("\n\n".join([f"{heading}\n{rows:,} rows: {fitted.summary()}", *sections, *ending]))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 import jaxcca
-from jaxcca._core.errors import InputError, warn
+from jaxcca._core.errors import InputError, printable, warn
 
 Columns = Annotated[
     str | None, Option(metavar="NAMES", help="Its columns, as in age,sex or Read:Science or 1:3 or !notes.")
@@ -21,6 +21,13 @@ Header = Annotated[bool | None, Option("--header/--no-header", help="Whether a f
 Delimiter = Annotated[str | None, Option(metavar="MARK", help="Between cells, such as ; or tab.")]
 Decimal = Annotated[str | None, Option(metavar="MARK", help=". or , for a file that does not show which.")]
 Transpose = Annotated[bool, Option("--transpose", help="Samples are in the columns of some or all of the tables.")]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Of text that is not Unicode, as in cp1251; FILE=NAME,... for some files.")
+]
+Na = Annotated[
+    list[str] | None, Option(metavar="CODES", help="What stands for a missing value, as in -999,n.d.; or none.")
+]
+DropRows = Annotated[str | None, Option(metavar="IDS", help="Rows to leave out, as in Total,Mean.")]
 
 
 @dataclasses.dataclass
@@ -33,26 +40,52 @@ class Reader:
     delimiter: str | None = None
     decimal: str | None = None
     transpose: bool = False
+    encoding: str | None = None
+    na: Sequence[str] | None = None
+    drop_rows: str | None = None
     notes: list[str] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
     def tell(self) -> None:
         """How each table was read."""
         while self.notes:
-            print(self.notes.pop(0), file=sys.stderr)
+            print(printable(self.notes.pop(0)), file=sys.stderr)
 
-    def open(self, paths: Sequence[Any], turns: bool = True) -> list[Any]:
-        from jaxcca.data.delimited import Dialect
-        from jaxcca.data.frames import lie_across
+    def lines(self, path: Any) -> list[str]:
+        from jaxcca.data.lines import read_lines
+
+        return read_lines(path, self._encoding_of(path))
+
+    def _encoding_of(self, path: Any) -> str | None:
+        stated = [item.strip().rpartition("=") for item in (self.encoding or "").split(",")]
+        names = [name for file, _, name in stated if file and Path(file).resolve() == Path(path).resolve()]
+        return next(iter(names + [name for file, _, name in stated if not file]), None) or None
+
+    def open(self, paths: Sequence[Any], selections: Sequence[str | None] = ()) -> tuple[list[Any], list[Any]]:
+        """Each file's table, with its samples in rows and any ids that it shares; and its chosen columns, or None."""
+        from jaxcca.cli.pairing import joined, lie_across
+        from jaxcca.data.frames import selected
+
+        files, turned = {path: self._table(path) for path in dict.fromkeys(paths)}, set()
+        if self.transpose:  # a table stays if its rows are another's columns
+            sure = {path: max(lie_across(other, own) for other in files.values()) for path, own in files.items()}
+            turned = {path for path, own in sure.items() if not own == max(sure.values()) > min(sure.values())}
+        wanted = list(zip(paths, selections or [None] * len(paths), strict=True))
+        chosen = {(path, own): selected(files[path], [own] if own else [], path in turned) for path, own in wanted}
+        tables = {table.path + f" {own}" * (path in turned): table for (path, own), (table, _) in chosen.items()}
+        tables = joined(tables, self.key)
+        self.notes.extend(dict.fromkeys(map(str, tables.values())))
+        return [tables[chosen[path, own][0].path + f" {own}" * (path in turned)] for path, own in wanted], [
+            chosen[own][1] for own in wanted
+        ]
+
+    def _table(self, path: Any) -> Any:
+        from jaxcca.data.delimited import Format
         from jaxcca.data.tables import open_table
 
-        dialect = Dialect(self.header, self.delimiter, self.decimal)
-        tables = {path: open_table(path, self.key, dialect) for path in dict.fromkeys(paths)}
-        if self.transpose and turns:  # a table stays if its rows are another's columns
-            sure = {path: max(lie_across(other, own) for other in tables.values()) for path, own in tables.items()}
-            stay = [path for path, own in sure.items() if own == max(sure.values()) > min(sure.values())]
-            tables = {path: own if path in stay else own.transposed() for path, own in tables.items()}
-        self.notes.extend(map(str, tables.values()))
-        return [tables[path] for path in paths]
+        codes = [code for codes in self.na or () for code in codes.split(",")]
+        dropped = self.drop_rows.split(",") if self.drop_rows else ()
+        said = Format(self.header, self.delimiter, self.decimal, self._encoding_of(path), codes, dropped)
+        return open_table(path, self.key, said)
 
     def for_fit(
         self,
@@ -65,23 +98,25 @@ class Reader:
         labels: Sequence[str | None],
     ) -> tuple[list[Any], list[Any], tuple[str, ...]]:
         """Each file as sentences or a table, with any Z last; each source of `labels` for the rows; and the splines."""
-        from jaxcca.data.frames import Choice, assemble, expand
-        from jaxcca.data.lines import read_parallel
+        from jaxcca.cli.pairing import assemble
+        from jaxcca.data.frames import Choice, expand
+        from jaxcca.data.lines import parallel
         from jaxcca.data.tables import is_table
 
         files = [i for i, path in enumerate(paths) if not text or is_table(path)]
         if len(files) < len(paths) and (self.key or self.missing == "drop"):
             raise InputError("sentences are paired by line; leave out --id and --missing drop")
-        tables, rest = self.open([paths[i] for i in files]), [path for i, path in enumerate(paths) if i not in files]
-        sentences = read_parallel(rest) if rest else []
+        tables, chosen = self.open([paths[i] for i in files], [selections[i] for i in files])
+        rest = [path for i, path in enumerate(paths) if i not in files]
+        sentences = parallel(rest, list(map(self.lines, rest))) if rest else []
         size = len(sentences[0]) if rest else len(tables[0].frame)
         marks = [self._labels(source, tables, size) for source in labels if source]
         declared = categorical and _find(tables, categorical)
         choices = []
-        for i, table in zip(files, tables, strict=True):
-            is_z, selection = has_given and i == len(paths) - 1, selections[i]
+        for i, table, columns in zip(files, tables, chosen, strict=True):
+            is_z = has_given and i == len(paths) - 1
             taken = [name for mark in marks if mark.table is table for name in mark.categorical]
-            columns = expand(table, selection) if selection else [n for n in table.columns if is_z or n not in taken]
+            columns = columns or [name for name in table.columns if is_z or name not in taken]
             known = declared.categorical if declared and declared.table is table else ()
             # Otherwise words are sentences.
             words = "any" if is_z else "repeated" if table.named or len(columns) == 1 else None
@@ -97,19 +132,21 @@ class Reader:
         """From columns of one of the `tables`, from a table of their own, or from a label a line."""
         import pandas as pd
 
+        from jaxcca.cli.pairing import joined
         from jaxcca.data.frames import Choice
-        from jaxcca.data.lines import read_lines
         from jaxcca.data.tables import Table, is_table
 
         if not Path(source).exists() and not is_table(source) and tables:
             return _find(tables, source, f"there is no file {source}, and ")
         if self.key or is_table(source):
-            (table,) = self.open([source], turns=False)
+            table = self._table(source)
             # A first label that never comes again looks like a heading.
             if not self.key and table.named and len(table.frame) == size - 1:
-                (table,) = dataclasses.replace(self, header=False, notes=[]).open([source], turns=False)
-            return Choice(table, categorical=list(table.columns))
-        labels = [line.strip() for line in read_lines(source)]
+                table = dataclasses.replace(self, header=False)._table(source)
+            table = joined(dict(enumerate([table, *tables])), self.key)[0]
+            self.notes.append(str(table))
+            return Choice(table, categorical=table.variables)
+        labels = [line.strip() for line in self.lines(source)]
         while labels and not labels[-1]:
             labels.pop()
         if len(labels) != size:
@@ -126,14 +163,14 @@ class Reader:
     def like_training(self, fitted: "jaxcca.Fitted", paths: dict[int, Path]) -> list[Any]:
         """Files by view, with -1 for Z. A table gives the columns that it had in `fit`."""
         from jaxcca._fit.result import column_means
-        from jaxcca.data.frames import Choice, assemble
-        from jaxcca.data.lines import read_lines
+        from jaxcca.cli.pairing import assemble
+        from jaxcca.data.frames import Choice
 
         views, choices = [view for view in paths if not fitted.is_text(view)], []
-        for view, table in zip(views, self.open([paths[view] for view in views]), strict=True):
+        for view, table in zip(views, self.open([paths[view] for view in views])[0], strict=True):
             schema = fitted.schemas.flat[view]
             columns = schema.columns if table.named or set(schema.columns or "?") <= set(table.columns) else None
-            names = columns or [name for name in table.columns if table.ids is None or name != table.ids.name]
+            names = columns or table.variables
             if absent := [name for name in names if name not in table.columns]:
                 option = "--given" if view < 0 else f"--transpose, and which view it is; it was read as view {view}"
                 raise InputError(f"{table.path} has no column {absent[0]!r}, which it had in fit; check {option}")
@@ -143,7 +180,7 @@ class Reader:
             choices.append(Choice(table, names, None, labels, means, is_given=view < 0))
         tables = iter(assemble(choices, self.key, self.missing) if choices else ())
         self.tell()
-        return [next(tables) if view in views else read_lines(path) for view, path in paths.items()]
+        return [next(tables) if view in views else self.lines(path) for view, path in paths.items()]
 
 
 def _find(tables: list[Any], selection: str, cause: str = "") -> Any:

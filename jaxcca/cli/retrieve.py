@@ -10,8 +10,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxcca
-from jaxcca._core.errors import InputError, require_choice
-from jaxcca.cli.reading import Decimal, Delimiter, Header, Reader, Transpose
+from jaxcca._core.errors import InputError, printable, require_choice
+from jaxcca.cli.reading import Decimal, Delimiter, DropRows, Encoding, Header, Na, Reader, Transpose
 
 
 def retrieve(
@@ -37,13 +37,16 @@ def retrieve(
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
+    encoding: Encoding = None,
+    na: Na = None,
+    drop_rows: DropRows = None,
 ) -> None:
     """Find each query's best candidates.
 
     Prints query, candidate, score and any text, with tabs between. Lines count from 0.
     """
     fitted, views = jaxcca.load(folder), (from_view, int(not from_view) if to_view is None else to_view)
-    reader = Reader(None, "error", header, delimiter, decimal, transpose)
+    reader = Reader(None, "error", header, delimiter, decimal, transpose, encoding, na, drop_rows)
     for view in views:
         require_choice("view", view, range(fitted.n_views))
     if (csls or csls_from) and fitted.metric() != "cosine":
@@ -120,7 +123,7 @@ def _print(matches: Any, sentence: Callable[[int], Any], as_json: bool) -> None:
     for query, row in enumerate(zip(*matches, strict=True)):
         for position, score in zip(*row, strict=True):
             text = sentence(position)
-            print(query, position, f"{score:.4f}", *([] if text is None else [text]), sep="\t")
+            print(query, position, f"{score:.4f}", *([] if text is None else [printable(text, keep="")]), sep="\t")
 
 
 def _table(scores: dict[str, dict[str, float]]) -> str:

@@ -7,8 +7,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import jaxcca
-from jaxcca._core.errors import InputError, require_choice
-from jaxcca.cli.reading import Decimal, Delimiter, Header, Key, Missing, Reader, Transpose
+from jaxcca._core.errors import InputError, printable, require_choice
+from jaxcca.cli.reading import Decimal, Delimiter, DropRows, Encoding, Header, Key, Missing, Na, Reader, Transpose
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A model that `jaxcca fit --out` saved.")]
 Out = Annotated[Path | None, Option(metavar="CSV", help="Write here.", show_default="standard output")]
@@ -26,12 +26,16 @@ def transform(
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
+    encoding: Encoding = None,
+    na: Na = None,
+    drop_rows: DropRows = None,
     out: Out = None,
 ) -> None:
     """Write each row's scores as CSV. They follow its id, its sentence or its number."""
     fitted = jaxcca.load(folder)
     require_choice("view", view, range(fitted.n_views))
-    rows, *z = _read(fitted, {view: file}, given, out, Reader(key, missing, header, delimiter, decimal, transpose))
+    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
+    rows, *z = _read(fitted, {view: file}, given, out, reader)
     scores = fitted.transform(rows, view, *z, raw=raw)
     _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], rows, key, out)
 
@@ -52,6 +56,9 @@ def predict(
     delimiter: Delimiter = None,
     decimal: Decimal = None,
     transpose: Transpose = False,
+    encoding: Encoding = None,
+    na: Na = None,
+    drop_rows: DropRows = None,
     out: Out = None,
 ) -> None:
     """Write each row's predicted label, or values of another view, as CSV."""
@@ -64,7 +71,7 @@ def predict(
     schema = fitted.schemas.views[target]
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
-    reader = Reader(key, missing, header, delimiter, decimal, transpose)
+    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
     parts = _read(fitted, dict(zip(numbers, files, strict=True)), given, out, reader)
     known, z = dict(zip(numbers, parts, strict=False)), parts[-1] if given else None
     if schema.is_labels:
@@ -95,8 +102,13 @@ def _write(values: Any, columns: list[str], rows: Any, key: str | None, out: Pat
     from jaxcca.data.writing import as_csv, write_text
 
     labels = rows if isinstance(rows, list) else getattr(rows, "index", range(len(values)))
-    table = pd.DataFrame(values, pd.Index(labels, name=key or "row"), columns)
+    index = (
+        labels
+        if isinstance(labels, pd.MultiIndex)
+        else pd.Index(labels, name=key or getattr(labels, "name", None) or "row")
+    )
+    table = pd.DataFrame(values, index, columns)
     if out is None:
-        sys.stdout.write(as_csv(table, "\n"))
+        sys.stdout.write(printable(as_csv(table, "\n")))
     else:
         write_text(out, as_csv(table))

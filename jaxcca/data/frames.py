@@ -1,16 +1,15 @@
-"""From tables to the rows of a fit: choosing columns, pairing the rows, and missing values."""
+"""From a table to a data frame: choosing its columns, and reading each as numbers or as labels."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from jaxcca._core.errors import InputError, require_choice, warn
+from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
-from jaxcca._inputs.cells import Missing
-from jaxcca.data.delimited import Dialect
+from jaxcca._inputs.suspects import NO_CODES, first_suspect
+from jaxcca.data.delimited import Format
 from jaxcca.data.tables import Table, open_table
 
 
@@ -29,31 +28,45 @@ class Choice(NamedTuple):
 
     def read(self) -> pd.DataFrame:
         """Every row, with NaN in the gaps."""
-        table, labels = self.table, {}
-        names = [own for own in self.columns or table.columns if table.ids is None or own != table.ids.name]
+        table = self.table
+        names = [name for name in self.columns or table.columns if name not in table.keys or name in self.categorical]
         if not names and table.matrix is None:
             raise InputError(f"{table.path} has no columns to use; choose some")
-        texts = {j for j, dtype in table.frame.dtypes.items() if dtype.kind == "O" and self.words}
-        for name, j in ((own, table.columns[own]) for own in names):
-            if name in self.categorical or (j in texts and table.is_words(j)):
-                own = table.labels(j)
-                if name in self.categorical or self.words == "any" or 2 * own.nunique() <= own.count():
-                    stays_text = self.words == "any" and name not in self.categorical
-                    labels[name] = own if stays_text else own.astype("category")
-        numeric = [own for own in names if own not in labels]
-        frame = table.numbers([table.columns[own] for own in numeric]).set_axis(numeric, axis=1)
-        _check_for_total(table, frame.iloc[: table.rows[-1] + 1])
-        return pd.concat([frame, pd.DataFrame(labels)], axis=1)[names] if labels else frame
+        types = table.text.types if table.text else ()
+        declared = {j for j, kind in enumerate(types) if kind.lower() == "categorical" and self.words}
+        dtypes, labels, is_any = table.frame.dtypes.to_numpy(), {}, self.words == "any"
+        for name, j in ((name, table.columns[name]) for name in names):
+            is_category = self.words and isinstance(dtypes[j], pd.CategoricalDtype)
+            if name in self.categorical or j in declared or (is_category and (is_any or not dtypes[j].ordered)):
+                labels[name] = table.labels(j).astype("category")
+            elif self.words and dtypes[j].kind == "O" and table.is_words(j):
+                words = table.labels(j)
+                if is_any or 2 * words.nunique() <= words.count():
+                    labels[name] = words if is_any else words.astype("category")
+        numeric = [name for name in names if name not in labels]
+        frame = table.numbers(columns := [table.columns[name] for name in numeric]).set_axis(numeric, axis=1)
+        first = next((j for j in table.columns.values() if dtypes[j].kind == "O"), None)
+        row_names = table.ids if table.ids is not None or first is None else table.frame[first]
+        samples = frame if row_names is None else frame.set_axis(row_names)
+        if suspect := first_suspect(samples.iloc[table.rows] if table.blank else samples, "none" not in table.said.na):
+            raise table.complaint(table.rows[suspect.row], columns[suspect.column], suspect.complaint)
+        frame = pd.concat([frame, pd.DataFrame(labels)], axis=1)[names] if labels else frame
+        frame.attrs |= {NO_CODES: True} if "none" in table.said.na else {}
+        return frame.reset_index(drop=True)
 
 
 def read_table(
     path: StrPath,
     *,
     id: str | None = None,
+    columns: str | Sequence[str] | None = None,
     categorical: Sequence[str] = (),
     header: bool | None = None,
     delimiter: str | None = None,
     decimal: str | None = None,
+    encoding: str | None = None,
+    na: str | float | Sequence[str | float] = (),
+    drop_rows: str | Sequence[str] = (),
     transpose: bool = False,
 ) -> Any:
     """Read a table as the command line does.
@@ -61,21 +74,38 @@ def read_table(
     Args:
         path: Delimited text, .xlsx, .parquet, .npy, .npz, .mat or .mtx. FILE:NAME picks a sheet or an array.
         id: The column that labels the rows. A first column with no heading does so anyway.
+        columns: Those to take, as in "age,sex", "Read:Science" or "!notes". They are chosen before any transpose.
         categorical: Columns whose numbers are labels. Columns of words are labels anyway.
         header: Whether a first row of numbers is headings.
         delimiter: For a file that has several.
         decimal: "." or ",", for a file that does not show which.
+        encoding: For text that is not Unicode, such as "cp1251".
+        na: Words or numbers that stand for a missing value. "none" says that no number does.
+        drop_rows: Labels of rows to leave out, such as "Total".
         transpose: The samples are in the columns.
 
     Returns:
         A data frame, with the ids as its index and NaN in any gaps; or a SciPy array for a sparse file.
     """
-    table = open_table(path, id, Dialect(header, delimiter, decimal))
-    table = table.transposed() if transpose else table
-    frame = Choice(table, None, "any", [name for own in categorical for name in expand(table, own)]).read()
+    lists: Any = (na, drop_rows, columns or (), categorical)
+    codes, dropped, selections, categorical = ([str(own)] if np.isscalar(own) else list(own) for own in lists)
+    table = open_table(path, id, Format(header, delimiter, decimal, encoding, codes, dropped))
+    table, names = selected(table, selections, transpose)
+    frame = Choice(table, names, "any", [name for own in categorical for name in expand(table, own)]).read()
     if table.ids is not None or id:
-        return (frame.iloc[table.rows] if np.any(table.blank) else frame).set_axis(pd.Index(_ids(table, id)))
+        return (frame.iloc[table.rows] if table.blank else frame).set_axis(row_labels(table, id))
     return frame.iloc[: table.rows[-1] + 1] if table.matrix is None else table.matrix
+
+
+def selected(table: Table, selections: Sequence[str], transpose: bool) -> tuple[Table, list[str] | None]:
+    """The table with its samples in rows, and its chosen columns. A choice is of the file's columns, if it can be."""
+    try:
+        names = [name for selection in selections for name in expand(table, selection)] or None
+    except InputError:
+        if not transpose:
+            raise
+        return selected(table.transposed(), selections, False)
+    return (table.transposed(names), None) if transpose else (table, names)
 
 
 def expand(table: Table, selection: str) -> list[str]:
@@ -99,103 +129,12 @@ def expand(table: Table, selection: str) -> list[str]:
     return left
 
 
-def lie_across(table: Table, other: Table) -> int:
-    """How sure it is that the `table` has a column for each of the `other`'s rows: 2 by name, and 1 by count."""
-    if table.named and other.ids is not None:
-        return 2 * int(2 * other.ids.isin(table.columns).sum() > other.ids.count())
-    return int(0 <= table.width - len(other.rows) <= table.named and len(table.rows) != len(other.rows))
-
-
-def assemble(choices: Sequence[Choice], key: str | None = None, missing: Missing = "error") -> list[Any]:
-    """A data frame for each choice, with their rows matched; or an array, for a file with no names at all."""
-    require_choice("missing", missing, ("error", "drop", "mean"))
-    frames = [own.read() for own in choices]
-    for choice, frame in zip(choices, frames, strict=True):
-        _gaps(choice, frame, choice.table.rows, missing)
-    index, rows = _paired([own.table for own in choices], key, missing)
-    gaps = np.any([_gaps(*each, missing) for each in zip(choices, frames, rows, strict=True)], axis=0)
-    frames = [frame.iloc[own].set_axis(index) for frame, own in zip(frames, rows, strict=True)]
-    if gaps.any():
-        fate = "dropped" if missing == "drop" else "filled with their column's mean"
-        warn(f"{gaps.sum()} of {len(gaps)} rows have missing values, and were {fate}")
-        frames = [
-            f[~gaps] if missing == "drop" else f.fillna(c.means or f.mean(numeric_only=True))
-            for f, c in zip(frames, choices, strict=True)
-        ]
-
-    def finished(frame: pd.DataFrame, choice: Choice, part: np.ndarray) -> Any:
-        if choice.table.matrix is not None:
-            return choice.table.matrix[part[~gaps | (missing != "drop")]]
-        is_plain = all(dtype.kind == "f" for dtype in frame.dtypes) and frame.index.equals(pd.RangeIndex(len(frame)))
-        return frame if choice.table.named or choice.words == "any" or not is_plain else frame.to_numpy()
-
-    return list(map(finished, frames, choices, rows))
-
-
-def _gaps(choice: Choice, frame: pd.DataFrame, rows: np.ndarray, missing: Missing) -> np.ndarray:
-    """Which of the rows have any. A column with no values does not count, since `fit` leaves it out."""
-    is_gap, has_mean = frame.isna().to_numpy(bool)[rows], np.array([own.kind == "f" for own in frame.dtypes], bool)
-    is_gap &= frame.columns.isin(choice.means) if choice.means else ~(is_gap.all(0) & has_mean) | is_gap.all()
-    can_fill = has_mean & (not choice.is_given)
-    for row, j in np.argwhere(is_gap & (missing == "error" or (missing == "mean") & ~can_fill))[:1]:
-        cause = "a mean would leave Z's effect in" if has_mean[j] else "it has no mean"
-        fix = "or use --missing drop or mean" if can_fill[j] else f"as {cause}, or use --missing drop"
-        raise choice.table.complaint(
-            rows[row], choice.table.columns[frame.columns[j]], f"is missing; fill it in, {fix}"
-        )
-    return is_gap.any(1)
-
-
-def _ids(table: Table, key: str | None) -> pd.Series:
+def row_labels(table: Table, key: str | None) -> pd.Index:
+    """Of the rows that are not blank. Those that the user names as the `key` must be unique."""
     if table.ids is None:
         raise InputError(f"{table.path} has no column {key!r}; it has {', '.join(list(table.columns)[:20])}")
-    ids = table.ids.iloc[table.rows]
-    for row in ids.index[ids.duplicated() | ids.isna()][: bool(key)]:
-        raise table.complaint(row, table.columns.get(ids.name, 0), "is missing or repeated; give each row its own id")
+    ids = table.ids[table.rows] if table.blank else table.ids
+    if key and ids.nlevels == 1 and ids.nunique() < len(ids):
+        row, column = table.rows[(ids.duplicated() | ids.isna()).argmax()], table.columns.get(ids.name, 0)
+        raise table.complaint(row, column, "is missing or repeated; give each row its own id")
     return ids
-
-
-def _paired(tables: list[Table], key: str | None, missing: Missing) -> tuple[pd.Index, list[np.ndarray]]:
-    """The rows' labels, and where each table has them."""
-    rows, across = [own.rows for own in tables], [t.path for t in tables if any(lie_across(t, own) for own in tables)]
-    hint = f"if the samples of {across[0]} are in its columns, pass --transpose; otherwise " if across else ""
-    if hint and key and any(own.ids is None for own in tables):
-        raise InputError(f"not every file has the column {key!r}; {hint}add it")
-    ids = [pd.Index(_ids(own, key), name=key) for own in tables if key or own.ids is not None]
-    if any(not own.equals(ids[0]) for own in ids):
-        if len(ids) < len(tables) or not all(own.is_unique for own in ids):
-            raise InputError(
-                f"the files' row labels differ and cannot be aligned; {hint}give each the same unique labels"
-            )
-        common = functools.reduce(lambda a, b: a.intersection(b, sort=False), ids)
-        lost = pd.Index(np.concatenate([own.difference(common) for own in ids])).unique()
-        plain = lost.str.casefold().str.replace(r"[\W_]0$|[\W_]|^0+", "", regex=True)
-        if len(alike := lost[plain == plain[plain.duplicated().argmax()]] if len(lost) else lost) > 1:
-            raise InputError(
-                f"the ids {alike[0]!r} and {alike[1]!r} differ only in spelling; write them alike in every file"
-            )
-        if len(lost) and (missing != "drop" or common.empty):
-            raise InputError(
-                f"{key or 'the row label'} {lost[0]!r} is not in every file; {hint}correct it, or use --missing drop"
-            )
-        if len(lost):
-            warn(f"{len(lost)} row(s) were dropped as their {key or 'label'} is not in every file, first {lost[0]!r}")
-        return common, [part[own.get_indexer(common)] for part, own in zip(rows, ids, strict=True)]
-    # A row of empty cells keeps its place, unless the counts show that it has none.
-    if not ids and min(len(own.frame) for own in tables) > max(part[-1] for part in rows):
-        rows = [functools.reduce(np.union1d, rows)] * len(rows)
-    if len(set(map(len, rows))) > 1:
-        counts = ", ".join(f"{own.path} has {len(part)}" for own, part in zip(tables, rows, strict=True))
-        raise InputError(
-            f"the row counts differ: {counts}; {hint}match the rows, join them with --id, or check --header"
-        )
-    return ids[0] if ids else pd.Index(rows[0]), rows
-
-
-def _check_for_total(table: Table, values: pd.DataFrame) -> None:
-    """A real row can equal the sum of the others, so only its label makes sure."""
-    last, total = np.nan_to_num(values.iloc[-1].to_numpy(float)), values.sum().to_numpy(float)
-    if len(values) > 4 and last.any() and np.allclose(total - last, last, 1e-4, 0):
-        if table.ids is not None and str(table.ids.dropna().iloc[-1]).lower().startswith(("total", "sum")):
-            raise InputError(f"the last row of {table.path} is the total of the others; remove it")
-        warn(f"the last row of {table.path} equals the sum of the others; if it is a total, remove it")

@@ -1,25 +1,19 @@
 """Text files, plain or gzip, as lists of lines."""
 
-import functools
+import contextlib
 import gzip
 import io
-import re
+import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-import charset_normalizer
-
-from jaxcca._core.errors import InputError, warn
+from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
-from jaxcca._runtime.memory import require_unpacked
+from jaxcca._runtime.memory import require_memory, require_unpacked
 
 Opener = Callable[[], IO[bytes]]
-
-# Not str.splitlines, which also breaks at U+2028 and U+0085 inside a sentence.
-_LINE_END = re.compile(r"\r\r\n|\r\n|\r|\n")
-_ENCODINGS = ["utf_8", "utf_32", "utf_16", "cp1252"]
 
 
 def opener(path: StrPath) -> Opener:
@@ -27,12 +21,13 @@ def opener(path: StrPath) -> Opener:
     try:
         with Path(path).open("rb") as file:
             if not (is_packed := file.peek(2).startswith(b"\x1f\x8b")) and file.seekable():
+                require_memory(2 * file.seek(0, io.SEEK_END), f"reading {path}", "split it, or use a jaxcca.Stream")
                 return lambda: Path(path).open("rb")
             raw, unpacked = file.read(), io.BytesIO()
         stream = gzip.GzipFile(fileobj=io.BytesIO(raw)) if is_packed else io.BytesIO(raw)
         while unpacked.write(stream.read(2**24)):
             require_unpacked(unpacked.tell(), len(raw), path)
-        return functools.partial(io.BytesIO, unpacked.getvalue())
+        return lambda: io.BytesIO(unpacked.getvalue())
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from error
     except OSError as error:
@@ -44,48 +39,56 @@ def read_bytes(path: StrPath) -> bytes:
         return file.read()
 
 
-def encoding_of(file: IO[bytes], path: StrPath) -> str:
-    """From the first megabyte that is not plain ASCII, padded to whole code units."""
-    chunks = iter(lambda: file.read(2**20) + file.readline(2**20), b"")
-    sample = next((chunk for chunk in chunks if not chunk.isascii() or b"\0" in chunk), b" ")
-    matches = charset_normalizer.from_bytes(sample + bytes(-len(sample) % 4), threshold=99, cp_isolation=_ENCODINGS)
-    name = min((own for match in matches for own in match.could_be_from_charset), key=_ENCODINGS.index, default=None)
-    if name is None or (name in ("utf_8", "cp1252") and b"\0" in sample):
-        raise InputError(f"{path} is binary, or in an unknown encoding; save it as UTF-8 text")
-    if name == "cp1252" and sample.decode(errors="ignore").isascii():  # with any UTF-8 in it, it is damaged
-        warn(f"{path} is not UTF-8, and was read as Windows-1252; if that is wrong, save it as UTF-8")
-        return name
-    return name if name in ("utf_16", "utf_32") else "utf_8_sig"
+@contextlib.contextmanager
+def decoded(source: Opener, path: StrPath, encoding: str | None, errors: str = "strict") -> Iterator[Any]:
+    """By default as Unicode, in the form that the first bytes show."""
+    with source() as file:
+        name = encoding or json.detect_encoding(file.read(4))
+        file.seek(0)
+        try:
+            text = io.TextIOWrapper(file, name, errors)
+        except LookupError:
+            raise InputError(f"encoding={name!r} is not known; use a name such as cp1252 or shift_jis") from None
+        try:
+            yield text
+        except UnicodeError as error:
+            place = file.tell() - len(getattr(error, "object", "")) + getattr(error, "start", 0)
+            file.seek(0)
+            raise undecodable(path, name, file.read(place).count(b"\n") + 1) from error
 
 
-def read_lines(path: StrPath) -> list[str]:
+def undecodable(path: StrPath, encoding: str, line: int) -> InputError:
+    return InputError(
+        f"{path}, line {line}: the text is not {encoding}; save it as UTF-8, or name its encoding, as in "
+        "--encoding cp1252 (for one file of several, FILE=cp1252)"
+    )
+
+
+def read_lines(path: StrPath, encoding: str | None = None) -> list[str]:
     """Read a text file.
 
     Args:
         path: It may be gzipped.
+        encoding: For a file that is not Unicode, such as "cp1251".
 
     Returns:
         The lines. Blank ones stay, so that line numbers still pair one file with another.
     """
-    return split_lines(read_bytes(path), path)
+    return split_lines(opener(path), path, encoding)
 
 
-def split_lines(raw: bytes, path: StrPath) -> list[str]:
-    try:
-        lines = _LINE_END.split(raw.decode(encoding_of(io.BytesIO(raw), path)))
-    except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"{path}, line {line}: the text is not valid Unicode; save it as UTF-8") from error
-    if not lines[-1]:
-        lines.pop()
-    if not lines:
-        raise InputError(f"{path} is empty; check the path")
-    return lines
+def split_lines(source: Opener, path: StrPath, encoding: str | None, errors: str = "strict") -> list[str]:
+    with decoded(source, path, encoding, errors) as file:
+        file.reconfigure(newline="")
+        text = file.read().removeprefix("\ufeff")
+    if not text or "\0" in text:
+        raise InputError(f"{path} is {'binary, or in another --encoding' if text else 'empty'}; check the path")
+    # Not str.splitlines, which also breaks at U+2028 and U+0085 inside a sentence.
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
 
 
-def read_parallel(paths: Sequence[StrPath]) -> list[list[str]]:
-    """Files whose lines pair up. Lines at the end that are blank or absent in every file are dropped."""
-    files = [read_lines(path) for path in paths]
+def parallel(paths: Sequence[StrPath], files: list[list[str]]) -> list[list[str]]:
+    """The lines of files that pair up. Those at the end that are blank or absent in every file are dropped."""
     shortest = min(map(len, files))
     if any(line.strip() for lines in files for line in lines[shortest:]):
         counts = ", ".join(f"{path} has {len(lines)}" for path, lines in zip(paths, files, strict=True))

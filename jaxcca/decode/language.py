@@ -7,8 +7,9 @@ import flax.struct
 import numpy as np
 
 from jaxcca._core.errors import InputError, require_count
+from jaxcca._inputs.words import without_spaces
 from jaxcca.decode import tables
-from jaxcca.decode.ngrams import BEGIN, END, PAD, Words, tokenize
+from jaxcca.decode.ngrams import BEGIN, END, LONGEST_NGRAM, LONGEST_SENTENCE, PAD, Words, require_short, tokenize
 from jaxcca.decode.phrases import PhraseTable
 
 
@@ -51,12 +52,14 @@ class Language(flax.struct.PyTreeNode):
             The language.
         """
         corpus = list(filter(None, map(tokenize, _texts(sentences))))
-        counts = {"max_phrase": max_phrase, "min_count": min_count, "order": order, "min_length": min_length}
-        for name, count in counts.items():
+        require_short(corpus)
+        for name, count in {"max_phrase": max_phrase, "order": order}.items():
+            require_count(name, count, most=LONGEST_NGRAM)
+        for name, count in {"min_count": min_count, "min_length": min_length}.items():
             require_count(name, count)
         if not corpus or not len((table := PhraseTable.frequent(corpus, max_phrase, min_count, order)).nodes):
             raise InputError(f"no phrase occurs {min_count} time(s); give more sentences, or lower min_count")
-        require_count("max_length", max_length := max_length or max(map(len, corpus)), min_length)
+        require_count("max_length", max_length := max_length or max(map(len, corpus)), min_length, LONGEST_SENTENCE)
         return cls(
             tables.build(table, np.zeros((len(table.nodes), 0)), order), table.grams.words, min_length, max_length
         )
@@ -93,7 +96,7 @@ class Language(flax.struct.PyTreeNode):
         """
         if (tokens := np.asarray(tokens)).ndim > 1:
             return list(map(self.text, tokens))
-        return " ".join(self.words[token] for token in tokens.tolist() if token > END)
+        return without_spaces(self.words[token] for token in tokens.tolist() if token > END)
 
     def __repr__(self) -> str:
         return f"Language({len(self.words) - END - 1:,} words, sentences of {self.min_length} to {self.max_length})"

@@ -6,6 +6,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+import regex
+
+from jaxcca._core.errors import InputError
+from jaxcca._inputs.words import with_spaces
+
+LONGEST_SENTENCE, LONGEST_NGRAM = 1000, 30  # in words
+_WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+(?:['-][\p{L}\p{M}\p{N}]+)*")
 
 PAD, BEGIN, END = range(3)
 MARKERS = ("<pad>", "<begin>", "<end>")
@@ -14,16 +21,28 @@ Words = tuple[str, ...]
 
 
 def tokenize(sentence: str) -> Words:
-    """Words in lower case, without punctuation. Text that is already tokenised gives the same.
+    """Words in lower case, without punctuation. In a script with no spaces, each letter is one.
 
     >>> tokenize("Mike isn't at Jenny 's see-saw.")
     ('mike', "isn't", 'at', "jenny's", 'see-saw')
     """
     text = unicodedata.normalize("NFKC", sentence).lower().replace("’", "'")
     text = re.sub(r" (?=n't\b|'(?:s|t|re|ve|ll|d|m)\b)", "", text)
-    # Python's \w leaves out combining marks, which are letters in many scripts.
-    text = "".join(c if c in "'-" or unicodedata.category(c)[0] in "LMN" else " " for c in text)
-    return tuple(re.findall(r"[^ '-]+(?:['-][^ '-]+)*", text))
+    return tuple(_WORD.findall(with_spaces(text, {})))
+
+
+def require_short(sentences: Sequence[Words]) -> None:
+    if len(longest := max(sentences, key=len, default=())) > LONGEST_SENTENCE:
+        raise InputError(
+            f"the sentence that starts {' '.join(longest[:8])!r} has {len(longest):,} words, and the limit is "
+            f"{LONGEST_SENTENCE:,}; split it, or leave it out"
+        )
+
+
+def usual_lengths(sentences: Sequence[Words]) -> np.ndarray:
+    """Without those of a few that are far longer than the rest, such as a pasted paragraph."""
+    lengths = np.array([len(words) for words in sentences])
+    return lengths[lengths <= 3 * np.quantile(lengths, 0.9, method="lower")]
 
 
 class NGrams(NamedTuple):

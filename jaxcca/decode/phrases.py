@@ -61,16 +61,17 @@ def _unmarked(grams: NGrams, chosen: np.ndarray) -> np.ndarray:
     return np.flatnonzero(chosen & (grams.first() > END) & ~np.isin(grams.tokens[grams.example], (BEGIN, END)))
 
 
-def read_phrases(path: StrPath) -> list[str]:
+def read_phrases(path: StrPath, encoding: str | None = None) -> list[str]:
     """Read a phrase table.
 
     Args:
         path: A file of one phrase a line, or a Moses table, of which the target side is taken.
+        encoding: For a file that is not Unicode, such as "cp1252".
 
     Returns:
         The phrases, for `train(phrases=)`.
     """
-    lines = [(number, line) for number, line in enumerate(read_lines(path), 1) if line.strip()]
+    lines = [(number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip()]
     if not any("|||" in line for _, line in lines):
         return [line for _, line in lines]
     for number, line in lines:

@@ -14,6 +14,7 @@ from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.moments import Sums
 from jaxcca._formulas.whitening import whitener
 from jaxcca._runtime.arrays import formula, namespace
+from jaxcca._runtime.memory import require_memory
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
@@ -54,9 +55,10 @@ class KCCA(LinearModel):
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         if (count := min(rows.size, self.landmarks or rows.size)) > _MOST_LANDMARKS:
             raise InputError(
-                f"a kernel on {count:,} rows would take {64 * count**2 / 1e9:.0f} GB; "
+                f"a kernel on {count:,} rows would take {130 * count**2 / 1e9:.0f} GB; "
                 f"use landmarks <= {_MOST_LANDMARKS:,}"
             )
+        require_memory(130 * count**2, f"a kernel on {count:,} rows", "use fewer landmarks")
         maps = saturated_variates(self, rows)
         rows = apply(Transforms(maps), rows, np.float32)
         if constant := [i for i, scaling in enumerate(maps) if not scaling.steps[0].weights.any()]:

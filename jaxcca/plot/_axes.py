@@ -15,6 +15,11 @@ def axes(ax: Any, size: tuple[float, float] | None = None, **labels: Any) -> Any
     return ax
 
 
+def scatter(ax: Any, x: Any, y: Any, total: int, **options: Any) -> Any:
+    """Many points are drawn as one picture, since a vector file would hold a shape for each."""
+    return ax.scatter(x, y, rasterized=total > 2000, **options)
+
+
 def legend(ax: Any, handles: Mapping[Any, Any], **options: Any) -> None:
     drawn = ax.legend(handles.values(), [" "] * len(handles), **{"frameon": False, "fontsize": "small"} | options)
     for text, label in zip(drawn.texts, handles, strict=True):  # Matplotlib would hide a label that starts with _

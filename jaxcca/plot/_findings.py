@@ -13,7 +13,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._fit.ridges import tuning_scores
 from jaxcca._inputs.inputs import Views
 from jaxcca.inference import Permutations
-from jaxcca.plot._axes import axes, legend, require, short
+from jaxcca.plot._axes import axes, legend, require, scatter, short
 
 
 def correlations(test: Permutations | Fitted, ax: Any = None) -> Any:
@@ -114,7 +114,9 @@ def scores(
     ax = axes(ax, xlabel=x, ylabel=y, title=f"Component {component}: {title}")
     codes, kinds = pd.factorize(np.ravel(inputs.get("groups", 0 * f)), sort=True, use_na_sentinel=False)
     size = np.clip(2000 / len(f), 5, 36)
-    handles = {kind: ax.scatter(f[codes == i], g[codes == i], s=size, alpha=0.75) for i, kind in enumerate(kinds)}
+    handles = {
+        kind: scatter(ax, f[codes == i], g[codes == i], len(f), s=size, alpha=0.75) for i, kind in enumerate(kinds)
+    }
     if groups is not None and len(kinds) <= 30:
         legend(ax, handles, ncols=1 + len(kinds) // 6)
     return ax
@@ -151,7 +153,9 @@ def leak(fitted: Fitted, views: Views, given: Any, *, component: int = 1, column
     values, ax = z.iloc[:, column], axes(ax, ylabel="score", title=f"Component {component}")
     places, handles = values if is_numeric_dtype(values) else bins[column], {}
     for view, own in found.items():
-        ax.scatter(places, own, s=np.clip(2000 / len(own), 3, 20), alpha=0.25, color=f"C{view}", linewidths=0)
+        scatter(
+            ax, places, own, len(own), s=np.clip(2000 / len(own), 3, 20), alpha=0.25, color=f"C{view}", linewidths=0
+        )
         means = (part.groupby(bins[column]).mean() for part in (places, own))
         style = "o-" if places is values else "o"
         (handles[fitted.summary().views[view]],) = ax.plot(*means, style, color=f"C{view}", mec="white")

@@ -51,11 +51,12 @@ class Corpus(NamedTuple):
         return [i for i in range(len(self.scenes)) if i // 10 % 10 in _BLOCKS[name]]
 
 
-def load(path: StrPath) -> Corpus:
+def load(path: StrPath, encoding: str | None = None) -> Corpus:
     """Read Abstract Scenes.
 
     Args:
         path: The data set's folder, or its Scenes_*.txt.
+        encoding: For captions that are not Unicode, such as "cp1252".
 
     Returns:
         The scenes, with any captions in SimpleSentences/ beside that file.
@@ -64,7 +65,7 @@ def load(path: StrPath) -> Corpus:
     scenes = read_scenes(file)
     captions: list[list[str]] = [[] for _ in scenes]
     for source in sorted(file.parent.glob("SimpleSentences/SimpleSentences*.txt*")):
-        for scene, caption in _read_captions(source, len(scenes)):
+        for scene, caption in _read_captions(source, len(scenes), encoding):
             captions[scene].append(caption)
     return Corpus(scenes, captions)
 
@@ -121,8 +122,8 @@ def read_ids(path: StrPath, count: int) -> list[int]:
     return ids
 
 
-def _filled(path: StrPath) -> Iterator[tuple[int, str]]:
-    return ((number, line.strip()) for number, line in enumerate(read_lines(path), 1) if line.strip())
+def _filled(path: StrPath, encoding: str | None = None) -> Iterator[tuple[int, str]]:
+    return ((number, line.strip()) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip())
 
 
 def _clipart(path: StrPath, number: int, cells: list[str]) -> Clipart:
@@ -139,8 +140,8 @@ def _clipart(path: StrPath, number: int, cells: list[str]) -> Clipart:
     )
 
 
-def _read_captions(path: Path, count: int) -> Iterator[tuple[int, str]]:
-    for number, line in _filled(path):
+def _read_captions(path: Path, count: int, encoding: str | None) -> Iterator[tuple[int, str]]:
+    for number, line in _filled(path, encoding):
         if not (found := _CAPTION.fullmatch(line)):
             raise InputError(f"{path}, line {number}: found {line[:60]!r}; write `scene<TAB>index<TAB>text`")
         if int(found[1]) >= count:

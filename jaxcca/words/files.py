@@ -9,20 +9,24 @@ import numpy as np
 from jaxcca._core.errors import InputError, require_count
 from jaxcca._core.types import StrPath
 from jaxcca._runtime.memory import require_unpacked
-from jaxcca.data.lines import opener, read_bytes, split_lines
+from jaxcca.data.lines import Opener, opener, split_lines, undecodable
 from jaxcca.words.vectors import Vectors
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\d{1,12})[ \t]+(\d{1,12})[ \t]*(?:\r\n|\r|\n)")
+_CUT_WORD = re.compile("[^\udc80-\udcff]*[\udcc2-\udcf4][\udc80-\udcbf]{0,2}[ \t][\0-\x7f]*")
 _FASTTEXT = (793712314).to_bytes(4, "little")
 
 
-def read_vectors(path: StrPath, *, limit: int | None = None, vocabulary: StrPath | None = None) -> Vectors:
+def read_vectors(
+    path: StrPath, *, limit: int | None = None, vocabulary: StrPath | None = None, encoding: str | None = None
+) -> Vectors:
     """Read word2vec's text or binary format, GloVe's, or an .npz of `words` and `vectors`.
 
     Args:
         path: Its contents tell which it is. It may be gzipped.
         limit: Keep only this many of the first words.
         vocabulary: The file of words for GloVe's binary format, which has none.
+        encoding: For a text file that is not Unicode, such as "cp1251".
 
     Returns:
         The words and their vectors.
@@ -32,7 +36,7 @@ def read_vectors(path: StrPath, *, limit: int | None = None, vocabulary: StrPath
     with opener(path)() as file:
         raw = start if (start := file.read(4)) == _FASTTEXT else start + file.read()  # such a model is many GB
     if vocabulary is not None:
-        words, values = _glove_binary(raw, path, vocabulary)
+        words, values = _glove_binary(raw, path, _lines(opener(vocabulary), vocabulary, encoding))
     elif raw.startswith(_FASTTEXT):
         raise InputError(f"{path} is a fastText model; use the .vec file that is published beside it")
     elif raw.startswith(b"PK\x03\x04"):
@@ -40,8 +44,19 @@ def read_vectors(path: StrPath, *, limit: int | None = None, vocabulary: StrPath
     elif (header := _HEADER.match(raw)) and _is_binary(raw[header.end() : header.end() + 4096]):
         words, values = _word2vec_binary(raw, path, header, limit)
     else:
-        words, values = _text(split_lines(raw, path), path, limit)
+        words, values = _text(_lines(lambda: io.BytesIO(raw), path, encoding), path, limit)
     return Vectors(words[:limit], values[:limit])
+
+
+def _lines(source: Opener, path: StrPath, encoding: str | None) -> list[str]:
+    """word2vec cuts a long word anywhere, even inside a character. Any other damage means another encoding."""
+    lines = split_lines(source, path, encoding, "surrogateescape")
+    damaged = [i for i, line in enumerate(lines) if not line.isascii() and re.search("[\udc80-\udcff]", line)]
+    for i in damaged:
+        if not _CUT_WORD.fullmatch(lines[i]) or len(damaged) > 1 + len(lines) / 100:
+            raise undecodable(path, encoding or "utf-8", i + 1)
+        lines[i] = lines[i].encode(errors="surrogateescape").decode(errors="replace")
+    return lines
 
 
 def _is_binary(start: bytes) -> bool:
@@ -62,11 +77,11 @@ def _npz(raw: bytes, path: StrPath) -> tuple[list[str], np.ndarray]:
         raise InputError(f"{path} is a zip file, but not an .npz of `words` and `vectors`; unpack it first") from error
 
 
-def _glove_binary(raw: bytes, path: StrPath, vocabulary: StrPath) -> tuple[list[str], np.ndarray]:
+def _glove_binary(raw: bytes, path: StrPath, vocabulary: list[str]) -> tuple[list[str], np.ndarray]:
     """Doubles: each word's vector and bias, then its context vector and bias. GloVe uses the two vectors' sum."""
-    words = [line.rsplit(" ", 1)[0] for line in split_lines(read_bytes(vocabulary), vocabulary) if line]
+    words = [line.rsplit(" ", 1)[0] for line in vocabulary if line]
     if len(raw) % (16 * len(words)) or len(raw) < 32 * len(words):
-        raise InputError(f"{path} does not hold vectors for the {len(words)} words of {vocabulary}; check both paths")
+        raise InputError(f"{path} does not hold vectors for the {len(words)} words of the vocabulary; check both paths")
     return words, np.frombuffer(raw, "<f8").reshape(2, len(words), -1)[..., :-1].sum(0)
 
 

@@ -42,16 +42,17 @@ class SimLex(NamedTuple):
         return list(dict.fromkeys(word for pair in self.pairs for word in pair))
 
 
-def read_simlex(path: StrPath) -> SimLex:
+def read_simlex(path: StrPath, encoding: str | None = None) -> SimLex:
     """Read SimLex-999 or a translation of it.
 
     Args:
         path: Two words and a rating on each line, after any heading. The original's POS column is understood too.
+        encoding: For a file that is not Unicode, such as "cp1251".
 
     Returns:
         The pairs and their ratings.
     """
-    lines = [(number, line) for number, line in enumerate(read_lines(path), 1) if line.strip(" \t,;")]
+    lines = [(number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip(" \t,;")]
     separator = next((mark for mark in "\t;," if lines and mark in lines[-1][1]), " ")
     pairs, ratings, parts = [], [], []
     for number, line in lines:

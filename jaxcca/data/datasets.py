@@ -1,11 +1,13 @@
-"""Multi30K (Elliott, Frank, Sima'an and Specia 2016), as github.com/multi30k/dataset lays it out."""
+"""The data sets of the examples."""
 
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.types import StrPath
-from jaxcca.data.lines import read_parallel
+from jaxcca.data.lines import parallel, read_lines
 
 
 class Multi30K(NamedTuple):
@@ -20,7 +22,7 @@ class Multi30K(NamedTuple):
 
 
 def load_multi30k(folder: StrPath, split: str = "train", languages: tuple[str, ...] = ("en", "de")) -> Multi30K:
-    """Read Multi30K's translations.
+    """Read Multi30K (Elliott, Frank, Sima'an and Specia 2016), as github.com/multi30k/dataset lays it out.
 
     Args:
         folder: The data set's root, or its `data` folder.
@@ -38,6 +40,19 @@ def load_multi30k(folder: StrPath, split: str = "train", languages: tuple[str, .
     paths = [root / "task1" / "raw" / f"{stem}.{language}.gz" for language in languages]
     if (root / "task2").is_dir():
         paths += [root / "task2" / "raw" / f"{split}.{i}.de.gz" for i in range(1, 6)]
-    files = read_parallel(paths)
+    files = parallel(paths, list(map(read_lines, paths)))
     views, descriptions = files[: len(languages)], files[len(languages) :]
     return Multi30K(tuple(views), [" ".join(five) for five in zip(*descriptions, strict=True)] or None)
+
+
+def digit_halves() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """1,797 handwritten digits of 8 × 8 pixels, which scikit-learn bundles.
+
+    Returns:
+        The left halves and the right halves, each with 32 columns; and each digit as a one-hot row.
+    """
+    from sklearn.datasets import load_digits  # slow to import, and seldom needed
+
+    digits = load_digits()
+    left, right = (half.reshape(len(half), -1) for half in np.split(digits.images, 2, axis=2))
+    return left, right, np.eye(10)[digits.target]
