@@ -28,7 +28,7 @@ FOLDERS = {
     "peers": _of_files("peers", "accelerator linear search deep deep-families linear-families lstm sweep permutation")
     | _of_files("peers", "resampling pma reading embedding-bag time-to-quality decoder"),
     "quality": _of_files("quality", "calibration null-studies captions held-out-pairs translation multi30k mnist")
-    | _of_files("quality", "mfeat scene-pairs")
+    | _of_files("quality", "mfeat scene-pairs scripts")
     | {task: f"quality.confound {task}" for task in ("generators", "faces", "nhanes", "impac")}
     | {"confound-calibration": "quality.confound calibration"}
     | {task: f"quality.text_retrieval {task}" for task in ("translations", "descriptions")}

@@ -13,6 +13,7 @@ from jaxcca._core.errors import InputError, require_count
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._inputs.words import with_spaces
 from jaxcca._runtime.arrays import pure
+from jaxcca._runtime.memory import require_memory
 
 __all__ = ["bleu_plus_one", "cka", "mean_reciprocal_rank", "pwcca", "recall_at_k", "retrieval_scores", "svcca"]
 
@@ -169,6 +170,7 @@ def _require_examples(name: str, x: Array, y: Array) -> None:
         raise InputError(
             f"{name} of {units} units on {len(x)} examples is high whatever they are; use more examples, or cka"
         )
+    require_memory(24 * units * (len(x) + units), f"{name} of {units:,} units", "reduce them first, or use cka")
 
 
 def _checked(ranks: ArrayLike) -> np.ndarray:

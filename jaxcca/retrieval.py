@@ -16,6 +16,7 @@ from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._runtime import platforms
 from jaxcca._runtime.arrays import is_traced, namespace, on_device, pure
 from jaxcca._runtime.blocks import in_blocks
+from jaxcca._runtime.memory import require_memory
 from jaxcca.linalg import as_float, matmul
 
 __all__ = ["Matches", "ranks", "top_k"]
@@ -76,6 +77,7 @@ def search(q: Any, c: Any, k: int, method: Method, penalty: Any, neighbours: int
     require_count("k", k)
     if k > len(c):
         raise InputError(f"k={k} is more than the {len(c)} candidates; ask for at most {len(c)}")
+    require_memory(24 * len(q) * k, f"{k:,} matches for each of {len(q):,} queries", "lower k, or search in parts")
     indices, scores = _search(q, c, penalty, k, method)
     if method == "csls":
         scores = 2 * scores - _crowding(q, c, neighbours)[:, None]

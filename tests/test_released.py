@@ -114,3 +114,12 @@ def test_a_released_index_opens_with_its_model_saved_again(tmp_path):
     )
     assert actual["sentences"] == wanted["sentences"]
     assert_allclose(actual["scores"], wanted["scores"], atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*unknown words")
+def test_a_released_model_and_run_keep_their_own_words(tmp_path):
+    views, folder = cases.in_two_scripts(), shutil.copytree(SAVED / "v2" / "scripts", tmp_path / "copy")
+    jaxcca.save(tmp_path, jaxcca.load(folder))
+    resumed = jaxcca.fit(jaxcca.Contrastive(2), views, epochs=2, batch_size=40, checkpoint=folder)
+    for fitted in (jaxcca.load(tmp_path), resumed):
+        assert_allclose([fitted.embed(x[:6], i) for i, x in enumerate(views)], expected("v2/scripts"), atol=2e-3)

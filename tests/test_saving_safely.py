@@ -77,7 +77,7 @@ def test_a_full_disk_gives_one_message_and_leaves_the_old_file(line, tmp_path):
     run = subprocess.run([sys.executable, "-c", limited, *line.split()], cwd=tmp_path, capture_output=True, **settings)
     lines = [own for own in run.stderr.decode().splitlines() if ".npy: 60 rows" not in own]
     assert (run.returncode, len(lines)) == (1, 1), lines
-    assert "intact" in lines[0]
+    assert "File too large; any" in lines[0]
     assert_whole(tmp_path / "model")
     assert (tmp_path / "scores.csv").read_text() == "old"
     assert len(list(tmp_path.iterdir())) == 4

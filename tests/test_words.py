@@ -140,3 +140,9 @@ def test_the_interval_of_a_gain_covers_the_truth_and_allows_for_the_choice():
     assert np.mean((lows < 0) & (highs > 0)) >= 0.9
     found, low, high = study(0, [1.0, 1.0, 0.0, 2.0])
     assert 0.2 < low < found < high < 0.6
+
+
+def test_a_word_cut_inside_a_character_loads(tmp_path):
+    lines = [f"w{i} 1 {i}\n".encode() for i in range(200)] + ["Größe 1 2\n".encode(), b"Gr\xc3 3 4\n"]
+    (tmp_path / "cut.txt").write_bytes(b"".join(lines))
+    assert_array_equal(words.read_vectors(tmp_path / "cut.txt").values[-2:], [[1, 2], [3, 4]])

@@ -116,8 +116,10 @@ def require_fields(settings: Any) -> None:
         if (kind is bool or get_origin(kind) is Literal) and others in ([], [NoneType]):
             require_choice(name, value, [None] * len(others) + list(get_args(kind) or (True, False)))
         match get_args(kind):
-            case (number, Within(low, high)):
-                require_count(name, value, int(low)) if number is int else require_range(name, value, low, high)
+            case (number, Within(low, high)) if number is int:
+                require_count(name, value, int(low), int(min(high, 2**63)) - 1)
+            case (_, Within(low, high)):
+                require_range(name, value, low, high)
 
 
 def optional(module: str, extra: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 import flax.linen as nn
 from flax import struct
 
-from jaxcca._core.errors import Count, InputError, require_fields
+from jaxcca._core.errors import Count, InputError, require_count, require_fields
 from jaxcca._core.types import Pair
 
 
@@ -105,6 +105,7 @@ class Model(struct.PyTreeNode):
 
 def require_inputs(model: Model, n_views: int, has_given: bool) -> None:
     """`has_given` is for a Z that is not among the views."""
+    require_count("the number of views", n_views, 0, 1000)
     model.pairs(n_views)
     name = type(model).__name__
     if model.needs_given and not has_given:

@@ -15,7 +15,7 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxcca import selection
-from jaxcca._core.errors import InputError, warn
+from jaxcca._core.errors import InputError, require_count, warn
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.types import StrPath
 from jaxcca._fit import closed_form, training
@@ -174,6 +174,7 @@ def expand(model: Model, grid: Grid | Sequence[Grid], options: Sequence[str] = (
                 raise InputError(f"the grid names {name!r}, which is not a setting; use some of {', '.join(known)}")
             if isinstance(values, str) or not hasattr(values, "__len__") or not len(values):
                 raise InputError(f"the grid has {name}: {values!r}; give a list of the values to try")
+        require_count("the size of the grid", len(points) + math.prod(map(len, part.values())), most=10_000)
         points += [dict(zip(part, values, strict=True)) for values in itertools.product(*part.values())]
     if not points:
         raise InputError('the grid is empty; give one such as {"learning_rate": [1e-3, 1e-4]}')

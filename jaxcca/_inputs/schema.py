@@ -14,6 +14,8 @@ from jaxcca._core.types import Matrix
 from jaxcca._inputs import categories, cells, ids, suspects, text
 from jaxcca._runtime.arrays import all_finite, astype, is_traced
 
+_LONGEST_TEXT = 10**6
+
 
 class Schema(NamedTuple):
     """What an input looked like in `fit`, so that later rows are read the same way."""
@@ -229,6 +231,8 @@ def sentences(x: Any, name: str) -> list[str] | None:
     for row, item in enumerate(x):
         if not isinstance(item, str):
             raise InputError(f"{name} mixes text with {item!r}, in row {row}; give only sentences or only numbers")
+        if len(item) > _LONGEST_TEXT:
+            raise InputError(f"{name} has over {_LONGEST_TEXT:,} characters in row {row}; split it into passages")
     if all(categories.is_number(item) for item in x):
         raise InputError(f"{name} holds numbers written as text; convert them, as with .astype(float)")
     return list(x)

@@ -147,18 +147,22 @@ class Captioner:
         Returns:
             The captions, their objectives and any trace.
         """
-        require_count("n_best", n_best)
+        require_count("n_best", n_best, most=1000)
+        require_count("chains", self.settings.chains, most=10_000)
         require_count("seed", seed, 0)
         sharding, settings = devices.by_rows(mesh, local=True), self.settings
         shared, rows = self._arguments(inputs, seed)
         count, shared = len(rows[1]), devices.replicate(shared, sharding)
         require_memory(18 * trace * count * settings.chains * settings.steps, "this trace", "trace fewer inputs")
+        size = block_size(count, settings.chains, sharding)
+        kept = 16 * max(size, count) * settings.chains * n_best * (self.max_length + 3)
+        require_memory(kept, f"{n_best} captions from each chain", "lower n_best or chains, or decode fewer inputs")
         anneal = compiled(search, "chains", "start", "n_best", "trace", use="chains")
 
         def block(part: tuple[Query, np.ndarray]) -> Annealed:
             return anneal(*shared, *jax.device_put(part, sharding), settings.chains, settings.start, n_best, trace)
 
-        tokens, scores, _, steps = by_inputs(block, block_size(count, settings.chains, sharding), rows, sharding)
+        tokens, scores, _, steps = by_inputs(block, size, rows, sharding)
         found = [self._ranked(*own, n_best) for own in zip(tokens, scores, strict=True)]
         at_limit = np.array([len(next(iter(ranked)).split()) == self.max_length for ranked in found])
         if at_limit.any():

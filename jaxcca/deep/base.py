@@ -231,6 +231,7 @@ class DeepModel(Model):
         super().validate()
         if not isinstance(self.hidden, tuple | None):
             raise InputError(f"hidden={self.hidden!r} is not valid; give each layer's width, as in (64, 64)")
+        require_count("the number of layers in hidden", len(self.hidden or ()), 0, 100)
         for width in self.hidden or ():
             require_count("a width in hidden", 1 if width == "input" else width)
         if self.tables and self.linear_start:

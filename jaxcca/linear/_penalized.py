@@ -1,14 +1,14 @@
 """What CCA, PLS, their sparse forms and their forms for many views have in common."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import jax
 import numpy as np
 from flax import struct
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import Count, InputError, brief, require_choice, require_count, require_range
+from jaxcca._core.errors import InputError, Within, brief, require_choice, require_count, require_range
 from jaxcca._core.model import M, Traits, settings, static
 from jaxcca._core.types import Pair
 from jaxcca._inputs.schema import is_pandas
@@ -37,7 +37,7 @@ class PenalizedModel(LinearModel):
 
     partial: bool | None = static(default=None, kw_only=True)
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
-    spline_dof: Count = static(default=5, kw_only=True)
+    spline_dof: Annotated[int, Within(1, 101)] = static(default=5, kw_only=True)
     tuned: tuple[Any, ...] | None = static(default=None, kw_only=True, repr=False, compare=False)
 
     selects: ClassVar[bool] = False  # it sets weights to zero

@@ -15,6 +15,7 @@ from jaxcca._formulas.krylov import truncated_svd
 from jaxcca._formulas.moments import column_means, standardizer, total
 from jaxcca._formulas.whitening import orthonormalizer
 from jaxcca._runtime.blocks import in_threads
+from jaxcca._runtime.memory import require_memory
 from jaxcca.linear._base import Solution
 
 
@@ -38,6 +39,8 @@ def solve_sparse(rows: Rows, n_components: int, ridges: Any = (None, None), spar
     count = max(1, min(n_components + spare, x.shape[1], y.shape[1], rows.size - basis.shape[1]))
 
     ridges = [2 * v.shape[1] / size if own is None else own for v, own in zip((x, y), ridges, strict=True)]
+    widths = [v.shape[1] for v, own in zip((x, y), ridges, strict=True) if own < np.inf and v.shape[1] <= MAX_COLUMNS]
+    require_memory(7 * sum(own**2 for own in widths), "the covariances of these views", "keep fewer columns")
     wx, wy = map(SparseWhitener, (x, y), (basis, basis), ridges)
     u, strengths, v = truncated_svd(
         lambda v: wx.transposed_times(wy.times(v)), lambda u: wy.transposed_times(wx.times(u)), y.shape[1], count

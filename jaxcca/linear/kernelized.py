@@ -55,10 +55,10 @@ class KCCA(LinearModel):
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
         if (count := min(rows.size, self.landmarks or rows.size)) > _MOST_LANDMARKS:
             raise InputError(
-                f"a kernel on {count:,} rows would take {130 * count**2 / 1e9:.0f} GB; "
+                f"a kernel on {count:,} rows would take {160 * count**2 / 1e9:.0f} GB; "
                 f"use landmarks <= {_MOST_LANDMARKS:,}"
             )
-        require_memory(130 * count**2, f"a kernel on {count:,} rows", "use fewer landmarks")
+        require_memory(160 * count**2, f"a kernel on {count:,} rows", "use fewer landmarks")
         maps = saturated_variates(self, rows)
         rows = apply(Transforms(maps), rows, np.float32)
         if constant := [i for i, scaling in enumerate(maps) if not scaling.steps[0].weights.any()]:

@@ -12,6 +12,7 @@ from jaxcca._core.model import register, static
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.krylov import truncated_svd
+from jaxcca._runtime.memory import require_memory
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
@@ -55,6 +56,7 @@ class NCCA(LinearModel):
         local = self.kernel == "local"
         many = local or (any(map(sparse.issparse, rows.views)) and not self.like_authors)
         count = min(rows.size, self.neighbours or (min(max(10, math.isqrt(rows.size)), 100) if many else 20))
+        require_memory(60 * rows.size * count, f"{count:,} neighbours of each row", "use fewer neighbours")
         gammas = [float(self.bandwidth**-2 * (1 if local else 2 / (x.var(0).sum() or 1))) for x in views]
         wx, wy = (_kernel(x, count, gamma, local) for x, gamma in zip(views, gammas, strict=True))
         a = b = np.ones((rows.size, 1), np.float32)  # factors on the product's rows and columns

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from jaxcca._core.errors import require_count
 from jaxcca.scenes.clipart import CHILDREN, TYPES, Clipart, Scene
 from jaxcca.scenes.reading import Corpus
 
@@ -19,6 +20,7 @@ def synthetic(count: int, seed: int = 0) -> Corpus:
     Returns:
         The scenes and their captions.
     """
+    require_count("count", count, most=10**6)
     rng = np.random.default_rng(seed)
     scenes, captions = zip(*(_one(rng) for _ in range(count)), strict=True)
     return Corpus(list(scenes), list(captions))

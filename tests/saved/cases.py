@@ -195,3 +195,10 @@ def main(root):
 
 if __name__ == "__main__":
     main(Path(sys.argv[1]))
+
+
+def in_two_scripts():
+    """Devanagari with vowel signs, and Han with no spaces."""
+    words = "किताब कुत्ता बिल्ली पानी लड़की सूरज".split(), "书本 小狗 猫 水 女孩 太阳".split()  # noqa: SIM905
+    picks = (np.arange(80)[:, None] // [1, 3, 7]) % 6
+    return [[space.join(own[i] for i in row) for row in picks] for own, space in zip(words, (" ", ""), strict=True)]
