@@ -25,8 +25,10 @@ print(time.perf_counter() - begun, (peak - before) / 1e6)
 """
 
 
-def best(reader: str, file: Path) -> np.ndarray:
-    runs = [measure([reader, file], [sys.executable, "-c", READ])[2].split() for _ in range(7)]
+def best(file: Path) -> np.ndarray:
+    """The readers take turns, so that a slow spell of the machine meets both."""
+    command = [sys.executable, "-c", READ]
+    runs = [[measure([reader, file], command)[2].split() for reader in ("jaxcca", "pandas")] for _ in range(7)]
     return np.array(runs, float).min(0)
 
 
@@ -38,7 +40,7 @@ def main() -> None:
             text = table.to_csv(index_label="id", float_format="%.6f")
             for name, own in (("clean", text), ("stray quote", text.replace("\ns40,", '\ns40,"', 1))):
                 (file := Path(folder, f"{name}.csv")).write_text(own)
-                ours, theirs = best("jaxcca", file), best("pandas", file)
+                ours, theirs = best(file)
                 figures = [
                     f"{ours[0]:.2f}",
                     f"{ours[0] / theirs[0]:.2f}",

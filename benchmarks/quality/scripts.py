@@ -44,7 +44,7 @@ def main() -> None:
     train, test = (jaxcca.data.load_multi30k(data_folder("multi30k"), split).views for split in ("train", "test_2016"))
     english, german = (seen[-5000:] + held for seen, held in zip(train, test, strict=True))
 
-    def row(script: str, model: jaxcca.Model) -> list[str]:
+    def row(script: str, model: jaxcca.CCA | jaxcca.Contrastive) -> list[str]:
         spaced, fit = respelled(german, script, seed=7), functools.partial(jaxcca.fit, model)
         forms = spaced, [sentence.replace(" ", "") for sentence in spaced]
         return [script, type(model).__name__, *(f"{recall(fit, english, own, 1000):.3f}" for own in forms)]

@@ -60,15 +60,11 @@ def first_suspect(frame: Any, has_codes: bool = True) -> Suspect | None:
 
 def column_blocks(frame: Any) -> Iterator[tuple[int, np.ndarray]]:
     """A few columns at a time, after the position of the first. A tall frame's need no copy."""
-    step = 1 if len(frame) > 10_000 else 2**21 // max(1, len(frame))
-    for start in range(0, frame.shape[1] if len(frame) else 0, step):
-        yield (
-            start,
-            (frame.iloc[:, start] if step == 1 else frame.iloc[:, start : start + step])
-            .astype(float)
-            .to_numpy()
-            .reshape(len(frame), -1),
-        )
+    if len(frame) > 10_000:
+        yield from enumerate(column.to_numpy(float, na_value=np.nan)[:, None] for _, column in frame.items())
+    elif len(frame):
+        for start in range(0, frame.shape[1], step := 2**21 // len(frame)):
+            yield start, frame.iloc[:, start : start + step].astype(float).to_numpy()
 
 
 def _summary_row(columns: list[np.ndarray], labels: Any) -> Suspect | None:

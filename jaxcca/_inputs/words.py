@@ -55,11 +55,14 @@ def learn_lexicon(sentences: Sequence[str]) -> dict[str, float]:
 
     A word costs its surprise, and its share of the cost of spelling it out once.
     """
-    distinct = {run for text in sentences if not text.isascii() for run in _RUN.findall(normalize(text))}
+    distinct = {normalize(text) for text in sentences if not text.isascii()}
     runs, size = [], 0
-    for run in sorted(distinct, key=lambda run: (zlib.crc32(run.encode()), run)):
-        if (size := size + len(run[:1000])) <= _SAMPLE:
-            runs.append(run[:1000])
+    for text in sorted(filter(_RUN.search, distinct), key=lambda text: (zlib.crc32(ascii(text).encode()), text)):
+        if size < _SAMPLE:
+            runs += _RUN.findall(text[:1000])
+            size += len(text[:1000])
+    if 2 * len(set(runs)) < len(runs):  # runs that repeat are words, which somebody has parted already
+        return dict.fromkeys(sorted({run for text in distinct for run in _RUN.findall(text)}), 1.0)
     spelled = list(map(_LETTER.findall, runs))
     letters = Counter(letter for run in spelled for letter in run)
     surprise = {letter: math.log(2 * letters.total() / count) for letter, count in letters.items()}

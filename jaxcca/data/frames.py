@@ -134,7 +134,7 @@ def row_labels(table: Table, key: str | None) -> pd.Index:
     if table.ids is None:
         raise InputError(f"{table.path} has no column {key!r}; it has {', '.join(list(table.columns)[:20])}")
     ids = table.ids[table.rows] if table.blank else table.ids
-    if key and ids.nlevels == 1 and ids.nunique() < len(ids):
+    if key and ids.nlevels == 1 and (ids.hasnans or len(ids.array.unique()) < len(ids)):
         row, column = table.rows[(ids.duplicated() | ids.isna()).argmax()], table.columns.get(ids.name, 0)
         raise table.complaint(row, column, "is missing or repeated; give each row its own id")
     return ids
