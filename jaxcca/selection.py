@@ -13,6 +13,7 @@ from jaxcca._core.errors import InputError, RankError, require_choice, require_c
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Pair, RowNumbers, Scalar, Vector
 from jaxcca._formulas.moments import correlation, mean_correlations, standardizer
+from jaxcca._formulas.repeats import unrepeated
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._formulas.whitening import regression, residuals
 from jaxcca._runtime.arrays import astype, formula, namespace, pure
@@ -32,14 +33,15 @@ HEAD_ROWS = 8192  # enough to fit a trial head
 
 
 def hold_out(
-    rows: int, share: float | None = None, *, one_in: int = 10, groups: Any = None, seed: int = 0
+    rows: int, share: float | None = None, *, one_in: int = 10, most: int = 1000, groups: Any = None, seed: int = 0
 ) -> tuple[RowNumbers, RowNumbers]:
     """Split rows at random, as `fit` does.
 
     Args:
         rows: How many there are.
         share: Of them to hold out.
-        one_in: With no `share`, hold out one row in this many, and at most 1,000 rows or groups.
+        one_in: With no `share`, hold out one row in this many.
+        most: And at most this many rows or groups.
         groups: A label for each row. Rows with one label stay together.
         seed: Fixes the split.
 
@@ -51,18 +53,19 @@ def hold_out(
     """
     require_count("rows", rows)
     require_count("one_in", one_in, 2)
+    require_count("most", most)
     require_count("seed", seed, 0)
     if share is not None:
         require_range("validation", share, 0, 1)
     rng = np.random.default_rng(seed)
     if groups is None:
-        count = max(MIN_ROWS, min(rows // one_in, 1000)) if share is None else round(share * rows)
+        count = max(MIN_ROWS, min(rows // one_in, most)) if share is None else round(share * rows)
         order = rng.permutation(rows)
     else:
         groups = _group_numbers(groups, rows)
         places = rng.permutation(groups.max() + 1)[groups]
         order, ends = np.argsort(places, kind="stable"), np.cumsum(np.bincount(places))
-        wanted = max(MIN_ROWS, min(rows // one_in, ends[:1000][-1], 5000)) if share is None else round(share * rows)
+        wanted = max(MIN_ROWS, min(rows // one_in, ends[:most][-1], 5000)) if share is None else round(share * rows)
         last = np.searchsorted(ends, wanted).clip(1, max(len(ends) - 3, 1))  # two groups a side, if it can be
         count = int(ends[min(last, len(ends) - 1)])
     way_out = "set epochs= (--epochs) without validation=, to train on all of them"
@@ -91,8 +94,9 @@ def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor
         model: It says how many components there are, and which views are tied together.
         seen: The encoders' outputs on training rows, with any features of Z as `given`.
         held: The same on held-out rows.
-        monitor: "correlation" is the mean correlation of the scores given Z. "retrieval" is the mean reciprocal rank
-            in both directions, with the `seen` rows as distractors, since a small set alone is too easy.
+        monitor: "correlation" is the mean correlation of the scores given Z; for a `distinct` model, the root mean
+            square of what is new in each. "retrieval" is the mean reciprocal rank in both directions, with the `seen`
+            rows as distractors, since a small set alone is too easy.
 
     Returns:
         The mean over the pairs of views.
@@ -101,7 +105,8 @@ def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor
     seen, held = Rows.of(seen), Rows.of(held)
     pairs = tuple(model.pairs(len(seen.views)))
     if monitor == "correlation":
-        value, rank = _with_own_head(seen, held, model.n_components, pairs, _scored_pairs(model, held))
+        scored = _scored_pairs(model, held)
+        value, rank = _with_own_head(seen, held, model.n_components, pairs, scored, model.traits.distinct)
         require_rank(model.n_components, rank, seen)
         return float(value)
     if model.traits.similarity:  # the outputs themselves are searched
@@ -111,24 +116,24 @@ def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor
 
 def checked_head(model: Model, outputs: Rows) -> Solution:
     """It stays where the outputs are."""
-    solution, rank = _head(outputs, model.n_components, tuple(model.pairs(len(outputs.views))))
+    solution, rank = _head(outputs, model.n_components, tuple(model.pairs(len(outputs.views))), model.traits.distinct)
     require_rank(model.n_components, rank, outputs)
     return solution
 
 
-@formula("count", "pairs")
-def _head(outputs: Rows, count: int, pairs: tuple[Pair, ...]) -> tuple[Solution, Scalar]:
-    solution = of_outputs(outputs, count, pairs)
+@formula("count", "pairs", "distinct")
+def _head(outputs: Rows, count: int, pairs: tuple[Pair, ...], distinct: bool = False) -> tuple[Solution, Scalar]:
+    solution = of_outputs(outputs, count, pairs, distinct)
     return solution, namespace(solution).array(solution.ranks).min()
 
 
-@formula("count", "pairs", "scored")
+@formula("count", "pairs", "scored", "distinct")
 def _with_own_head(
-    seen: Rows, held: Rows, count: int, pairs: tuple[Pair, ...], scored: tuple[Pair, ...]
+    seen: Rows, held: Rows, count: int, pairs: tuple[Pair, ...], scored: tuple[Pair, ...], distinct: bool
 ) -> tuple[Scalar, Scalar]:
-    if seen.given is None or seen.present is not None:
-        solution, rank = _head(seen, count, pairs)
-        return _correlation(solution, seen, held, scored), rank
+    if distinct or seen.given is None or seen.present is not None:
+        solution, rank = _head(seen, count, pairs)  # the order of its components matters little here
+        return _correlation(solution, seen, held, scored, distinct), rank
     scatter, xp = Scatter.of(seen), namespace(seen, held)  # one pass gives the head, and the regression on Z too
     moments, columns = scatter.standardized(), scatter.columns
     solution = of_joint(Joint.from_moments(moments, columns, scatter.size), count, pairs)
@@ -140,7 +145,7 @@ def _with_own_head(
 def score_of(solution: Solution, model: Model, seen: Rows, held: Rows, monitor: Monitor) -> float:
     """`score`, for a linear solution that is at hand."""
     if monitor == "correlation":
-        return float(_correlation(solution, seen, held, _scored_pairs(model, held)))
+        return float(_correlation(solution, seen, held, _scored_pairs(model, held), model.traits.distinct))
     seen = seen.sample(HEAD_ROWS)
     return _retrieval(model, *(rows._replace(views=_embedded(solution, rows.views)) for rows in (seen, held)))
 
@@ -151,17 +156,24 @@ def _scored_pairs(model: Model, held: Rows) -> tuple[Pair, ...]:
     return pairs
 
 
-@formula("pairs")
-def _correlation(solution: Solution, seen: Rows, held: Rows, pairs: tuple[Pair, ...]) -> Scalar:
+@formula("pairs", "distinct")
+def _correlation(solution: Solution, seen: Rows, held: Rows, pairs: tuple[Pair, ...], distinct: bool = False) -> Scalar:
     xp = namespace(solution, held)
 
     def scores_of(rows: Rows) -> Dense:
         return xp.hstack([project(x) for project, x in zip(solution.projections, rows.views, strict=True)])
 
-    scores = scores_of(held)
+    scores, known = scores_of(held), scores_of(seen) if distinct or seen.given is not None else None
     if seen.given is not None:
-        scores = scores - regression(scores_of(seen), seen.given, seen.weights)(held.given)
-    return mean_correlations(held._replace(views=tuple(xp.hsplit(scores, len(held.views)))), pairs).mean()
+        explained = regression(known, seen.given, seen.weights)
+        scores, known = scores - explained(held.given), known - explained(seen.given) if distinct else None
+    views = xp.hsplit(scores, len(held.views))
+    if not distinct:
+        return mean_correlations(held._replace(views=tuple(views)), pairs).mean()
+    f, g = map(unrepeated, xp.hsplit(known, 2), views)  # a component counts for as much as is new in it
+    rho = correlation(f, g, held.weights) * (f.std(0) * g.std(0)).clip(max=1)
+    square = (rho * abs(rho)).mean()  # or a component of noise would pick the epoch
+    return xp.sign(square) * xp.sqrt(abs(square))
 
 
 @formula()
@@ -201,7 +213,7 @@ def _reciprocal_rank(
 
 
 def beats(rival: Sequence[Any], baseline: Sequence[Any]) -> bool:
-    """Whether a rival's mean correlation is higher by 0.01, and by three standard errors.
+    """Whether a rival's mean correlation is higher by 0.01 and three standard errors; or its first, at no such loss.
 
     `DPCCA` asks that much of its networks: they were chosen on the same rows, and can encode a confound that linear
     encoders cannot.
@@ -215,14 +227,19 @@ def beats(rival: Sequence[Any], baseline: Sequence[Any]) -> bool:
     """
 
     def agreement(scores: Sequence[Any]) -> np.ndarray:
-        """Of each row. Their mean is the mean correlation, less the pull of outliers."""
+        """Of each row. Their means are the correlations, less the pull of outliers."""
         f, g = (standardizer(x)(x) for x in map(np.asarray, map(as_matrix, scores)))
-        return 1 - np.square(f - g).clip(max=25).mean(1) / 2
+        return 1 - np.square(f - g).clip(max=25) / 2
 
     if len(rival) != 2 or len(baseline) != 2 or len({np.shape(x)[:1] for x in (*rival, *baseline)}) > 1:
         raise InputError("pass two views' scores for each model, all of the same rows, as in beats((f, g), (a, b))")
-    gain = agreement(rival) - agreement(baseline)
-    return bool(gain.mean() > max(3 * gain.std() / len(gain) ** 0.5, 0.01))
+
+    def is_clear(gain: np.ndarray) -> bool:
+        return bool(gain.mean() > max(3 * gain.std() / len(gain) ** 0.5, 0.01))
+
+    ours, theirs = agreement(rival), agreement(baseline)
+    gain = ours.mean(1) - theirs.mean(1)
+    return is_clear(gain) or (is_clear(ours[:, 0] - theirs[:, 0]) and not is_clear(-gain))
 
 
 def best_whitening(model: LinearModel, views: Sequence[Any], given: Any, features: Transform) -> tuple[Transform, ...]:

@@ -11,7 +11,8 @@ import pytest
 import jaxcca
 from jaxcca._core.model import settings
 from jaxcca._fit.zoo import registry
-from jaxcca.deep.partial_noi import ExactRegression, PartialNOI
+from jaxcca.deep.partial_noi import PartialNOI
+from jaxcca.deep.regression import ExactRegression
 from jaxcca.linear._base import JointModel
 
 PACKAGE = Path(jaxcca.__file__).parent

@@ -24,13 +24,42 @@ class Data(NamedTuple):
 
     x: np.ndarray
     y: np.ndarray
-    z: pd.DataFrame
+    z: pd.DataFrame | None
     truth: Any = None
 
     def split(self, rows: int, seed: int = 0) -> tuple["Data", "Data"]:
         parts = np.split(np.random.default_rng(seed).permutation(len(self.x)), [rows])
         seen, new = (Data(*(None if x is None else x.take(own, axis=0) for x in self)) for own in parts)
         return seen, new
+
+
+def confound(shape: str, z: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, pd.DataFrame]:
+    """Two standardised confounds, and Z as a frame."""
+    label, total = rng.integers(6, size=len(z)), z.sum(1) / z.shape[1] ** 0.5
+    values = np.array(SHAPES[shape](z[:, 0], z[:, 1 % z.shape[1]], total, label, rng.normal(size=(6, 2))), float).T
+    frame = pd.DataFrame(z).add_prefix("z")
+    return (values - values.mean(0)) / values.std(0), frame.assign(
+        site=pd.Categorical(label)
+    ) if shape == "labels" else frame
+
+
+def correlations(f: np.ndarray, g: np.ndarray) -> np.ndarray:
+    return np.diag(np.corrcoef(f.T, g.T), f.shape[1])
+
+
+def forest_r2(inputs: Any, targets: Any, new_inputs: Any, new_targets: Any) -> np.ndarray:
+    """Of each new target, by 100 extra trees with leaves of 5."""
+    from sklearn.ensemble import ExtraTreesRegressor
+    from sklearn.metrics import r2_score
+
+    forest = ExtraTreesRegressor(min_samples_leaf=5, n_jobs=-1, random_state=0).fit(inputs, np.squeeze(targets))
+    return r2_score(new_targets, forest.predict(new_inputs), multioutput="raw_values")
+
+
+def repeated(seen: list[np.ndarray], new: list[np.ndarray]) -> np.ndarray:
+    """Of the second to the tenth score, from the earlier ones; in the view where that is more."""
+    pairs, later = list(zip(seen, new, strict=True)), range(1, min(seen[0].shape[1], 10))
+    return np.array([max(forest_r2(a[:, :j], a[:, j], b[:, :j], b[:, j])[0] for a, b in pairs) for j in later])
 
 
 class Generator(NamedTuple):
@@ -53,19 +82,14 @@ class Generator(NamedTuple):
             return rng.standard_t(3, shape) / 3**0.5 if self.heavy else rng.normal(size=shape)
 
         z = 1.2 * noise(n, self.columns) if self.heavy else rng.uniform(-2, 2, (n, self.columns))
-        a, b, label = z[:, 0], z[:, 1 % self.columns], rng.integers(6, size=n)
-        total = z.sum(1) / self.columns**0.5
-        confound = np.array(SHAPES[self.shape](a, b, total, label, rng.normal(size=(6, 2))), float).T
-        confound, signal = (confound - confound.mean(0)) / confound.std(0), rng.normal(size=(n, 2))
+        (confounds, frame), signal = confound(self.shape, z, rng), rng.normal(size=(n, 2))
         other = {None: rng.normal(size=(n, 2)), "linear": signal, "curved": (signal**2 - 1) / 2**0.5}[self.signal]
         x, y = (
-            (np.c_[confound, own, np.zeros((n, 6))] + np.repeat([0.2, 0.7, 1], [2, 2, 6]) * noise(n, 10))
+            (np.c_[confounds, own, np.zeros((n, 6))] + np.repeat([0.2, 0.7, 1], [2, 2, 6]) * noise(n, 10))
             @ np.linalg.qr(rng.normal(size=(10, 10)))[0]
             for own in (signal, other)
         )
-        frame = pd.DataFrame(z[:, rng.permutation(self.columns)]).add_prefix("z")
-        if self.shape == "labels":
-            frame["site"] = pd.Categorical(label)
+        frame.iloc[:, : self.columns] = z[:, rng.permutation(self.columns)]
         return Data(x, y, frame, signal).split(self.rows)
 
 
@@ -77,11 +101,11 @@ def faces(seed: int) -> tuple[Data, Data]:
     return Data(left, right, light, file["subject"]).split(1700, seed)
 
 
-def nhanes(seed: int) -> tuple[Data, Data]:
+def nhanes(seed: int, rows: int = 30_000) -> tuple[Data, Data]:
     """Body against blood, given age and sex."""
     table = pd.read_csv(data_folder("nhanes") / "nhanes_2005_2018.csv.gz")
     body, blood = table.loc[:, "BMXWT":"BPXDI1"].to_numpy(), table.loc[:, "LBXSAL":"LBXMPSI"].to_numpy()
-    return Data(body, blood, table[["RIDAGEYR", "RIAGENDR"]]).split(30_000, seed)
+    return Data(body, blood, table[["RIDAGEYR", "RIAGENDR"]]).split(rows, seed)
 
 
 def impac(seed: int) -> tuple[Data, Data]:

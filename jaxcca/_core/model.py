@@ -25,6 +25,7 @@ class Traits(NamedTuple):
     closed_form: "Model | None" = None  # the transforms are suited to it
     falls_back: bool = False  # on that closed form, since the user has left the encoders open
     invariance: Any = 0.0  # if it is not 0, the scores are meant to be free of Z without Z
+    distinct: bool = False  # no score is to be predictable from the earlier ones
     splines: tuple[str | int, ...] | None = None  # columns of Z that get curves; () asks for none, whatever is left
     spline_dof: int = 5
     given_network: nn.Module | None = None

@@ -135,7 +135,7 @@ def _measure(fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
     scores = [scores_of(fitted, rows) for rows in parts]
     plain, given = jax.tree.map(lambda *each: np.vstack(each)[:, :_CHECKED_COMPONENTS], *scores)
     z = np.vstack([leak_predictors(fitted.transforms.given, rows.given) for rows in parts])
-    return Evidence.of(plain, given, z, parts[0].size if held else 0, parts[-1].groups)
+    return Evidence.of(plain, given, z, parts[0].size if held else 0, parts[-1].groups, width=seen.given.shape[1])
 
 
 def _closed_form(
@@ -149,7 +149,7 @@ def _closed_form(
     solution = model.solve(rows)
     direct: Sequence[Affine | None] = [None] * len(rows.views)
     if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
-        solution, direct = for_use_with_given(rows, solution, schema.width) or (solution, direct)
+        solution, direct = for_use_with_given(model, rows, solution, schema.width) or (solution, direct)
     heads = zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
     return assemble(model, solution, inputs.schemas, transforms, tuple(h._replace(direct=d) for h, d in heads), curves)
 

@@ -25,7 +25,7 @@ from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import checked
 from jaxcca.linear._joint import Joint
-from jaxcca.linear._outputs import of_joint, of_outputs, require_finite, require_rank
+from jaxcca.linear._outputs import as_trained, of_joint, of_outputs, require_finite, require_rank
 from jaxcca.train.history import History
 from jaxcca.train.loop import Run
 from jaxcca.train.outputs import encode
@@ -109,24 +109,31 @@ def _with_head(
             scatter.add(encoded, chunk.views)
         assert scatter
         moments = scatter.standardized()
-        solution = of_joint(Joint.from_moments(moments, scatter.columns, scatter.size), count, pairs)
+        solution = of_joint(joint := Joint.from_moments(moments, scatter.columns, scatter.size), count, pairs)
+        solution = as_trained(joint, solution) if model.traits.distinct else solution
         maps = heads.from_scatter(solution.projections, moments, scatter.columns)
     else:
         outputs = outputs_of(rows)
         outputs = to_host(outputs) if any(map(sparse.issparse, rows.views)) else outputs
         memory.release()
-        solution, maps = _solved(outputs, rows.views, count, pairs, heads.seldom_paired(rows, count))
+        seldom = heads.seldom_paired(rows, count)
+        solution, maps = _solved(outputs, rows.views, count, pairs, seldom, model.traits.distinct)
     require_rank(count, min(jax.device_get(solution.ranks)), outputs)
     return assemble(
         model, checked(solution, count)._replace(params=params), inputs.schemas, transforms, maps, curves, history
     )
 
 
-@formula("count", "pairs", "seldom")
+@formula("count", "pairs", "seldom", "distinct")
 def _solved(
-    outputs: Rows, targets: tuple[Matrix, ...], count: int, pairs: tuple[Pair, ...], seldom: tuple[Pair, ...]
+    outputs: Rows,
+    targets: tuple[Matrix, ...],
+    count: int,
+    pairs: tuple[Pair, ...],
+    seldom: tuple[Pair, ...],
+    distinct: bool,
 ) -> tuple[Solution, tuple[Head, ...]]:
-    solution = of_outputs(outputs, count, pairs)
+    solution = of_outputs(outputs, count, pairs, distinct)
     if not on_device(solution):
         require_rank(count, min(solution.ranks or ()))
     return solution, heads.from_rows(solution, outputs, targets, seldom)

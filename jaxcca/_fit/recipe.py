@@ -64,6 +64,7 @@ def settled(model: Model, inputs: Inputs, options: Options, start: Fitted | None
             sparse_columns=max((x.shape[1] for x in inputs.rows.views if sparse.issparse(x)), default=0),
             vocabularies=tuple(int(x.max()) + 1 if schema.is_tokens else 0 for x, schema in each),
             is_tabular=_is_tabular(inputs, options),
+            is_flat=not any(schema.shape for schema in inputs.schemas.views),
             start=start.model if start and isinstance(start.model, DeepModel) else None,
         )
     )
@@ -91,9 +92,10 @@ def held_out(model: Model, inputs: Inputs, options: Options) -> Split:
     if inputs.on_disk:
         raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
     one_in = 5 if model.traits.closed_form else 10  # a choice among models needs more rows to judge by
+    most = 3000 if model.traits.closed_form and model.traits.distinct else 1000  # without repeats, gains are small
     share: Any = options.validation
     dependence = Dependence.of(inputs)
     units = inputs.rows.groups if dependence.is_by_row else dependence.units
-    parts = selection.hold_out(inputs.rows.size, share, one_in=one_in, groups=units, seed=options.seed)
+    parts = selection.hold_out(inputs.rows.size, share, one_in=one_in, most=most, groups=units, seed=options.seed)
     seen, held = inputs._replace(units=units).take_each(*parts)
     return Split(inputs, seen, held, dependence)

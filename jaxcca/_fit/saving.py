@@ -20,6 +20,7 @@ from jaxcca._storage import folder, migrations, trees
 from jaxcca._storage.probe import behaves_alike, made_up_rows, probe
 from jaxcca._storage.settings import code_in, describe
 from jaxcca.deep.base import DeepModel
+from jaxcca.encoders._encoder import EARLIER
 from jaxcca.linear._base import Structure
 from jaxcca.train.step import by_path
 
@@ -97,6 +98,8 @@ def _in_its_own_structure(model: DeepModel, saved: dict[str, Any], fitted: Fitte
     """The names do not say if a user's parameters were lists or classes, but the model does. None if they differ."""
     batch = pack(made_up_rows(fitted.schemas, fitted.transforms).batch)
     template = jax.eval_shape(model.init_params, jax.random.key(0), batch)
+    if not any(name.startswith(EARLIER) for name in saved) and fitted.model.traits.distinct:
+        del template[EARLIER]  # the closed form has no use for them
     wanted = {name: x.shape for name, x in by_path(template).items()}
     if wanted != {name: x.shape for name, x in saved.items()}:
         return None

@@ -41,6 +41,14 @@ def gcca(white: Blocks, count: int, links: Any, ranks: Sequence[Any]) -> list[An
     return xp.split(vectors, np.cumsum([len(white[i][i]) for i in views])[:-1])
 
 
+def in_order(blocks: Blocks) -> tuple[list[Any], Any]:
+    """Weights that take from each of two views' columns what its earlier ones explain; and the correlations then."""
+    xp, eye = namespace(blocks), np.eye(len(blocks[0][0]))
+    a, b = (xp.linalg.inv(xp.linalg.cholesky(blocks[i][i] + 1e-9 * eye)).T for i in (0, 1))
+    rho = (a * (blocks[0][1] @ b)).sum(0)
+    return [a, xp.where(rho < 0, -b, b)], abs(rho).clip(max=1)
+
+
 def unit_variance(blocks: Blocks, weights: Sequence[Any]) -> list[Any]:
     return [w * inverse_sqrt((w * (blocks[i][i] @ w)).sum(0)) for i, w in enumerate(weights)]
 

@@ -15,8 +15,9 @@ Settings = dict[str, Any]
 
 # Both left out a setting that came after format 1, if it had the value that did what format 1 did.
 _UNSAID: Settings = {"standardize": None, "tables": None, "sparse_dropout": 0.3, "contrast": None, "invariance": None}
-_UNSAID |= {"adapt": None, "like_authors": False, "penalty": "absolute", "kernel": "local"}
-_OFF = {"tables": False, "adapt": False, "invariance": 0.0}  # a checkpoint left these out if they were off
+_UNSAID |= {"adapt": None, "like_authors": False, "penalty": "absolute", "kernel": "local", "distinct": None}
+# A checkpoint left these out if they were off.
+_OFF = {"tables": False, "adapt": False, "invariance": 0.0, "distinct": False}
 _HEAD_PARTS = ("scores", "other", "explained", "other_given", "direct")
 _CHECKPOINT_NAMES = {r"^0/": "state/", r"^1/": "best/"}
 _DEFAULT_OPTIMIZER_NAMES = {

@@ -32,6 +32,7 @@ class Task(NamedTuple):
     sparse_columns: int = 0  # of the widest sparse view
     vocabularies: tuple[int, ...] = ()  # each view's number of words, or 0 if it is not word numbers
     is_tabular: bool = True  # the aim is to correlate dense views, not to retrieve, and Z is a confound
+    is_flat: bool = True  # no view has a shape, as images do
     start: "DeepModel | None" = None  # whose parameters the run begins with
 
 

@@ -1,6 +1,6 @@
 """Deep CCA by nonlinear orthogonal iterations."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jax import Array
 
@@ -14,6 +14,7 @@ from jaxcca.stats import Moments, moments
 class NOIStats(NamedTuple):
     f: Moments
     g: Moments
+    earlier: Any = None  # of the regression on earlier components, if the model is `distinct`
 
 
 @register("dcca-noi", "Deep CCA trained by nonlinear orthogonal iterations, on batches of any size")
@@ -33,6 +34,9 @@ class DCCANOI(NOIModel):
             by eigendecomposition, or "cholesky", which differs by a rotation and costs least.
         contrast: The weight, for each component, of `losses.contrastive` on the same outputs. By default 10 with
             tables, and else 0. With any, `embed` gives the centred outputs themselves.
+        distinct: Whether no score may be predictable from the earlier ones, by any function. Otherwise they are only
+            uncorrelated, and may be several shapes of one factor. By default it is on for `DPCCA` of dense tables, with
+            up to 10 components.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -45,12 +49,13 @@ class DCCANOI(NOIModel):
         rho = self._rho(len(batch.views[0]), stats)
         f, g = self.outputs(params, batch, key)  # F(X), G(Y)
         (f, ff), (g, gg) = track(stats.f, f, rho), track(stats.g, g, rho)  # update the covariances
-        loss = self._noi_loss(f, g, ff.covariance, gg.covariance, batch.groups)  # regress each on the other
-        return loss, NOIStats(ff, gg)
+        stats = stats._replace(f=ff, g=gg)
+        return self._noi_loss(params, stats, batch, f, g, ff.covariance, gg.covariance)  # regress each on the other
 
     @property
     def _suits_tables(self) -> bool:
         return True
 
     def init_stats(self, params: Params, batch: Batch) -> NOIStats:
-        return NOIStats(*map(moments, self.outputs(params, batch)))
+        f, g = self.outputs(params, batch)
+        return NOIStats(moments(f), moments(g), self._init_earlier(params, batch, f, g))

@@ -16,14 +16,14 @@ from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Scalar
 from jaxcca._formulas.canonical import unit_variance
 from jaxcca._formulas.invariant import invariant_cca
+from jaxcca._formulas.repeats import MOST_COMPONENTS
 from jaxcca.deep.base import Task, default_mlp
-from jaxcca.deep.partial_noi import ExactRegression, ExactStats, Partial, PartialNOI
+from jaxcca.deep.partial_noi import PartialNOI
+from jaxcca.deep.regression import ExactRegression, ExactStats, Partial
 from jaxcca.encoders._encoder import GIVEN, Encoder, merged
 from jaxcca.encoders._modules import ACTIVATIONS, flat
 from jaxcca.encoders._pretrained import as_linen, require_module
-from jaxcca.linalg import matmul
 from jaxcca.linear.invariant import INVARIANCE, InvariantCCA
-from jaxcca.losses import mean_square
 
 
 @register("dpcca", "Deep partial CCA; a third network learns what Z predicts, and that is removed")
@@ -75,14 +75,11 @@ class DPCCA(PartialNOI):
         return ACTIVATIONS[self.activation](flat(given)) if self.like_authors else flat(given)
 
     def _penalties(self, partial: Partial) -> Scalar:
-        outputs, rest = partial.outputs, jnp.hstack([partial.f, partial.g])
         penalty: Scalar = 0.0
         if self.invariance is not None or self._default_invariance:
-            # The mean square of what Z explains, in a form whose gradient needs only this batch.
-            explained = stop_gradient(outputs - rest)
-            penalty += self._invariance * (mean_square(outputs) - mean_square(outputs - explained))
-        if self.variant == "predictive" and self._given_network:  # H's only loss: to predict F and G
-            penalty += mean_square(stop_gradient(outputs) - matmul(partial.z, stop_gradient(partial.slopes)))
+            penalty += self._invariance * partial.explained_square()
+        if self.variant == "predictive" and self._given_network:  # H's only loss
+            penalty += partial.prediction_error()
         return penalty
 
     def condition(self, params: Params, given: Array) -> Array:
@@ -129,8 +126,9 @@ class DPCCA(PartialNOI):
     @property
     def traits(self) -> Traits:
         encoders = self.hidden, self.encoders, self.linear_start, self.given_encoder
+        linear = InvariantCCA(self.n_components, self._invariance, splines=self.splines, distinct=bool(self.distinct))
         return super().traits._replace(
-            closed_form=InvariantCCA(self.n_components, self._invariance, splines=self.splines) if self.adapt else None,
+            closed_form=linear if self.adapt else None,
             falls_back=bool(self.adapt) and all(setting is None for setting in encoders),
             invariance=self._invariance,
             given_network=self._given_network,
@@ -144,6 +142,9 @@ class DPCCA(PartialNOI):
             invariance = task.start.invariance or 0.0
         if invariance is None:
             invariance = model._default_invariance * task.is_tabular
+        is_table = task.is_tabular and task.is_flat and self.variant == "predictive" and not self.contrast
+        if model.distinct is None and not task.start and is_table and self.n_components <= MOST_COMPONENTS:
+            model = model.replace(distinct=True)
         return model.replace(
             invariance=invariance if invariance or model._default_invariance else None,  # None spares the step the term
             adapt=task.is_tabular and (self.variant == "predictive" if adapt is None else adapt),

@@ -1,7 +1,8 @@
 """Deep partial CCA whose regression on Z is corrected in each step, not solved again."""
 
 from jaxcca._core.model import register
-from jaxcca.deep.partial_noi import OnlineRegression, PartialNOI
+from jaxcca.deep.partial_noi import PartialNOI
+from jaxcca.deep.regression import OnlineRegression
 
 
 @register("dpcca-online", "Variant A of deep partial CCA for a wide Z: no solve in a step, and any batch size")

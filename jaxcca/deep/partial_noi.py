@@ -1,104 +1,15 @@
-"""Algorithm 1 of the DPCCA supplement, and its regression on Z in two forms: exact, and online."""
+"""Algorithm 1 of the DPCCA supplement."""
 
-from collections.abc import Callable
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import jax
-import jax.numpy as jnp
 from jax import Array
-from jax.lax import stop_gradient
 
-from jaxcca import stats
 from jaxcca._core.batch import Batch
 from jaxcca._core.types import Params, Scalar, Stats
-from jaxcca.deep.noi import NOIModel, mean_product
+from jaxcca.deep.noi import NOIModel
+from jaxcca.deep.regression import ExactRegression, OnlineRegression, Partial
 from jaxcca.encoders._modules import flat
-from jaxcca.linalg import add_ridge, inverse_factor, matmul
-from jaxcca.stats import Moments
-
-Hold = Callable[[Array], Array]  # `stop_gradient`, or a function that lets the gradient pass
-
-
-class Shifted(NamedTuple):
-    """A batch less the running mean as it was, with its mean and mean product. Neither has to wait for the other."""
-
-    rows: Array
-    mean: Array
-    square: Array
-
-    @classmethod
-    def of(cls, rows: Array, old: Moments, hold: Hold = stop_gradient) -> "Shifted":
-        rows -= old.mean[None]
-        return cls(rows, rows.mean(0), mean_product(hold(rows), hold(rows)))
-
-    def track(self, old: Moments, rho: Scalar) -> tuple[Array, Moments]:
-        """What `noi.track` gives."""
-        covariance = stats.running(old.covariance, _recentred(self.square, self.mean, self.mean, rho), rho)
-        return _centred(self.rows, self.mean, rho), Moments(old.weight, old.mean + (1 - rho) * self.mean, covariance)
-
-
-def _centred(rows: Array, mean: Array, rho: Scalar) -> Array:
-    """Shifted rows, less the new running mean."""
-    return rows - (1 - rho) * mean[None]
-
-
-def _recentred(product: Array, first_mean: Array, second_mean: Array, rho: Scalar) -> Array:
-    """A mean product of shifted rows, as that of rows less the new running mean."""
-    return product - (1 - rho**2) * jnp.outer(first_mean, second_mean)
-
-
-# Cards that split a batch then exchange all these sums in one all-reduce, and their gradients in one more.
-_together = jax.lax.optimization_barrier
-
-
-class Partial(NamedTuple):
-    """A batch, once it has been regressed on Z."""
-
-    f: Array  # F|Z
-    g: Array  # G|Z
-    ff: Array  # Σ_FF|Z
-    gg: Array  # Σ_GG|Z
-    outputs: Array  # [F, G]
-    z: Array  # centred
-    slopes: Array  # Σ_ZZ⁻¹ [Σ_ZF, Σ_ZG]
-
-
-class ExactStats(NamedTuple):
-    """All blocks average the same rows with the same weights, which keeps Σ_FF|Z and Σ_GG|Z positive."""
-
-    f: Moments
-    g: Moments
-    z: Moments
-    cross: Array  # [Σ_ZF, Σ_ZG]
-
-
-class ExactRegression(NamedTuple):
-    """Solve it in every step. The holds say where the gradient passes on to a network of Z."""
-
-    ridge: Scalar
-    hold_z: Hold = stop_gradient
-    hold_zz: Hold = stop_gradient
-
-    def init(self, f: Array, g: Array, z: Array) -> ExactStats:
-        cross = stats.covariance(z, jnp.hstack([f, g]), ddof=0)
-        return ExactStats(stats.moments(f), stats.moments(g), stats.moments(z), cross)
-
-    def update(self, old: ExactStats, f: Array, g: Array, z: Array, rho: Scalar) -> tuple[Partial, ExactStats]:
-        # Update covariances: Σ ← ρ Σ + (1 - ρ) A Bᵀ / |batch|.
-        a, b, c = Shifted.of(f, old.f), Shifted.of(g, old.g), Shifted.of(z, old.z, self.hold_zz)
-        a, b, c, cross = _together((a, b, c, mean_product(self.hold_z(c.rows), jnp.hstack([a.rows, b.rows]))))
-        (f, ff), (g, gg), (z, zz) = a.track(old.f, rho), b.track(old.g, rho), c.track(old.z, rho)
-        cross = stats.running(old.cross, _recentred(cross, self.hold_z(c.mean), jnp.hstack([a.mean, b.mean]), rho), rho)
-        # Σ_ZZ⁻¹ = W Wᵀ. For the white Z W, the covariances are the slopes.
-        w = inverse_factor(add_ridge(self.hold_zz(zz.covariance), self.ridge))
-        white_z = _centred(matmul(self.hold_z(c.rows), w), matmul(self.hold_z(c.mean), w), rho)
-        outputs, white_cross = jnp.hstack([f, g]), matmul(w.T, cross)
-        # Update conditional variables: F|Z ← F - Σ_FZ Σ_ZZ⁻¹ Z and Σ_FF|Z ← Σ_FF - Σ_FZ Σ_ZZ⁻¹ Σ_ZF; G likewise.
-        f_rest, g_rest = jnp.hsplit(outputs - matmul(white_z, white_cross), 2)
-        zf, zg = jnp.hsplit(white_cross, 2)
-        ff_rest, gg_rest = ff.covariance - matmul(zf.T, zf), gg.covariance - matmul(zg.T, zg)
-        partial = Partial(f_rest, g_rest, ff_rest, gg_rest, outputs, z, matmul(w, white_cross))
-        return partial, ExactStats(ff, gg, zz, cross)
 
 
 class PartialNOI(NOIModel):
@@ -113,15 +24,16 @@ class PartialNOI(NOIModel):
         z = self._regressors(params, batch.given, given_key)  # Z, or H(Z)
         partial, stats = self._regression.update(stats, f, g, z, self._rho(len(f), stats))
         # Fix Σ_GG|Z^(-1/2) G|Z, and regress F|Z on it; and the reverse.
-        loss = self._noi_loss(partial.f, partial.g, partial.ff, partial.gg, batch.groups)
+        loss, stats = self._noi_loss(params, stats, batch, partial.f, partial.g, partial.ff, partial.gg)
         return loss + self._penalties(partial), stats
 
     def init_stats(self, params: Params, batch: Batch) -> Stats:
         f, g = self.outputs(params, batch)
-        return self._regression.init(f, g, self._regressors(params, batch.given))
+        stats = self._regression.init(f, g, self._regressors(params, batch.given))
+        return stats._replace(earlier=self._init_earlier(params, batch, f, g))
 
     @property
-    def _regression(self) -> "ExactRegression | OnlineRegression":
+    def _regression(self) -> ExactRegression | OnlineRegression:
         raise NotImplementedError
 
     def _regressors(self, params: Params, given: Array, key: Array | None = None) -> Array:
@@ -130,37 +42,3 @@ class PartialNOI(NOIModel):
     def _penalties(self, partial: Partial) -> Scalar:
         """The paper has none."""
         return 0.0
-
-
-class OnlineStats(NamedTuple):
-    f: Moments  # of F|Z
-    g: Moments
-    coefficients: Array  # [B_F, B_G]
-    z_mean: Array
-    z_precision: Array
-
-
-class OnlineRegression(NamedTuple):
-    """Invert Σ_ZZ once, and correct the slopes in each step by the normalised least-mean-squares rule."""
-
-    ridge: Scalar
-
-    def init(self, f: Array, g: Array, z: Array) -> OnlineStats:
-        _, mean, zz = stats.moments(z)
-        z, outputs, w = z - mean[None], jnp.hstack([f, g]), inverse_factor(add_ridge(zz, self.ridge))
-        precision = matmul(w, w.T)
-        slopes = matmul(precision, mean_product(z, outputs))
-        f_rest, g_rest = jnp.hsplit(outputs - matmul(z, slopes), 2)
-        return OnlineStats(stats.moments(f_rest), stats.moments(g_rest), slopes, mean[None], precision)
-
-    def update(self, old: OnlineStats, f: Array, g: Array, z: Array, rho: Scalar) -> tuple[Partial, OnlineStats]:
-        z, outputs = z - old.z_mean, jnp.hstack([f, g])
-        f, g = jnp.hsplit(outputs - matmul(z, old.coefficients), 2)
-        a, b = _together((Shifted.of(f, old.f), Shifted.of(g, old.g)))
-        (f, ff), (g, gg) = a.track(old.f, rho), b.track(old.g, rho)
-        gain = matmul(z, old.z_precision)
-        # A row's leverage limits its pull, so a wide Z or a rare category cannot make the slopes overshoot.
-        gain /= len(z) / (1 - rho) + 4 * (gain * z).sum(1, keepdims=True)
-        slopes = old.coefficients + matmul(gain.T, stop_gradient(jnp.hstack([f, g])))
-        partial = Partial(f, g, ff.covariance, gg.covariance, outputs, z, slopes)
-        return partial, old._replace(f=ff, g=gg, coefficients=slopes)

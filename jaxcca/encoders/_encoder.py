@@ -16,6 +16,7 @@ from jaxcca.linalg import as_float, matmul
 STATE = "network_state"  # the key for what no optimiser touches, such as batch statistics
 TABLES = "sparse_tables"  # the key for the embedding tables, of which a step moves only some rows
 GIVEN = "given"  # the name of the network of Z
+EARLIER = "earlier"  # and of those that predict each component from the ones before it
 
 # A network's weight beside a linear map or a table. It is small, so that each step is a small correction to those.
 BRANCH_SCALE = 0.1
@@ -160,9 +161,10 @@ def weights_of(params: Params) -> Params:
 
 
 def roles(params: Params) -> Params:
-    """A label for each weight: "table", "given" for the network of Z, or "network"."""
+    """A label for each weight: "table", "given" for a network whose outputs are regressed on, or "network"."""
 
     def role(path: Any, _: Array) -> str:
-        return {TABLES: "table", GIVEN: "given"}.get(jax.tree_util.keystr(path[:1], simple=True), "network")
+        name = jax.tree_util.keystr(path[:1], simple=True)
+        return {TABLES: "table", GIVEN: "given", EARLIER: "given"}.get(name, "network")
 
     return jax.tree.map_with_path(role, params)

@@ -45,8 +45,9 @@ def leak(
         A row for each component. `leak 0` and `leak 1` are the R² from Z of each view's `transform` without Z, and
         `leak given Z` is the larger of those with it. `correlation` is that of the scores, given Z for a partial
         model, and `surviving` is what is left once the trees' predictions come off too. `p` tests that this and
-        all later ones are zero. It is left out where it would be too small: for the training rows, and if Z
-        leaks into both views even given Z.
+        all later ones add nothing to the earlier ones. It is left out where it would be too small: for the training
+        rows, and if Z leaks into both views even given Z. `repeated` is the R² of the score from its view's earlier
+        ones. `recovered` is the largest R² of a column of Z from a view's scores up to this one, taken without Z.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -67,7 +68,8 @@ def held_out_test(
 ) -> pd.DataFrame:
     """For any model, a test that each component's scores correlate, given any Z (Shah and Peters 2020).
 
-    A later component never has a lower p-value, which controls the chance of any false finding.
+    Only what the earlier scores do not predict counts. A later component never has a lower p-value, which controls
+    the chance of any false finding.
 
     Args:
         fitted: Any model of two views.
@@ -88,7 +90,7 @@ def held_out_test(
         )
     if evidence.confounded:
         warn("Z leaks into the scores of both views, so no p-value is valid; see inference.leak, and try DPCCA")
-    table = evidence.table().drop(columns="correlation").rename(columns={"surviving": "correlation"}).iloc[:, 3:]
+    table = evidence.table().filter(["surviving", "p"]).rename(columns={"surviving": "correlation"})
     table.attrs["method"] = method
     return table
 
@@ -129,7 +131,8 @@ def _evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidence, str]
     dependence = Dependence.of(scores, sample)
     rows = Rows((*plain, *removed), z, groups=None if dependence.is_by_row else dependence.units)
     rows = rows.sample(_MOST_ROWS) if rows.size > _MOST_ROWS else rows
-    evidence = Evidence.of(rows.views[:2], rows.views[2:] if partial else None, rows.given, 0, rows.groups, seed)
+    width = fitted.schemas.given and fitted.schemas.given.width
+    evidence = Evidence.of(rows.views[:2], rows.views[2:] if partial else None, rows.given, 0, rows.groups, seed, width)
     return evidence, dependence.describe()
 
 

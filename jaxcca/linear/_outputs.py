@@ -1,22 +1,46 @@
 """The linear CCA that orders and decorrelates the outputs of a deep model's encoders."""
 
+import jax
+
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.types import Pair, Scalar
-from jaxcca._runtime.arrays import all_finite, formula, on_device
+from jaxcca._formulas import canonical
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.repeats import repeated_shares
+from jaxcca._formulas.whitening import residuals
+from jaxcca._runtime.arrays import all_finite, formula, namespace, on_device
 from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._dense import of_many, of_pair, of_rows
 from jaxcca.linear._joint import Joint
 
 
-@formula("count", "pairs")
-def of_outputs(outputs: Rows, count: int, pairs: tuple[Pair, ...]) -> Solution:
+@formula("count", "pairs", "distinct")
+def of_outputs(outputs: Rows, count: int, pairs: tuple[Pair, ...], distinct: bool = False) -> Solution:
     """It can be traced, and then checks nothing: follow it with `require_rank`."""
     if not on_device(outputs):
         require_finite(outputs)
-    if outputs.present is None:
-        return of_joint(Joint.of(outputs), count, pairs)
-    return of_rows(outputs, count, pairs)._replace(structure=Structure())
+    if outputs.present is not None:
+        return of_rows(outputs, count, pairs)._replace(structure=Structure())
+    solution = of_joint(joint := Joint.of(outputs), count, pairs)
+    if not distinct:
+        return solution
+
+    def repetition(head: Solution) -> Scalar:
+        scores = (project(x) for project, x in zip(head.projections, outputs.views, strict=True))
+        rests = (x if outputs.given is None else residuals(x, outputs.given, outputs.weights) for x in scores)
+        return sum(repeated_shares(x).clip(min=0).sum() for x in rests)
+
+    # CCA may turn or swap components that correlate about equally, and so undo what the training did.
+    unturned = as_trained(joint, solution)
+    is_better = repetition(unturned) < repetition(solution) - 0.02
+    return jax.tree.map(lambda a, b: namespace(outputs).where(is_better, a, b), unturned, solution)
+
+
+def as_trained(joint: Joint, solution: Solution) -> Solution:
+    """In place of this solution, the outputs in their own order."""
+    weights, rho = canonical.in_order(joint.blocks)
+    return solution._replace(projections=tuple(map(Affine.then, joint.bases, weights)), correlations=rho)
 
 
 def of_joint(joint: Joint, count: int, pairs: tuple[Pair, ...]) -> Solution:

@@ -10,12 +10,12 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Dense, Vector
-from jaxcca._formulas import canonical
+from jaxcca._formulas import canonical, repeats
 from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.invariant import explained, invariant_cca
-from jaxcca._formulas.moments import nonzero
+from jaxcca._formulas.moments import nonzero, standardizer
 from jaxcca._formulas.scatter import Scatter
-from jaxcca._formulas.whitening import least_squares, whitener
+from jaxcca._formulas.whitening import least_squares, residuals, whitener
 from jaxcca._runtime.arrays import formula
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import require_ranks
@@ -24,6 +24,7 @@ from jaxcca.transforms._transform import Transform
 
 INVARIANCE = 10.0
 WORTHWHILE = 0.02  # the gain in mean correlation for which a model may grow more complex
+_SAMPLE, _REPEATED = 20_000, 0.03
 _MOST_CURVED = 0.25  # the variance of the splines' part of a score, for each unit that Z leaves
 
 
@@ -38,6 +39,8 @@ class InvariantCCA(LinearModel):
         n_components: At most the smaller rank.
         invariance: How hard the scores are kept free of Z, so that `transform` needs no Z. At 0 this is partial CCA.
         splines: As in `PCCA`.
+        distinct: Whether a component that the earlier scores predict is solved again, given curves and products of
+            those. By default it is, for up to 10 components.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -47,12 +50,13 @@ class InvariantCCA(LinearModel):
 
     invariance: NonNegative = INVARIANCE
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
+    distinct: bool | None = static(default=None, kw_only=True)
 
     needs_given: ClassVar[bool] = True
 
     def solve(self, rows: Rows) -> Solution:
         joint = _Joint.of(rows)
-        weights, correlations = joint.solve(self.n_components, self.invariance)
+        weights, correlations = _solved(rows, joint, self, self.invariance)
         require_ranks(ranks := tuple(int(w.any(0).sum()) for w in weights), self.n_components, given=True)
         return Solution(tuple(map(Affine, (joint.mean[span] for span in joint.spans), weights)), correlations, ranks)
 
@@ -61,10 +65,14 @@ class InvariantCCA(LinearModel):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(closed_form=self, invariance=self.invariance)
+        distinct = self.n_components <= repeats.MOST_COMPONENTS if self.distinct is None else self.distinct
+        distinct &= self.n_components > 1
+        return super().traits._replace(closed_form=self, invariance=self.invariance, distinct=distinct)
 
 
-def for_use_with_given(rows: Rows, free: Solution, n_linear: int) -> tuple[Solution, list[Affine]] | None:
+def for_use_with_given(
+    model: LinearModel, rows: Rows, free: Solution, n_linear: int
+) -> tuple[Solution, list[Affine]] | None:
     """Encoders that keep what Z predicts, to subtract it later, if they correlate better than the `free` ones.
 
     That is safe only if Z's effect is nearly linear, in its first `n_linear` features. The result is the free solution,
@@ -72,7 +80,7 @@ def for_use_with_given(rows: Rows, free: Solution, n_linear: int) -> tuple[Solut
     """
     joint = _Joint.of(rows)
     (x, y, z), covariance = joint.spans, joint.covariance
-    weights, correlations = joint.solve(len(free.correlations), invariance=0.0)
+    weights, correlations = _solved(rows, joint, model, invariance=0.0)
     curved = explained(covariance, z.start) - explained(covariance, z.start, z.start + n_linear)
     both = block_diag(*weights)
     if (both * (curved @ both)).sum(0).max() >= _MOST_CURVED:
@@ -87,6 +95,34 @@ def for_use_with_given(rows: Rows, free: Solution, n_linear: int) -> tuple[Solut
     u, _, vt = np.linalg.svd(overlap)
     turned = tuple(project.then(u @ vt) for project in free.projections)
     return free._replace(projections=turned, correlations=correlations), direct
+
+
+def _solved(rows: Rows, joint: "_Joint", model: LinearModel, invariance: float) -> tuple[list[np.ndarray], np.ndarray]:
+    """From a component that repeats earlier ones, the rest are solved again with those among the features of Z."""
+    count = model.n_components
+    weights, correlations = first = joint.solve(count, invariance)
+    if not model.traits.distinct or not all(w.any(0).all() for w in weights):
+        return first
+    sample = rows.host_sample(_SAMPLE)
+
+    def scores(weights: list[np.ndarray]) -> list[np.ndarray]:
+        each = (x @ w for x, w in zip(sample.views, weights, strict=True))
+        return [residuals(x - x.mean(0), sample.given) for x in each]
+
+    current = scores(weights)
+    for j in range(1, count):
+        if max(repeats.repeated_shares(x[:, : j + 1])[j] for x in current) > _REPEATED:
+            earlier = np.hstack([repeats.features(standardizer(x)(x)[:, :j]) for x in current])
+            wider = _Joint.of(sample._replace(given=np.hstack([sample.given, earlier])))
+            later = wider.solve(count - j, invariance, earlier.shape[1])[0]
+            if all(w.any(0).all() for w in later):  # or else the views have nothing more to give
+                current = scores(weights := [np.hstack([w[:, :j], new]) for w, new in zip(weights, later, strict=True)])
+    if weights is first[0]:
+        return first
+    views, both = joint.spans[2].start, block_diag(*weights)
+    rest = both.T @ (joint.covariance[:views, :views] - explained(joint.covariance, views)) @ both
+    turns, correlations = canonical.in_order([np.hsplit(row, 2) for row in np.vsplit(rest, 2)])
+    return list(map(np.matmul, weights, turns)), correlations
 
 
 class _Joint(NamedTuple):
@@ -106,9 +142,9 @@ class _Joint(NamedTuple):
         p, q = self.widths
         return slice(0, p), slice(p, p + q), slice(p + q, None)
 
-    def solve(self, count: int, invariance: float) -> tuple[list[np.ndarray], np.ndarray]:
+    def solve(self, count: int, invariance: float, earlier: int = 0) -> tuple[list[np.ndarray], np.ndarray]:
         """Each view's weights, scaled so that the outputs given Z are canonical scores; and their correlations."""
-        weights, rest = invariant_cca(self.covariance, self.widths, count, float(invariance))
+        weights, rest = invariant_cca(self.covariance, self.widths, count, float(invariance), earlier)
         a, b = (w @ whitener(w.T @ rest[view][view] @ w, null=1e-14).matrix for view, w in enumerate(weights))
         u, correlations, vt = np.linalg.svd(a.T @ rest[0][1] @ b)
         signs = canonical.leading_signs(a @ u)

@@ -15,7 +15,6 @@ from jaxcca import selection
 from jaxcca._core.batch import Batch, Rows
 from jaxcca._core.errors import InputError, RankError, brief
 from jaxcca._core.types import Params
-from jaxcca._formulas.moments import correlation
 from jaxcca._formulas.sparse_rows import pack
 from jaxcca._runtime import device_memory, devices
 from jaxcca._runtime.arrays import astype, is_traced, on_device, to_host, working_dtype
@@ -83,7 +82,7 @@ def run(
         DivergenceError: Training turned non-finite.
     """
     seen, held = _ready(model, rows), None if validation is None else _ready(model, validation)
-    model = model.settle(Task(is_tabular=monitor == "correlation"))
+    model = model.settle(Task(is_tabular=monitor == "correlation", is_flat=all(x.ndim == 2 for x in seen.views)))
     options = Options(None, monitor, seed, epochs, batch_size, optimizer, patience=patience)
     data = TrainingData(seen, held, in_memory(seen))
     result = to_end(data.begin(model, Schedule.of(model, seen, options, monitor)), data.feed)
@@ -178,9 +177,9 @@ class TrainingData(NamedTuple):
         closed_form, is_flat = model.traits.closed_form, all(x.ndim == 2 for x in self.rows.matrices)
         if isinstance(closed_form, LinearModel) and is_flat and self.held:
             with contextlib.suppress(RankError):
-                projections, held = closed_form.solve(self.rows).projections, to_host(self.held)
-                f, g = (project(x) for project, x in zip(projections, held.views, strict=True))
-                return _agreed(float(correlation(f, g, held.weights).mean()), self.feed.sharding)
+                seen, held = (rows.host_sample(HEAD_ROWS)._replace(given=None) for rows in (self.rows, self.held))
+                score = selection.score_of(closed_form.solve(self.rows), model, seen, held, "correlation")
+                return _agreed(score, self.feed.sharding)
         return math.inf
 
 
