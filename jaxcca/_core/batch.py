@@ -11,6 +11,7 @@ from jaxcca._core.types import Matrix, RowNumbers
 T = TypeVar("T")
 
 MIN_PAIRED = 3  # with fewer rows in common, two views have no correlation to speak of
+MIN_NEW_ROWS = 10  # of a level of Z that a fit has not seen, to estimate its offset
 MAX_COLUMNS = 20_000  # of a sparse view whose covariance is formed
 
 

@@ -4,36 +4,39 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxcca._core.types import Dense
 from jaxcca._fit.heads import Head
 from jaxcca._formulas.moments import nonzero
 from jaxcca._formulas.whitening import least_squares
 from jaxcca._inputs.schemas import Schemas
+from jaxcca._runtime.arrays import formula, namespace
 
 
 class Known(NamedTuple):
     """Some views' scores side by side. The rest is of the training rows."""
 
-    scores: np.ndarray
-    covariance: np.ndarray
-    cross: np.ndarray  # the scores' covariance with the target
-    first_slopes: np.ndarray  # of the target on the first view's scores alone
-    target_mean: np.ndarray
+    scores: Dense
+    covariance: Dense
+    cross: Dense  # the scores' covariance with the target
+    first_slopes: Dense  # of the target on the first view's scores alone
+    target_mean: Dense
 
     @classmethod
     def of(
-        cls, scores: dict[int, np.ndarray], to: int, heads: tuple[Head, ...], schemas: Schemas, covariance: np.ndarray
+        cls, scores: dict[int, Dense], to: int, heads: tuple[Head, ...], schemas: Schemas, covariance: Dense
     ) -> "Known":
+        xp = namespace(scores, heads, covariance)
         count, first = len(covariance) // len(heads), next(iter(scores))
         spans = {view: np.arange(view * count, (view + 1) * count) for view in scores}
         maps = {view: heads[view].other_given or heads[view].other for view in scores}
-        slopes = {view: np.asarray(maps[view].weights)[:count, schemas.columns_of(to, view)] for view in scores}
+        slopes = {view: maps[view].weights[:count, np.array(schemas.columns_of(to, view))] for view in scores}
         used = np.concatenate(list(spans.values()))
         return cls(
-            np.hstack(list(scores.values())),
+            xp.hstack(list(scores.values())),
             covariance[np.ix_(used, used)],
-            np.vstack([covariance[np.ix_(span, span)] @ slopes[view] for view, span in spans.items()]),
+            xp.vstack([covariance[np.ix_(span, span)] @ slopes[view] for view, span in spans.items()]),
             slopes[first],
-            np.asarray(heads[first].other.offset)[schemas.columns_of(to, first)],
+            heads[first].other.offset[np.array(schemas.columns_of(to, first))],
         )
 
     def correction(self) -> np.ndarray:
@@ -42,11 +45,14 @@ class Known(NamedTuple):
         change[: len(self.first_slopes)] -= self.first_slopes
         return self.scores @ change
 
-    def nearest_level(self) -> np.ndarray:
-        """By linear discriminant analysis, for a target of indicators."""
-        shares = self.target_mean
+    @formula()
+    def probabilities(self) -> Dense:
+        """By linear discriminant analysis, for a target of indicators. Every level is equally likely beforehand."""
+        xp, shares = namespace(self), self.target_mean
         centres = self.cross / nonzero(shares)
         # The covariance within the levels, floored: scores may part them perfectly.
-        values, vectors = np.linalg.eigh(self.covariance - (centres * shares) @ centres.T)
-        directions = vectors / np.maximum(values, 1e-2) @ vectors.T @ centres
-        return np.where(shares > 0, self.scores @ directions - (centres * directions).sum(0) / 2, -np.inf).argmax(-1)
+        values, vectors = xp.linalg.eigh(self.covariance - (centres * shares) @ centres.T)
+        directions = vectors / xp.maximum(values, 1e-2) @ vectors.T @ centres
+        logits = xp.where(shares > 0, self.scores @ directions - (centres * directions).sum(0) / 2, -np.inf)
+        odds = xp.exp(logits - logits.max(-1, keepdims=True))
+        return odds / odds.sum(-1, keepdims=True)

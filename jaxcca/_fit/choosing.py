@@ -16,6 +16,7 @@ from jaxcca._fit.assembling import assemble, with_diagnostics
 from jaxcca._fit.closed_form import heads_of
 from jaxcca._fit.evidence import Evidence
 from jaxcca._fit.finishing import networks_of
+from jaxcca._fit.loadings import are_tables, structure_of
 from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.recipe import Recipe
 from jaxcca._fit.result import Fitted
@@ -24,7 +25,7 @@ from jaxcca._formulas.affine import Affine
 from jaxcca._inputs.copies import has_copies
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import memory
-from jaxcca._runtime.arrays import to_host, working_dtype
+from jaxcca._runtime.arrays import hstack, to_host, working_dtype
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear.invariant import for_use_with_given
@@ -150,6 +151,10 @@ def _closed_form(
     direct: Sequence[Affine | None] = [None] * len(rows.views)
     if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
         solution, direct = for_use_with_given(model, rows, solution, schema.width) or (solution, direct)
+    if are_tables(inputs):
+        each = zip(solution.projections, direct, rows.views, strict=True)
+        scores = tuple(second(hstack([x, rows.given])) if second else first(x) for first, second, x in each)
+        solution = solution._replace(structure=structure_of(rows._replace(views=scores), inputs.rows.views))
     heads = zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
     return assemble(model, solution, inputs.schemas, transforms, tuple(h._replace(direct=d) for h, d in heads), curves)
 

@@ -31,11 +31,12 @@ from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._base import JointModel, LinearModel, Solution, Structure
 from jaxcca.linear._joint import Joint
-from jaxcca.linear._penalized import PenalizedModel
+from jaxcca.linear._penalized import PenalizedModel, for_labels
 from jaxcca.transforms._transform import Transform, Transforms, apply, identities
 
 
 def solve(model: LinearModel, inputs: Inputs) -> Fitted:
+    model = for_labels(model, [schema.is_labels for schema in inputs.schemas.views])
     return adjusted(_solve(model, inputs), functools.partial(_solve, model, inputs), inputs)
 
 

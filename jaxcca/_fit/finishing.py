@@ -14,6 +14,7 @@ from jaxcca._core.types import Matrix, Pair, Params
 from jaxcca._fit import heads
 from jaxcca._fit.assembling import assemble
 from jaxcca._fit.heads import Head
+from jaxcca._fit.loadings import are_tables, structure_of
 from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
@@ -117,14 +118,14 @@ def _with_head(
         outputs = to_host(outputs) if any(map(sparse.issparse, rows.views)) else outputs
         memory.release()
         seldom = heads.seldom_paired(rows, count)
-        solution, maps = _solved(outputs, rows.views, count, pairs, seldom, model.traits.distinct)
+        solution, maps = _solved(outputs, rows.views, count, pairs, seldom, model.traits.distinct, are_tables(inputs))
     require_rank(count, min(jax.device_get(solution.ranks)), outputs)
     return assemble(
         model, checked(solution, count)._replace(params=params), inputs.schemas, transforms, maps, curves, history
     )
 
 
-@formula("count", "pairs", "seldom", "distinct")
+@formula("count", "pairs", "seldom", "distinct", "has_loadings")
 def _solved(
     outputs: Rows,
     targets: tuple[Matrix, ...],
@@ -132,8 +133,12 @@ def _solved(
     pairs: tuple[Pair, ...],
     seldom: tuple[Pair, ...],
     distinct: bool,
+    has_loadings: bool,
 ) -> tuple[Solution, tuple[Head, ...]]:
     solution = of_outputs(outputs, count, pairs, distinct)
     if not on_device(solution):
         require_rank(count, min(solution.ranks or ()))
+    if has_loadings:
+        scores = tuple(project(x) for project, x in zip(solution.projections, outputs.views, strict=True))
+        solution = solution._replace(structure=structure_of(outputs._replace(views=scores), targets))
     return solution, heads.from_rows(solution, outputs, targets, seldom)

@@ -17,14 +17,17 @@ from jaxcca._core.types import Dense, Params
 from jaxcca._fit.blocks import Known
 from jaxcca._fit.diagnostics import Assessment, Diagnostics
 from jaxcca._fit.heads import Head
-from jaxcca._fit.scoring import embedding, prediction, view_scores
+from jaxcca._fit.new_levels import without_offsets
+from jaxcca._fit.scoring import embedding, prediction, read_given, view_scores
 from jaxcca._formulas.affine import Affine, dense, require_float32_suffices
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import (
     all_finite,
+    astype,
     is_traced,
     on_device,
+    to_host,
     widest_float,
     working_dtype,
 )
@@ -86,7 +89,8 @@ class Fitted:
             raw: Give the scores without Z, and with any part that Z explains still in them.
 
         Returns:
-            Rows × components. A row's scores do not depend on the other rows.
+            Rows × components. A row's scores do not depend on the other rows, unless its level of Z is new. The offset
+            of such a level, as of a new site, is estimated from its rows here, of which there must be ten.
         """
         if raw and given is not None:
             raise InputError("raw=True keeps the part that Z explains, and given= removes it; pass one of them")
@@ -105,17 +109,19 @@ class Fitted:
                 views to their rows.
             view: Its number, from 0, or its name.
             given: Z for these rows.
-            to: The view to predict. By default, the only one left.
+            to: The view to predict. By default, the only one left, or the only column of labels.
 
         Returns:
-            Rows of that view, in its own units and shape. Labels have a column for each level.
+            Rows of that view, in its own units and shape. One column of labels has the probability of each level, in
+            sorted order, by the analysis of `classify`; a partial model then needs Z.
         """
+        known = {self.schemas.number(key): rows for key, rows in _by_view(x, view).items()}
+        if self.schemas.views[to := self.schemas.target(to, list(known), labels_first=True)].is_labels:
+            return astype(self._known(*self._several(known, given), to).probabilities(), widest_float())
         if isinstance(x, Mapping):
-            views, given = self._several(x, given)
-            first, to = next(iter(views)), self.schemas.target(to, list(views))
-            correction = self._known(views, given, to).correction()
+            views, given = self._several(known, given)
+            correction, first = to_host(self._known(views, given, to)).correction(), next(iter(views))
             return np.asarray(self.predict(views[first], first, given, to=to)) + correction
-        to = self.schemas.target(to, [view := self.schemas.number(view)])
         if self.schemas.views[to].is_tokens:
             raise InputError(f"view {to} is a sequence of words, which has no mean; retrieve with embed instead")
         return self._apply(prediction, x, view, given, to)
@@ -132,11 +138,11 @@ class Fitted:
         Returns:
             A label for each row, as text.
         """
-        views, given = self._several(x if isinstance(x, Mapping) else {view: x}, given)
+        views, given = self._several(_by_view(x, view), given)
         to = self.schemas.target(to, list(views), labels_first=True)
         if not self.schemas.views[to].is_labels:
             raise InputError(f"view {to} is not one column of labels; fit with a categorical series as a view")
-        return np.array(self.schemas.views[to].names)[self._known(views, given, to).nearest_level()]
+        return np.array(self.schemas.views[to].names)[to_host(self._known(views, given, to)).probabilities().argmax(-1)]
 
     def embed(self, x: Any, view: int | str = 0) -> Any:
         """Vectors for retrieval. Compare them by `metric`.
@@ -182,8 +188,8 @@ class Fitted:
         """What the model means.
 
         Returns:
-            Tables of the held-out and training correlations; and for a linear model of dense views, of its tests,
-            weights, loadings and redundancy. Print it for the main ones.
+            Tables of the held-out and training correlations; for a model of tables, of its loadings and redundancy;
+            and for a linear one, of its tests and weights. Print it for the main ones.
         """
         from jaxcca._fit.summary import Summary  # pandas is slow to import
 
@@ -215,9 +221,9 @@ class Fitted:
 
     def _several(self, views: Mapping[Any, Any], given: Any) -> tuple[dict[int, Any], Any]:
         """By number, and with their rows matched."""
-        numbered = {self.schemas.number(view): x for view, x in views.items() if x is not None}
-        if not numbered or self.diagnostics.structure.scores is None:
-            raise InputError("this needs at least one view, and a linear model of dense views; use predict on one view")
+        numbered = {self.schemas.number(view): x for view, x in views.items()}
+        if not numbered or (len(numbered) > 1 and self.diagnostics.structure.scores is None):
+            raise InputError("this takes one view, or several for a linear model of dense views; pass one")
         require_inputs(self.model, self.n_views, given is not None)
         if all(self.schemas.views[view].as_rows(x)[1] for view, x in numbered.items()):  # lone rows
             return numbered, given
@@ -225,21 +231,26 @@ class Fitted:
         return {view: matched[view] for view in numbered}, matched.get("Z")
 
     def _known(self, views: dict[int, Any], given: Any, to: int) -> Known:
-        scores = {view: np.asarray(self.transform(x, view, given), float) for view, x in views.items()}
-        return Known.of(scores, to, self.heads, self.schemas, np.asarray(self.diagnostics.structure.scores))
+        scores = {view: self.transform(x, view, given) for view, x in views.items()}
+        covariance = self.diagnostics.structure.scores
+        covariance = np.eye(self.n_views * len(self.correlations)) if covariance is None else covariance
+        return Known.of(scores, to, self.heads, self.schemas, covariance)
 
     def _apply(self, stage: Callable[..., Dense], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
         view = self.schemas.number(view)
         if given is not None:
             require_inputs(self.model, self.n_views, has_given=True)
-        x, z, is_lone = self.schemas.read(x, view, given)
+        x, z, is_lone = self.schemas.as_rows(x, view, given)
+        x, new = self.schemas.views[view].read(x), np.zeros(0)
+        if z is not None:  # a new level's offset in another view cannot be known
+            z, new = read_given(self, z) if stage is view_scores else (self.schemas.flat[-1].read(z), new)
         traced, stays, dtype = is_traced(self, x, z), on_device(x, z), working_dtype([x])
         if self.needs_float64.views[view] or (z is not None and self.needs_float64.given):
             is_whole = self.heads[view].scores.mean.dtype == np.float64  # it is not, once it has been through jit
             is_wide = widest_float() == np.float64 and all(rows.dtype == np.float64 for rows in jax.tree.leaves((x, z)))
             require_float32_suffices(is_whole and (is_wide or not traced))
         if traced:
-            values = _traced(stage, self, dense(x), dense(z), view, to, dtype)
+            values = without_offsets(_traced(stage, self, dense(x), dense(z), view, to, dtype), new)
         else:
             with jax.core.eval_context():  # these rows are constants, even inside the caller's jit
                 x, z = devices.place((x, z))
@@ -247,6 +258,7 @@ class Fitted:
                 if (home := devices.home((x, z))) is not None:
                     fitted = fitted.replace(params=jax.device_put(fitted.params, home))
                 values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
+                values = without_offsets(values, new)
                 _require_finite(values := jax.device_put(values) if stays else np.asarray(values))
         values = values if to is None else self.schemas.views[to].unflatten(values)
         return values[0] if is_lone else values
@@ -278,6 +290,10 @@ class Fitted:
 
 # A plain `fit` should not pay for refits, and a pytree cannot hold a function of the rows. So they wait here.
 _ASSESSMENTS: weakref.WeakKeyDictionary[Fitted, Callable[[], Assessment] | Assessment] = weakref.WeakKeyDictionary()
+
+
+def _by_view(x: Any, view: int | str) -> dict[Any, Any]:
+    return {key: rows for key, rows in x.items() if rows is not None} if isinstance(x, Mapping) else {view: x}
 
 
 def assess_later(fitted: Fitted, assess: Callable[[], Assessment]) -> None:

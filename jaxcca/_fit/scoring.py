@@ -1,6 +1,6 @@
 """The way of rows that have been read through a fitted model: transform, encoder and head."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import numpy as np
@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxcca._core.batch import Rows
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Matrix, Params
+from jaxcca._fit import new_levels
 from jaxcca._fit.heads import Head
 from jaxcca._fit.preparing import encoder_inputs, with_curves
 from jaxcca._formulas.affine import Affine, dense
@@ -22,7 +23,7 @@ from jaxcca._runtime.arrays import (
 from jaxcca.deep.base import DeepModel
 from jaxcca.retrieval import component_weights
 from jaxcca.train.outputs import encode
-from jaxcca.transforms._transform import Transform, Transforms, apply
+from jaxcca.transforms._transform import Transform, Transforms, apply, step_of
 
 
 class Parts(Protocol):
@@ -47,7 +48,22 @@ def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
             given.append(view_scores(fitted, rows.views[view], rows.given, view, None, np.float64))
         else:
             given.append(head.transform(x, outputs.given, None, np.float64))
+    if rows.given is not None:
+        new = new_levels.unused_indicators(rows.given, _first_map(fitted))
+        given = [new_levels.without_offsets(scores, new) for scores in given]
     return plain, given
+
+
+def read_given(fitted: Parts, given: Any) -> tuple[Matrix, Dense]:
+    """Z as a matrix, and rows × indicators of the levels that the fit has not seen."""
+    return new_levels.read_given(fitted.schemas.flat[-1], given, _first_map(fitted), fitted.curves)
+
+
+def _first_map(fitted: Parts) -> Affine | None:
+    has_steps = fitted.transforms.given is not None and fitted.transforms.given.steps
+    if has_steps or isinstance(fitted.model, DeepModel):
+        return step_of(fitted.transforms.given, Affine)
+    return fitted.heads[0].explained
 
 
 def head_inputs(fitted: Parts, rows: Rows) -> Rows:

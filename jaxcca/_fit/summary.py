@@ -15,6 +15,7 @@ from jaxcca._fit.diagnostics import Assessment, Diagnostics
 from jaxcca._inputs.schemas import Schemas
 
 _COMPONENTS, _COLUMNS = 6, 12  # the most that are printed
+_HEAVY_TAILS, _REPEATED = 12, 0.3
 
 
 class Summary:
@@ -46,7 +47,7 @@ class Summary:
         if diagnostics.chose_ridge:
             ridge = settings(model)["ridge"]
             self.title += f"; correlations of 1 would have been forced, so cross-validation chose ridge={ridge:g}"
-        if self._structure.loadings and ranks:
+        if self._structure.standardized and ranks:
             self.title += f"; the views have ranks {' and '.join(map(str, ranks))}"
         if diagnostics.fallback:
             self.title += f"; the encoders are linear: it fell back on InvariantCCA, since {diagnostics.fallback}"
@@ -143,6 +144,34 @@ class Summary:
             )
         return self._evidence.table()
 
+    @property
+    def kurtosis(self) -> pd.Series:
+        """Of each component's scores, in the view where it is greatest. Normal scores have 3."""
+        if self._structure.kurtosis is None:
+            raise InputError("fit measures that for deep models of tables; use scipy.stats.kurtosis on the scores")
+        return pd.Series(self._structure.kurtosis, self.correlations.index, name="kurtosis")
+
+    @property
+    def notes(self) -> list[str]:
+        """What is missing from the tables, and which components need care."""
+        assessment, evidence, lines = self._assess(), self._evidence, []
+        if assessment is None or assessment.figures is None:
+            lines.append(f"There are no held-out correlations: {self.held_out_method}. Those below may be chance.")
+        if self._structure.spectrum is not None and (reason := self._withheld()):
+            lines.append(f"The classical tests are withheld, since {reason}. Use a permutation test.")
+        if self._structure.kurtosis is not None:
+            lines += [
+                f"Component {k} rests on a few rows: its scores have a kurtosis of {value:.0f}, and normal ones 3."
+                for k, value in self.kurtosis[self.kurtosis > _HEAVY_TAILS].head(_COMPONENTS).items()
+            ]
+        if evidence and evidence.repeated is not None:
+            shares = self.leak["repeated"]
+            lines += [
+                f"Component {k} is not a finding of its own: the earlier ones predict {share:.0%} of it."
+                for k, share in shares[shares > _REPEATED].head(_COMPONENTS).items()
+            ]
+        return lines
+
     def _withheld(self) -> str | None:
         if assessment := self._assess():
             return assessment.withheld
@@ -152,7 +181,8 @@ class Summary:
         view = self._schemas.number(view)
         if matrices is None:
             raise InputError(
-                "loadings need a linear model of whole, dense views; correlate columns with scores instead"
+                "weights need a linear model, and loadings a linear or deep one, of whole, dense tables; "
+                "correlate columns with scores instead"
             )
         return pd.DataFrame(matrices[view], self._schemas.views[view].names, self.correlations.index)
 
@@ -186,22 +216,13 @@ class Summary:
             sections["Tests that this correlation and all later ones are zero"] = tests.map(_figure)
         return sections
 
-    def _lead(self) -> list[str]:
-        """The title, and what is missing below it."""
-        assessment, lines = self._assess(), [self.title]
-        if assessment is None or assessment.figures is None:
-            lines.append(f"There are no held-out correlations: {self.held_out_method}. Those below may be chance.")
-        if self._structure.spectrum is not None and (reason := self._withheld()):
-            lines.append(f"The classical tests are withheld, since {reason}. Use a permutation test.")
-        return lines
-
     def __repr__(self) -> str:
         sections = (f"{heading}\n{table.to_string()}" for heading, table in self._sections().items())
-        return printable("\n\n".join([*self._lead(), *sections]))
+        return printable("\n\n".join([self.title, *self.notes, *sections]))
 
     def _repr_html_(self) -> str:
         sections = (f"<p><b>{html.escape(name)}</b></p>{table.to_html()}" for name, table in self._sections().items())
-        return "".join([*(f"<p>{html.escape(line)}</p>" for line in self._lead()), *sections])
+        return "".join([*(f"<p>{html.escape(line)}</p>" for line in (self.title, *self.notes)), *sections])
 
 
 def _rounded(value: Any) -> str:

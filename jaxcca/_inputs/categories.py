@@ -109,7 +109,8 @@ def is_number(item: Any) -> bool:
     return True
 
 
-def encode(z: Any, levels: Levels, name: str) -> np.ndarray:
+def encode(z: Any, levels: Levels, name: str, allows_new: bool = False) -> np.ndarray:
+    """A new label, if it is allowed, has no indicator."""
     frame, columns = _frame(z), []
     if frame.shape[1] != len(levels):
         raise InputError(f"{name} has {frame.shape[1]} columns, but had {len(levels)} in fit; pass the same columns")
@@ -124,12 +125,23 @@ def encode(z: Any, levels: Levels, name: str) -> np.ndarray:
             continue
         numbers = {label: number for number, label in enumerate(known)}
         columns.append(np.array([numbers.get(str(label), -1) for label in column])[:, None] == np.arange(len(known)))
-        if not (seen := columns[-1].any(1) & column.notna().to_numpy()).all():
+        if not (seen := (columns[-1].any(1) | allows_new) & column.notna().to_numpy()).all():
             raise InputError(
                 f"{name} holds {column.iloc[seen.argmin()]!r} in row {seen.argmin()}, column "
                 f"{frame.columns[position]!r}, which is missing or was not seen in fit; use one of {known[:10]}"
             )
     return np.hstack(columns)
+
+
+def new_levels(z: Any, levels: Levels) -> dict[str, np.ndarray]:
+    """Each label that is not among the levels, with its column; and a mask of its rows."""
+    masks = {}
+    for (name, column), known in zip(_frame(z).items(), levels, strict=True):
+        labels = np.array(list(map(str, column)) if known else [], object)
+        new = sorted(set(labels) - set(known or ()))
+        require_memory(40 * len(labels) * len(new), f"the {len(new):,} new labels of Z", "check the column")
+        masks |= {f"{label!r} in column {name!r}": labels == label for label in new}
+    return masks
 
 
 def declared(z: Any, levels: Levels) -> Any:

@@ -92,7 +92,10 @@ class Schema(NamedTuple):
     def unflatten(self, x: Any) -> Any:
         return x.reshape(x.shape[0], *self.shape) if self.shape else x
 
-    def read(self, x: Any) -> Matrix:
+    def new_levels(self, x: Any) -> dict[str, np.ndarray]:
+        return categories.new_levels(self._by_name(x), self.levels) if self.levels else {}
+
+    def read(self, x: Any, allows_new: bool = False) -> Matrix:
         if is_pandas(x):
             suspects.require_measurements(self._by_name(x), self.name, is_whole=False)
         if self.levels is not None:
@@ -101,7 +104,8 @@ class Schema(NamedTuple):
                     f"{self.name} was fitted on labels, which cannot be traced; keep it out of the arguments of jit, "
                     "or fit on indicator columns"
                 )
-            return self.whole(_flat_numbers(categories.encode(self._by_name(x), self.levels, self.name), self.name)[0])
+            indicators = categories.encode(self._by_name(x), self.levels, self.name, allows_new)
+            return self.whole(_flat_numbers(indicators, self.name)[0])
         found = sentences(x, self.name)
         if self.vocabulary is not None:
             if found is None:

@@ -7,7 +7,6 @@ import numpy as np
 
 from jaxcca._core.batch import PerInput
 from jaxcca._core.errors import InputError, require_choice
-from jaxcca._core.types import Matrix
 from jaxcca._inputs.schema import Schema, paired
 
 
@@ -44,15 +43,15 @@ class Schemas(PerInput[Schema]):
         rows = paired({f"view {key}" if key in have else str(key): x for key, x in inputs.items()})
         return dict(zip(inputs, rows, strict=True))
 
-    def read(self, x: Any, view: int, given: Any) -> tuple[Matrix, Matrix, bool]:
-        """A view and any Z as matrices, and whether x was a lone row."""
+    def as_rows(self, x: Any, view: int, given: Any) -> tuple[Any, Any, bool]:
+        """A view and any Z with their rows matched, and whether x was a lone row."""
         schema = self.views[view]
         x, is_lone = schema.as_rows(x)
         if given is None or self.given is None:
-            return schema.read(*paired({schema.name: x})), None, is_lone
+            return paired({schema.name: x})[0], None, is_lone
         given = [given] if np.isscalar(given) else given[None] if getattr(given, "ndim", 1) == 0 else given
         x, z = paired({schema.name: x, "Z": self.given.as_rows(given)[0]})
-        return schema.read(x), self.given.read(z), is_lone
+        return x, z, is_lone
 
     def require_flat(self) -> None:
         for schema in self.flat:

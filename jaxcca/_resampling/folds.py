@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcca._core.batch import MIN_PAIRED, Rows
+from jaxcca._core.batch import MIN_NEW_ROWS, MIN_PAIRED, Rows
 from jaxcca._core.errors import InputError, brief, require_choice, require_count
 from jaxcca._core.types import Pair, RowNumbers
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
@@ -60,7 +60,7 @@ class Folds(NamedTuple):
     n_rows: int
     left_out: list[RowNumbers]
     scored: list[RowNumbers]
-    unscored: int = 0  # rows with a label in Z that their fold's fit has not seen
+    unscored: int = 0  # rows with a label in Z that is rare, and that their fold's fit has not seen
 
     @classmethod
     def of(cls, dependence: Dependence, count: Any = 5, seed: int = 0) -> "Folds":
@@ -105,7 +105,7 @@ class Folds(NamedTuple):
         return cls(size, left_out, scored)
 
     def scorable(self, codes: Sequence[np.ndarray]) -> "Folds":
-        """`codes` are Z's labels. Their effect is not known for a level that a fold's fit lacks."""
+        """`codes` are Z's labels. A level that a fold's fit lacks needs rows enough to give its own offset."""
         if self.n_rows - max(map(len, self.left_out)) < MIN_PAIRED:
             raise InputError(
                 f"{self.n_rows} rows are too few to hold some out and fit the rest; use more rows or folds"
@@ -116,11 +116,11 @@ class Folds(NamedTuple):
             each = zip(
                 scored, (np.bincount(levels[rows], minlength=len(counts)) for rows in self.left_out), strict=True
             )
-            scored = [rows[(absent < counts)[levels[rows]]] for rows, absent in each]
+            scored = [rows[((absent < counts) | (absent >= MIN_NEW_ROWS))[levels[rows]]] for rows, absent in each]
         if (known := sum(map(len, scored))) < max(wanted / 2, MIN_PAIRED):
             raise InputError(
-                "the rows of a fold have labels in Z that no other fold has, so their effect cannot be removed; "
-                "leave the labels that you group by out of Z"
+                f"the rows of a fold have labels in Z that no other fold has, and under {MIN_NEW_ROWS} of each, so "
+                "their effect cannot be removed; leave the labels that you group by out of Z"
             )
         return self._replace(scored=scored, unscored=wanted - known)
 

@@ -7,15 +7,16 @@ from typing import Any, cast
 import jax
 import numpy as np
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import MIN_NEW_ROWS, Rows
 from jaxcca._core.errors import InputError
-from jaxcca._core.types import Pair
-from jaxcca._formulas.moments import Sums
+from jaxcca._core.types import Dense, Pair, Vector
+from jaxcca._formulas.affine import dense
+from jaxcca._formulas.moments import Sums, weighted
 from jaxcca._formulas.scatter import Columns, Scatter, Standardized
-from jaxcca._formulas.whitening import regression
+from jaxcca._formulas.whitening import least_squares, regression
 from jaxcca._resampling.folds import MARKED, Folds, Held, sums_of
 from jaxcca._resampling.refits import is_solved_from_moments, refits
-from jaxcca._runtime.arrays import formula, namespace, on_device
+from jaxcca._runtime.arrays import formula, namespace, on_device, to_host
 from jaxcca._runtime.blocks import one_thread_a_task
 from jaxcca._runtime.devices import peek
 from jaxcca.linear._base import Solution
@@ -37,7 +38,7 @@ def held_out(
     models: Sequence[PenalizedModel], rows: Rows, folds: Folds, whole: Scatter | None = None
 ) -> Iterator[Held]:
     """For each fold, with a first axis for the models. The rows may be a sample of a `whole` to fit."""
-    from_moments = whole is not None or is_solved_from_moments(models[0], rows)
+    from_moments = whole is not None or (is_solved_from_moments(models[0], rows) and not _has_new_levels(rows, folds))
     require_fold_count(folds.size, MOST_FOLDS if from_moments else MOST_REFITS)
     weights = 1.0 if rows.weights is None else rows.weights
     draws = ((seen * weights, new * weights) for seen, new in folds.masks())
@@ -49,13 +50,34 @@ def held_out(
         yield held
 
 
+def _has_new_levels(rows: Rows, folds: Folds) -> bool:
+    """Whether some fold holds all the rows, and enough, that a column of Z marks. Sums cannot then be scored."""
+    if rows.given is None or not (large := [left for left in folds.left_out if len(left) >= MIN_NEW_ROWS]):
+        return False
+    z = dense(to_host(rows.given))
+    marks = z > z.min(0)
+    counts = marks.sum(0)
+    return any(((marks[left].sum(0) == counts) & (counts >= MIN_NEW_ROWS)).any() for left in large)
+
+
 def _of_rows(model: PenalizedModel, solution: Solution, rows: Rows, held: Any) -> Held:
     scores = [project(x) for project, x in zip(solution.projections, rows.views, strict=True)]
     if rows.given is not None:
         both = (xp := namespace(scores)).hstack(scores)
-        scores = xp.split(both - regression(both, rows.given, rows.weights)(rows.given), len(scores), axis=1)
+        both -= regression(both, rows.given, rows.weights)(rows.given)
+        scores = xp.split(_less_new_levels(both, rows, held), len(scores), axis=1)
     sums = sums_of(Rows(tuple(scores), weights=held), model.pairs(len(scores)))
     return Held(sums, scores[0][:MARKED], namespace(sums).asarray(solution.ranks))
+
+
+def _less_new_levels(scores: Dense, rows: Rows, held: Vector) -> Dense:
+    """A column of Z that was constant in the fit gets an offset, if it marks enough of the `held` rows."""
+    xp, marks = namespace(scores, rows), 1.0 * (rows.given != rows.given[rows.weights.argmax()])
+    marks *= (rows.weights @ marks == 0) & ((held > 0) @ marks >= MIN_NEW_ROWS)
+    if xp is np and not marks.any():
+        return scores
+    shares = weighted(marks, held / held.sum())
+    return scores - marks @ least_squares(shares.T @ marks, shares.T @ scores)
 
 
 def _from_moments(models: Sequence[Any], rows: Rows, folds: Folds, whole: Scatter | None) -> Iterator[Held]:

@@ -12,6 +12,7 @@ from jaxcca._fit.evidence import MIN_ROWS, Evidence
 from jaxcca._fit.preparing import given_transform
 from jaxcca._fit.reading import Source, require_dependence
 from jaxcca._fit.result import Fitted
+from jaxcca._fit.scoring import read_given
 from jaxcca._inputs.copies import share_seen
 from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order
 from jaxcca._inputs.schema import Schema, learn, paired
@@ -58,7 +59,7 @@ def leak(
     if given is None:
         raise InputError("a leak is of Z; pass given=, or use held_out_test")
     evidence, method = _evidence(fitted, Source(views, given, groups=groups, dependence=dependence), seed)
-    table = evidence.table().drop(columns="p" if _are_seen(fitted, views) else [], errors="ignore")
+    table = evidence.table().drop(columns="p" if are_seen(fitted, views) else [], errors="ignore")
     table.attrs["method"] = method
     return table
 
@@ -83,7 +84,7 @@ def held_out_test(
         Each component's `correlation` and `p`. If Z leaks into both views there is no valid `p`, and a warning.
     """
     evidence, method = _evidence(fitted, Source(views, given, groups=groups, dependence=dependence), seed)
-    if _are_seen(fitted, views):
+    if are_seen(fitted, views):
         raise InputError(
             "the model was fitted to some of these rows, and on those even noise correlates; "
             "pass other rows, or use permutation_test or summary().held_out"
@@ -95,7 +96,7 @@ def held_out_test(
     return table
 
 
-def _are_seen(fitted: Fitted, views: Views) -> bool:
+def are_seen(fitted: Fitted, views: Views) -> bool:
     if (sketch := fitted.diagnostics.sketch) is None:
         return False
     matched = fitted.schemas.matched(in_order(views))
@@ -138,8 +139,9 @@ def _evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidence, str]
 
 def _predictors(fitted: Fitted, given: Any) -> np.ndarray:
     """Z as the forest takes it."""
-    if schema := fitted.schemas.given:
-        return leak_predictors(to_host(fitted.transforms.given), to_host(schema.read(given)))
+    if fitted.schemas.given:
+        z, new = read_given(fitted, given)
+        return np.column_stack([leak_predictors(to_host(fitted.transforms.given), to_host(z)), *new.T])
     schema, z = learn(given, "Z", TextFeatures())
     transform = given_transform(None, Inputs(fitted.schemas._replace(given=schema), Rows((z,), z)))
     assert transform

@@ -166,7 +166,7 @@ def _tables(
     units = units or Dependence.of(inputs)
     split = _folds(folds, inputs, units, seed).scorable(label_codes(inputs.rows.given, inputs.schemas.given))
     if split.unscored:
-        warn(f"{split.unscored} row(s) were not scored, since no other fold has their label in Z")
+        warn(f"{split.unscored} row(s) were not scored, since their label in Z is rare, and in no other fold")
     if rows is None:
         if inputs.schemas.given and inputs.schemas.given.levels:
             parts[-1] = categories.declared(parts[-1], inputs.schemas.given.levels)

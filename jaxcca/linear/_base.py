@@ -12,7 +12,7 @@ from jaxcca.transforms._transform import Transform
 
 
 class Structure(NamedTuple):
-    """How a linear model's scores relate to the columns. Each tuple has columns × components for each view."""
+    """How a model's scores relate to the columns. Each tuple has columns × components for each view."""
 
     scores: Dense | None = None  # the covariance of all the views' scores, side by side
     standardized: tuple[Dense, ...] | None = None  # the weights on standardised columns
@@ -21,6 +21,7 @@ class Structure(NamedTuple):
     selected: tuple[Dense, ...] | None = None  # a sparse model's weights
     spectrum: Vector | None = None  # every canonical correlation, where the classical tests apply
     sizes: Vector | None = None  # for those tests: the two ranks, and the degrees of freedom
+    kurtosis: Vector | None = None  # of each component, in the view where it is greatest
 
 
 class Solution(NamedTuple):

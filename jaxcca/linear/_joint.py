@@ -78,7 +78,7 @@ class Joint(NamedTuple):
         with_others = [sum(row[:i] + row[i + 1 :]) / (len(row) - 1) for i, row in enumerate(with_scores)]
         scores = xp.vstack([w.T @ xp.hstack(row) for w, row in zip(weights, with_scores, strict=True)])
         tables = [tuple(map(self._on_columns, range(len(kind)), kind)) for kind in (weights, with_own, with_others)]
-        structure = Structure._make([scores, *tables, None, None, None])
+        structure = Structure(scores, tables[0], tables[1], tables[2])
         return Solution(tuple(map(Affine.then, self.bases, weights)), rho, tuple(ranks), structure=structure)
 
     def _on_columns(self, view: int, values: Any) -> Any:

@@ -127,6 +127,15 @@ def for_given(model: M, has_given: bool) -> M:
     return model.replace(partial=True) if has_given and is_open and model.traits.given_as else model
 
 
+def for_labels(model: M, are_labels: Sequence[bool]) -> M:
+    """With DIABLO's design if none was given, for a sparse model of three views or more of which some are labels."""
+    is_open = isinstance(model, PenalizedModel) and model.selects and settings(model).get("design", ()) is None
+    if not is_open or len(are_labels) < 3 or not any(are_labels):
+        return model
+    links = np.where(np.logical_or.outer(are_labels, are_labels), 1, 0.1) * (1 - np.eye(len(are_labels)))
+    return model.replace(design=links)
+
+
 def candidates(model: PenalizedModel) -> list[PenalizedModel]:
     """The models that tuning chose this one from, and this one first."""
     tried = [model.replace(**dict(values)) for values in model.tuned or ()]

@@ -27,7 +27,8 @@ class SGCCA(PenalizedModel):
 
     Args:
         n_components: Each is found in what a view's earlier scores leave of it, so a view's scores are uncorrelated.
-        design: The matrix c, views × views, with 0 for a pair that is not linked. By default all are.
+        design: The matrix c, views × views, with 0 for a pair that is not linked. By default all are; but beside
+            a view of labels, each view has 1 with the labels and 0.1 with the others.
         keep: How many columns a component selects. Or a tuple for the views: each is a number, a tuple with one for
             each component, or None for all columns.
         bound: In place of `keep`, as in `SparseCCA`.

@@ -9,7 +9,7 @@ from scipy.cluster import hierarchy
 
 from jaxcca._core.errors import InputError, optional, require_choice, require_count
 from jaxcca._fit.result import Fitted
-from jaxcca._fit.scoring import features_of
+from jaxcca._fit.scoring import features_of, read_given
 from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.whitening import residuals
 from jaxcca._inputs.inputs import Views
@@ -22,7 +22,7 @@ def loadings(fitted: Fitted, *, component: int = 1, top: int = 8, ax: Any = None
     """The largest loadings of each view on one component; for a sparse model, among the columns that it selects.
 
     Args:
-        fitted: A linear model of dense views.
+        fitted: A linear or deep model of tables.
         component: From 1.
         top: How many columns of each view.
         ax: Matplotlib axes to draw on; by default, a new figure's.
@@ -76,7 +76,7 @@ def circle(fitted: Fitted, *, components: Sequence[int] = (1, 2), top: int = 50,
     """The correlation circle: each column's loadings on two components. Names are drawn where there is room.
 
     Args:
-        fitted: A linear model of dense views. A sparse one shows the columns that it selects.
+        fitted: A linear or deep model of tables. A sparse one shows the columns that it selects.
         components: Two of them, from 1.
         top: At most this many columns of each view, those furthest from the centre.
         ax: Matplotlib axes to draw on; by default, a new figure's.
@@ -127,7 +127,7 @@ def heatmap(
     """The standardised values of the selected columns, with the rows and the columns clustered by Ward's method.
 
     Args:
-        fitted: A linear model of dense views. If it is not sparse, the columns with the largest loadings are shown.
+        fitted: A linear or deep model of tables. Unless it is sparse, the columns shown have the largest loadings.
         views: The rows to draw; at most 2,000 are. A dict may leave out views.
         given: Their Z, to remove its part.
         components: Whose columns to show, from 1. By default the first two.
@@ -147,10 +147,11 @@ def heatmap(
         if view in inputs and (schema := fitted.schemas.views[view]).is_labels:
             groups = inputs[view] if groups is None else groups
         elif view in inputs:
-            x, z, _ = fitted.schemas.read(inputs[view], view, inputs.get("Z"))
-            x = np.asarray(x, float)[:, own.index[:top]]
+            x, z, _ = fitted.schemas.as_rows(inputs[view], view, inputs.get("Z"))
+            x = np.asarray(schema.read(x), float)[:, own.index[:top]]
             if z is not None:
-                x = residuals(x - x.mean(0), features_of(fitted, z))
+                z, new = read_given(fitted, z)
+                x = residuals(x - x.mean(0), np.column_stack([features_of(fitted, z), *new.T]))
             columns[title] = pd.DataFrame(standardizer(x)(x), columns=np.take(schema.names, own.index[:top]))
     if not columns or min((table := pd.concat(columns, axis=1)).shape) < 2:
         raise InputError("a heat map needs at least two rows and two columns of numbers; pass more")
