@@ -60,8 +60,10 @@ class Evidence(NamedTuple):
         (f, g), (f_rest, g_rest) = (x.T.reshape(*shape, len(x))[-1].swapaxes(1, 2) for x in (scores, rest))
         guesses = [_from_earlier(x, seed)[first:] for x in whole[-1]]
         repeated = np.array([_share(x, guess) for x, guess in zip((f, g), guesses, strict=True)])
-        new = (x - _useful(guess - guess.mean(0), x) for x, guess in zip((f_rest, g_rest), guesses, strict=True))
-        t, dof = _t_statistic(*new, groups, _MISSED * np.sqrt(repeated / nonzero(1 - repeated)).prod(0))
+        f_new, g_new = (
+            x - _useful(guess - guess.mean(0), x) for x, guess in zip((f_rest, g_rest), guesses, strict=True)
+        )
+        t, dof = _t_statistic(f_new, g_new, groups, _MISSED * np.sqrt(repeated / nonzero(1 - repeated)).prod(0))
         recovered = None if z is None else np.array([_recovered(x, z[:, :width], first, seed) for x in whole[0]])
         leak = (leak * scores.any(0)).reshape(shape)[kinds]
         # In order, so that the chance of any false finding is that of the first.

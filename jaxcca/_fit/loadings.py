@@ -31,6 +31,6 @@ def structure_of(scores: Rows, tables: Sequence[Dense]) -> Structure:
         correlations = correlations[:count] * inverse_sqrt(1 - xp.square(correlations[count:]).sum(0), NULL**0.5)
         each = xp.hsplit(correlations.T.clip(-1, 1), len(tables))
         loadings.append(each.pop(view))
-        cross_loadings.append(sum(each) / len(each))
+        cross_loadings.append(xp.stack(each).mean(0))
     kurtosis = column_means(xp.square(both * both), weights).reshape(len(tables), -1).max(0)
     return Structure(loadings=tuple(loadings), cross_loadings=tuple(cross_loadings), kurtosis=kurtosis)

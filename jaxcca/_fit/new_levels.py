@@ -14,7 +14,7 @@ from jaxcca.transforms._splines import Terms
 from jaxcca.transforms._transform import Transform, step_of
 
 
-def read_given(schema: Schema, given: Any, first: Affine | None, curves: Transform | None) -> tuple[Matrix, Dense]:
+def read_given(schema: Schema, given: Any, first: Affine | None, curves: Transform | None) -> tuple[Matrix, np.ndarray]:
     """Z as a matrix, and rows × indicators of its new levels. `first` is the first map that Z meets."""
     z, named = schema.read(given, allows_new=True), schema.new_levels(given)
     is_known = not is_traced(z, first, curves)

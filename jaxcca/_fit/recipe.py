@@ -2,11 +2,13 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from scipy import sparse
 
 from jaxcca import selection
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model
+from jaxcca._core.types import RowNumbers
 from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence
@@ -91,11 +93,19 @@ def held_out(model: Model, inputs: Inputs, options: Options) -> Split:
         return Split(inputs, inputs, held, Dependence.of(held))
     if inputs.on_disk:
         raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
+    parts, units, dependence = held_rows(model, inputs, options)
+    seen, held = inputs._replace(units=units).take_each(*parts)
+    return Split(inputs, seen, held, dependence)
+
+
+def held_rows(
+    model: Model, inputs: Inputs, options: Options
+) -> tuple[tuple[RowNumbers, RowNumbers], np.ndarray | None, Dependence]:
+    """The numbers of the training and held-out rows, the units that stayed whole, and why those."""
     one_in = 5 if model.traits.closed_form else 10  # a choice among models needs more rows to judge by
     most = 3000 if model.traits.closed_form and model.traits.distinct else 1000  # without repeats, gains are small
     share: Any = options.validation
     dependence = Dependence.of(inputs)
     units = inputs.rows.groups if dependence.is_by_row else dependence.units
     parts = selection.hold_out(inputs.rows.size, share, one_in=one_in, most=most, groups=units, seed=options.seed)
-    seen, held = inputs._replace(units=units).take_each(*parts)
-    return Split(inputs, seen, held, dependence)
+    return parts, units, dependence

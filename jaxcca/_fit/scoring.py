@@ -54,7 +54,7 @@ def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
     return plain, given
 
 
-def read_given(fitted: Parts, given: Any) -> tuple[Matrix, Dense]:
+def read_given(fitted: Parts, given: Any) -> tuple[Matrix, np.ndarray]:
     """Z as a matrix, and rows × indicators of the levels that the fit has not seen."""
     return new_levels.read_given(fitted.schemas.flat[-1], given, _first_map(fitted), fitted.curves)
 

@@ -135,7 +135,7 @@ def encode(z: Any, levels: Levels, name: str, allows_new: bool = False) -> np.nd
 
 def new_levels(z: Any, levels: Levels) -> dict[str, np.ndarray]:
     """Each label that is not among the levels, with its column; and a mask of its rows."""
-    masks = {}
+    masks: dict[str, np.ndarray] = {}
     for (name, column), known in zip(_frame(z).items(), levels, strict=True):
         labels = np.array(list(map(str, column)) if known else [], object)
         new = sorted(set(labels) - set(known or ()))

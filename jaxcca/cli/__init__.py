@@ -7,13 +7,13 @@ import os
 import re
 import sys
 import warnings
-from typing import Any
 
 import platformdirs
 import typer
 
 from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning, printable
 from jaxcca.cli import bench, caption, demo, fit, models, retrieve, transform
+from jaxcca.cli.findings import Call
 
 app = typer.Typer(
     help="Canonical correlation analysis in JAX: linear, deep and partial.",
@@ -38,15 +38,15 @@ def main(arguments: list[str] | None = None) -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it raises
     with warnings.catch_warnings():
         warnings.simplefilter("default", JaxccaWarning)
-        warnings.showwarning = _show_warning
         words = arguments or sys.argv[1:]
+        warnings.showwarning = (call := Call(words)).warn
         options = [word.split("=")[0] for word in words if word.startswith("--")]
         repeatable = {"--model"} if words[:1] == ["bench"] else {"--set", "--tune", "--na"}
         for option in sorted({name for name in options if options.count(name) > 1} - repeatable):
             fix = "put every confound in one file" if option == "--given" else "give it once"
-            _show_warning(f"only the last {option} is used; {fix}")
+            call.warn(f"only the last {option} is used; {fix}")
         try:
-            app(arguments, prog_name="jaxcca")
+            app(arguments, prog_name="jaxcca", obj=call)
         except (MemoryError, RuntimeError) as error:
             if not isinstance(error, MemoryError) and not re.search("(?i)out of memory|RESOURCE_EXHAUSTED", str(error)):
                 raise
@@ -72,7 +72,3 @@ def _keep_compiled_code() -> None:
                 os.environ["JAX_COMPILATION_CACHE_DIR"] = str(folder)
                 os.environ.setdefault("JAX_COMPILATION_CACHE_MAX_SIZE", str(2**30))
     os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0")
-
-
-def _show_warning(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(printable(f"warning: {message}"), file=sys.stderr)

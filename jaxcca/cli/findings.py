@@ -1,8 +1,23 @@
 """What `jaxcca fit` finds beside the model: tuning, held-out correlations, tests, intervals and stability."""
 
+import dataclasses
+import sys
 from typing import Any, NamedTuple
 
 import jaxcca
+from jaxcca._core.errors import printable
+
+
+@dataclasses.dataclass
+class Call:
+    """The command's words, and the warnings that it has given so far."""
+
+    words: list[str]
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def warn(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        self.warnings.append(str(message))
+        print(printable(f"warning: {message}"), file=sys.stderr)
 
 
 class Request(NamedTuple):
@@ -17,6 +32,7 @@ class Request(NamedTuple):
     seed: int
     dependence: Any
     early_stop: bool
+    score: Any
 
     @property
     def refits(self) -> bool:
@@ -36,19 +52,24 @@ class Findings(NamedTuple):
     groups: Any
     tables: dict[str, Table]
     pictures: dict[str, Any]  # what the function of that name in `plot` takes
+    methods: list[str]  # a sentence for each part
 
 
 def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: Request) -> Findings:
     from jaxcca._core.model import settings
 
-    inference, tables, pictures = jaxcca.inference, {}, {}
+    inference, tables, pictures, methods = jaxcca.inference, {}, {}, []
     groups = _whole_blocks(blocks, request.exchange) if groups is None else groups
     options: dict[str, Any] = {"seed": request.seed, "groups": groups, "dependence": request.dependence}
     folds: dict[str, Any] = {"folds": 5 if request.folds is None else request.folds}
     if request.grid is not None:
-        model, tried = inference.tune(model, views, given, grid=request.grid or None, **folds, **options)
+        model, tried = inference.tune(
+            model, views, given, grid=request.grid or None, score=request.score, **folds, **options
+        )
         chosen = ", ".join(f"{name}={settings(model)[name]}" for name in tried.index.names)
-        tables["cross_validation"] = Table(f"Held-out correlations by setting; {chosen} was chosen", tried)
+        measure = "correlations" if request.score == "correlation" else "balanced error"
+        tables["cross_validation"] = Table(f"Held-out {measure} by setting; {chosen} was chosen", tried)
+        methods.append(f"Of {len(tried)} settings, {chosen} had the best held-out {measure} (folds: {folds['folds']}).")
         pictures["tuning"] = tried
     if request.grid is not None or request.folds is not None:
         heading = "Held-out correlations by fold" + ", a little high for the choice" * (request.grid is not None)
@@ -62,24 +83,34 @@ def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: 
         }
         design["exchange"] = request.exchange if len(request.exchange) > 1 else request.exchange[0]
         pictures["correlations"] = test = inference.permutation_test(model, views, given, **design, **options)
-        heading = f"Permutation test that this component and all later ones are zero\n{str(test).splitlines()[-1]}"
+        how = str(test).splitlines()[-1]
+        heading = f"Permutation test that this component and all later ones are zero\n{how}"
         tables["permutation_test"] = Table(heading, test.table)
+        methods.append(f"The p-values are of a stepwise permutation test (Winkler et al. 2020). {how.rstrip('.')}.")
     if request.intervals is not None:
         found = inference.bootstrap(model, views, given, draws=request.intervals, **options)
         tables["intervals"] = Table(
             f"95% intervals for the correlations; {found.correlations.attrs['method']}", found.correlations
         )
-        for view, frame in enumerate(found.loadings):
-            frame = frame.rename_axis(index=["column", "component"])
-            heading = f"95% intervals for the loadings of {_name(views, view)}"
-            tables[f"loading_intervals_{view}"] = Table(heading, frame, printed=False)
+        pictures["loadings"] = found.loadings
+        methods.append(f"Intervals of the loadings are percentiles of {request.intervals:,} bootstrap draws.")
     if request.stability is not None:
         pictures["stability"] = inference.stability(model, views, given, draws=request.stability, **options)
         for view, frame in enumerate(pictures["stability"]):
             frame = frame.sort_values(list(frame.columns), ascending=False).rename_axis(index="column")
             heading = f"Share of half-samples that select each column of {_name(views, view)}"
             tables[f"stability_{view}"] = Table(heading, frame[frame.any(axis=1)])
-    return Findings(model, groups, tables, pictures)
+        methods.append(f"The selection was repeated on {request.stability:,} halves of the rows.")
+    return Findings(model, groups, tables, pictures, methods)
+
+
+def interval_tables(intervals: Any, fitted: "jaxcca.Fitted") -> dict[str, Table]:
+    return {
+        f"loading_intervals_{view}": Table(
+            f"95% intervals for the loadings of {name}", frame.rename_axis(index=["column", "component"]), printed=False
+        )
+        for view, (name, frame) in enumerate(zip(fitted.summary().views, intervals, strict=False))
+    }
 
 
 def _name(views: Any, view: int) -> str:

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 import jaxcca
 from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, printable, require_choice
@@ -31,6 +31,7 @@ from jaxcca.cli.reading import (
 
 
 def fit(
+    context: Context,
     a: Annotated[Path, Argument(metavar="A", help="View 0: a table (CSV, xlsx, npy, ...), or sentences with --text.")],
     b: Annotated[
         Path, Argument(metavar="B", help="View 1, with the same rows. For two sets of columns, name one file twice.")
@@ -97,6 +98,9 @@ def fit(
     tune: Annotated[
         list[str] | None,
         Option(metavar="NAME=V,V", help="Choose a setting by cross-validation; keep alone tries the usual counts."),
+    ] = None,
+    score: Annotated[
+        str | None, Option(metavar="NAME", help="What tuning judges by: correlation, or balanced-error for labels.")
     ] = None,
     folds: Annotated[str | None, Option(metavar="N", help="Cross-validate in N folds, or loo.")] = None,
     permutations: Annotated[
@@ -169,7 +173,10 @@ def fit(
         seed,
         dependence and dependence.lower(),
         early_stop,
+        (score or "correlation").lower().replace("-", "_"),
     )
+    if score and request.grid is None:
+        raise InputError("--score says how settings are chosen; pass --tune or --ridge cv too")
     features = _text_features(settings, of_text, text and not request.refits) if of_text else None
     reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
     parts, (labels, strata), curved = reader.for_fit(
@@ -204,20 +211,23 @@ def fit(
     if out:
         jaxcca.save(out, fitted)
     heading = ", ".join(f"view {view} is {path}" for view, path in enumerate(paths[:n_views]))
-    print(_as_json(name, rows, fitted, found.tables) if as_json else _as_text(heading, rows, fitted, found.tables, out))
+    tables = found.tables | findings.interval_tables(found.pictures.get("loadings", ()), fitted)
+    print(_as_json(name, rows, fitted, tables) if as_json else _as_text(heading, rows, fitted, tables, out))
     if plot:
         with writing.replacing(plot) as draft:
             jaxcca.plot.loadings(fitted).figure.savefig(draft, dpi=150, format=plot.suffix[1:] or "png")
     if report:
-        reports.write(report, f"{heading}; {rows:,} rows", fitted, views, z, found, inputs)
+        from jaxcca.cli.page import Report
+
+        reports.write(report, Report(fitted, views, z, found, request, context.obj, heading).files(), inputs)
 
 
 def _require_plot(file: Path, model: Any, text: bool) -> None:
     """Refuse now, rather than after a long fit."""
     kinds = optional("matplotlib.backend_bases", "plot").FigureCanvasBase.get_supported_filetypes()
     require_choice("the type of --plot", file.suffix[1:].lower() or "png", kinds)
-    if text or isinstance(model, jaxcca.DeepModel | jaxcca.KCCA | jaxcca.NCCA):
-        raise InputError("--plot draws loadings, which need a linear model of tables; leave it out")
+    if text or isinstance(model, jaxcca.KCCA | jaxcca.NCCA):
+        raise InputError("--plot draws loadings, which need a linear or deep model of tables; leave it out")
     if not file.parent.is_dir():
         raise InputError(f"there is no folder {file.parent} for --plot; create it")
 
@@ -326,7 +336,7 @@ def _as_json(name: str, rows: int, fitted: "jaxcca.Fitted", found: dict[str, Tab
             "held_out_interval": figures[["low", "high"]].to_numpy().tolist(),
         }
     result |= {"held_out_method": summary.held_out_method, "correlations": fitted.correlations.tolist()}
-    result |= {"added": fitted.diagnostics.added, "ranks": fitted.ranks}
+    result |= {"notes": summary.notes, "added": fitted.diagnostics.added, "ranks": fitted.ranks}
     result |= {"ridge": chosen.get("ridge"), "history": fitted.history and fitted.history._asdict()}
     result |= {key: chosen[key] for key in ("keep", "bound", "pca") if key in chosen}
     with contextlib.suppress(InputError):

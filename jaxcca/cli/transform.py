@@ -50,6 +50,9 @@ def predict(
         str | None, Option(metavar="V", help="The view to predict.", show_default="the labels, or the only one left")
     ] = None,
     given: Annotated[Path | None, Option(metavar="Z", help="Z for these rows.")] = None,
+    truth: Annotated[
+        Path | None, Option(metavar="FILE", help="The true labels, for a confusion matrix on standard error.")
+    ] = None,
     key: Key = None,
     missing: Missing = "error",
     header: Header = None,
@@ -61,21 +64,36 @@ def predict(
     drop_rows: DropRows = None,
     out: Out = None,
 ) -> None:
-    """Write each row's predicted label, or values of another view, as CSV."""
+    """Write each row's predicted label and the probability of each, or its values of another view, as CSV."""
     fitted = jaxcca.load(folder)
     named = views.split(",") if views else list(map(str, range(len(files))))
     numbers = [fitted.schemas.number(_view(own)) for own in named]
     if len(set(numbers)) != len(files):
         raise InputError(f"there are {len(files)} file(s) and {len(set(numbers))} in --views; name a view for each")
-    target = fitted.schemas.target(_view(to) if to else None, numbers, labels_first=True)
+    paths, wanted = dict(zip(numbers, files, strict=True)), fitted.schemas.number(_view(to), "to") if to else None
+    labels = [view for view, schema in enumerate(fitted.schemas.views) if schema.is_labels]
+    # The labels' own file is the truth, unless it is there to predict one other view.
+    are_wanted = [wanted] == labels or (wanted is None and len(paths) != fitted.n_views - 1)
+    if len(labels) == 1 and labels[0] in paths and len(paths) > 1 and are_wanted and not truth:
+        truth = paths.pop(labels[0])
+    target = fitted.schemas.target(wanted, numbers := list(paths), labels_first=True)
     schema = fitted.schemas.views[target]
+    if truth and not schema.is_labels:
+        raise InputError(f"--truth is for labels, and view {target} has none; leave it out, or check --to")
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
     reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
-    parts = _read(fitted, dict(zip(numbers, files, strict=True)), given, out, reader)
+    parts = _read(fitted, paths | ({target: truth} if truth else {}), given, out, reader)
     known, z = dict(zip(numbers, parts, strict=False)), parts[-1] if given else None
     if schema.is_labels:
-        _write(fitted.classify(known, given=z, to=target), schema.columns or ["label"], parts[0], key, out)
+        probabilities = fitted.predict(known, given=z, to=target)
+        rows = [[schema.names[row.argmax()], *row] for row in probabilities]
+        _write(rows, [*(schema.columns or ["label"]), *(f"P({level})" for level in schema.names)], parts[0], key, out)
+        if truth:
+            table = jaxcca.inference.confusion(fitted, known | {target: parts[len(known)]}, z, to=target)
+            print(
+                printable(f"{table.to_string()}\nbalanced error: {table.attrs['balanced error']:.4f}"), file=sys.stderr
+            )
     else:
         found = fitted.predict(known if len(known) > 1 else parts[0], numbers[0], z, to=target)
         _write(found.reshape(len(found), -1), schema.names, parts[0], key, out)

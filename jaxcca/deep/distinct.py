@@ -13,13 +13,13 @@ from jax.lax import rsqrt, stop_gradient
 
 from jaxcca._core.batch import Batch
 from jaxcca._core.types import Params, Scalar
-from jaxcca._formulas.repeats import PENALTY
 from jaxcca.deep.regression import ExactRegression, ExactStats, Partial
 from jaxcca.encoders._encoder import EARLIER, Encoder
 from jaxcca.encoders._modules import MLP, flat
 
 FEATURES = 16
-_LEAST_SIZE = 0.3
+_PENALTY = 3.0  # on the mean square of what is explained
+_YIELD, _LEAST_SIZE = 0.5, 0.3
 _PREDICTOR = Encoder(MLP((32, 32), FEATURES), EARLIER)
 
 
@@ -70,11 +70,11 @@ def update(
     return rest, old._replace(regressions=regressions)
 
 
-def _penalty(partial: Partial) -> Scalar:
+def _penalty(partial: Partial) -> Array:
     # With nothing to correlate, a component would shrink until what it repeats was all of it. So it keeps some size.
     rest, variances = jnp.hstack([partial.f, partial.g]), jnp.hstack([partial.ff, partial.gg])
     size = (rest * stop_gradient(rest * rsqrt(variances + 1e-12))).sum(1).mean()
-    return PENALTY * partial.explained_square() + partial.prediction_error() - 2 * _LEAST_SIZE * size
+    return _PENALTY * partial.explained_square() + partial.prediction_error() - 2 * _LEAST_SIZE * size
 
 
 def _later(outputs: Array) -> Array:
@@ -82,9 +82,11 @@ def _later(outputs: Array) -> Array:
 
 
 def _features(params: Params, f: Array, g: Array, ff: Array, gg: Array, z: Array) -> Array:
-    """Components but the first × rows × features. No gradient reaches an earlier component from a later one."""
+    """Components but the first × rows × features."""
     count = f.shape[1] - 1
-    earlier = stop_gradient(jnp.hstack([x[:, :-1] * rsqrt(v[None, :-1] + 1e-12) for x, v in ((f, ff), (g, gg))]))
+    earlier = jnp.hstack([x[:, :-1] * stop_gradient(rsqrt(v[None, :-1] + 1e-12)) for x, v in ((f, ff), (g, gg))])
+    # The predictors' gradient goes on reversed. Or a component that mixed two equal factors would block the next one.
+    earlier = (1 + _YIELD) * stop_gradient(earlier) - _YIELD * earlier
 
     def of_component(predictor: Params, mask: Array) -> Array:
         return _PREDICTOR.apply({EARLIER: predictor}, jnp.hstack([earlier * mask[None], z]))

@@ -68,8 +68,9 @@ class NOIModel(DeepModel):
         return distinct.init(params, f, g, batch.given) if self.traits.distinct else None
 
     def settle(self, task: Task) -> Self:
-        inherits = self.distinct is None and isinstance(task.start, NOIModel)
-        return super().settle(task).replace(distinct=task.start.distinct if inherits else self.distinct)
+        if self.distinct is None and isinstance(task.start, NOIModel):
+            return super().settle(task).replace(distinct=task.start.distinct)
+        return super().settle(task)
 
     def validate(self) -> None:
         super().validate()

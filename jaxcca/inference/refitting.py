@@ -1,37 +1,73 @@
 """Held-out scores of any model, by a whole `fit` in each fold. Vocabularies and fillings are then learned there too."""
 
+import itertools
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.model import Model
+from jaxcca._core.types import RowNumbers
 from jaxcca._fit.fit import fit
 from jaxcca._fit.result import Fitted
 from jaxcca._inputs import cells, missing
 from jaxcca._resampling.folds import MARKED, Folds, Held, sums_of
 from jaxcca._resampling.held import MOST_REFITS, require_fold_count
+from jaxcca.inference.labels import confusion
+
+
+class Refit(NamedTuple):
+    """A model that was fitted to the other rows, and those of the fold as the user passed them."""
+
+    fitted: Fitted
+    views: Sequence[Any]
+    given: Any
+    rows: RowNumbers
+
+
+def _refits(
+    models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, sample_weight: Any, **options: Any
+) -> Iterator[Iterator[Refit]]:
+    """For each fold, and in it for each model. `parts` are the views and any Z."""
+    require_fold_count(folds.size, MOST_REFITS)
+
+    def of_fold(seen_rows: RowNumbers, new_rows: RowNumbers) -> Iterator[Refit]:
+        each = ([cells.take(x, rows) for x in parts] for rows in (seen_rows, new_rows))
+        seen, new = (PerInput[Any].split(part, n_views) for part in each)
+        weights = None if sample_weight is None else sample_weight[seen_rows]
+        for model in models:
+            views, given = (new.views, new.given) if model.needs_given else (new.flat, None)
+            yield Refit(fit(model, *seen, sample_weight=weights, **options), views, given, new_rows)
+
+    return (of_fold(*map(np.flatnonzero, masks)) for masks in folds.masks())
 
 
 def one_by_one(models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, **options: Any) -> Iterator[Held]:
-    """`parts` are the views and any Z as the user passed them."""
-    require_fold_count(folds.size, MOST_REFITS)
-    weights = options.pop("sample_weight")
     marked = cells.take(parts[0], np.flatnonzero(_present(models[0], parts[0]))[:MARKED])
-    for masks in folds.masks():
-        indices, each = list(map(np.flatnonzero, masks)), []
-        seen, new = (PerInput[Any].split([cells.take(x, rows) for x in parts], n_views) for rows in indices)
-        for model in models:
-            fitted = fit(model, *seen, sample_weight=None if weights is None else weights[indices[0]], **options)
-            views, given = (new.views, new.given) if model.needs_given else (new.flat, None)
-            rows = _scores(fitted, views, given) if len(indices[1]) else None
-            if rows and weights is not None:
-                rows = rows._replace(weights=weights[indices[1]])
-            pairs, count = fitted.model.pairs(fitted.n_views), len(fitted.correlations)
-            marks = np.asarray(fitted.transform(marked, raw=True)) if folds.are_small else np.zeros((0, count))
-            each.append(Held(sums_of(rows, pairs) if rows else np.zeros((len(pairs), 6, count)), marks, 0))
-        yield Held.stack(each)
+
+    def held(fitted: Fitted, views: Sequence[Any], given: Any, numbers: RowNumbers) -> Held:
+        rows = _scores(fitted, views, given) if len(numbers) else None
+        if rows and options["sample_weight"] is not None:
+            rows = rows._replace(weights=options["sample_weight"][numbers])
+        pairs, count = fitted.model.pairs(fitted.n_views), len(fitted.correlations)
+        marks = np.asarray(fitted.transform(marked, raw=True)) if folds.are_small else np.zeros((0, count))
+        return Held(sums_of(rows, pairs) if rows else np.zeros((len(pairs), 6, count)), marks, 0)
+
+    return (Held.stack(itertools.starmap(held, fold)) for fold in _refits(models, parts, n_views, folds, **options))
+
+
+def confusions(
+    models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, levels: list[str], **options: Any
+) -> Iterator[np.ndarray]:
+    """For each fold, models × true × predicted `levels`."""
+
+    def counts(fitted: Fitted, views: Sequence[Any], given: Any, numbers: RowNumbers) -> np.ndarray:
+        if not len(numbers):
+            return np.zeros((len(levels),) * 2)
+        return confusion(fitted, views, given).reindex(index=levels, columns=levels, fill_value=0).to_numpy()
+
+    return (np.stack([counts(*refit) for refit in fold]) for fold in _refits(models, parts, n_views, folds, **options))
 
 
 def _scores(fitted: Fitted, views: Sequence[Any], given: Any) -> Rows:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import stdtrit
 
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
 from jaxcca._core.model import Model, require_inputs, settings
@@ -20,11 +21,15 @@ from jaxcca._inputs.schema import paired
 from jaxcca._resampling.dependence import Dependence, label_codes
 from jaxcca._resampling.folds import Folds, Held
 from jaxcca._resampling.held import held_out
-from jaxcca.inference.refitting import one_by_one
+from jaxcca.inference.labels import balanced_error, label_view
+from jaxcca.inference.refitting import confusions, one_by_one
 from jaxcca.inference.study import Study
-from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, unpenalized
+from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, for_labels, unpenalized
 from jaxcca.train.reporting import counter
 
+Score = Literal["correlation", "balanced_error"]
+
+ERROR = "balanced error"
 KEEPS = (5, 10, 20, 50, 100, 200)
 BOUNDS = (0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
 
@@ -58,40 +63,51 @@ def cross_validate(
         of all the held-out scores together. Its `attrs["method"]` says how the rows depend on each other.
     """
     require_model(model)
-    return _tables([model], views, given, folds=folds, groups=groups, dependence=dependence, seed=seed, **options)[0]
+    options |= {"folds": folds, "groups": groups, "dependence": dependence, "seed": seed}
+    return _tables(_Problem.of([model], views, given, **options))[0]
 
 
 def tune(
-    model: Model, views: Views, given: Any = None, *, grid: Grid | Sequence[Grid] | None = None, **options: Any
+    model: Model,
+    views: Views,
+    given: Any = None,
+    *,
+    grid: Grid | Sequence[Grid] | None = None,
+    score: Score = "correlation",
+    **options: Any,
 ) -> tuple[Model, pd.DataFrame]:
     """Choose settings by cross-validation. The winner's held-out correlations are a little optimistic, for having won.
-
-    The score is the sum of their squares, with their signs, so that components of noise count for little.
 
     Args:
         model: Any model.
         views: As in `fit`.
         given: As in `fit`.
         grid: Lists of values by setting, as in `sweep`. By default `keep` for a sparse model, and otherwise `ridge`.
+        score: "correlation" is the sum of their squares, with their signs, so that components of noise count for
+            little. "balanced_error" is that of `classify`, for a view of labels, in folds that spread the labels.
         options: Those of `cross_validate`.
 
     Returns:
         The best model, which records the grid for `permutation_test`; and a data frame of the mean held-out
-        correlations, settings × components.
+        correlations, settings × components, or of the "balanced error". Its `attrs["reach"]` has how far a 95%
+        interval reaches either side of each.
     """
     require_model(model)
     points = expand(model, _default_grid(model) if grid is None else grid)
     if any("n_components" in point for point in points):
         raise InputError("the table has a column for each component, so leave n_components out of the grid")
     models = [model.replace(**point) for point in points]
-    tables = _tables(models, views, given, **options)
-    table = pd.DataFrame([by_fold.mean() for by_fold in tables])
-    table.attrs = tables[0].attrs
+    require_choice("score", score, ("correlation", "balanced_error"))
+    table = (_by_correlation if score == "correlation" else _by_error)(_Problem.of(models, views, given, **options))
     names = list(dict.fromkeys(name for point in points for name in point))
     columns = [pd.Index([settings(tried)[name] for tried in models], name=name, tupleize_cols=False) for name in names]
     table.index = columns[0] if len(columns) == 1 else pd.MultiIndex.from_arrays(columns)
-    best = models[int(tuning_scores(table).argmax())]
-    return chosen_from(best, points), table
+    return chosen_from(models[best_row(table)], points), table
+
+
+def best_row(table: pd.DataFrame) -> int:
+    """Of a table from `tune`. The first wins a tie."""
+    return int(np.argmin(table[ERROR]) if ERROR in table else tuning_scores(table).argmax())
 
 
 def choose_ridge(
@@ -129,62 +145,112 @@ def _default_grid(model: Model) -> Grid:
     return {"keep": KEEPS}
 
 
-def _tables(
-    models: Sequence[Any],
-    views: Any,
-    given: Any,
-    *,
-    folds: Any = 5,
-    groups: Any = None,
-    dependence: Stated = None,
-    seed: int = 0,
-    missing: Missing = "error",
-    sample_weight: Any = None,
-    progress: bool | None = None,
-    **options: Any,
-) -> list[pd.DataFrame]:
-    require_count("seed", seed, 0)
-    require_choice("missing", missing, ("error", "drop", "mean"))
-    views, models = in_order(views), [for_given(model, given is not None) for model in models]
-    for model in models:
-        model.validate()
-        is_view = given is not None and model.traits.given_as == "view"
-        require_inputs(model, len(views) + is_view, given is not None and not is_view)
-    inputs = Source(views, given, options.get("text"), None, groups, missing, dependence=dependence).read(models[0])
-    parts = paired({f"view {i}": x for i, x in enumerate(views)} | ({} if given is None else {"Z": given}))
-    weights = None if sample_weight is None else read_weights(sample_weight, parts[0])
-    if inputs.kept is not None:
-        parts, weights = [cells.take(x, inputs.kept) for x in parts], None if weights is None else weights[inputs.kept]
+class _Problem(NamedTuple):
+    """Some models, and their rows: as read, and in `parts` as the user passed them, less any that were dropped."""
 
+    models: list[Any]
+    inputs: Inputs
+    parts: list[Any]
+    n_views: int
+    folds: Any
+    progress: bool | None
+    options: dict[str, Any]  # for `fit`
+
+    @classmethod
+    def of(
+        cls,
+        models: Sequence[Any],
+        views: Any,
+        given: Any,
+        *,
+        folds: Any = 5,
+        groups: Any = None,
+        dependence: Stated = None,
+        seed: int = 0,
+        missing: Missing = "error",
+        sample_weight: Any = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> "_Problem":
+        require_count("seed", seed, 0)
+        require_choice("missing", missing, ("error", "drop", "mean"))
+        views, models = in_order(views), [for_given(model, given is not None) for model in models]
+        for model in models:
+            model.validate()
+            is_view = given is not None and model.traits.given_as == "view"
+            require_inputs(model, len(views) + is_view, given is not None and not is_view)
+        inputs = Source(views, given, options.get("text"), None, groups, missing, dependence=dependence).read(models[0])
+        parts = paired({f"view {i}": x for i, x in enumerate(views)} | ({} if given is None else {"Z": given}))
+        weights = None if sample_weight is None else read_weights(sample_weight, parts[0])
+        if (kept := inputs.kept) is not None:
+            parts, weights = [cells.take(x, kept) for x in parts], None if weights is None else weights[kept]
+        for i, schema in enumerate(inputs.schemas.flat):
+            parts[i] = categories.declared(parts[i], schema.levels) if schema.levels else parts[i]
+        options |= {"missing": missing} if missing == "mean" else {}
+        options |= {"seed": seed, "sample_weight": weights, "dependence": dependence}
+        models = [for_labels(model, [schema.is_labels for schema in inputs.schemas.views]) for model in models]
+        return cls(models, inputs, parts, len(views), folds, progress, options)
+
+    def split(self, dependence: Dependence) -> Folds:
+        codes = label_codes(self.inputs.rows.given, self.inputs.schemas.given)
+        split = _folds(self.folds, self.inputs, dependence, self.options["seed"]).scorable(codes)
+        if split.unscored:
+            warn(f"{split.unscored} row(s) were not scored, since their label in Z is rare, and in no other fold")
+        return split
+
+    def run(self, each: Iterable[Any], count: int) -> list[Any]:
+        done = []
+        with counter(self.progress, count, "folds") as advance:
+            for fold in each:
+                done.append(fold)
+                advance(len(done))
+        return done
+
+    def describe(self, dependence: Dependence) -> str:
+        return dependence.describe() if isinstance(self.folds, str | Integral) else "the folds are yours"
+
+
+def _tables(problem: _Problem) -> list[pd.DataFrame]:
+    models, inputs, parts, n_views, _, _, options = problem
     rows, units = None, None
-    if not options and missing != "mean" and _share_moments(models, inputs):
+    if options.keys() == {"seed", "sample_weight", "dependence"} and _share_moments(models, inputs):
         rows = inputs.rows
         if rows.given is not None:  # the most regularised scores show best what Z still predicts
             study = Study.of_inputs(models[-1], inputs)
             rows, units = study.rows, study.dependence()
-        rows = None if any(lacks_ridge(model, inputs, rows) for model in models) else rows._replace(weights=weights)
-    units = units or Dependence.of(inputs)
-    split = _folds(folds, inputs, units, seed).scorable(label_codes(inputs.rows.given, inputs.schemas.given))
-    if split.unscored:
-        warn(f"{split.unscored} row(s) were not scored, since their label in Z is rare, and in no other fold")
-    if rows is None:
-        if inputs.schemas.given and inputs.schemas.given.levels:
-            parts[-1] = categories.declared(parts[-1], inputs.schemas.given.levels)
-        options |= {"seed": seed, "sample_weight": weights, "missing": "mean" if missing == "mean" else "error"}
-        each = one_by_one(models, parts, len(views), split, dependence=dependence, **options)
-    else:
-        each = held_out(models, rows, split)
-    done = []
-    with counter(progress, split.size, "folds") as advance:
-        for fold in each:
-            done.append(fold)
-            advance(len(done))
-
-    rho = Held.stack(done).by_fold(split)
+        is_forced = any(lacks_ridge(model, inputs, rows) for model in models)
+        rows = None if is_forced else rows._replace(weights=options["sample_weight"])
+    split = problem.split(units := units or Dependence.of(inputs))
+    each = one_by_one(models, parts, n_views, split, **options) if rows is None else held_out(models, rows, split)
+    rho = Held.stack(problem.run(each, split.size)).by_fold(split)
     index = pd.Index(["pooled"] if split.are_small else range(split.size), name="fold")
     tables = [pd.DataFrame(x, index, pd.RangeIndex(1, x.shape[1] + 1, name="component")) for x in rho.swapaxes(0, 1)]
-    tables[0].attrs["method"] = units.describe() if isinstance(folds, str | Integral) else "the folds are yours"
+    tables[0].attrs["method"] = problem.describe(units)
     return tables
+
+
+def _by_correlation(problem: _Problem) -> pd.DataFrame:
+    tables = _tables(problem)
+    table = pd.DataFrame([by_fold.mean() for by_fold in tables])
+    if (count := len(tables[0])) > 1:  # folds train on each other's rows, which about doubles the variance
+        reach = np.array([by_fold.std() for by_fold in tables]) * stdtrit(count - 1, 0.975) * (2 / count) ** 0.5
+    else:
+        reach = 1.96 * (1 - table.to_numpy() ** 2) * (2 / problem.inputs.rows.size) ** 0.5
+    table.attrs = tables[0].attrs | {"reach": reach.tolist()}
+    return table
+
+
+def _by_error(problem: _Problem) -> pd.DataFrame:
+    models, inputs, parts, n_views, _, _, options = problem
+    if options["sample_weight"] is not None:
+        raise InputError("the balanced error counts rows; leave out sample_weight, or repeat the rows as groups")
+    labels, units = label_view(inputs.schemas), Dependence.of(inputs)
+    split = problem.split(units._replace(blocks=np.asarray(inputs.rows.views[labels]).argmax(1)))
+    each = confusions(models, parts, n_views, split, inputs.schemas.views[labels].names, **options)
+    errors, spreads = np.transpose(list(map(balanced_error, np.sum(problem.run(each, split.size), 0))))
+    table = pd.DataFrame({ERROR: errors})
+    table.attrs = {"method": problem.describe(units), "reach": (1.96 * spreads[:, None]).tolist()}
+    return table
 
 
 def _share_moments(models: Sequence[Any], inputs: Inputs) -> bool:

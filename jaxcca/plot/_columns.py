@@ -18,20 +18,26 @@ from jaxcca.plot._axes import axes, legend, require, short
 _MOST_ROWS = 2000  # of a heat map
 
 
-def loadings(fitted: Fitted, *, component: int = 1, top: int = 8, ax: Any = None) -> Any:
+def loadings(
+    fitted: Fitted, *, component: int = 1, top: int = 8, intervals: Sequence[pd.DataFrame] | None = None, ax: Any = None
+) -> Any:
     """The largest loadings of each view on one component; for a sparse model, among the columns that it selects.
 
     Args:
         fitted: A linear or deep model of tables.
         component: From 1.
         top: How many columns of each view.
+        intervals: The `loadings` of `inference.bootstrap`, to draw as lines.
         ax: Matplotlib axes to draw on; by default, a new figure's.
 
     Returns:
         The axes.
     """
-    found = {name: own[component] for name, own in _leading(fitted, [component]).items()}
-    return _bars(found, top, ax, xlabel="loading", xlim=(-1, 1), title=f"Component {component}")
+    leading = _leading(fitted, [component], by_position=True)
+    values = {name: table[component] for name, table in leading.items()}
+    names = [schema.names for schema in fitted.schemas.views]
+    spans = intervals and [table.xs(component, level=1)[["low", "high"]].to_numpy() for table in intervals]
+    return _bars(values, names, spans, top, ax, xlabel="loading", xlim=(-1, 1), title=f"Component {component}")
 
 
 def stability(shares: Sequence[pd.DataFrame], *, component: int = 1, top: int = 15, ax: Any = None) -> Any:
@@ -49,22 +55,32 @@ def stability(shares: Sequence[pd.DataFrame], *, component: int = 1, top: int = 
     require(shares, list, "inference.stability")
     require_choice("component", component, shares[0].columns)
     shown = [own for own in shares if own[component].min() < 1] or shares
-    found = {own.index.name: own[component] for own in shown}
+    values = {table.index.name: table[component].reset_index(drop=True) for table in shown}
     return _bars(
-        found, top, ax, xlabel="share of half-samples that select it", xlim=(0, 1), title=f"Component {component}"
+        values,
+        [table.index for table in shown],
+        None,
+        top,
+        ax,
+        xlabel="share of half-samples that select it",
+        xlim=(0, 1),
+        title=f"Component {component}",
     )
 
 
-def _bars(values: dict[str, pd.Series], top: int, ax: Any, **labels: Any) -> Any:
+def _bars(values: dict[str, pd.Series], columns: Sequence[Any], spans: Any, top: int, ax: Any, **labels: Any) -> Any:
+    """Each view's `values` are indexed by position among its `columns`, and its `spans` have their intervals."""
     require_count("top", top)
     count = sum(min(top, len(own)) for own in values.values())
     ax, names, handles = axes(ax, (6.4, max(4.8, 1 + count / 6)), **labels), list[str](), {}
-    for view, column in values.items():
+    for i, (view, column) in enumerate(values.items()):
         shown = column.iloc[np.argsort(-column.abs().to_numpy(), kind="stable")[:top]]
         label = short(view, 24) + f", top {top} of {len(column):,}" * (len(column) > top)
         shown = shown.sort_values(ascending=False, kind="stable")
-        handles[label] = ax.barh(range(len(names), len(names) + len(shown)), shown)
-        names += map(short, shown.index)
+        handles[label] = ax.barh(places := range(len(names), len(names) + len(shown)), shown)
+        if spans:
+            ax.hlines(places, *spans[i][shown.index].T, color="0.15", linewidth=1)
+        names += (short(columns[i][j]) for j in shown.index)
     ax.set_yticks(range(len(names)), names, size="small", parse_math=False)
     ax.set_ylim(len(names) - 0.3, -0.7)
     ax.axvline(0, color="0.3", linewidth=0.8)

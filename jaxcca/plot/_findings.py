@@ -10,9 +10,9 @@ from pandas.api.types import is_numeric_dtype
 
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._fit.result import Fitted
-from jaxcca._fit.ridges import tuning_scores
 from jaxcca._inputs.inputs import Views
 from jaxcca.inference import Permutations
+from jaxcca.inference.validation import ERROR, best_row
 from jaxcca.plot._axes import axes, legend, require, scatter, short
 
 
@@ -58,7 +58,7 @@ def correlations(test: Permutations | Fitted, ax: Any = None) -> Any:
 
 
 def tuning(table: pd.DataFrame, ax: Any = None) -> Any:
-    """The held-out correlations of the first components under each setting, and the one that was chosen.
+    """The first held-out correlations or the error under each setting, with 95% intervals, and the chosen one.
 
     Args:
         table: From `inference.tune` or `inference.choose_ridge`.
@@ -68,9 +68,18 @@ def tuning(table: pd.DataFrame, ax: Any = None) -> Any:
         The axes.
     """
     require(table, pd.DataFrame, "inference.tune, which is the second of the two")
-    ax = axes(ax, xlabel=", ".join(map(str, table.index.names)), ylabel="held-out correlation")
-    handles = {f"component {k}": ax.plot(own.to_numpy(), "o-", ms=4)[0] for k, own in table.iloc[:, :5].items()}
-    handles["chosen"] = ax.axvline(tuning_scores(table).argmax(), color="0.6", linestyle=":", zorder=0)
+    ax = axes(
+        ax,
+        xlabel=", ".join(map(str, table.index.names)),
+        ylabel=f"held-out {ERROR if ERROR in table else 'correlation'}",
+    )
+    reach, handles = np.array(table.attrs.get("reach", [])), {}
+    reach = reach if reach.shape == table.shape else np.zeros(table.shape)
+    for j, (name, values) in enumerate(table.iloc[:, :5].items()):
+        reaches = [reach[:, j].clip(max=values + (name != ERROR)), reach[:, j].clip(max=1 - values)]
+        line = ax.errorbar(np.arange(len(table)) + 0.04 * j, values, reaches, fmt="o-", ms=4, elinewidth=0.8, capsize=2)
+        handles[name if name == ERROR else f"component {name}"] = line
+    handles["chosen"] = ax.axvline(best_row(table), color="0.6", linestyle=":", zorder=0)
     labels, step = list(map(short, table.index.tolist())), -(-len(table) // 30)
     slant = {"rotation": 45, "ha": "right"} if sum(map(len, labels)) > 50 else {}
     ax.set_xticks(range(0, len(table), step), labels[::step], size="small", parse_math=False, **slant)
@@ -95,7 +104,7 @@ def scores(
         views: The rows to draw.
         given: Their Z, as in `transform`.
         component: From 1.
-        groups: A label for each row, which colours it.
+        groups: A label for each row, which colours it. By default, any view of labels.
         pair: The two views, by number or name.
         ax: Matplotlib axes to draw on; by default, a new figure's.
 
@@ -104,15 +113,18 @@ def scores(
     """
     require(fitted, Fitted)
     require_choice("component", component, range(1, len(fitted.correlations) + 1))
-    inputs = fitted.schemas.matched(views, pair, Z=given, groups=groups)
-    f, g = (fitted.transform(inputs[i], i, inputs.get("Z"))[:, component - 1] for i in map(fitted.schemas.number, pair))
+    inputs, numbers = fitted.schemas.matched(views, Z=given, groups=groups), list(map(fitted.schemas.number, pair))
+    fitted.schemas.matched(views, numbers)
+    labels = (inputs[view] for view, schema in enumerate(fitted.schemas.views) if schema.is_labels and view in inputs)
+    groups = inputs["groups"] if "groups" in inputs else next(labels, None)
+    f, g = (fitted.transform(inputs[i], i, inputs.get("Z"))[:, component - 1] for i in numbers)
     x, y = (f"score of {short(fitted.summary().views[fitted.schemas.number(view)])}" for view in pair)
     title = f"r = {np.corrcoef(f, g)[0, 1]:.2f} on these rows"
     with contextlib.suppress(InputError):
         rho, low, high = fitted.summary().held_out_interval.loc[component]
         title = f"held-out r = {rho:.2f} ({low:.2f} to {high:.2f})\n{title}"
     ax = axes(ax, xlabel=x, ylabel=y, title=f"Component {component}: {title}")
-    codes, kinds = pd.factorize(np.ravel(inputs.get("groups", 0 * f)), sort=True, use_na_sentinel=False)
+    codes, kinds = pd.factorize(np.ravel(0 * f if groups is None else groups), sort=True, use_na_sentinel=False)
     size = np.clip(2000 / len(f), 5, 36)
     handles = {
         kind: scatter(ax, f[codes == i], g[codes == i], len(f), s=size, alpha=0.75) for i, kind in enumerate(kinds)

@@ -1,0 +1,59 @@
+"""How well a model tells the levels of a view of labels apart."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from jaxcca._core.errors import InputError, brief
+from jaxcca._fit.result import Fitted
+from jaxcca._inputs.inputs import Views
+from jaxcca._inputs.schemas import Schemas
+
+
+def confusion(
+    fitted: Fitted, views: Views | Mapping[Any, Any], given: Any = None, *, to: int | str | None = None
+) -> pd.DataFrame:
+    """Count the rows by their true label, and by that which `fitted.classify` gives them.
+
+    Args:
+        fitted: A model with a view of labels.
+        views: Rows that it has not seen: the labels, and any of the other views. A dict may leave some out.
+        given: Their Z, for a partial model.
+        to: The view of labels. By default, the only one.
+
+    Returns:
+        True × predicted labels. Its `attrs["balanced error"]` is the mean of the true labels' shares of errors.
+    """
+    if not isinstance(fitted, Fitted):
+        raise InputError(f"{brief(fitted)} is not fitted; pass the result of fit, and then rows that it has not seen")
+    parts, to = fitted.schemas.matched(views, Z=given), label_view(fitted.schemas, to)
+    if to not in parts:
+        raise InputError(f"views lacks view {to}, which has the true labels; pass it too")
+    truth, z = pd.DataFrame(parts.pop(to)), parts.pop("Z", None)
+    if truth.shape[1] != 1 or truth.isna().any(axis=None):
+        raise InputError("the true labels are not one for each row; give one column with no missing values")
+    truth, predicted = truth.iloc[:, 0].map(str).to_numpy(object), fitted.classify(parts, given=z, to=to)
+    table = pd.crosstab(truth, predicted, rownames=["true"], colnames=["predicted"])
+    levels = fitted.schemas.views[to].names
+    table = table.reindex(index=[*levels, *table.index.difference(levels)], columns=levels, fill_value=0)
+    table.attrs["balanced error"] = balanced_error(table.to_numpy())[0]
+    return table
+
+
+def label_view(schemas: Schemas, to: int | str | None = None) -> int:
+    labels = [view for view, schema in enumerate(schemas.views) if schema.is_labels]
+    if to is None and len(labels) != 1:
+        raise InputError(
+            f"this needs one view of labels, and there are {len(labels)}; pass a categorical series as one"
+        )
+    return labels[0] if to is None else schemas.number(to, "to")
+
+
+def balanced_error(counts: np.ndarray) -> tuple[float, float]:
+    """Of a confusion matrix; and its standard error, with one more row of each kind so that it is never 0."""
+    sizes, right = counts.sum(1), np.pad(counts.diagonal(), (0, len(counts) - counts.shape[1]))
+    wrong, sizes = (sizes - right)[sizes > 0], sizes[sizes > 0]
+    smoothed = (wrong + 1) / (sizes + 2)
+    return float((wrong / sizes).mean()), float(np.sqrt((smoothed * (1 - smoothed) / sizes).sum()) / len(sizes))
