@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse, special
 
+from jaxcca._core.batch import MIN_NEW_ROWS
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.moments import nonzero
@@ -27,6 +28,7 @@ class Dependence(NamedTuple):
         series: How far each row repeats the one before, if it does so in both views.
         blocks: A number for each row, from Z's labels. Rows are alike only within a block.
         spread: Each row's, if Z sets it in both views.
+        sites: Groups whose offsets Z removes, if they are large enough to be scored as new. Only folds keep them whole.
     """
 
     size: int
@@ -34,6 +36,7 @@ class Dependence(NamedTuple):
     series: serial.Series | None = None
     blocks: np.ndarray | None = None
     spread: np.ndarray | None = None
+    sites: np.ndarray | None = None
 
     @classmethod
     def of(cls, inputs: Inputs, sample: Sample | None = None, blocks: np.ndarray | None = None) -> "Dependence":
@@ -49,13 +52,15 @@ class Dependence(NamedTuple):
         sample = sample or Sample.of(inputs)
         if blocks is None and z is not None and schema:
             blocks = _blocks(z, schema, sample)
+        sites = None
         if groups is not None and blocks is not None and _crossed(blocks, groups).max() == blocks.max():
-            groups = None  # each has an offset of its own in Z, and its rows are a block
+            # Each has an offset of its own in Z, and its rows are a block.
+            groups, sites = None, groups if np.median(np.bincount(groups)[groups]) >= MIN_NEW_ROWS else None
         if inputs.rows.present is not None:  # what fills the gaps would pass for a series
             return cls(size, groups, serial.Series(0.0, 1.0) if inputs.dependence == "series" else None, blocks)
         spread = _spread(sample, z, blocks)
         series = serial.find(sample, inputs.dependence == "series", spread) if may_be_series else None
-        return cls(size, groups, series, blocks, spread)
+        return cls(size, groups, series, blocks, spread, sites)
 
     @property
     def units(self) -> np.ndarray:
@@ -86,9 +91,9 @@ class Dependence(NamedTuple):
         if self.groups is not None:
             return f"the rows are in {self.groups.max() + 1:,} groups"
         if self.blocks is not None:
-            return f"the rows are in {self.blocks.max() + 1:,} blocks" + " of unequal spread" * (
-                self.spread is not None
-            )
+            sites = "" if self.sites is None else f", within {self.sites.max() + 1:,} groups that folds keep whole"
+            uneven = " of unequal spread" * (self.spread is not None)
+            return f"the rows are in {self.blocks.max() + 1:,} blocks{uneven}{sites}"
         return "the rows are independent" + ", with a spread that depends on Z" * (self.spread is not None)
 
     @property

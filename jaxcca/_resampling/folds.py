@@ -65,6 +65,7 @@ class Folds(NamedTuple):
     @classmethod
     def of(cls, dependence: Dependence, count: Any = 5, seed: int = 0) -> "Folds":
         """Groups stay whole, blocks are spread over the folds, and a series is cut into runs with a gap round each."""
+        dependence = dependence if dependence.sites is None else dependence._replace(groups=dependence.sites)
         size, units = dependence.size, np.arange(dependence.size) if dependence.series else dependence.units
         if isinstance(count, str):
             require_choice("folds", count, ["loo"])
