@@ -31,6 +31,8 @@ FOLDERS = {
     | _of_files("quality", "mfeat scene-pairs scripts")
     | {task: f"quality.confound {task}" for task in ("generators", "faces", "nhanes", "impac")}
     | {"confound-calibration": "quality.confound calibration"}
+    | {"factors": "quality.distinct factors", "factor-calibration": "quality.distinct calibration"}
+    | {"nhanes-components": "quality.distinct nhanes"}
     | {task: f"quality.text_retrieval {task}" for task in ("translations", "descriptions")}
     | {f"simlex-{language}": f"quality.simlex {language}" for language in ("de", "ru", "it")},
     "by name only": _of_files("speed", "compiler checkouts"),

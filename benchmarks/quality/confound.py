@@ -4,7 +4,8 @@ python -m benchmarks generators|faces|nhanes|impac [-- MODEL ...]
 python -m benchmarks confound-calibration confound-cost
 
 Models have their default settings. A leak is the largest held-out R² of a score from Z, by 100 extra trees with
-leaves of 5. "cca-zoo" needs the extra `peers`.
+leaves of 5; `repeated` is that from the earlier scores, and `recovered` that of a column of Z from a view's scores.
+"cca-zoo" needs the extra `peers`.
 """
 
 import functools
@@ -19,7 +20,7 @@ import pandas as pd
 import jaxcca
 from benchmarks.common import measure, print_table
 from benchmarks.quality import confounded, zoo
-from benchmarks.quality.confounded import Data, Generator
+from benchmarks.quality.confounded import Data, Generator, correlations, forest_r2, repeated
 from jaxcca._core.errors import LeakError
 
 MODELS = ["cca", "pcca-linear", "pcca", "dcca-noi", "dpcca-a", "dpcca-b", "cca-zoo", "dpcca"]
@@ -30,10 +31,10 @@ SIZES = [(500, 50, False), (2000, 10, False), (20_000, 3, True), (2000, 50, True
 Scores = Callable[[Data, bool], list[np.ndarray]]  # of both views, with Z or without
 
 
-def fit(name: str, components: int, seen: Data, seed: int) -> tuple[Scores, bool]:
-    """The scores, and whether the fit told of a leak, by an error or a warning."""
+def fit(name: str, components: int, seen: Data, seed: int) -> tuple[Scores, bool, bool]:
+    """The scores; whether the fit told of a leak, by an error or a warning; and whether it has networks."""
     if name == "cca-zoo":
-        return cca_zoo(components, seen, seed), False
+        return cca_zoo(components, seen, seed), False, True
     settings = {"splines": ()} if name in ("pcca-linear", "dpcca-a", "dpcca-b") else {}
     settings |= {"ridge": 0.01} if seen.x.shape[1] > 100 and name in MODELS[:3] else {}
     model = zoo.build(name.removesuffix("-linear"), components, **settings)
@@ -48,7 +49,7 @@ def fit(name: str, components: int, seen: Data, seed: int) -> tuple[Scores, bool
         z = data.z if given and model.needs_given else None
         return [fitted.transform(data[view], view, z, raw=z is None) for view in (0, 1)]
 
-    return scores, has_told
+    return scores, has_told, isinstance(model, jaxcca.DeepModel) and not fitted.diagnostics.fallback
 
 
 def cca_zoo(components: int, seen: Data, seed: int) -> Scores:
@@ -92,19 +93,23 @@ def numbers(z: pd.DataFrame) -> np.ndarray:
     return pd.get_dummies(z).to_numpy(float)
 
 
-def correlations(f: np.ndarray, g: np.ndarray) -> np.ndarray:
-    return np.diag(np.corrcoef(f.T, g.T), f.shape[1])
-
-
 def leak(scores: Scores, seen: Data, new: Data, given: bool = False) -> float:
-    from sklearn.ensemble import ExtraTreesRegressor
-    from sklearn.metrics import r2_score
+    pairs = zip(scores(seen, given), scores(new, given), strict=True)
+    return max(0, *(forest_r2(numbers(seen.z), before, numbers(new.z), after).max() for before, after in pairs))
 
-    forest, found = ExtraTreesRegressor(min_samples_leaf=5, n_jobs=-1, random_state=0), []
-    for before, after in zip(scores(seen, given), scores(new, given), strict=True):
-        guess = forest.fit(numbers(seen.z), before.squeeze()).predict(numbers(new.z))
-        found.append(r2_score(after, guess, multioutput="raw_values").max())
-    return max(*found, 0)
+
+def recovered(scores: Scores, seen: Data, new: Data) -> float:
+    pairs = zip(scores(seen, False), scores(new, False), strict=True)
+    return max(
+        0, *(forest_r2(before, standard(seen, seen), after, standard(new, seen)).max() for before, after in pairs)
+    )
+
+
+def standard(data: Data, base: Data) -> np.ndarray:
+    """Z, without the indicators of levels that are too rare to have an R²."""
+    z, known = numbers(data.z), numbers(base.z)
+    common = (known != 0).mean(0) > 0.05
+    return z[:, common] / known[:, common].std(0)
 
 
 def signal_kept(scores: Scores, seen: Data, new: Data) -> float:
@@ -117,23 +122,28 @@ def signal_kept(scores: Scores, seen: Data, new: Data) -> float:
 
 
 def generators(name: str) -> list[str]:
-    null, signal = [], []
+    null, signal, networks, shares = [], [], [], []
     for seed in range(3):
         for number, shape in enumerate(confounded.SHAPES):
             generator = Generator(shape, *SIZES[(number + seed) % len(SIZES)])
             seen, new = generator.draw(seed)
-            scores, warned = fit(name, 2, seen, seed)
+            scores, warned, has_networks = fit(name, 2, seen, seed)
+            networks.append(has_networks)
             null.append((np.abs(correlations(*scores(new, True))).max(), warned))
             if generator.rows >= 2000:
                 seen, new = generator._replace(signal="linear").draw(seed)
-                scores, warned = fit(name, 2, seen, seed)
+                scores, warned, has_networks = fit(name, 2, seen, seed)
+                networks.append(has_networks)
                 signal.append((signal_kept(scores, seen, new), warned))
+                shares.append((repeated(scores(seen, False), scores(new, False)).max(), recovered(scores, seen, new)))
             print(name, generator, null[-1], signal[-1:], file=sys.stderr, flush=True)
     (rho, warned), (kept, alarmed) = np.transpose(null), np.transpose(signal)
     return [
+        f"{sum(networks)} of {len(networks)}",
         f"{np.median(rho):.2f}, {rho.max():.2f}",
         f"{((rho > 0.1) & (warned == 0)).sum()} of {len(rho)}",
         f"{np.median(kept):.2f}, {kept.min():.2f}",
+        *(f"{np.median(share):.2f}, {share.max():.2f}" for share in np.transpose(shares).clip(0)),
         f"{warned.sum() + alarmed.sum():.0f} of {len(rho) + len(kept)}",
     ]
 
@@ -141,17 +151,19 @@ def generators(name: str) -> list[str]:
 def real(task: str, name: str) -> list[str]:
     from sklearn.neighbors import KNeighborsClassifier
 
-    found = []
+    found, networks = [], 0
     for seed in range(3):
         seen, new = getattr(confounded, task)(seed)
-        scores = fit(name, COMPONENTS[task], seen, seed)[0]
+        scores, _, has_networks = fit(name, COMPONENTS[task], seen, seed)
+        networks += has_networks
         found.append([])
         for given in (False, True):
             found[-1] += [correlations(*scores(new, given)).mean(), leak(scores, seen, new, given)]
+        found[-1] += [max(*repeated(scores(seen, False), scores(new, False)), 0), recovered(scores, seen, new)]
         if seen.truth is not None:
             voter = KNeighborsClassifier(5).fit(scores(seen, False)[0], seen.truth)
             found[-1].append(voter.score(scores(new, False)[0], new.truth))
-    return [f"{own.mean():.3f} ± {own.std(ddof=1):.3f}" for own in np.transpose(found)]
+    return [f"{networks} of 3", *(f"{each.mean():.3f} ± {each.std(ddof=1):.3f}" for each in np.transpose(found))]
 
 
 def calibration(draws: int = 200) -> None:
@@ -196,13 +208,24 @@ def main() -> None:
     if task == "generators":
         run, header = (
             generators,
-            ["no signal: median, worst", "false in silence", "signal kept: median, worst", "warned"],
+            [
+                "no signal: median, worst",
+                "false in silence",
+                "signal kept: median, worst",
+                "repeated",
+                "recovered",
+                "warned",
+            ],
         )
     elif task in COMPONENTS:
         run, header = functools.partial(real, task), ["correlation", "leak", "with Z: correlation", "with Z: leak"]
+        header += ["repeated", "recovered"]
     else:
         sys.exit(__doc__)
-    print_table(["model", *header, *["identity"] * (task == "faces")], ([name, *run(name)] for name in names or MODELS))
+    print_table(
+        ["model", "networks", *header, *["identity"] * (task == "faces")],
+        ([name, *run(name)] for name in names or MODELS),
+    )
 
 
 if __name__ == "__main__":

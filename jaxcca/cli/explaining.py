@@ -109,7 +109,11 @@ def methods(fitted: Fitted, rows: int) -> list[str]:
     sentences = [
         f"We related {', '.join(views[:-1])} and {views[-1]}, in {rows:,} rows, by {title}. The model: {kind}."
     ]
-    sentences += [f"Its settings were the defaults{', but for ' * bool(changed)}{', '.join(changed)}."]
+    sentences += [
+        f"It had {', '.join([*changed, 'and otherwise '])}the default settings."
+        if changed
+        else "It had the default settings."
+    ]
     sentences += [f"{event[0].upper()}{event[1:]}." for event in events]
     with contextlib.suppress(InputError):
         if len(summary.held_out):

@@ -84,9 +84,9 @@ def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: 
         design["exchange"] = request.exchange if len(request.exchange) > 1 else request.exchange[0]
         pictures["correlations"] = test = inference.permutation_test(model, views, given, **design, **options)
         how = str(test).splitlines()[-1]
-        heading = f"Permutation test that this component and all later ones are zero\n{how}"
+        heading = f"Permutation test that this component and all later ones are zero,\n{how}"
         tables["permutation_test"] = Table(heading, test.table)
-        methods.append(f"The p-values are of a stepwise permutation test (Winkler et al. 2020). {how.rstrip('.')}.")
+        methods.append(f"The p-values are of a stepwise permutation test (Winkler et al. 2020), {how}.")
     if request.intervals is not None:
         found = inference.bootstrap(model, views, given, draws=request.intervals, **options)
         tables["intervals"] = Table(

@@ -66,7 +66,7 @@ class Report:
             lead = f"There is none: {self.summary.held_out_method}. Correlations on the training rows may be chance."
         test = self.findings.pictures.get("correlations", self.fitted)
         picture = _picture("Correlations", functools.partial(plot.correlations, test))
-        body = _html(table if len(table) <= _ROWS else table.T, "{:.3f}")
+        body = _html(table if len(table) <= _ROWS else table.T)
         return [f'<h2>Held-out result</h2><p>{_text(lead)}</p><div class="row">{body}{picture}</div>']
 
     def _warnings(self) -> str:
@@ -142,7 +142,7 @@ class Report:
     def _table(self, name: str) -> str:
         heading, frame, is_shown = self.tables[name]
         note = f"The first {_ROWS} of {len(frame):,} rows. " * (is_shown and len(frame) > _ROWS)
-        body = _html(frame[:_ROWS].iloc[:, :100], "{:.3g}") if is_shown else ""
+        body = _html(frame[:_ROWS].iloc[:, :100]) if is_shown else ""
         return f"<h3>{_text(heading)}</h3>{body}<small>{note}In full: <code>{name}.csv</code></small>"
 
 
@@ -150,8 +150,9 @@ def _text(text: str) -> str:
     return html.escape(printable(text))
 
 
-def _html(frame: pd.DataFrame, style: str) -> str:
-    return f'<div class="table">{frame.to_html(float_format=style.format, border=0)}</div>'
+def _html(frame: pd.DataFrame) -> str:
+    table = frame.to_html(float_format="{:.3f}".format, formatters={"p": "{:.2g}".format}, border=0)
+    return f'<div class="table">{table}</div>'
 
 
 def _picture(name: str, draw: Callable[[], Any]) -> str:

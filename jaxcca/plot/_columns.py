@@ -37,7 +37,17 @@ def loadings(
     values = {name: table[component] for name, table in leading.items()}
     names = [schema.names for schema in fitted.schemas.views]
     spans = intervals and [table.xs(component, level=1)[["low", "high"]].to_numpy() for table in intervals]
-    return _bars(values, names, spans, top, ax, xlabel="loading", xlim=(-1, 1), title=f"Component {component}")
+    return _bars(
+        values,
+        names,
+        spans,
+        top,
+        ax,
+        xlabel="loading",
+        xlim=(-1, 1),
+        xticks=np.arange(-2, 3) / 2,
+        title=f"Component {component}",
+    )
 
 
 def stability(shares: Sequence[pd.DataFrame], *, component: int = 1, top: int = 15, ax: Any = None) -> Any:

@@ -15,6 +15,8 @@ from jaxcca.inference import Permutations
 from jaxcca.inference.validation import ERROR, best_row
 from jaxcca.plot._axes import axes, legend, require, scatter, short
 
+_MOST_POINTS = 5000
+
 
 def correlations(test: Permutations | Fitted, ax: Any = None) -> Any:
     """Each held-out correlation with its 95% interval, beside that of the training rows.
@@ -101,7 +103,7 @@ def scores(
 
     Args:
         fitted: Any fitted model.
-        views: The rows to draw.
+        views: The rows to draw; at most 5,000 are.
         given: Their Z, as in `transform`.
         component: From 1.
         groups: A label for each row, which colours it. By default, any view of labels.
@@ -122,15 +124,15 @@ def scores(
     title = f"r = {np.corrcoef(f, g)[0, 1]:.2f} on these rows"
     with contextlib.suppress(InputError):
         rho, low, high = fitted.summary().held_out_interval.loc[component]
-        title = f"held-out r = {rho:.2f} ({low:.2f} to {high:.2f})\n{title}"
+        title = f"held-out r = {rho:.2f} ({low:.2f} to {high:.2f}){' over all pairs' * (fitted.n_views > 2)}\n{title}"
     ax = axes(ax, xlabel=x, ylabel=y, title=f"Component {component}: {title}")
     codes, kinds = pd.factorize(np.ravel(0 * f if groups is None else groups), sort=True, use_na_sentinel=False)
-    size = np.clip(2000 / len(f), 5, 36)
-    handles = {
-        kind: scatter(ax, f[codes == i], g[codes == i], len(f), s=size, alpha=0.75) for i, kind in enumerate(kinds)
-    }
-    if groups is not None and len(kinds) <= 30:
-        legend(ax, handles, ncols=1 + len(kinds) // 6)
+    shown = np.random.default_rng(0).permutation(len(f))[:_MOST_POINTS]  # in no order, so that no colour is on top
+    colours = np.array([f"C{i % 10}" for i in range(len(kinds))])
+    scatter(ax, f[shown], g[shown], len(f), s=np.clip(2000 / len(f), 5, 36), alpha=0.75, c=colours[codes[shown]])
+    if groups is not None and len(kinds) <= 10:
+        handles = {kind: ax.plot([], [], "o", color=colour)[0] for kind, colour in zip(kinds, colours, strict=True)}
+        legend(ax, handles, ncols=1 + len(kinds) // 6, title=short(getattr(groups, "name", None) or ""))
     return ax
 
 

@@ -19,6 +19,7 @@ MOST_COLUMNS = 256  # a wider Z is seldom a table of confounds, and its pairs ar
 # The p-values for the first term and for later ones, among all their rivals; and for a finer form of a term.
 _FIRST, _LATER, _REFINED = 0.01, 0.3, 0.02
 _MOST_LEVELS, _MOST_FUNCTIONS, _MOST_TERMS, _FEW = 500, 800, 40, 6
+_LEAST_ROWS = 1.0
 _MOST_SUMS, _MOST_SUMMED = 3, 64  # weighted sums, and the columns in one
 
 
@@ -129,6 +130,10 @@ class CurveSearch:
         term, rest, done = self._rests[candidate]
         rest = rest - self.basis[:, done:] @ (self.basis[:, done:].T @ rest)
         self._rests[candidate] = term, rest, self.basis.shape[1]
+        if any(factor.weights.shape[1] > 1 for factor in term):
+            # A label's own curve keeps only what a few of its rows determine, or it would go wild on new rows.
+            triangle, order = linalg.qr(rest, mode="r", pivoting=True)
+            rest = rest * np.isin(np.arange(rest.shape[1]), order[: (triangle.diagonal() ** 2 > _LEAST_ROWS).sum()])
         values, vectors = np.linalg.eigh(rest.T @ rest)
         return term, rest, rest @ (vectors[:, values > 1e-3] / np.sqrt(values[values > 1e-3]))
 
@@ -159,6 +164,9 @@ class CurveSearch:
 
     def _term(self, candidate: _Candidate) -> Term:
         def factor(variable: _Variable) -> Factor:
+            if variable.weights.shape[1] > 1:  # its indicators, which must be exactly 0 for other levels
+                weights = variable.weights / nonzero(self.scaling.steps[0].weights)[:, None]
+                return Factor(weights, -(self.scaling(np.zeros((1, len(weights)))) @ weights)[0])
             if not variable.can_bend or (len(candidate.variables) > 1 and candidate.size == 1):
                 return Factor(variable.weights, np.zeros(variable.weights.shape[1]))
             if candidate.kind == "a step in":
