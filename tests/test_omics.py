@@ -1,7 +1,9 @@
 """The published figures of mixOmics and RGCCA, the plots, and the same workflow on the command line."""
 
+import html
 import io
 import json
+import re
 from pathlib import Path
 
 import numpy as np
@@ -32,8 +34,31 @@ def test_breast_tcga(data_folder):
         ("protein", "mirna", 0.7982008),
     ]:
         assert fit(PLS(1), (train[a], train[b])).correlations[0] == pytest.approx(expected, abs=2e-7)
-    truth, fitted = test.pop("subtype")["subtype"], fit(inference.tune(SGCCA(2, DIABLO), train)[0], train)
-    assert (fitted.classify(test) != truth).groupby(truth).mean().mean() <= 0.1
+    truth = test.pop("subtype")["subtype"]
+    for score in ("correlation", "balanced_error"):
+        fitted = fit(inference.tune(SGCCA(2), train, score=score)[0], train)
+        error = (fitted.classify(test) != truth).groupby(truth).mean().mean()
+        assert error <= 0.068
+        assert inference.confusion(fitted, test | {"subtype": truth}).attrs["balanced error"] == pytest.approx(error)
+        assert_allclose(fitted.model.design, DIABLO)
+
+
+def test_tuning_by_the_balanced_error_counts_each_label_alike():
+    from sklearn.metrics import balanced_accuracy_score
+
+    views = {
+        "x": X,
+        "kind": pd.Series(np.where(X[:, 0] + Y[:, 1] > np.quantile(X[:, 0] + Y[:, 1], 0.75), "rare", "usual")),
+    }
+    folds, keeps = [np.arange(fold, 60, 3) for fold in range(3)], [1, 6]
+    model, table = inference.tune(SparseCCA(1), views, grid={"keep": keeps}, score="balanced_error", folds=folds)
+    for keep in keeps:
+        predicted = np.empty(60, object)
+        for held in folds:
+            seen = np.delete(X, held, 0), views["kind"].drop(held)
+            predicted[held] = fit(SparseCCA(1, keep=keep), seen).classify(X[held])
+        assert table["balanced error"][keep] == pytest.approx(1 - balanced_accuracy_score(views["kind"], predicted))
+    assert model.keep == table["balanced error"].idxmin()
 
 
 def test_liver_toxicity(data_folder):
@@ -118,8 +143,31 @@ def test_a_report_holds_names_as_text_and_a_saved_model_predicts_labels(command,
     assert "<script>" not in page
     assert "Loadings of lipids" in page
     assert page.count('src="data:') == page.count("src=") == 6
+    assert re.findall("<h2>(.*?)</h2>", page)[:4] == ["Held-out result", "Warnings", "Methods", "Component 1"]
+    assert all(part in page for part in (f"jaxcca {line}", "The seed was 0", f"numpy {np.__version__}", "4 bootstrap"))
     assert pd.read_csv("out/loadings_1.csv")["column"].str.startswith("'=y").all()
-    found = pd.read_csv(io.StringIO(command("predict model genes.csv").out))["kind"]
-    assert np.mean(found.str.lstrip("'") == kind) > 0.8
+    output = command("predict model genes.csv --truth kind.csv")
+    table = pd.read_csv(io.StringIO(output.out))
+    predicted = table["kind"].str.lstrip("'")
+    assert np.mean(predicted == kind) > 0.8
+    assert list(table["P(low)"] > table["P(@high)"]) == list(predicted == "low")
+    assert f"balanced error: {(predicted != kind).groupby(kind).mean().mean():.4f}" in output.err
+    assert command("predict model genes.csv kind.csv --views 0,2 --to 2").err.endswith(output.err[-40:])
     command(line)
     assert not Path("out/permutation_test.csv").exists()
+
+
+def test_the_report_of_a_deep_model_has_every_warning_and_component(command, pyplot):
+    x, y, z = reference.views(150)
+    x[3, 0] = np.nan
+    for name, values in {"x": x, "y": y, "z": z}.items():
+        pd.DataFrame(values).add_prefix(name).to_csv(f"{name}.csv", index=False)
+    output = command("fit x.csv y.csv --given z.csv --model dpcca --components 3 --missing drop --seed 7 --report out")
+    page, warned = Path("out/report.html").read_text("utf-8"), re.findall("warning: (.*)", output.err)
+    assert warned
+    assert all(html.escape(message) in page for message in warned)
+    assert all(f'alt="{name} component 3"' in page for name in ("Scores of", "Loadings of", "Effects on"))
+    assert "The seed was 7" in page
+    intervals = pd.read_csv("out/loading_intervals_0.csv")
+    assert ((intervals["low"] < intervals["estimate"]) & (intervals["estimate"] < intervals["high"])).all()
+    assert pd.read_csv("out/importance_1.csv").shape == (y.shape[1], 4)

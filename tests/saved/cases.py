@@ -141,6 +141,8 @@ def results(fitted, views, given):
         "vectors": fitted.embed(rows),
     }
     found |= {"given": fitted.transform(rows, 0, z), "predicted": fitted.predict(rows, 0, z, to=fitted.n_views - 1)}
+    if fitted.schemas.views[-1].is_labels:  # it gives probabilities now, from the regression that was stored
+        found["predicted"] = fitted.heads[0].other(found["scores"])[:, -fitted.schemas.views[-1].width :]
     return {name: np.asarray(value).tolist() for name, value in found.items()}
 
 
