@@ -47,7 +47,7 @@ def test_too_few_rows_of_a_new_site_stop(form):
 @pytest.mark.parametrize("model", [PCCA(1), SparseCCA(1, keep=2)], ids=["pcca", "sparse"])
 def test_folds_leave_out_sites_that_are_in_z(model):
     z, expected = FORMS["labels"], []
-    for held in (folds := [np.flatnonzero(SITE % 3 == fold) for fold in range(3)]):
+    for held in (folds := [np.flatnonzero(fold == SITE % 3) for fold in range(3)]):
         seen = np.setdiff1d(np.arange(960), held)
         fitted = fit(model, (X[seen], Y[seen]), z.iloc[seen])
         expected.append(
@@ -70,3 +70,10 @@ def test_impac_with_each_site_left_out(data_folder):
     for table in (by_site, inference.cross_validate(PCCA(4), views, z)):
         assert (table.mean() < training).all()
         assert (table.mean() > training - 0.2).all()
+
+
+def test_a_new_age_in_years_is_no_new_level():
+    years = SITE[:, None] + 20
+    views = X - OFFSETS + np.square(years - 25) / 5, Y - OFFSETS + np.square(years - 25) / 5
+    fitted = fit(PCCA(1), [x[~NEW] for x in views], years[~NEW])
+    assert_allclose(fitted.transform(views[0][:12], 0, years[:12]), fitted.transform(views[0], 0, years)[:12])

@@ -7,10 +7,13 @@ import numpy as np
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import LeakError
+from jaxcca._core.types import RowNumbers
 from jaxcca._fit.assembling import with_diagnostics
 from jaxcca._fit.evidence import NOTICEABLE
+from jaxcca._fit.new_levels import find_codes
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.scoring import features_of, scores_of
+from jaxcca._formulas.affine import dense
 from jaxcca._formulas.moments import nonzero, standardizer
 from jaxcca._inputs.copies import has_copies, spaced
 from jaxcca._inputs.inputs import Inputs
@@ -24,8 +27,11 @@ _COMPONENTS, _AXES, _FEW_ROWS, _REFITS = 16, 2, 1000, 4
 _NEIGHBOURS, _SURE = 5, 4.5
 
 
-def adjusted(fitted: Fitted, fit: Callable[[Transform], Fitted], inputs: Inputs) -> Fitted:
-    """`fit` takes further features of Z, and regresses on those too. Text and images are not searched."""
+def adjusted(fitted: Fitted, fit: Callable[[Transform], Fitted] | None, inputs: Inputs) -> Fitted:
+    """`fit` takes further features of Z, and regresses on those too. Text and images are not searched.
+
+    With no `fit`, Z is known to be gone, and only its codes are noted.
+    """
     schema, is_wanted = inputs.schemas.given, fitted.model.traits.splines != ()
     if not (schema and is_wanted and inputs.is_dense) or inputs.on_disk or schema.vocabulary or schema.shape:
         return fitted
@@ -33,7 +39,16 @@ def adjusted(fitted: Fitted, fit: Callable[[Transform], Fitted], inputs: Inputs)
         return fitted
     picked = Sample.rows_of(inputs)
     rows = to_host(inputs.rows if len(picked) == inputs.rows.size else inputs.rows.take(picked))
-    search = CurveSearch(rows.given, schema)
+    if (codes := find_codes(rows, schema)) is not None and rows.size < inputs.rows.size:  # a sample may lack a rare one
+        z = dense(to_host(inputs.rows.given))
+        codes = np.array([(j, value) for j in np.unique(codes[:, 0]) for value in np.unique(z[:, int(j)])])
+    return with_diagnostics(_without_leak(fitted, fit, inputs, rows, picked) if fit else fitted, codes=codes)
+
+
+def _without_leak(
+    fitted: Fitted, fit: Callable[[Transform], Fitted], inputs: Inputs, rows: Rows, picked: RowNumbers
+) -> Fitted:
+    search = CurveSearch(rows.given, inputs.schemas.flat[-1])
     for refits in range(_REFITS + 1):
         # A strong confound hides how the rows depend, and that in turn a weak confound. So find both afresh each time.
         sample = Sample.of(inputs, functools.partial(features_of, fitted))

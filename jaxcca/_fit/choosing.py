@@ -72,8 +72,8 @@ def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
     # Networks that had a search of Z, and passed the check, are as they were checked. A closed form is solved afresh.
     has_networks = run is not None and recipe.model.traits.closed_form and not fitted.diagnostics.fallback
     first = fitted.diagnostics.evidence
-    if not (has_networks and first and first.leak_given.max() <= evidence.NOTICEABLE):
-        fitted = adjusted(fitted, functools.partial(_chosen, recipe, transforms, run), everything)
+    has_passed = has_networks and first and first.leak_given.max() <= evidence.NOTICEABLE
+    fitted = adjusted(fitted, None if has_passed else functools.partial(_chosen, recipe, transforms, run), everything)
     if (shown := fitted.diagnostics.evidence) is None:
         return fitted
     fitted = with_diagnostics(

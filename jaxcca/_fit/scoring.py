@@ -10,6 +10,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca._fit import new_levels
+from jaxcca._fit.diagnostics import Diagnostics
 from jaxcca._fit.heads import Head
 from jaxcca._fit.preparing import encoder_inputs, with_curves
 from jaxcca._formulas.affine import Affine, dense
@@ -36,6 +37,7 @@ class Parts(Protocol):
     curves: Transform | None
     params: Params | None
     heads: tuple[Head, ...]
+    diagnostics: Diagnostics
 
 
 def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
@@ -56,7 +58,7 @@ def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
 
 def read_given(fitted: Parts, given: Any) -> tuple[Matrix, np.ndarray]:
     """Z as a matrix, and rows × indicators of the levels that the fit has not seen."""
-    return new_levels.read_given(fitted.schemas.flat[-1], given, _first_map(fitted), fitted.curves)
+    return new_levels.read_given(fitted.schemas.flat[-1], given, _first_map(fitted), fitted.diagnostics.codes)
 
 
 def _first_map(fitted: Parts) -> Affine | None:
