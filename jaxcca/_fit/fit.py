@@ -67,7 +67,8 @@ def fit(
             views. A frame's columns of words or categories are labels, with an indicator for each level.
         given: Z, in any of those forms, for a partial model.
         epochs: With no `validation`, train this long on all rows. By default, hold out a tenth of the
-            rows (a fifth for `DPCCA` of tables), at most 1,000, and stop when the score on them stops rising.
+            rows, at most 1,000, and stop when the score on them stops rising. `DPCCA` of tables holds out a fifth, and
+            if it is `distinct` up to 3,000.
         batch_size: 256 by default for most models and up to 2,048 with tables, or all rows if there are fewer.
         seed: Fixes the first parameters, the order of the batches and the held-out rows.
         optimizer: Any optax optimiser. By default `jaxcca.default_optimizer`.

@@ -55,7 +55,8 @@ class Dependence(NamedTuple):
         sites = None
         if groups is not None and blocks is not None and _crossed(blocks, groups).max() == blocks.max():
             # Each has an offset of its own in Z, and its rows are a block.
-            groups, sites = None, groups if np.median(np.bincount(groups)[groups]) >= MIN_NEW_ROWS else None
+            sites = groups if np.mean(np.bincount(groups)[groups] >= MIN_NEW_ROWS) > 0.5 else None
+            groups = None
         if inputs.rows.present is not None:  # what fills the gaps would pass for a series
             return cls(size, groups, serial.Series(0.0, 1.0) if inputs.dependence == "series" else None, blocks)
         spread = _spread(sample, z, blocks)
