@@ -167,7 +167,7 @@ def sweep(
 
 
 def expand(model: Model, grid: Grid | Sequence[Grid], options: Sequence[str] = ()) -> list[dict[str, Any]]:
-    known, points = [*settings(model), *options], []
+    known, points = [*settings(model), *options], list[dict[str, Any]]()
     for part in [grid] if isinstance(grid, Mapping) else grid:
         for name, values in part.items():
             if name not in known:
