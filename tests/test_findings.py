@@ -233,7 +233,7 @@ def test_labels_are_a_view_and_are_classified_as_by_lda(tmp_path):
     assert np.mean(fitted.classify(X) == LinearDiscriminantAnalysis().fit(X, kind).predict(X)) > 0.97
     expected = LinearDiscriminantAnalysis(solver="lsqr").fit(X, kind).predict_proba(X)
     for predict in (fitted.predict, jax.jit(fitted.predict), lambda x: fitted.predict({"x": x})):
-        assert_allclose(predict(X), expected, atol=0.01)
+        assert_allclose(predict(X), expected, atol=1e-4)
     mixed = fit(CCA(1), (X, pd.DataFrame({"kind": kind, "y": Y[:, 1]})))
     assert list(mixed.summary().loadings(1).index) == ["kind=high", "kind=low", "kind=mid", "y"]
 

@@ -65,6 +65,10 @@ class Rows(NamedTuple):
         return self.views[0].shape[0]
 
     @property
+    def total_weight(self) -> Any:
+        return self.size if self.weights is None else self.weights.sum()
+
+    @property
     def batch(self) -> Batch:
         return Batch(self.views, self.given, self.present, self.groups)
 

@@ -43,7 +43,7 @@ _COPIED_BYTES = 2**25
 def by_folds(fitted: Fitted, inputs: Inputs, refit: Refit | None, seed: int, whole: Scatter | None = None) -> Fitted:
     """The rows may be a sample of the `whole`."""
     sketch = copies.sketch(inputs.rows)
-    fitted = with_diagnostics(fitted, sketch=sketch)
+    fitted = with_diagnostics(fitted, sketch=sketch, total_weight=whole.size if whole else inputs.rows.total_weight)
     if is_small := size_of(inputs.rows) <= _COPIED_BYTES:  # the user may go on to change them
         inputs = inputs._replace(rows=_copied(inputs.rows))
     model, copy = fitted.model, fitted.replace()  # or it would keep itself alive
@@ -85,7 +85,8 @@ def of_training(fitted: Fitted, split: Split, refit: Refit, seed: int) -> Fitted
     is_cheap = weights * everything.rows.size * (1 + len(history.loss if history else ())) < _CHEAP_TRAINING
     if count < _ENOUGH_HELD and is_cheap and everything.is_dense and not everything.on_disk:
         return by_folds(fitted, everything, refit, seed)
-    copy = with_diagnostics(fitted, sketch=None if everything.on_disk else copies.sketch(everything.rows))
+    sketch = None if everything.on_disk else copies.sketch(everything.rows)
+    copy = with_diagnostics(fitted, sketch=sketch, total_weight=everything.rows.total_weight)
     fitted = copy.replace()
     if held is None or dependence is None:
         assess_later(fitted, lambda: Assessment(None, "no rows were held out, and refits would take long"))

@@ -16,7 +16,7 @@ class Known(NamedTuple):
     """Some views' scores side by side. The rest is of the training rows."""
 
     scores: Dense
-    covariance: Dense
+    covariance: Dense  # over the number of rows, as the shares of labels are
     cross: Dense  # the scores' covariance with the target
     first_slopes: Dense  # of the target on the first view's scores alone
     target_mean: Dense

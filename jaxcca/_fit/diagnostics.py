@@ -33,6 +33,7 @@ class Diagnostics(struct.PyTreeNode):
     epochs: tuple[np.ndarray, ...] | None = None  # the fields of `History`
     assessment: Assessment | None = None  # in a saved model; `fit` leaves it until it is asked for
     sketch: np.ndarray | None = None  # by which to know the training rows again
+    total_weight: np.ndarray | None = None  # of the training rows
     codes: np.ndarray | None = None  # the column and value of each number in Z that is a label
     fallback: str | None = struct.field(pytree_node=False, default=None)  # why a deep model has linear encoders
     added: tuple[str, ...] = struct.field(pytree_node=False, default=())  # the names of the curves of Z

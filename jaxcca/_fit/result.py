@@ -235,7 +235,8 @@ class Fitted:
         scores = {view: self.transform(x, view, given) for view, x in views.items()}
         covariance = self.diagnostics.structure.scores
         covariance = np.eye(self.n_views * len(self.correlations)) if covariance is None else covariance
-        return Known.of(scores, to, self.heads, self.schemas, covariance)
+        weight = self.diagnostics.total_weight
+        return Known.of(scores, to, self.heads, self.schemas, covariance * (1 if weight is None else 1 - 1 / weight))
 
     def _apply(self, stage: Callable[..., Dense], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
         view = self.schemas.number(view)
