@@ -35,19 +35,19 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any, given: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, given: Any = None, sample_weight: Any = None) -> Self:
         if hasattr(X, "iloc"):
             _require_same_order(X, y, given)
         checks = {"multi_output": True, "y_numeric": True, "ensure_min_samples": 2}
         X, y = validate_data(self, X, y, **checks, **_PASSING)
         model, options = self._recipe(given is not None)
-        self.fitted_, self._flat = fit(model, (X, y), given, **options), y.ndim == 1
+        self.fitted_, self._flat = fit(model, (X, y), given, sample_weight=sample_weight, **options), y.ndim == 1
         self.correlations_ = self.fitted_.correlations
         self._n_features_out = len(self.correlations_)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, given: Any = None) -> np.ndarray:
-        return self.fit(X, y, given).transform(X, given)
+    def fit_transform(self, X: Any, y: Any = None, given: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, y, given, sample_weight).transform(X, given)
 
     def transform(self, X: Any, given: Any = None, raw: bool = False) -> np.ndarray:
         """X's scores. As in `Fitted.transform`, a partial model needs Z, unless they are to be `raw`."""
@@ -98,14 +98,15 @@ class LinearCCA(_Estimator):
     Args:
         n_components: At most the smaller rank.
         ridge: As in `CCA`.
+        pca: As in `CCA`.
     """
 
-    def __init__(self, n_components: int = 1, ridge: float | None = None) -> None:
-        self.n_components, self.ridge = n_components, ridge
+    def __init__(self, n_components: int = 1, ridge: float | None = None, pca: float | None = None) -> None:
+        self.n_components, self.ridge, self.pca = n_components, ridge, pca
 
     def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
         cls: Any = lookup("pcca" if partial else "cca").cls
-        return cls(self.n_components, self.ridge), {}
+        return cls(self.n_components, self.ridge, pca=self.pca), {}
 
 
 class DeepCCA(_Estimator):

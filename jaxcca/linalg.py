@@ -18,6 +18,8 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 from scipy.linalg import get_lapack_funcs
 
+from jaxcca._core.errors import InputError
+from jaxcca._runtime.arrays import without_torch
 from jaxcca._runtime.platforms import by_platform
 
 __all__ = ["add_ridge", "inv_cholesky", "inv_sqrt", "inv_sqrt_newton", "svd", "whiten"]
@@ -103,7 +105,9 @@ def is_positive_definite(matrix: Any) -> Any:
 
 def as_float(x: ArrayLike) -> Array:
     """Promote integers and half precision, in which statistics would overflow or round away."""
-    x = jnp.asarray(x)
+    x = jnp.asarray(without_torch(x))
+    if x.dtype.kind == "c":
+        raise InputError("complex numbers are not supported; put the real and imaginary parts in columns of their own")
     return x if x.dtype in (jnp.float32, jnp.float64) else x.astype(jnp.float32)
 
 

@@ -1,7 +1,7 @@
 """Measures of retrieval, and of how alike two networks' activations are."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,13 +9,33 @@ from jax import Array, lax
 from numpy.typing import ArrayLike
 
 from jaxcca import linalg, linear, retrieval, stats
-from jaxcca._core.errors import InputError, require_count
+from jaxcca._core.errors import InputError, require_choice, require_count
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._inputs.words import with_spaces
 from jaxcca._runtime.arrays import pure
 from jaxcca._runtime.memory import require_memory
+from jaxcca._similarity import alignment, held_out
+from jaxcca._similarity.layers import Layers
 
-__all__ = ["bleu_plus_one", "cka", "mean_reciprocal_rank", "pwcca", "recall_at_k", "retrieval_scores", "svcca"]
+__all__ = [
+    "bleu_plus_one",
+    "cka",
+    "mean_reciprocal_rank",
+    "pwcca",
+    "recall_at_k",
+    "retrieval_scores",
+    "similarity",
+    "svcca",
+]
+
+_METHODS = {
+    "cka": alignment.linear,
+    "rbf-cka": alignment.rbf,
+    "svcca": held_out.svcca,
+    "pwcca": held_out.pwcca,
+    "procrustes": held_out.procrustes,
+}
+_EXAMPLES_A_UNIT = 10  # with fewer, unrelated layers have a mean canonical correlation of over 0.27
 
 
 def retrieval_scores(
@@ -91,13 +111,47 @@ def bleu_plus_one(retrieved: Sequence[str], references: Sequence[str]) -> float:
     return float(np.mean([bleu.sentence_score(found, [wanted]).score for found, wanted in pairs]))
 
 
+def similarity(
+    layers: Any,
+    other_layers: Any = None,
+    method: Literal["cka", "rbf-cka", "svcca", "pwcca", "procrustes"] = "cka",
+    *,
+    channel_axis: int | None = None,
+) -> np.ndarray:
+    """How alike each layer of one network is to each layer of another, on the same examples.
+
+    Unrelated layers score near 0, however wide they are, and by chance a little below it. A layer and a rotation of it
+    score 1.
+
+    Args:
+        layers: A list or dict of activations, each with a row for each example. Their widths may differ. A layer with
+            more axes is taken by channel, averaged over its positions. For more examples than fit in memory, pass a
+            `Stream` or an iterator of batches, each of which is such a list.
+        other_layers: The same for the other network. By default the first is compared with itself.
+        method: "cka" and "rbf-cka" are centred kernel alignment, debiased. "svcca", "pwcca" and "procrustes" fit a map
+            on each half of the examples, and score it on the other. Only "pwcca" is not symmetric.
+        channel_axis: Of the layers that have more than two axes. By default it is the last, or 1 in a PyTorch tensor
+            of four axes or more.
+
+    Returns:
+        A matrix, with a row for each of `layers` and a column for each of `other_layers`.
+
+    >>> x, noise = np.random.default_rng(0).normal(size=(2, 500, 300))
+    >>> abs(similarity([x, noise], [x[:, ::-1]])).round(1)
+    array([[1.],
+           [0.]])
+    """
+    require_choice("method", method, _METHODS)
+    return _METHODS[method](Layers.read(layers, other_layers, channel_axis))
+
+
 @pure()
 def svcca(x: Any, y: Any, variance: Any = 0.99) -> Array:
     """Singular vector CCA (Raghu, Gilmer, Yosinski and Sohl-Dickstein 2017). It works under jit, vmap and grad.
 
     Args:
         x: One layer's activations, with a row for each example. Further axes are flattened.
-        y: Another's, on the same examples. Use several times more examples than units.
+        y: Another's, on the same examples. There must be ten examples for each unit; with fewer, use `similarity`.
         variance: Each layer keeps the leading principal components that explain this share of its variance.
 
     Returns:
@@ -122,7 +176,7 @@ def pwcca(x: Any, y: Any) -> Array:
 
     Args:
         x: One layer's activations, with a row for each example. Further axes are flattened.
-        y: Another's, on the same examples. Use several times more examples than units.
+        y: Another's, on the same examples. There must be ten examples for each unit; with fewer, use `similarity`.
 
     Returns:
         The mean canonical correlation, each weighted by Σ |<score, unit>| over the units of x. It is not symmetric.
@@ -161,14 +215,17 @@ def cka(x: Any, y: Any, debiased: bool = False) -> Array:
 
 def _activations(x: Any, y: Any) -> list[Array]:
     """Centred, and at most 1 in size, which keeps their products in range."""
+    if any(isinstance(v, Mapping) or (isinstance(v, list | tuple) and v and np.ndim(v[0]) > 1) for v in (x, y)):
+        raise InputError("this takes one layer of each network; for lists of layers use metrics.similarity")
     centred = map(stats.center, stats.tables(*(jnp.reshape(jnp.asarray(v), (len(v), -1)) for v in (x, y))))
     return [v / nonzero(lax.stop_gradient(abs(v).max())) for v in centred]
 
 
 def _require_examples(name: str, x: Array, y: Array) -> None:
-    if len(x) <= (units := max(x.shape[1], y.shape[1])):
+    if len(x) < _EXAMPLES_A_UNIT * (units := max(x.shape[1], y.shape[1])):
         raise InputError(
-            f"{name} of {units} units on {len(x)} examples is high whatever they are; use more examples, or cka"
+            f"{name} of {units} units on {len(x)} examples is high whatever they are; use {_EXAMPLES_A_UNIT} examples "
+            f'a unit, or score held-out ones with metrics.similarity([x], [y], method="{name.lower()}")'
         )
     require_memory(24 * units * (len(x) + units), f"{name} of {units:,} units", "reduce them first, or use cka")
 

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from jaxcca._core.errors import InputError, require_choice, require_count
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._runtime import platforms
-from jaxcca._runtime.arrays import is_traced, namespace, on_device, pure
+from jaxcca._runtime.arrays import as_array, is_traced, namespace, on_device, pure
 from jaxcca._runtime.blocks import in_blocks
 from jaxcca._runtime.memory import require_memory
 from jaxcca.linalg import as_float, matmul
@@ -25,6 +25,7 @@ Method = Literal["cosine", "csls", "order", "reverse-order"]
 
 _BLOCK = 2**23  # 32 MB of float32: the allocator reuses that, and maps anything larger afresh
 _MOST_QUERIES = 1024
+_EXPORTED_QUERIES = 32  # a server often gets one at a time, and pays for a whole block
 
 
 class Matches(NamedTuple):
@@ -68,6 +69,8 @@ def top_k(
         Indices and similarities, as JAX arrays if either input is one.
     """
     q, c = _read(queries, candidates, method, neighbours)
+    if not isinstance(c.shape[0], int) or (method == "csls" and reference is None and not isinstance(q.shape[0], int)):
+        raise InputError('only the number of queries can be symbolic; fix the candidates, and give "csls" a reference')
     q = jax.device_put(_in_range(q)) if on_device(c) and not on_device(q) else q
     return search(q, c, k, method, _penalty(q, c, method, neighbours, reference), neighbours)
 
@@ -77,7 +80,8 @@ def search(q: Any, c: Any, k: int, method: Method, penalty: Any, neighbours: int
     require_count("k", k)
     if k > len(c):
         raise InputError(f"k={k} is more than the {len(c)} candidates; ask for at most {len(c)}")
-    require_memory(24 * len(q) * k, f"{k:,} matches for each of {len(q):,} queries", "lower k, or search in parts")
+    if isinstance(count := q.shape[0], int):  # it is not a number in an export
+        require_memory(24 * count * k, f"{k:,} matches for each of {count:,} queries", "lower k, or search in parts")
     indices, scores = _search(q, c, penalty, k, method)
     if method == "csls":
         scores = 2 * scores - _crowding(q, c, neighbours)[:, None]
@@ -179,9 +183,11 @@ def _originals(vectors: Array) -> Array:
 def _read(queries: ArrayLike, candidates: ArrayLike, method: Method, neighbours: int) -> tuple[Any, Any]:
     require_choice("method", method, get_args(Method))
     require_count("neighbours", neighbours)
-    q, c = (x if isinstance(x, Array) else np.asarray(x) for x in (queries, candidates))
+    q, c = (x if isinstance(x, Array) else as_array(x) for x in (queries, candidates))
     for name, x in (("queries", q), ("candidates", c)):
-        if x.ndim != 2 or not x.size:
+        if x.dtype.kind == "c":
+            raise InputError(f"{name} are complex; put the real and imaginary parts in columns of their own")
+        if x.ndim != 2 or any(isinstance(size, int) and not size for size in x.shape):
             raise InputError(f"{name} have shape {x.shape}; give one vector a row, and at least one")
     if q.shape[1] != c.shape[1]:
         raise InputError(
@@ -273,8 +279,10 @@ def best(
         again = jax.vmap(lambda j: _within(found.indices[j], group, lambda i: score(block[j][None], i)[:, 0]))
         return jax.tree.map(lambda x: x[: len(block)], _by_tiles(again, len(block), room // 4 // (k * group * width)))
 
-    blocks = _by_tiles(lambda j: search(q[j]), len(q), size)
-    indices, scores = (x[: len(q)] for x in blocks)
+    if isinstance(q.shape[0], int):
+        indices, scores = (x[: len(q)] for x in _by_tiles(lambda j: search(q[j]), len(q), size))
+    else:
+        indices, scores = _in_symbolic_blocks(search, q, max(1, min(size, _EXPORTED_QUERIES)))
     if differentiable:
         pick = jax.vmap(lambda query, own: similarity(query[None], unit_rows(candidates[own]), method)[0])
         again = pick(queries, indices) - (0 if penalty is None else penalty[indices])
@@ -305,6 +313,14 @@ def _by_tiles(function: Callable[[Array], Any], count: int, most: int, multiple:
         lambda start: function(start + jnp.arange(size, dtype=jnp.int32)), jnp.arange(0, count, size, jnp.int32)
     )
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), found)
+
+
+def _in_symbolic_blocks(function: Callable[[Array], Any], rows: Array, size: int) -> Any:
+    """For an export, whose number of rows is not known until it is called."""
+    count = rows.shape[0]
+    numbers = jnp.arange(size * ((count + size - 1) // size), dtype=jnp.int32).reshape(-1, size)
+    results = jax.lax.map(lambda picked: function(rows[picked]), numbers)
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[jnp.arange(count)], results)
 
 
 def _even(count: int, most: int) -> int:

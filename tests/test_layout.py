@@ -21,6 +21,7 @@ ORDER = ["_core", "_runtime", "linalg", "_formulas", "stats", "retrieval", "_inp
 ORDER += [
     "linear",
     "losses",
+    "_similarity",
     "metrics",
     "encoders",
     "deep",

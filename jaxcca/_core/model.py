@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import itertools
+import re
 from collections.abc import Callable
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 
@@ -23,6 +24,7 @@ class Traits(NamedTuple):
     reads_tokens: bool = False  # sentences become word numbers, not n-gram features, in all views but a pivot
     embeds_sparse: bool = False  # a sparse view gets an embedding table, so text can have a larger vocabulary
     closed_form: "Model | None" = None  # the transforms are suited to it
+    tied: bool = False  # the views share an encoder, and so a vocabulary and a transform
     falls_back: bool = False  # on that closed form, since the user has left the encoders open
     invariance: Any = 0.0  # if it is not 0, the scores are meant to be free of Z without Z
     distinct: bool = False  # no score is to be predictable from the earlier ones
@@ -72,7 +74,7 @@ class Model(struct.PyTreeNode):
         # Only floats and arrays can be traced, so a user's other settings are static without being marked.
         for name, annotation in inspect.get_annotations(cls).items():
             default = vars(cls).get(name, dataclasses.MISSING)
-            kept = any(word in str(annotation) for word in ("float", "Array", "ndarray", "ClassVar"))
+            kept = re.search("float|Array|ndarray|ClassVar", re.sub(r"Literal\[.*?\]", "", str(annotation)))
             if not kept and not isinstance(default, dataclasses.Field | float):
                 setattr(cls, name, static(default=default))
         # JAX takes two dataclasses with equal fields for one kind of tree, and jit could then run the other's code.

@@ -22,7 +22,8 @@ from jaxcca._formulas.scatter import Scatter
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import devices, memory
 from jaxcca._runtime.arrays import formula, is_traced, on_device, to_host
-from jaxcca.deep.base import DeepModel
+from jaxcca.deep.base import DeepModel, encoder_name, with_layouts
+from jaxcca.encoders._encoder import has_table
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import checked
 from jaxcca.linear._joint import Joint
@@ -32,7 +33,7 @@ from jaxcca.train.loop import Run
 from jaxcca.train.outputs import encode
 from jaxcca.train.runs import Trained
 from jaxcca.train.step import State, final_params
-from jaxcca.transforms._transform import Transform, Transforms
+from jaxcca.transforms._transform import Scale, Transform, Transforms
 
 _CHUNK = 8192
 
@@ -72,11 +73,14 @@ def finish(
     inputs = Source(views, given, weights=sample_weight).read(model)
     if any(schema.vocabulary or schema.levels for schema in inputs.schemas.flat):
         raise InputError("finish takes the numbers that the steps got; code text and labels as you did for those")
-    count = len(inputs.schemas.flat)
-    transforms = [Transform()] * count if transforms is None else transforms
+    model, count = with_layouts(model, [schema.layout for schema in inputs.schemas.views]), len(inputs.schemas.flat)
+    transforms = [Transform()] * count if transforms is None else list(transforms)
     if len(transforms) != count or not all(isinstance(transform, Transform) for transform in transforms):
         raise InputError(f"transforms is not valid; give {count} from jaxcca.transforms: each view's, and then any Z's")
-    params = jax.device_put(params, devices.home(inputs.rows) or jax.local_devices()[0])
+    for view, x in enumerate(inputs.rows.views):
+        if has_table(params, encoder_name(model, view)) and not transforms[view].steps:  # so that the rows stay sparse
+            transforms[view] = Transform((Scale(np.ones(x.shape[1], np.float32)),))
+    params = devices.put(params, devices.home(inputs.rows) or jax.local_devices()[0])
     try:
         chain: Transforms = Transforms.split(jax.device_get(list(transforms)), len(inputs.rows.views))
         return _with_head(model, params, chain, history, inputs)

@@ -8,7 +8,7 @@ from scipy import sparse
 
 from jaxcca import selection
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import warn
+from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model, Traits
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import dense
@@ -17,7 +17,7 @@ from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import Schema
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import astype, hstack, to_host, working_dtype
+from jaxcca._runtime.arrays import astype, hstack, to_host, vstack, working_dtype
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
@@ -43,6 +43,8 @@ def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
         return Transforms(model.transforms(apply(conditioned, rows)), given)
 
     assert isinstance(model, DeepModel)
+    if model.tied:
+        return Transforms((_tied_transform(model, inputs, unchanged[0]),) * len(rows.views), given)
     reduced = conditioned.views
     if model.tables:
         reduced = tuple(scale_sparse(x) if sparse.issparse(x) else Transform() for x in rows.views)
@@ -50,6 +52,22 @@ def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
         reduced = variates(model, apply(conditioned, rows), SATURATION_GAIN)
     views = (t if t.steps or unchanged[view] else standardize_view(rows, view) for view, t in enumerate(reduced))
     return Transforms(tuple(views), given)
+
+
+def _tied_transform(model: DeepModel, inputs: Inputs, is_unchanged: bool) -> Transform:
+    """Of all the views' rows together."""
+    if is_unchanged:
+        return Transform()
+    rows = inputs.rows.sample(selection.HEAD_ROWS) if inputs.on_disk else inputs.rows
+    kinds = {
+        (sparse.issparse(x), x.shape[1], bool(s.vocabulary))
+        for x, s in zip(rows.views, inputs.schemas.views, strict=True)
+    }
+    if len(kinds) > 1:
+        raise InputError("tied views need the same columns, or all to be text; leave out tied")
+    parts = [rows.take(rows.paired(view, view)).views[view] for view in range(len(rows.views))]
+    pooled = sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else vstack(parts)
+    return scale_sparse(pooled) if model.tables else standardize_or_reduce(pooled)
 
 
 def continued_transforms(model: Model, inputs: Inputs, earlier: Transforms) -> Transforms:
@@ -88,8 +106,8 @@ def _unchanged(model: Model, inputs: Inputs) -> list[bool]:
         return [False] * (len(inputs.rows.views) + 1)
 
     def is_unchanged(network: nn.Module | None, x: Matrix, schema: Schema | None) -> bool:
-        if schema is None or sparse.issparse(x) or schema.is_tokens:
-            return bool(schema and schema.is_tokens)
+        if schema is None or sparse.issparse(x) or schema.is_tokens or schema.layout:
+            return bool(schema and (schema.is_tokens or schema.layout))
         if model.standardize is not None:
             return not model.standardize
         if is_users := network is not None and not isinstance(network, MLP):

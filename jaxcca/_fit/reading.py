@@ -16,6 +16,7 @@ from jaxcca._core.types import Matrix, StrPath
 from jaxcca._inputs import categories, cells, missing, stream
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.copies import require_no_shared_column
+from jaxcca._inputs.dead_columns import with_dead_columns
 from jaxcca._inputs.ids import require_no_id
 from jaxcca._inputs.inputs import Inputs, Stated, in_order, index_groups, read_groups, read_weights, renumbered
 from jaxcca._inputs.schema import Schema, is_pandas, is_strings, learn, paired
@@ -105,9 +106,15 @@ class Source(NamedTuple):
             schema, matrix = learn(x, names[i], features, self.missing == "mean", lists[i], self.finds_words)
             return schema._replace(title=titles[i] if i < len(titles) else None), matrix
 
+        if traits.tied and not known and all(map(is_strings, parts[:n_views])):  # one vocabulary
+            shared = read(0, [sentence for x in parts[:n_views] for sentence in x])[0]
+            known = [shared._replace(name=names[i], title=titles[i] if titles else None) for i in range(n_views)]
         schemas, matrices = zip(*itertools.starmap(read, enumerate(parts)), strict=True)
         groups = None if self.groups is None or isinstance(model, LinearModel) else units  # for the batches
         rows = Rows(*PerInput.split(missing.restore(matrices, present), n_views), present, weights, groups)
+        if not known and (views := with_dead_columns(schemas[:n_views], rows)) != schemas[:n_views]:
+            schemas = (*views, *schemas[n_views:])
+            rows = rows._replace(views=tuple(map(Schema.whole, views, rows.views)))
         if sparse.issparse(rows.given) and not schemas[-1].vocabulary:
             rows = rows._replace(given=_dense_given(rows.given))
         units = None if units is None else renumbered(units)

@@ -13,7 +13,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime import devices
-from jaxcca.deep.base import DeepModel, Task
+from jaxcca.deep.base import DeepModel, Task, with_layouts
 from jaxcca.selection import Monitor
 from jaxcca.train.schedule import Options, Schedule
 
@@ -61,7 +61,7 @@ def settled(model: Model, inputs: Inputs, options: Options, start: Fitted | None
     if not isinstance(model, DeepModel):
         return model
     each = zip(inputs.rows.views, inputs.schemas.views, strict=True)
-    return model.settle(
+    return with_layouts(model, [schema.layout for schema in inputs.schemas.views]).settle(
         Task(
             sparse_columns=max((x.shape[1] for x in inputs.rows.views if sparse.issparse(x)), default=0),
             vocabularies=tuple(int(x.max()) + 1 if schema.is_tokens else 0 for x, schema in each),

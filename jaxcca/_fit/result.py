@@ -31,7 +31,7 @@ from jaxcca._runtime.arrays import (
     widest_float,
     working_dtype,
 )
-from jaxcca.deep.base import DeepModel
+from jaxcca.deep.base import DeepModel, trained_encoder
 from jaxcca.retrieval import Method
 from jaxcca.selection import retrieval_method
 from jaxcca.train.history import History
@@ -95,11 +95,8 @@ class Fitted:
         """
         if raw and given is not None:
             raise InputError("raw=True keeps the part that Z explains, and given= removes it; pass one of them")
-        if self.model.needs_given and given is None and not raw and not self.diagnostics.is_free:
-            raise InputError(
-                f"without Z, the scores of this {type(self.model).__name__} still hold its effect; pass given= "
-                "(--given), or raw=True (--raw) to keep it in. For retrieval, use embed"
-            )
+        if given is None and not raw:
+            self._require_free("given= (--given), or raw=True (--raw) to keep it in. For retrieval, use embed")
         return self._apply(view_scores, x, view, given)
 
     def predict(self, x: Any, view: int | str = 0, given: Any = None, *, to: int | str | None = None) -> Any:
@@ -116,10 +113,12 @@ class Fitted:
             Rows of that view, in its own units and shape. One column of labels has the probability of each level, in
             sorted order, by the analysis of `classify`; a partial model then needs Z.
         """
-        known = {self.schemas.number(key): rows for key, rows in _by_view(x, view).items()}
+        known = {self.schemas.number(key): rows for key, rows in self._by_view(x, view).items()}
         if self.schemas.views[to := self.schemas.target(to, list(known), labels_first=True)].is_labels:
             return astype(self._known(*self._several(known, given), to).probabilities(), widest_float())
-        if isinstance(x, Mapping):
+        if self.schemas.views[to].layout:
+            raise InputError(f"view {to} is a pytree, which has no mean; retrieve with embed instead")
+        if self._are_several(x, view):
             views, given = self._several(known, given)
             correction, first = to_host(self._known(views, given, to)).correction(), next(iter(views))
             return np.asarray(self.predict(views[first], first, given, to=to)) + correction
@@ -139,7 +138,7 @@ class Fitted:
         Returns:
             A label for each row, as text.
         """
-        views, given = self._several(_by_view(x, view), given)
+        views, given = self._several(self._by_view(x, view), given)
         to = self.schemas.target(to, list(views), labels_first=True)
         if not self.schemas.views[to].is_labels:
             raise InputError(f"view {to} is not one column of labels; fit with a categorical series as a view")
@@ -185,6 +184,36 @@ class Fitted:
             raise InputError(f"{type(self.model).__name__} is not linear in its columns, so it has no weights")
         return steps[0].then(weights).weights if steps else weights
 
+    def affine(self, view: int | str = 0, *, raw: bool = False) -> tuple[np.ndarray, np.ndarray]:
+        """A linear model's `transform` as two arrays, to serve anywhere.
+
+        Args:
+            view: Its number, from 0, or its name.
+            raw: As in `transform`.
+
+        Returns:
+            `weights` and `bias`. The scores are `x @ weights + bias`, for x with labels as indicators.
+        """
+        weights, view = np.asarray(self.weights(view), float), self.schemas.number(view)
+        if not raw:
+            self._require_free("raw=True to keep it in, or use transform with given=")
+        origin: Any = np.zeros((1, len(weights)))
+        return weights, to_host(self.heads[view].scores)(to_host(self.transforms.views[view])(origin))[0]
+
+    def encoder(self, view: int | str = 0) -> Any:
+        """A deep model's trained network, as a Flax module.
+
+        Args:
+            view: Its number, from 0, or its name.
+
+        Returns:
+            A bound Linen module, or a new NNX module if you gave one. It takes rows that have been through
+            `transforms.views[view]`, and `heads[view].scores` turns its outputs into scores.
+        """
+        if not isinstance(self.model, DeepModel):
+            raise InputError(f"{type(self.model).__name__} has no network; use affine or transform")
+        return trained_encoder(self.model, self.params, self.schemas.number(view)).module(self.params)
+
     def summary(self) -> "Summary":
         """What the model means.
 
@@ -220,6 +249,17 @@ class Fitted:
         """
         return self.schemas.flat[view].vocabulary is not None
 
+    def _require_free(self, way_out: str) -> None:
+        if self.model.needs_given and not self.diagnostics.is_free:
+            name = type(self.model).__name__
+            raise InputError(f"without Z, the scores of this {name} still hold its effect; pass {way_out}")
+
+    def _are_several(self, x: Any, view: int | str) -> bool:
+        return isinstance(x, Mapping) and not self.schemas.views[self.schemas.number(view)].layout
+
+    def _by_view(self, x: Any, view: int | str) -> dict[Any, Any]:
+        return {key: rows for key, rows in x.items() if rows is not None} if self._are_several(x, view) else {view: x}
+
     def _several(self, views: Mapping[Any, Any], given: Any) -> tuple[dict[int, Any], Any]:
         """By number, and with their rows matched."""
         numbered = {self.schemas.number(view): x for view, x in views.items()}
@@ -240,6 +280,12 @@ class Fitted:
 
     def _apply(self, stage: Callable[..., Dense], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
         view = self.schemas.number(view)
+        if (schema := self.schemas.views[view].padded_like(x)) != self.schemas.views[view]:
+            views = (*self.schemas.views[:view], schema, *self.schemas.views[view + 1 :])
+            model = self.model.replace(layouts=tuple(each.layout for each in views))
+            return Fitted._apply(
+                self.replace(model=model, schemas=self.schemas._replace(views=views)), stage, x, view, given, to
+            )
         if given is not None:
             require_inputs(self.model, self.n_views, has_given=True)
         x, z, is_lone = self.schemas.as_rows(x, view, given)
@@ -292,10 +338,6 @@ class Fitted:
 
 # A plain `fit` should not pay for refits, and a pytree cannot hold a function of the rows. So they wait here.
 _ASSESSMENTS: weakref.WeakKeyDictionary[Fitted, Callable[[], Assessment] | Assessment] = weakref.WeakKeyDictionary()
-
-
-def _by_view(x: Any, view: int | str) -> dict[Any, Any]:
-    return {key: rows for key, rows in x.items() if rows is not None} if isinstance(x, Mapping) else {view: x}
 
 
 def assess_later(fitted: Fitted, assess: Callable[[], Assessment]) -> None:

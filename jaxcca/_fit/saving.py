@@ -16,26 +16,31 @@ from jaxcca._fit.heads import Head
 from jaxcca._fit.result import Fitted, assessed
 from jaxcca._fit.zoo import registry
 from jaxcca._formulas.sparse_rows import pack
-from jaxcca._storage import folder, migrations, trees
+from jaxcca._storage import folder, migrations, states, trees
 from jaxcca._storage.probe import behaves_alike, made_up_rows, probe
 from jaxcca._storage.settings import code_in, describe
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders._encoder import EARLIER
 from jaxcca.linear._base import Structure
-from jaxcca.train.step import by_path
+from jaxcca.train.step import State, by_path
 
 _CLASSES = (Head, Diagnostics, Assessment, Structure, Evidence)
 # The model and its parameters may be of the user's classes, and the last follows from the rest.
 _FIELDS = [field.name for field in dataclasses.fields(Fitted) if field.name not in ("model", "params", "needs_float64")]
 
 
-def save(path: StrPath, fitted: Fitted) -> None:
-    """Write a fitted model. If that fails, a model that was there stays intact.
+def save(path: StrPath, fitted: Fitted | State) -> None:
+    """Write a fitted model, or a training state. If that fails, one that was there stays intact.
 
     Args:
         path: A folder, which is created if need be.
-        fitted: From `fit`, `finish` or `load`.
+        fitted: From `fit`, `finish` or `load`; or a `State` from `init` or `step`, or a stack of them.
     """
+    kind, other = (states.KIND, "model") if isinstance(fitted, State) else ("model", states.KIND)
+    if isinstance(fitted, State | Fitted) and folder.exists(path, other):
+        raise InputError(f"{path} holds a {other}; save this {kind} to a folder of its own")
+    if isinstance(fitted, State):
+        return states.save(path, fitted)
     if not isinstance(fitted, Fitted):
         raise InputError(f"cannot save a {type(fitted).__name__}; call save(path, fitted) with the result of fit")
     fitted = assessed(fitted)
@@ -44,17 +49,20 @@ def save(path: StrPath, fitted: Fitted) -> None:
     folder.write(path, "model", {"model": describe(fitted.model), "fields": fields}, arrays)
 
 
-def load(path: StrPath, model: Model | None = None) -> Fitted:
+def load(path: StrPath, model: Model | State | None = None) -> Any:
     """Read what `save` wrote, with this release or an earlier one.
 
     Args:
         path: The folder.
         model: Needed if the model had a class or Flax modules of your own, since code is never stored. Its code is
             checked against what the saved networks computed. Its other settings are replaced by the saved ones.
+            For a `State` that holds classes of your own, pass any state of the same model and optimiser.
 
     Returns:
-        The fitted model.
+        The `Fitted`, or the `State`.
     """
+    if isinstance(model, State) or folder.exists(path, states.KIND):
+        return states.load(path, model if isinstance(model, State) else None)
     stored = folder.read(path, "model")
     with folder.interpreting(path, "model"):
         _, contents, arrays = migrations.model(stored)

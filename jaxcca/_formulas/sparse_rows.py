@@ -9,6 +9,7 @@ from flax import struct
 from jax import Array
 from scipy import sparse
 
+from jaxcca._core.errors import InputError
 from jaxcca._runtime.platforms import by_platform
 from jaxcca.linalg import matmul
 
@@ -17,26 +18,60 @@ _CHUNK = 64
 
 @struct.dataclass
 class SparseRows:
-    """The non-zeros, row by row, and then padding of value 0."""
+    """Sparse rows of a fixed size, which jit can trace. Make them with `of`.
+
+    Attributes:
+        values: The non-zeros, row by row, and then padding of value 0.
+        columns: The column of each.
+        rows: The row of each.
+        row_starts: Where each row begins among them.
+        width: The number of columns.
+        used: The columns that have a non-zero, and then padding that is out of range.
+        transposed: A row for each of `used`, for the gradient.
+        whole_table: With this, `times` takes a change of 0 to some of its rows, and so gives their gradient.
+        places: Where `used` stands among those rows, if they serve other views too.
+    """
 
     values: Any
     columns: Any
     rows: Any
     row_starts: Any
     width: int = struct.field(pytree_node=False)
-    used: Any = None  # the columns that have a non-zero, and then padding that is out of range
-    transposed: Any = None  # a row for each of `used`, for the gradient
-    whole_table: Any = None  # with this, `times` takes a change of 0 to the `used` rows, and so gives their gradient
+    used: Any = None
+    transposed: Any = None
+    whole_table: Any = None
+    places: Any = None
 
     @classmethod
     def of(cls, x: Any, capacity: int | None = None) -> "SparseRows":
-        """From a SciPy CSR array. With the default capacity, rows of about one size share their compiled code."""
-        capacity = capacity or max(1024, 1 << x.nnz.bit_length())
+        """Pack a SciPy matrix.
+
+        Args:
+            x: Rows × columns.
+            capacity: Room for the non-zeros. Batches of one capacity share their compiled code, and can be stacked for
+                a scan. By default it is the next power of two.
+
+        Returns:
+            The rows.
+        """
+        x, capacity = x.tocsr(), capacity or max(1024, 1 << x.nnz.bit_length())
+        if capacity < x.nnz:
+            raise InputError(f"capacity={capacity} is too small for {x.nnz} non-zeros; raise it")
+        x = x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
         return cls._of(x.data[: x.nnz], x.indices[: x.nnz], x.indptr, x.shape[1], capacity)
 
     @classmethod
     def for_training(cls, x: Any, capacity: int, most_used: int) -> "SparseRows":
-        """There must be room for the non-zeros, and for the columns that have any."""
+        """As `of`, with the transpose too, which makes a table's gradient ten times as fast on a CPU.
+
+        Args:
+            x: A CSR array.
+            capacity: Room for the non-zeros.
+            most_used: Room for the columns that have any.
+
+        Returns:
+            The rows.
+        """
         other = x.tocsc()
         used = np.flatnonzero(np.diff(other.indptr))
         starts = _padded(other.indptr[used], most_used + 1, x.nnz)
@@ -63,15 +98,30 @@ class SparseRows:
         return self.values.dtype
 
     def times(self, table: Array) -> Array:
+        """The matrix product.
+
+        Args:
+            table: A row for each column.
+
+        Returns:
+            Rows × the table's width.
+        """
         table = table.astype(self.dtype)
         if self.transposed is None:
             return _multiply(self, table)
         if self.whole_table is not None:
-            return _product(self, self.whole_table, table)
+            return _product(self, self.whole_table, table if self.places is None else table[self.places])
         return _product(self, jax.lax.stop_gradient(table), pick(table, self.used))
 
     def folded(self, width: int) -> Array:
-        """Dense, with column j added into column j mod `width`."""
+        """Hash the columns.
+
+        Args:
+            width: Column j is added into column j mod this.
+
+        Returns:
+            Dense rows.
+        """
         return jnp.zeros((len(self), width), self.dtype).at[self.rows, self.columns % width].add(self.values)
 
 

@@ -28,7 +28,7 @@ class Whitener(NamedTuple):
 
 @formula()
 def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL, most: Any = np.inf, axes: Any = None) -> Whitener:
-    """Of the covariance of standardised columns, within its `most` leading directions.
+    """Of the covariance of standardised columns, within its `leading` directions.
 
     An infinite ridge leaves the scale alone. `axes` are its eigenvalues and eigenvectors, if those are known.
     """
@@ -38,8 +38,16 @@ def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL, most: Any = np.inf
         return Whitener(root, len(root))
     values, vectors = (part[..., ::-1] for part in axes or linalg.eigh(matrix))
     scale = inverse_sqrt(xp.where(xp.isinf(ridge), 1, xp.maximum(values, 0) + ridge))
-    kept = (values > null) & (np.arange(len(values)) < most)
+    kept = (values > null) & leading(values, most)
     return Whitener(vectors * scale * kept, kept.sum())
+
+
+def leading(variances: Any, most: Any) -> Any:
+    """Of descending variances, the `most` first; or under 1, the fewest that explain over that share."""
+    before = variances.cumsum() - variances
+    return (np.arange(len(variances)) < most) | (
+        (most < 1) & (before <= variances.sum() * namespace(most).minimum(most, 1))
+    )
 
 
 def _by_cholesky(matrix: np.ndarray, null: float) -> np.ndarray | None:

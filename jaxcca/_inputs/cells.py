@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.errors import InputError, warn
+from jaxcca._formulas.layout import flatten, unflatten
 from jaxcca._runtime.arrays import all_finite, formula, namespace, on_device
 
 Missing = Literal["error", "drop", "mean"]
@@ -17,6 +18,7 @@ def complete_rows(parts: Sequence[Any]) -> np.ndarray | None:
     import pandas as pd  # slow to import
 
     def has_gap(x: Any) -> np.ndarray:
+        x = flatten(x, "a view")[0]
         cells = x if hasattr(x, "iloc") else np.array(x, object) if isinstance(x, list | tuple) else np.asarray(x)
         gaps = (np.asarray(pd.isna(cells)) | (np.ma.getmaskarray(x) if np.ma.isMA(x) else False)).reshape(len(x), -1)
         return gaps[:, ~gaps.all(0)].any(1)
@@ -31,11 +33,15 @@ def complete_rows(parts: Sequence[Any]) -> np.ndarray | None:
 
 
 def count_rows(x: Any) -> int:
+    x = flatten(x, "a view")[0]
     return len(x) if isinstance(x, list | tuple) else x.shape[0]
 
 
 def take(x: Any, rows: np.ndarray) -> Any:
     """Of an input as the user passed it."""
+    matrix, layout = flatten(x, "a view")
+    if layout:
+        return unflatten(layout, matrix[rows])
     return [x[i] for i in rows] if isinstance(x, list | tuple) else x.iloc[rows] if hasattr(x, "iloc") else x[rows]
 
 

@@ -11,8 +11,9 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix
+from jaxcca._formulas.layout import Layout, flatten, is_tree, outline
 from jaxcca._inputs import categories, cells, ids, suspects, text
-from jaxcca._runtime.arrays import all_finite, astype, is_traced
+from jaxcca._runtime.arrays import all_finite, as_array, astype, is_torch, is_traced
 
 _LONGEST_TEXT = 10**6
 
@@ -27,8 +28,9 @@ class Schema(NamedTuple):
     levels: list[list[str] | None] | None = None  # of each column that holds labels
     shape: tuple[int, ...] | None = None  # of a row that has several axes, such as an image; matrices hold it flat
     title: str | None = None  # the user's name for the view
-    empty: list[int] | None = None  # the matrix's columns that had no values
+    empty: list[int] | None = None  # the matrix's columns that had no values, or were an embedding's dead ones
     means: list[float] | None = None  # of the matrix's columns, if they fill gaps
+    layout: Layout | None = None  # of a view that is a pytree
 
     def __hash__(self) -> int:  # jit hashes the schemas of a Fitted
         return hash((self.name, self.width))
@@ -84,6 +86,8 @@ class Schema(NamedTuple):
         return ", ".join(names[:8]) + f" and {len(names) - 8:,} more" * (len(names) > 8)
 
     def require_flat(self) -> None:
+        if self.layout:
+            raise InputError(f"{self.name} is a pytree, which needs a deep model with your own encoder; pass an array")
         if self.shape:
             raise InputError(
                 f"a row of {self.name} has shape {self.shape}; reshape it to rows × columns, one sample a row"
@@ -96,6 +100,8 @@ class Schema(NamedTuple):
         return categories.new_levels(self._by_name(x), self.levels) if self.levels else {}
 
     def read(self, x: Any, allows_new: bool = False) -> Matrix:
+        if self.layout:
+            return self._read_tree(x)
         if is_pandas(x):
             suspects.require_measurements(self._by_name(x), self.name, is_whole=False)
         if self.levels is not None:
@@ -126,6 +132,22 @@ class Schema(NamedTuple):
             )
         return self.whole(matrix)
 
+    def padded_like(self, x: Any) -> "Schema":
+        """For a pytree whose parts may have other lengths than they had in `fit`."""
+        matrix, layout = flatten(x, self.name)
+        if not self.layout or not layout or outline(layout) != outline(self.layout):
+            return self
+        return self._replace(width=matrix.shape[1], shape=matrix.shape[1:], layout=layout)
+
+    def _read_tree(self, x: Any) -> Matrix:
+        assert self.layout
+        matrix, layout = flatten(x, self.name)
+        if not layout or outline(layout) != outline(self.layout):
+            raise InputError(f"{self.name} was fitted on a pytree of {outline(self.layout)}; pass the same parts")
+        if layout != self.layout:
+            raise InputError(f"the parts of {self.name} have other lengths than the training rows'; pad them alike")
+        return self.whole(matrix)
+
     def whole(self, matrix: Matrix) -> Matrix:
         """With no gaps."""
         if (self.empty or self.means) and not sparse.issparse(matrix):
@@ -139,6 +161,8 @@ class Schema(NamedTuple):
         """Wrap a lone sentence or row as a batch of one, and say whether it was lone."""
         if isinstance(x, str):
             return [x], True
+        if self.layout:
+            return x, False
         if self.shape and _ndim(x) == len(self.shape) and np.shape(x) == self.shape:
             return (x[None] if hasattr(x, "shape") else [x]), True
         if self.levels is not None and _ndim(x) == 1 and len(self.levels) > 1:
@@ -174,6 +198,12 @@ def learn(
     With `lists`, short strings are labels.
     """
     is_given, columns = name.endswith("Z"), _column_names(x)
+    if is_tree(x):
+        if is_given or name.startswith("chunk"):
+            raise InputError(f"{name} is a {type(x).__name__}; only a view in memory can be a pytree, so pass an array")
+        matrix, layout = flatten(x, name)
+        schema = Schema(name, matrix.shape[1], shape=matrix.shape[1:], layout=layout)
+        return schema, schema.whole(matrix)
     if is_pandas(x):
         suspects.require_measurements(x, name)
     levels = categories.learn(x, name, name != "Z", lists) if is_given else categories.of_view(x, name, lists)
@@ -201,6 +231,7 @@ def learn(
 
 def paired(inputs: Mapping[str, Any]) -> list[Any]:
     """The inputs with their rows matched: data frames by ids that they share or by index, the rest by position."""
+    inputs = {name: as_array(x) if is_torch(x) else x for name, x in inputs.items()}
     counts = {name: _count_rows(x, name) for name, x in inputs.items()}
     if len(set(counts.values())) > 1:
         listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
@@ -258,6 +289,7 @@ def _ndim(x: Any) -> int | None:
 
 
 def _count_rows(x: Any, name: str) -> int:
+    x = flatten(x, name)[0]
     shape = (len(x),) if isinstance(x, list | tuple) else getattr(x, "shape", ())
     if not shape:
         raise InputError(f"{name} is a {type(x).__name__}; pass an array, a data frame or a list of sentences")
@@ -289,7 +321,7 @@ def _dense(x: Any, name: str, columns: list[str] | None) -> np.ndarray:
                 raise InputError(f"{name}, column {column!r}, holds {dtype} values; convert them to numbers")
         x = x.to_numpy(na_value=np.nan) if x.isna().any(axis=None) else x.to_numpy()
     try:
-        array = np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else np.asarray(x)
+        array = np.ma.filled(x.astype(float), np.nan) if np.ma.isMaskedArray(x) else as_array(x)
     except ValueError as error:
         raise InputError(f"the rows of {name} differ in length; give each the same columns") from error
     if array.dtype.kind in "OUST":

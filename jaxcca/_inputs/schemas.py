@@ -8,6 +8,7 @@ import numpy as np
 from jaxcca._core.batch import PerInput
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._inputs.schema import Schema, paired
+from jaxcca._runtime.arrays import as_array, is_torch
 
 
 class Schemas(PerInput[Schema]):
@@ -46,7 +47,7 @@ class Schemas(PerInput[Schema]):
     def as_rows(self, x: Any, view: int, given: Any) -> tuple[Any, Any, bool]:
         """A view and any Z with their rows matched, and whether x was a lone row."""
         schema = self.views[view]
-        x, is_lone = schema.as_rows(x)
+        x, is_lone = schema.as_rows(as_array(x) if is_torch(x) else x)
         if given is None or self.given is None:
             return paired({schema.name: x})[0], None, is_lone
         given = [given] if np.isscalar(given) else given[None] if getattr(given, "ndim", 1) == 0 else given

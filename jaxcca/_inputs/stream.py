@@ -13,6 +13,7 @@ import numpy as np
 from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.errors import InputError
 from jaxcca._inputs import categories
+from jaxcca._inputs.dead_columns import with_dead_columns
 from jaxcca._inputs.schema import Schema, learn, paired, sentences
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime.devices import peek
@@ -71,6 +72,7 @@ def read(stream: Stream, has_given: bool) -> tuple[Schemas, Iterator[Rows]]:
         matrices = list(map(Schema.read, own, paired({s.name: x for s, x in zip(own, chunk, strict=True)})))
         return Rows(*PerInput.split(matrices, n_views))
 
+    schemas = (*with_dead_columns(schemas[:n_views], checked(0, first)), *schemas[n_views:])
     everything = itertools.starmap(checked, enumerate(itertools.chain([first], chunks)))
     return Schemas.split(schemas, n_views), prefetched(everything)
 

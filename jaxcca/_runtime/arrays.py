@@ -7,6 +7,7 @@ user's.
 
 import functools
 import operator
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -26,6 +27,36 @@ def on_device(*trees: Any) -> bool:
 
 def to_host(arrays: Any) -> Any:
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, arrays)
+
+
+def is_torch(x: Any) -> bool:
+    torch = sys.modules.get("torch")  # loaded already if x came from it
+    return torch is not None and isinstance(x, torch.Tensor)
+
+
+def as_array(x: Any) -> np.ndarray:
+    """A PyTorch tensor may be on any device, have a gradient, or be of a type that NumPy lacks."""
+    if not is_torch(x):
+        return np.asarray(x)
+    return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy(force=True)
+
+
+def without_torch(tree: Any) -> Any:
+    if "torch" not in sys.modules or not any(map(is_torch, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda x: as_array(x) if is_torch(x) else x, tree)
+
+
+def converting(convert: Callable[[Any], Any], jitted: Any) -> Any:
+    """JAX reads a jitted function's arguments before any of our code runs, and refuses types that it does not know."""
+
+    @functools.wraps(jitted)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = convert((args, kwargs))
+        return jitted(*args, **kwargs)
+
+    vars(call).update({name: getattr(jitted, name) for name in ("trace", "lower", "eval_shape")})  # for jax.export
+    return call
 
 
 def is_traced(*trees: Any) -> bool:
@@ -70,7 +101,7 @@ def pure(*static: str) -> Callable[[F], F]:
     """For a public function: jitted, so that the formulas under it run in the caller's precision."""
 
     def decorate(function: F) -> F:
-        return cast(F, jax.jit(precise(function), static_argnames=static))
+        return cast(F, converting(without_torch, jax.jit(precise(function), static_argnames=static)))
 
     return decorate
 
@@ -113,6 +144,11 @@ def _astype(x: Any, dtype: Any) -> Any:
 @formula()
 def hstack(parts: Any) -> Any:
     return namespace(parts).hstack(parts)
+
+
+@formula()
+def vstack(parts: Any) -> Any:
+    return namespace(parts).vstack(parts)
 
 
 @formula()

@@ -24,6 +24,7 @@ def made_up_rows(schemas: Schemas, transforms: Transforms) -> Rows:
         width = transform(np.zeros((1, schema.width))).shape[1]
         waves = np.sin(np.arange(1, 1 + 12 * width).reshape(3, 4, width) ** 1.5)
         x = np.vstack([(1 + waves[0]) / 2, 3 * waves[1], 50 * (1 + waves[2])]).astype(np.float32)
+        x = (x > 0.5).astype(np.float32) if schema.layout else x  # 0 and 1 are valid as ids, and in a mask
         return sparse.csr_array(x / width**0.5) if step_of(transform, Scale) else schema.unflatten(x)
 
     views = tuple(map(rows, schemas.views, transforms.views))

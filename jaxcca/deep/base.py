@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -17,10 +17,12 @@ from jaxcca._core.batch import MAX_COLUMNS, Batch
 from jaxcca._core.errors import InputError, Share, require_choice, require_count
 from jaxcca._core.model import Model, Traits, static
 from jaxcca._core.types import Pair, Params, Stats
+from jaxcca._formulas.layout import Layout
 from jaxcca._formulas.sparse_rows import SparseRows, is_packed
 from jaxcca.encoders._encoder import EmbeddingBag, Encoder, LinearPlus, has_table, merged
 from jaxcca.encoders._modules import MLP, Width, flat, layer_widths
-from jaxcca.encoders._pretrained import as_linen, require_module
+from jaxcca.encoders._nnx import as_linen
+from jaxcca.encoders._pretrained import require_module
 
 # The DPCCA supplement gives every DCCA variant these networks.
 PAPER_NETWORKS = {"hidden": ("input",) * 3, "activation": "tanh", "linear_start": False}
@@ -47,7 +49,10 @@ class DeepModel(Model):
         hidden: The widths of each MLP. By default two layers, of 64 to 512 as `n_components` grows. A width of
             "input" is that of the network's input.
         activation: "gelu", "relu", "tanh" or "sigmoid".
-        encoders: Your own Flax modules in place of the MLPs, one for each view.
+        encoders: Your own Flax modules in place of the MLPs, one for each view. The view of such a module may be a
+            pytree, such as a dict of token ids and a mask.
+        tied: One encoder serves every view, as for two augmentations of an image. The views must have the same
+            columns. They share a vocabulary and a scaling too, and `encoders` holds one module.
         linear_start: Make each encoder a linear map that starts at the linear CCA solution, plus the network as a
             correction. That wins where the relation is nearly linear, and is a trap where it is not. By default text
             and sparse views get it, and dense ones get it if they have MLPs and it wins a short trial.
@@ -61,6 +66,7 @@ class DeepModel(Model):
         dtype: `jnp.bfloat16` trains the built-in networks in that type. Parameters, embedding tables, statistics and
             the fitted model stay float32.
         splines: For a partial model, as in `PCCA`. The curves that `fit` adds enter the last linear stage.
+        layouts: `fit`, `init` and `step` fill this in: how each view that is a pytree is laid out as one matrix.
 
     >>> import jaxcca
     >>> class Mine(jaxcca.DeepModel):
@@ -80,6 +86,8 @@ class DeepModel(Model):
     sparse_dropout: Share = static(default=0.3, kw_only=True)
     dtype: DTypeLike | None = static(default=None, kw_only=True)
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
+    tied: bool = static(default=False, kw_only=True)
+    layouts: tuple[Layout | None, ...] | None = static(default=None, kw_only=True, repr=False)
 
     # The objective.
 
@@ -120,14 +128,16 @@ class DeepModel(Model):
         Returns:
             A Linen module from rows to `n_components` outputs.
         """
-        return self.encoders[view] if self.encoders else default_mlp(self, self.n_components)
+        return self.encoders[0 if self.tied else view] if self.encoders else default_mlp(self, self.n_components)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
         """Every network's. A model with more than the encoders adds its own."""
         params: Params = {}
+        require_alike(self, batch.views)
         for view, x in enumerate(batch.views):
             encoder = encoder_of(self, view, embeds=is_packed(x))
-            params = merged(params, encoder.init(jax.random.fold_in(key, view), x))
+            if not (view and self.tied):
+                params = merged(params, encoder.init(jax.random.fold_in(key, view), x))
             outputs = jax.eval_shape(encoder.apply, params, x)
             if not isinstance(outputs, jax.ShapeDtypeStruct) or outputs.shape != (len(x), self.n_components):
                 raise InputError(
@@ -163,7 +173,7 @@ class DeepModel(Model):
         Returns:
             Rows × `n_components`.
         """
-        return encoder_of(self, view, has_table(params, f"view{view}")).apply(params, x, key)
+        return trained_encoder(self, params, view).apply(params, x, key)
 
     def outputs(self, params: Params, batch: Batch, key: Array | None = None) -> tuple[Array, ...]:
         """Encode every view.
@@ -205,7 +215,8 @@ class DeepModel(Model):
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.encoders, tuple):
-            object.__setattr__(self, "encoders", tuple(map(as_linen, self.encoders)))
+            bridged = {id(encoder): as_linen(encoder) for encoder in self.encoders}
+            object.__setattr__(self, "encoders", tuple(bridged[id(encoder)] for encoder in self.encoders))
         if self.dtype is not None:  # by name, so that it can be saved
             with contextlib.suppress(TypeError):
                 name = jnp.dtype(self.dtype).name
@@ -213,7 +224,7 @@ class DeepModel(Model):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(embeds_sparse=bool(self.tables))
+        return super().traits._replace(embeds_sparse=bool(self.tables), tied=self.tied)
 
     def settle(self, task: Task) -> Self:
         """With the defaults that depend on the data filled in. Only the trial of `linear_start` is left."""
@@ -223,6 +234,9 @@ class DeepModel(Model):
                 linear_start=start.linear_start if self.linear_start is None else self.linear_start,
                 hidden=start.hidden if self.hidden is None and start.traits.closed_form else self.hidden,
             )
+        if self.tied and self.linear_start is None:  # linear CCA has a map for each view
+            model = self.replace(tables=self.tables is not False, linear_start=False)
+            return DeepModel.settle(model, task)
         if not task.sparse_columns:
             return self.replace(tables=None)
         too_wide = self.tables is None and self.linear_start is None and task.sparse_columns > MAX_COLUMNS
@@ -241,13 +255,22 @@ class DeepModel(Model):
             raise InputError("encoders is not valid; give a tuple of Flax modules, one for each view")
         for encoder in self.encoders or ():
             require_module("encoders", encoder)
+        if self.tied and self.linear_start:
+            raise InputError("linear CCA has a map for each view; leave out tied or linear_start")
+        if self.tied and any(encoder != self.encoders[0] for encoder in self.encoders or ()):  # type: ignore[index]
+            raise InputError("tied views have one encoder; give encoders=(module,)")
+        if any(self.layouts or ()) and (not self.encoders or self.linear_start or self.standardize):
+            raise InputError(
+                "a view that is a pytree goes unchanged to an encoder of your own; give encoders=, and leave out "
+                "linear_start and standardize. To name the views, pass one dict in place of the tuple"
+            )
         require_choice("dtype", self.dtype or "float32", ("float32", "bfloat16"))
         if self.dtype and self.encoders:
             raise InputError("dtype is for the built-in networks; leave it out, and set it in your own modules")
 
     def pairs(self, n_views: int) -> list[Pair]:
         pairs = super().pairs(n_views)
-        if self.encoders is not None and len(self.encoders) != n_views:
+        if self.encoders is not None and len(self.encoders) not in (n_views, 1 if self.tied else n_views):
             raise InputError(f"there are {len(self.encoders)} encoders and {n_views} views; give one for each")
         return pairs
 
@@ -271,10 +294,34 @@ def default_mlp(model: DeepModel, outputs: int) -> MLP:
     return MLP((width, width) if model.hidden is None else model.hidden, outputs, model.activation, model.dtype)
 
 
+def encoder_name(model: DeepModel, view: int) -> str:
+    return f"view{0 if model.tied else view}"
+
+
+def trained_encoder(model: DeepModel, params: Params, view: int) -> Encoder:
+    return encoder_of(model, view, has_table(params, encoder_name(model, view)))
+
+
+def with_layouts(model: DeepModel, layouts: Sequence[Layout | None]) -> DeepModel:
+    if not any(layouts):
+        return model
+    model = model.replace(layouts=tuple(layouts))
+    DeepModel.validate(model)
+    return model
+
+
+def require_alike(model: DeepModel, views: Sequence[Any]) -> None:
+    """Trees may be padded to other lengths, and a module of the user's may take any shape."""
+    shapes = [x.shape[1:] for x in views]
+    if model.tied and len({*shapes, *map(is_packed, views)}) > 2 and not model.encoders:
+        raise InputError(f"tied views need rows of one kind and shape, and have {shapes}; leave out tied")
+
+
 def encoder_of(model: DeepModel, view: int, embeds: bool) -> Encoder:
-    network, name = model.network(view), f"view{view}"
+    network, name = model.network(0 if model.tied else view), encoder_name(model, view)
     if not embeds:
-        return LinearPlus(network, name) if model.linear_start else Encoder(network, name)
+        layout = model.layouts and model.layouts[view]
+        return LinearPlus(network, name) if model.linear_start else Encoder(network, name, layout=layout or None)
     if isinstance(network, MLP) and not model.hidden:  # a table needs no default layers
         network = network.clone(hidden=())
     return EmbeddingBag(network, name, width=model.n_components)

@@ -22,7 +22,8 @@ from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.deep.regression import ExactRegression, ExactStats, Partial
 from jaxcca.encoders._encoder import GIVEN, Encoder, merged
 from jaxcca.encoders._modules import ACTIVATIONS, flat
-from jaxcca.encoders._pretrained import as_linen, require_module
+from jaxcca.encoders._nnx import as_linen
+from jaxcca.encoders._pretrained import require_module
 from jaxcca.linear.invariant import INVARIANCE, InvariantCCA
 
 
@@ -147,7 +148,7 @@ class DPCCA(PartialNOI):
             model = model.replace(distinct=True)
         return model.replace(
             invariance=invariance if invariance or model._default_invariance else None,  # None spares the step the term
-            adapt=task.is_tabular and (self.variant == "predictive" if adapt is None else adapt),
+            adapt=task.is_tabular and not self.tied and (self.variant == "predictive" if adapt is None else adapt),
         )
 
     @classmethod

@@ -58,8 +58,8 @@ class ImagePivot(PivotModel):
 
     def validate(self) -> None:
         super().validate()
-        if self.linear_start:
-            raise InputError("ImagePivot has no linear start; leave out linear_start")
+        if self.linear_start or self.tied:
+            raise InputError("ImagePivot has no linear start, and an encoder a view; leave out linear_start and tied")
 
     @property
     def traits(self) -> Traits:

@@ -8,9 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxcca._core.errors import InputError
 from jaxcca._core.types import Params
+from jaxcca._formulas.layout import Layout, is_tree, unflatten
 from jaxcca._formulas.sparse_rows import SparseRows, is_packed
 from jaxcca.encoders._modules import MLP, State, flat, init_network, run_network
+from jaxcca.encoders._nnx import with_variables
 from jaxcca.linalg import as_float, matmul
 
 STATE = "network_state"  # the key for what no optimiser touches, such as batch statistics
@@ -30,6 +33,7 @@ class Encoder:
     Args:
         network: A Linen module from rows to outputs.
         name: Its key among a model's parameters: "view0", "view1" and so on for the views.
+        layout: With one, the rows are a pytree's leaves side by side, as a loss sees them. The network gets the tree.
 
     >>> encoder, rows = Encoder(MLP((8,), 2)), jnp.ones((5, 3))
     >>> encoder.apply(encoder.init(jax.random.key(0), rows), rows).shape
@@ -38,6 +42,7 @@ class Encoder:
 
     network: nn.Module
     name: str = "view0"
+    layout: Layout | None = dataclasses.field(default=None, kw_only=True)
 
     def init(self, key: Array, rows: Array) -> Params:
         """Draw the first parameters.
@@ -49,7 +54,7 @@ class Encoder:
         Returns:
             This encoder's part of a model's parameters.
         """
-        weights, state = init_network(self.network, key, rows)
+        weights, state = init_network(self.network, key, self._as_taken(rows))
         params = {self.name: {"network": weights} if self._is_view else weights}
         return params | {STATE: {self.name: state}} if state else params
 
@@ -79,11 +84,33 @@ class Encoder:
         """
         return self._run(params, rows, key)[1]
 
+    def module(self, params: Params) -> Any:
+        """The network with its trained variables.
+
+        Args:
+            params: As in `apply`.
+
+        Returns:
+            A bound Linen module; or if the network came from NNX, a new NNX module in evaluation mode.
+        """
+        if type(self) is not Encoder:
+            raise InputError(
+                "this encoder is more than its network, since it has a linear start or an embedding table; "
+                "use transform, or fit with linear_start=False"
+            )
+        return with_variables(self.network, *self._variables(params))
+
     def _run(self, params: Params, rows: Array, key: Array | None) -> tuple[Array, State]:
-        weights, rows = params.get(self.name, {}), as_float(rows)  # saving drops a network that has no weights
-        weights = weights.get("network", {}) if self._is_view else weights
-        outputs, state = run_network(self.network, weights, params.get(STATE, {}).get(self.name, {}), rows, key)
-        return jax.tree.map(lambda x: x.astype(rows.dtype), outputs), state
+        rows = rows if is_tree(rows) else as_float(rows)
+        outputs, state = run_network(self.network, *self._variables(params), self._as_taken(rows), key)
+        return jax.tree.map(as_float if is_tree(rows) else lambda x: x.astype(rows.dtype), outputs), state
+
+    def _variables(self, params: Params) -> tuple[Params, State]:
+        weights = params.get(self.name, {})  # saving drops a network that has no weights
+        return weights.get("network", {}) if self._is_view else weights, params.get(STATE, {}).get(self.name, {})
+
+    def _as_taken(self, rows: Any) -> Any:
+        return unflatten(self.layout, rows) if self.layout and not is_tree(rows) else rows
 
     @property
     def _is_view(self) -> bool:
@@ -99,6 +126,7 @@ class LinearPlus(Encoder):
     Args:
         network: As in `Encoder`.
         name: As in `Encoder`.
+        layout: Not used.
     """
 
     def init(self, key: Array, rows: Array) -> Params:
@@ -119,6 +147,7 @@ class EmbeddingBag(Encoder):
     Args:
         network: It follows the table. An `MLP` adds a correction to the table's outputs, unless it has no hidden layer.
         name: As in `Encoder`.
+        layout: Not used.
         width: Of the table's vectors.
     """
 

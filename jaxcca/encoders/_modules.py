@@ -59,7 +59,7 @@ def flat(x: Any) -> Any:
 
 
 def init_network(module: nn.Module, key: Array, x: Array) -> tuple[Params, State]:
-    variables = dict(_in_mode(lambda rows: module.init(key, rows), x[:1], train=False))
+    variables = dict(_in_mode(lambda rows: module.init(key, rows), jax.tree.map(lambda v: v[:1], x), train=False))
     # What a module sows grows with every call, and is not state.
     kept = {path: leaf for path, leaf in traverse_util.flatten_dict(variables).items() if not isinstance(leaf, tuple)}
     state = traverse_util.unflatten_dict({path: leaf for path, leaf in kept.items() if path[0] != "params"})
@@ -103,7 +103,7 @@ def _in_mode(call: Callable[[Array], Any], x: Array, train: bool) -> Any:
         try:
             return call(x)
         except (TypeError, ValueError) as error:
-            if "integer" not in str(error):
+            if "integer" not in str(error) or not hasattr(x, "astype"):
                 raise
             return call(x.astype(jnp.int32))  # it looks its input up, as nn.Embed does
 

@@ -16,7 +16,7 @@ from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
 from jaxcca._formulas.moments import correlation, inverse_sqrt, nonzero, standardizer
 from jaxcca._formulas.selection import unit
-from jaxcca._formulas.whitening import NULL
+from jaxcca._formulas.whitening import NULL, leading
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Stated, Views, in_order
 from jaxcca._resampling.dependence import Dependence, indicators
@@ -328,7 +328,7 @@ def _principal(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _whitened(scores: np.ndarray, variances: np.ndarray, ridge: float, most: float) -> np.ndarray:
-    kept = (variances > NULL) & (np.arange(len(variances)) < most)
+    kept = (variances > NULL) & leading(variances, most)
     return scores * kept * (1 if np.isinf(ridge) else inverse_sqrt(variances + ridge))
 
 

@@ -21,7 +21,7 @@ class Penalty(struct.PyTreeNode):
     """A model's regularisation as an array with a row for each view, so that one compiled program serves a grid."""
 
     ridge: Any
-    pca: Any  # the most principal components
+    pca: Any  # the most principal components, or under 1 their share of the variance
     limit: Any  # of the L1 norm of unit weights
     keep: Any  # views × components; 0 keeps every column
     most: int = static()  # the largest `keep`
@@ -65,7 +65,8 @@ class PenalizedModel(LinearModel):
         for value in self._values("bound"):
             require_range("bound", value, 0, 1 + 1e-12)
         for value in self._values("pca"):
-            require_count("pca", value)
+            if not (isinstance(value, float) and 0 < value < 1):
+                require_count("pca", value)
         for value in self._values("keep"):
             for count in value if isinstance(value, tuple) and value else [value]:
                 require_count("keep", count)

@@ -5,12 +5,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcca import stats
 from jaxcca._core.errors import InputError
 from jaxcca._formulas import canonical
+from jaxcca._formulas.dead_columns import LEAST_WIDTH, faint, ranges, stands_out
 from jaxcca._formulas.moments import blocks_of, nonzero, standardizer
 from jaxcca._runtime.arrays import pure
 
@@ -51,6 +52,7 @@ def cca(x: ArrayLike, y: ArrayLike, n_components: int, ridge: ArrayLike = 0.0) -
     if len(x) != len(y):
         raise InputError(f"x has {len(x)} rows and y has {len(y)}; each row must be one sample of both")
     _require_width(n_components, (x, y))
+    x, y = x * _alive(x, y), y * _alive(y, x)
     (wx, x_rank), (wy, y_rank) = stats.whitener(x, ridge), stats.whitener(y, ridge)
     blocks = blocks_of([x @ wx, y @ wy])
     u, v = canonical.unit_variance(blocks, canonical.cca(blocks[0][1], n_components, jnp.minimum(x_rank, y_rank))[0])
@@ -103,6 +105,7 @@ def gcca(
         for x, has in zip(views, masks, strict=True)
     ]
     _require_width(n_components, centred)
+    centred = [x * _alive(x, jnp.hstack(centred[:i] + centred[i + 1 :])) for i, x in enumerate(centred)]
     roots, ranks = zip(*(stats.whitener(x, ridge) for x in centred), strict=True)
     blocks = blocks_of(list(map(jnp.matmul, centred, roots)))
     links = canonical.links_of(pairs or list(itertools.combinations(range(len(views)), 2)), len(views))
@@ -113,6 +116,15 @@ def gcca(
         root @ w * ((has.sum() - 1) / (len(has) - 1)).astype(w.dtype) ** 0.5
         for root, w, has in zip(roots, canonical.unit_variance(blocks, [w * real for w in found]), masks, strict=True)
     )
+
+
+def _alive(x: Array, other: Array) -> Array:
+    """False for an embedding's dead columns."""
+    if x.shape[1] < LEAST_WIDTH:
+        return jnp.ones(x.shape[1], bool)
+    x, other = lax.stop_gradient((x, other))
+    suspects, other = faint(ranges(x)), other * ~faint(ranges(other))
+    return lax.cond(suspects.any(), lambda: ~suspects | stands_out(x, other), lambda: ~suspects)
 
 
 def _require_width(n_components: int, views: Sequence[Array]) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcca._core.batch import Batch
 from jaxcca._formulas.sparse_rows import pick
 from jaxcca._runtime.compiling import compiled
-from jaxcca.deep.base import DeepModel
+from jaxcca.deep.base import DeepModel, encoder_name
 from jaxcca.encoders._encoder import TABLES
 from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
 from jaxcca.train.resident import ResidentRows
@@ -81,8 +82,16 @@ def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, bat
     if not skips_rows(state.opt_state):
         state, info = step(model, optimizer, state, batch)
         return state, info.loss
-    tables, views = state.params[TABLES], {f"view{view}": x for view, x in enumerate(batch.views)}
-    used = {name: views[name].used for name in tables}
+    tables, views = state.params[TABLES], list(batch.views)
+    used = {}
+    for name, table in tables.items():
+        sharing = [view for view in range(len(views)) if encoder_name(model, view) == name]
+        used[name] = rows = jnp.concatenate([views[view].used for view in sharing])
+        if len(sharing) > 1:
+            used[name] = rows = jnp.unique(rows, size=len(rows), fill_value=np.iinfo(np.int32).max)
+        for view in sharing:
+            places = jnp.searchsorted(rows, views[view].used) if len(sharing) > 1 else None
+            views[view] = views[view].replace(whole_table=table, places=places)
     sorted_rows: Any = {"mode": "drop", "indices_are_sorted": True, "unique_indices": True}
 
     def map_squares(function: Callable[..., Array], *opt_states: Any) -> Any:
@@ -98,10 +107,9 @@ def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, bat
 
     # The step sees only a change to the used rows, which starts at 0.
     zeros = jax.tree.map(lambda table, rows: jnp.zeros((len(rows), table.shape[1]), table.dtype), tables, used)
-    views |= {name: views[name].replace(whole_table=table) for name, table in tables.items()}
     opt_state = map_squares(lambda rows, squares: pick(squares, rows), state.opt_state)
     small = state._replace(params=state.params | {TABLES: zeros}, opt_state=opt_state)
-    small, info = step(model, optimizer, small, batch._replace(views=tuple(views.values())))
+    small, info = step(model, optimizer, small, batch._replace(views=tuple(views)))
     moves = small.params[TABLES]
     tables = jax.tree.map(lambda old, rows, move: old.at[rows].add(move, **sorted_rows), tables, used, moves)
     states = state.opt_state, small.opt_state

@@ -31,7 +31,7 @@ from jaxcca.train.loop import Progress, Run, Validation, epochs
 from jaxcca.train.optimizer import Optimizer
 from jaxcca.train.outputs import encode, encode_each
 from jaxcca.train.schedule import Options, Schedule
-from jaxcca.train.step import State, first_state, require_usable
+from jaxcca.train.step import State, as_matrices, first_state, require_usable
 
 TRIAL_STEPS = 200
 
@@ -81,6 +81,8 @@ def run(
     Raises:
         DivergenceError: Training turned non-finite.
     """
+    model, rows = as_matrices(model, rows)
+    validation = validation and as_matrices(model, validation, is_like=True)[1]
     seen, held = _ready(model, rows), None if validation is None else _ready(model, validation)
     model = model.settle(Task(is_tabular=monitor == "correlation", is_flat=all(x.ndim == 2 for x in seen.views)))
     options = Options(None, monitor, seed, epochs, batch_size, optimizer, patience=patience)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,14 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
+from jax.sharding import PartitionSpec
 
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief
 from jaxcca._core.model import require_inputs
 from jaxcca._core.types import Params, Stats
-from jaxcca._formulas.sparse_rows import is_packed
-from jaxcca.deep.base import DeepModel, encoder_of
-from jaxcca.encoders._encoder import GIVEN, STATE, Encoder, has_table, state_of, weights_of
+from jaxcca._formulas.layout import flatten, is_tree
+from jaxcca._formulas.sparse_rows import is_packed, pack
+from jaxcca._runtime.arrays import converting, without_torch
+from jaxcca.deep.base import DeepModel, trained_encoder, with_layouts
+from jaxcca.encoders._encoder import GIVEN, STATE, Encoder, state_of, weights_of
+from jaxcca.encoders._nnx import for_seed
 from jaxcca.linalg import as_float
 from jaxcca.train.optimizer import Optimizer, averaged, propose
 
@@ -58,22 +63,35 @@ def init(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, *, pa
     Returns:
         The state to pass to `step`.
     """
+    model, batch = as_matrices(model, _convertible(batch))
     require_usable(model, batch)  # before jit hides the settings' values
     return _jitted_init(model, optimizer, key, batch, params)
 
 
 def first_state(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, start: Params = None) -> State:
     (init_key, step_key), batch = jax.random.split(key), _as_floats(batch)
-    params = model.init_params(init_key, batch)
+    params = for_seed(model.init_params(init_key, batch), key)
     params = params if start is None else _adopt(params, start)
     stats = model.init_stats(params, _first_rows(batch))
     state = State(params, stats, optimizer.init(weights_of(params)), step_key, jnp.zeros((), jnp.int32))
     return jax.tree.map(lambda x: jnp.asarray(x, jnp.asarray(x).dtype), state)  # a scan refuses weak types
 
 
-_jitted_init = jax.jit(first_state, static_argnames="optimizer")
+def _convertible(arguments: Any) -> Any:
+    """With PyTorch's tensors and SciPy's matrices in forms that JAX takes."""
+
+    def convert(x: Any) -> Any:
+        return pack(without_torch(x)) if isinstance(x, Batch) else x
+
+    return jax.tree.map(convert, arguments, is_leaf=lambda x: isinstance(x, Batch | State | DeepModel))
 
 
+@functools.partial(jax.jit, static_argnames="optimizer")
+def _jitted_init(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, start: Params) -> State:
+    return _on_any_mesh(functools.partial(first_state, model, optimizer), key, batch, start)
+
+
+@functools.partial(converting, _convertible)
 @functools.partial(jax.jit, static_argnames="optimizer")
 def step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Info]:
     """One gradient step. Model, state and batch are pytrees, and vmap can map over any of them.
@@ -82,12 +100,18 @@ def step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> 
         model: The model that `init` got. Its float settings may change between steps.
         optimizer: The optimiser that `init` got. It is told the loss, for a line search or a plateau schedule.
         state: From `init`, or from the step before.
-        batch: This step's rows.
+        batch: This step's rows, which may be sharded over a mesh. A sparse view is a SciPy matrix, or under your own
+            jit `encoders.SparseRows`.
 
     Returns:
         The next state, and the step's `loss`. Traced code cannot raise, so a failure is a loss that is not finite.
     """
+    model, batch = as_matrices(model, batch)
     require_usable(model, batch)
+    return _on_any_mesh(functools.partial(_step, model, optimizer), state, batch)
+
+
+def _step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Info]:
     key, batch = jax.random.fold_in(state.key, state.step), _as_floats(batch)
 
     def objective(weights: Params) -> tuple[Array, Stats]:
@@ -101,11 +125,30 @@ def step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> 
     return State(params, stats, opt_state, state.key, state.step + 1), Info(loss)
 
 
+def _on_any_mesh(function: Callable[..., Any], *arguments: Any) -> Any:
+    """On explicit axes JAX asks each product over the rows for its sharding. The compiler chooses those instead."""
+    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments)]
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(*arguments)
+    with jax.sharding.use_abstract_mesh(mesh):
+        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(*arguments)
+
+
+def as_matrices(model: DeepModel, batch: Batch, is_like: bool = False) -> tuple[DeepModel, Batch]:
+    """With each pytree as a matrix, and the model told how. With `is_like`, they must be as the model has them."""
+    if not isinstance(model, DeepModel) or not isinstance(batch, Batch) or not any(map(is_tree, batch.views)):
+        return model, batch
+    views, layouts = zip(*(flatten(x, f"view {i}") for i, x in enumerate(batch.views)), strict=True)
+    if is_like and layouts != model.layouts:
+        raise InputError("the validation rows are laid out otherwise than the training rows; pad them alike")
+    return with_layouts(model, layouts), batch._replace(views=views)
+
+
 def _next_network_state(model: DeepModel, params: Params, batch: Batch, key: Array) -> Params:
     """Such as batch statistics. The compiler shares the forward pass with that of the loss."""
     if not state_of(params):
         return {}
-    encoders = [encoder_of(model, view, has_table(params, f"view{view}")) for view in range(len(batch.views))]
+    encoders = [trained_encoder(model, params, view) for view in range(len(batch.views))]
     if network := model.traits.given_network:
         encoders.append(Encoder(network, GIVEN))
     changed = {
@@ -173,6 +216,8 @@ def require_usable(model: DeepModel, batch: Batch) -> None:
     with contextlib.suppress(jax.errors.ConcretizationTypeError):  # a user's check of a traced setting
         model.validate()
     require_inputs(model, len(batch.views), batch.given is not None)
+    if is_packed(batch.given) or (model.linear_start and any(map(is_packed, batch.views))):
+        raise InputError("a sparse view gets an embedding table; leave out linear_start, and make Z dense")
     shapes = [np.shape(x) for x in jax.tree.leaves(batch._replace(groups=None), is_packed)]
     if any(len(shape) < 2 or shape[0] != shapes[0][0] for shape in shapes):
         raise InputError(f"a batch has shapes {shapes}; give rows × columns arrays with the same number of rows")

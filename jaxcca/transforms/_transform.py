@@ -12,7 +12,7 @@ from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
 from jaxcca._formulas.affine import Affine, by_chunks, dense, require_float32_suffices, rounds_away
-from jaxcca._runtime.arrays import astype, formula, is_traced, namespace, on_device, widest_float
+from jaxcca._runtime.arrays import as_array, astype, formula, is_traced, namespace, on_device, widest_float
 
 Step = TypeVar("Step")
 
@@ -33,9 +33,9 @@ class Transform(NamedTuple):
         """
         if not self.steps:
             return rows
-        rows = rows if sparse.issparse(rows) or on_device(rows) else np.asarray(rows)
+        rows = rows if sparse.issparse(rows) or on_device(rows) else as_array(rows)
         first = self.steps[0]
-        width = len(first[0]) if isinstance(first, Affine | Clip | Scale) else rows.shape[-1]
+        width = len(first[0]) if isinstance(first, Affine | Clip | Erase | Scale) else rows.shape[-1]
         if rows.ndim == 1:
             return self(rows[:, None], dtype) if width == 1 else self(rows[None], dtype)[0]
         if rows.shape[1:] != (width,):
@@ -79,6 +79,17 @@ class Clip(NamedTuple):
 
     def __call__(self, rows: Matrix) -> Dense:
         return namespace(self, rows).clip(dense(rows), self.low, self.high)
+
+
+class Erase(NamedTuple):
+    """x - (x - mean) @ detectors @ directions, which is a projection of low rank."""
+
+    mean: Vector
+    detectors: Dense
+    directions: Dense
+
+    def __call__(self, rows: Matrix) -> Dense:
+        return dense(rows) - (dense(rows) - self.mean) @ self.detectors @ self.directions
 
 
 class Saturate(NamedTuple):
@@ -141,7 +152,7 @@ def as_matrix(x: Any, name: str = "x") -> Matrix:
     """What a public function was passed, as rows × columns of floats."""
     try:
         if isinstance(x, list | tuple) or (hasattr(x, "__array__") and not on_device(x)):
-            x = np.asarray(x)
+            x = as_array(x)
         if x.ndim in (1, 2) and x.shape[0] > 1 and x.dtype.kind != "c" and x.shape[-1]:
             x = x if x.dtype in (np.float32, np.float64) else astype(x, np.float64)
             return sparse.csr_array(x) if sparse.issparse(x) else x[:, None] if x.ndim == 1 else x

@@ -1,0 +1,1 @@
+"""How alike two networks' layers are, for every pair of them at once."""
