@@ -59,12 +59,11 @@ def _tied_transform(model: DeepModel, inputs: Inputs, is_unchanged: bool) -> Tra
     if is_unchanged:
         return Transform()
     rows = inputs.rows.sample(selection.HEAD_ROWS) if inputs.on_disk else inputs.rows
-    kinds = {
-        (sparse.issparse(x), x.shape[1], bool(s.vocabulary))
-        for x, s in zip(rows.views, inputs.schemas.views, strict=True)
-    }
-    if len(kinds) > 1:
-        raise InputError("tied views need the same columns, or all to be text; leave out tied")
+    schemas = inputs.schemas.views
+    kinds = {(sparse.issparse(x), x.shape[1], bool(s.vocabulary)) for x, s in zip(rows.views, schemas, strict=True)}
+    orders = {tuple(schema.columns) for schema in schemas if schema.columns}
+    if len(kinds) > 1 or len(set(map(frozenset, orders))) < len(orders):
+        raise InputError("tied views need the same columns in the same order, or all to be text; leave out tied")
     parts = [rows.take(rows.paired(view, view)).views[view] for view in range(len(rows.views))]
     pooled = sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else vstack(parts)
     return scale_sparse(pooled) if model.tables else standardize_or_reduce(pooled)

@@ -133,7 +133,7 @@ class Source(NamedTuple):
         require_inputs(model, len(schemas.views), model.needs_given)
         if known and any(ours != theirs for ours, theirs in zip(schemas.flat, known.flat, strict=False)):
             raise InputError("the stream's columns are not those that start was fitted on; pass the same, in order")
-        with stream.on_disk(source, chunks) as arrays:
+        with stream.on_disk(source, schemas, chunks) as arrays:
             inputs = Inputs(schemas, Rows(*PerInput.split(arrays, len(schemas.views))), on_disk=True)
             yield inputs.gathered() if self.shared else inputs
 

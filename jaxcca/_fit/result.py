@@ -280,12 +280,10 @@ class Fitted:
 
     def _apply(self, stage: Callable[..., Dense], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
         view = self.schemas.number(view)
-        if (schema := self.schemas.views[view].padded_like(x)) != self.schemas.views[view]:
+        if (schema := self.schemas.views[view].padded_like(x)) is not self.schemas.views[view]:
             views = (*self.schemas.views[:view], schema, *self.schemas.views[view + 1 :])
             model = self.model.replace(layouts=tuple(each.layout for each in views))
-            return Fitted._apply(
-                self.replace(model=model, schemas=self.schemas._replace(views=views)), stage, x, view, given, to
-            )
+            self = self.replace(model=model, schemas=self.schemas._replace(views=views))
         if given is not None:
             require_inputs(self.model, self.n_views, has_given=True)
         x, z, is_lone = self.schemas.as_rows(x, view, given)

@@ -9,7 +9,7 @@ from scipy import sparse
 from jaxcca import linalg
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine, row_chunks, sparse_product
-from jaxcca._formulas.moments import column_means, covariance, inverse_sqrt, standardizer, total, weighted
+from jaxcca._formulas.moments import column_means, covariance, inverse_sqrt, nonzero, standardizer, total, weighted
 from jaxcca._runtime.arrays import astype, constant, formula, namespace, on_device
 
 NULL = 1e-10  # a direction of standardised data with less variance than this has none
@@ -44,10 +44,8 @@ def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL, most: Any = np.inf
 
 def leading(variances: Any, most: Any) -> Any:
     """Of descending variances, the `most` first; or under 1, the fewest that explain over that share."""
-    before = variances.cumsum() - variances
-    return (np.arange(len(variances)) < most) | (
-        (most < 1) & (before <= variances.sum() * namespace(most).minimum(most, 1))
-    )
+    shares_before = (variances.cumsum() - variances) / nonzero(variances.sum())
+    return namespace(variances, most).where(most < 1, shares_before <= most, np.arange(len(variances)) < most)
 
 
 def _by_cholesky(matrix: np.ndarray, null: float) -> np.ndarray | None:

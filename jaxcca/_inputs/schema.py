@@ -134,8 +134,8 @@ class Schema(NamedTuple):
 
     def padded_like(self, x: Any) -> "Schema":
         """For a pytree whose parts may have other lengths than they had in `fit`."""
-        matrix, layout = flatten(x, self.name)
-        if not self.layout or not layout or outline(layout) != outline(self.layout):
+        matrix, layout = flatten(x, self.name) if self.layout else (x, None)
+        if not self.layout or not layout or layout == self.layout or outline(layout) != outline(self.layout):
             return self
         return self._replace(width=matrix.shape[1], shape=matrix.shape[1:], layout=layout)
 

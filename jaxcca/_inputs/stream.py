@@ -115,10 +115,11 @@ def _is_empty(chunk: Any) -> bool:
 
 
 @contextlib.contextmanager
-def on_disk(stream: Stream, chunks: Iterator[Rows]) -> Iterator[Sequence[np.ndarray]]:
+def on_disk(stream: Stream, schemas: Schemas, chunks: Iterator[Rows]) -> Iterator[Sequence[np.ndarray]]:
     """The rows as arrays that can be read in any order. Those of an iterator go to temporary files."""
     if stream.arrays is not None and all(
-        np.asarray(x[:1]).dtype.kind in "biuf" and not hasattr(x, "iloc") for x in stream.arrays
+        np.asarray(x[:1]).dtype.kind in "biuf" and not hasattr(x, "iloc") and not schema.empty
+        for x, schema in zip(stream.arrays, schemas.flat, strict=True)
     ):
         for _ in chunks:  # checks every value
             pass

@@ -59,6 +59,4 @@ class Products:
 def require_finite(by_layer: Any) -> None:
     for layer, values in enumerate(by_layer):
         if not np.isfinite(values).all():
-            raise InputError(
-                f"layer {layer} holds NaN or infinity, counting from 0 through both lists; drop those rows"
-            )
+            raise InputError(f"layer {layer}, from 0 through both lists, holds NaN or infinity; drop those rows")

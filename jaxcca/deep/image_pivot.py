@@ -93,7 +93,8 @@ class ImagePivot(PivotModel):
 
     def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Array:
         output = super().encode(params, x, view, key)
-        if self.similarity == "order" and not self.like_authors:
+        # The two parts of one output, at unit length, would keep only its sign.
+        if self.similarity == "order" and not self.like_authors and self.n_components > 2:
             half = output[:, : (self.n_components + 1) // 2]
             # A rounded corner, so that no output is 0 in every row.
             size = jnp.sqrt(jnp.square(half) + 0.01 * jnp.square(half).mean(1, keepdims=True) + 1e-12)

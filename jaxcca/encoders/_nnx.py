@@ -87,7 +87,7 @@ def with_variables(network: nn.Module, weights: Params, state: State) -> Any:
 
 
 def for_seed(params: Params, key: Array) -> Params:
-    """An NNX module brings one draw of its weights, which serves seed 0. Other seeds draw its untrained layers again."""
+    """An NNX module comes with its weights, which serve seed 0. Other seeds draw its untrained layers again."""
     leaves, structure = jax.tree.flatten_with_path(params)
     named = {tuple(jax.tree_util.keystr((part,), simple=True) for part in path): x for path, x in leaves}
 
