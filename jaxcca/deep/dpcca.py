@@ -43,8 +43,9 @@ class DPCCA(PartialNOI):
             the mean square of what H(Z) explains of F and of G. By default 10; but 0 in Variants A and B, and for
             retrieval, where Z describes the same thing as the views.
         adapt: Whether `fit` suits the model to a table. It clips outliers, whitens the views, and searches Z for the
-            columns and splines that matter. Unless you set `hidden`, `encoders` or `linear_start`, it falls back on
-            `InvariantCCA` where networks do no better on held-out rows. By default it is on where `invariance` is.
+            columns and splines that matter. With it off, `distinct` is off by default too. Unless you set `hidden`,
+            `encoders` or `linear_start`, it falls back on `InvariantCCA` where networks do no better on held-out rows.
+            By default it is on where `invariance` is.
         like_authors: Follow the authors' program where it departs from their paper. Variant A passes Z through the
             `activation`, and Variant B holds Σ_ZZ⁻¹ fixed in the gradient.
 
@@ -143,6 +144,7 @@ class DPCCA(PartialNOI):
         if invariance is None:
             invariance = model._default_invariance * task.is_tabular
         is_table = task.is_tabular and task.is_flat and self.variant == "predictive" and not self.contrast
+        is_table &= adapt is not False
         if model.distinct is None and not task.start and is_table and self.n_components <= MOST_COMPONENTS:
             model = model.replace(distinct=True)
         return model.replace(

@@ -16,7 +16,7 @@ from jaxcca._formulas.invariant import explained, invariant_cca
 from jaxcca._formulas.moments import nonzero, standardizer
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._formulas.whitening import least_squares, residuals, whitener
-from jaxcca._runtime.arrays import formula
+from jaxcca._runtime.arrays import formula, namespace, to_host
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import require_ranks
 from jaxcca.linear._variates import saturated_variates
@@ -103,26 +103,31 @@ def _solved(rows: Rows, joint: "_Joint", model: LinearModel, invariance: float) 
     weights, correlations = first = joint.solve(count, invariance)
     if not model.traits.distinct or not all(w.any(0).all() for w in weights):
         return first
-    sample = rows.host_sample(_SAMPLE)
-
-    def scores(weights: list[np.ndarray]) -> list[np.ndarray]:
-        each = (x @ w for x, w in zip(sample.views, weights, strict=True))
-        return [residuals(x - x.mean(0), sample.given) for x in each]
-
-    current = scores(weights)
+    sample = rows._replace(groups=None).sample(_SAMPLE)
+    current, shares = _scores_and_repeats(sample, weights)
     for j in range(1, count):
-        if max(repeats.repeated_shares(x[:, : j + 1])[j] for x in current) > _REPEATED:
-            earlier = np.hstack([repeats.features(standardizer(x)(x)[:, :j]) for x in current])
+        if np.asarray(shares)[j] > _REPEATED:
+            sample = to_host(sample)
+            earlier = np.hstack([repeats.features(standardizer(x)(x)[:, :j]) for x in to_host(current)])
             wider = _Joint.of(sample._replace(given=np.hstack([sample.given, earlier])))
             later = wider.solve(count - j, invariance, earlier.shape[1])[0]
             if all(w.any(0).all() for w in later):  # or else the views have nothing more to give
-                current = scores(weights := [np.hstack([w[:, :j], new]) for w, new in zip(weights, later, strict=True)])
+                weights = [np.hstack([w[:, :j], new]) for w, new in zip(weights, later, strict=True)]
+                current, shares = _scores_and_repeats(sample, weights)
     if weights is first[0]:
         return first
     views, both = joint.spans[2].start, block_diag(*weights)
     rest = both.T @ (joint.covariance[:views, :views] - explained(joint.covariance, views)) @ both
     turns, correlations = canonical.in_order([np.hsplit(row, 2) for row in np.vsplit(rest, 2)])
     return list(map(np.matmul, weights, turns)), correlations
+
+
+@formula()
+def _scores_and_repeats(rows: Rows, weights: list[np.ndarray]) -> tuple[list[Dense], Vector]:
+    """Each view's scores given Z, and the most of each component that the earlier ones predict."""
+    each = (x @ w for x, w in zip(rows.views, weights, strict=True))
+    scores = [residuals(x - x.mean(0), rows.given) for x in each]
+    return scores, namespace(rows).maximum(*map(repeats.repeated_shares, scores))
 
 
 class _Joint(NamedTuple):
