@@ -349,7 +349,7 @@ def svd(matrix: Array) -> Factors:
     Returns:
         U, s and V, with matrix = U diag(s) Vᵀ and s in descending order.
     """
-    return by_platform(matrix, cpu=sequential_vmap(_plain_svd), accelerator=_when_mapped(_plain_svd))
+    return by_platform(as_float(matrix), cpu=sequential_vmap(_plain_svd), accelerator=_when_mapped(_plain_svd))
 
 
 @svd.defjvp

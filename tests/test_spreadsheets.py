@@ -112,7 +112,7 @@ def test_gaps_in_new_rows_get_the_training_means(command, model):
         ("x.csv y.csv --given y.csv --given site.csv --missing drop", 0, "only the last --given"),
         ("x.csv y.csv --given site.csv --missing mean", 2, "it has no mean"),
         ("named.csv y.csv", 2, "with --id"),
-        ("absent.csv y.csv --model dcca --plot a.png", 2, "need a linear model"),
+        ("absent.csv y.csv --model kcca --plot a.png", 2, "need a linear or deep model"),
         ("absent.csv y.csv --plot a.docx", 2, "the type of --plot"),
     ],
 )

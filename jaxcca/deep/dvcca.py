@@ -1,6 +1,6 @@
 """Deep variational CCA."""
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +11,13 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import Positive, Whole
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Stats
+from jaxcca._formulas.sparse_rows import SparseRows
 from jaxcca.deep.base import DeepModel, default_mlp, to_rebuild
 from jaxcca.encoders._encoder import Encoder
 from jaxcca.encoders._modules import MLP
 
 _FIRST_LOG_DEVIATION = -2.0  # a sharp posterior lets the decoders see the means from the first step
+_MOST_COUNTED = 256  # columns of a view; chosen on held-out noisy MNIST
 
 
 @register("dvcca", "Deep variational CCA: each view is decoded from a shared latent and a private one")
@@ -29,7 +31,8 @@ class DVCCA(DeepModel):
 
     Args:
         private: The size of each view's h. By default `n_components`; 0 for none.
-        noise: The standard deviation of each column about its decoder's output.
+        noise: The standard deviation of each column about its decoder's output. By default 1, or √(columns / 256) for a
+            dense view that is wider. Many columns repeat each other, and z would fill with one view's details.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -38,8 +41,9 @@ class DVCCA(DeepModel):
     """
 
     private: Whole | None = static(default=None)
-    noise: Positive = 1.0
+    noise: Positive | None = None
 
+    paper: ClassVar[dict[str, Any]] = {"noise": 1.0}
     many_views: ClassVar[bool] = True
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
@@ -51,7 +55,8 @@ class DVCCA(DeepModel):
         for view, x in enumerate(views):
             h, divergence = _draw(keys[view], *rest[view][1:])
             rebuilt = self.run(params, f"decoder{view}", self.decoder(x), jnp.hstack([z, h]))
-            loss += divergence + x[0].size * losses.reconstruction(rebuilt, x) / (2 * self.noise**2)
+            counted = x[0].size / (self.noise if self.noise is not None else _default_noise(batch.views[view])) ** 2
+            loss += divergence + counted * losses.reconstruction(rebuilt, x) / 2
         return loss, stats
 
     def _posterior(self, params: Params, x: Array, view: int) -> list[Array]:
@@ -77,6 +82,10 @@ class DVCCA(DeepModel):
     @property
     def traits(self) -> Traits:
         return super().traits._replace(learning_rate=7e-4)  # chosen on held-out noisy MNIST
+
+
+def _default_noise(x: Array | SparseRows) -> float:
+    return 1.0 if isinstance(x, SparseRows) else max(1, x[0].size / _MOST_COUNTED) ** 0.5
 
 
 def _draw(key: Array, mean: Array, log_deviation: Array) -> tuple[Array, Array]:
