@@ -6,7 +6,7 @@ QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 # Only what is imported gets compiled, and the tests start Python many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint bench accelerator accelerator-test gpu-check
+.PHONY: demo test lint docs bench accelerator accelerator-test gpu-check
 
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
@@ -24,6 +24,10 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: $(VENV)/.docs
+	rm -rf docs/reference
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/sphinx-build --quiet --fail-on-warning --fresh-env -c docs . build/docs
 
 bench: $(VENV)/.core
 	$(BIN)/jaxcca bench
@@ -52,6 +56,10 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install --quiet --no-compile -e ".[dev,bench,hdf5,meteor,plot,tables]"
 	touch $@ $(VENV)/.core
+
+$(VENV)/.docs: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-compile -e ".[docs,encoder]"
+	touch $@
 
 $(VENV)/.gpu-compiler: $(VENV)/.core
 	rm -rf $(VENV)/gpu-compiler

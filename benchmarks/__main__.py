@@ -26,7 +26,7 @@ FOLDERS = {
     "speed": _of_files("speed", "own-device first-call second-run scale index text-commands")
     | {"confound-cost": "quality.confound cost"},
     "peers": _of_files("peers", "accelerator linear search deep deep-families linear-families lstm sweep permutation")
-    | _of_files("peers", "resampling pma reading embedding-bag time-to-quality decoder"),
+    | _of_files("peers", "resampling pma reading embedding-bag time-to-quality decoder similarity"),
     "quality": _of_files("quality", "calibration null-studies captions held-out-pairs translation multi30k mnist")
     | _of_files("quality", "mfeat scene-pairs scripts")
     | {task: f"quality.confound {task}" for task in ("generators", "faces", "nhanes", "impac")}

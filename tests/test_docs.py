@@ -24,11 +24,10 @@ def code(path):
     return ["".join(cell["source"]) for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
 
 
+# `make docs` runs the notebooks.
 RUNNABLE = [
-    pytest.param(
-        path, marks=[] if path.stem in ("confounds", "own_model", "stages") else pytest.mark.tiny, id=path.name
-    )
-    for path in (*PAGES, *sorted(ROOT.glob("notebooks/*.ipynb")))
+    pytest.param(path, marks=[] if path.stem in ("confounds", "stages") else pytest.mark.tiny, id=path.name)
+    for path in (*PAGES, ROOT / "notebooks" / "stages.ipynb")
     if code(path)
 ]
 
