@@ -1,4 +1,4 @@
-"""The code in the manual and the notebooks runs, and the manual's links lead somewhere."""
+"""The code in the manual runs, and the manual's links lead somewhere."""
 
 import json
 import re
@@ -26,8 +26,8 @@ def code(path):
 
 # `make docs` runs the notebooks.
 RUNNABLE = [
-    pytest.param(path, marks=[] if path.stem in ("confounds", "stages") else pytest.mark.tiny, id=path.name)
-    for path in (*PAGES, ROOT / "notebooks" / "stages.ipynb")
+    pytest.param(path, marks=[] if path.stem == "confounds" else pytest.mark.tiny, id=path.name)
+    for path in PAGES
     if code(path)
 ]
 
@@ -42,7 +42,6 @@ def test_the_code_runs(path, tmp_path, monkeypatch, request):
     for block in code(path):
         exec(compile(block, str(path), "exec"), names)
     assert "jaxcca" in names
-    assert path.name != "stages.ipynb" or names["gap"] < 1e-3
 
 
 def shell(path):

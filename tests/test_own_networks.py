@@ -7,7 +7,6 @@ from typing import Literal, NamedTuple
 import chex
 import flax.linen as nn
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest

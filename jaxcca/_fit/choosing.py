@@ -10,12 +10,14 @@ import numpy as np
 from jaxcca import selection
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import warn
+from jaxcca._core.types import Vector
 from jaxcca._fit import evidence
 from jaxcca._fit.adjusting import adjusted, dependence_of, leak_error
 from jaxcca._fit.assembling import assemble, with_diagnostics
 from jaxcca._fit.closed_form import heads_of
 from jaxcca._fit.evidence import Evidence
 from jaxcca._fit.finishing import networks_of
+from jaxcca._fit.heads import Head
 from jaxcca._fit.loadings import are_tables, structure_of
 from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.recipe import Recipe
@@ -25,9 +27,9 @@ from jaxcca._formulas.affine import Affine
 from jaxcca._inputs.copies import has_copies
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import memory
-from jaxcca._runtime.arrays import hstack, to_host, working_dtype
+from jaxcca._runtime.arrays import formula, hstack, to_host, working_dtype
 from jaxcca.deep.base import DeepModel
-from jaxcca.linear._base import LinearModel
+from jaxcca.linear._base import LinearModel, Solution, Structure
 from jaxcca.linear.invariant import for_use_with_given
 from jaxcca.train.history import History
 from jaxcca.train.loop import Run
@@ -152,11 +154,23 @@ def _closed_form(
     if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
         solution, direct = for_use_with_given(model, rows, solution, schema.width) or (solution, direct)
     if are_tables(inputs):
-        each = zip(solution.projections, direct, rows.views, strict=True)
-        scores = tuple(second(hstack([x, rows.given])) if second else first(x) for first, second, x in each)
-        solution = solution._replace(structure=structure_of(rows._replace(views=scores), inputs.rows.views))
-    heads = zip(heads_of(solution, rows, inputs.rows), direct, strict=True)
+        maps, structure = _heads_and_structure(solution.projections, solution.correlations, direct, rows, inputs.rows)
+        solution = solution._replace(structure=structure)
+    else:
+        maps = heads_of(solution, rows, inputs.rows)
+    heads = zip(maps, direct, strict=True)
     return assemble(model, solution, inputs.schemas, transforms, tuple(h._replace(direct=d) for h, d in heads), curves)
+
+
+@formula()
+def _heads_and_structure(
+    projections: tuple[Affine, ...], correlations: Vector, direct: Sequence[Affine | None], rows: Rows, tables: Rows
+) -> tuple[tuple[Head, ...], Structure]:
+    """On a device this is one program."""
+    each = zip(projections, direct, rows.views, strict=True)
+    scores = tuple(second(hstack([x, rows.given])) if second else first(x) for first, second, x in each)
+    heads = heads_of(Solution(projections, correlations), rows, tables)
+    return heads, structure_of(rows._replace(views=scores), tables.views)
 
 
 def _as_encoders(linear: Fitted, recipe: Recipe, history: History, reason: str | None) -> Fitted:

@@ -7,7 +7,6 @@ from jaxcca._formulas.moments import standardizer
 from jaxcca._runtime.arrays import formula, namespace
 
 MOST_COMPONENTS = 10  # for which components are distinct by default, and that serve to predict later ones
-PENALTY = 10.0  # on the variance that the earlier scores explain, for each unit that they leave
 _DEGREE = 6
 
 

@@ -4,7 +4,7 @@ import warnings
 
 import jaxcca
 
-COMPONENTS = 4
+COMPONENTS = 2
 HELD_OUT = 400
 SCENES, SHOWN = 600, 5
 

@@ -15,16 +15,18 @@ from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.invariant import explained, invariant_cca
 from jaxcca._formulas.moments import nonzero, standardizer
 from jaxcca._formulas.scatter import Scatter
-from jaxcca._formulas.whitening import least_squares, residuals, whitener
-from jaxcca._runtime.arrays import formula, namespace, to_host
+from jaxcca._formulas.whitening import least_squares, orthonormalizer, residuals, whitener
+from jaxcca._runtime.arrays import formula
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import require_ranks
 from jaxcca.linear._variates import saturated_variates
+from jaxcca.transforms import _given
 from jaxcca.transforms._transform import Transform
 
 INVARIANCE = 10.0
 WORTHWHILE = 0.02  # the gain in mean correlation for which a model may grow more complex
-_SAMPLE, _REPEATED = 20_000, 0.03
+_REPEATED = 0.03  # the share of a score that the earlier ones may predict
+_PENALTIES = (0.0, 0.3, 1.0, 3.0, 10.0)  # on that share; the least that serves costs the least correlation
 _MOST_CURVED = 0.25  # the variance of the splines' part of a score, for each unit that Z leaves
 
 
@@ -103,17 +105,20 @@ def _solved(rows: Rows, joint: "_Joint", model: LinearModel, invariance: float) 
     weights, correlations = first = joint.solve(count, invariance)
     if not model.traits.distinct or not all(w.any(0).all() for w in weights):
         return first
-    sample = rows._replace(groups=None).sample(_SAMPLE)
+    sample = rows.host_sample(4 * _given.SAMPLE)
     current, shares = _scores_and_repeats(sample, weights)
     for j in range(1, count):
-        if np.asarray(shares)[j] > _REPEATED:
-            sample = to_host(sample)
-            earlier = np.hstack([repeats.features(standardizer(x)(x)[:, :j]) for x in to_host(current)])
+        if shares[j] > _REPEATED:
+            earlier = np.hstack([repeats.features(standardizer(x)(x)[:, :j]) for x in current])
+            earlier = _within_reach(earlier, sample)
             wider = _Joint.of(sample._replace(given=np.hstack([sample.given, earlier])))
-            later = wider.solve(count - j, invariance, earlier.shape[1])[0]
-            if all(w.any(0).all() for w in later):  # or else the views have nothing more to give
-                weights = [np.hstack([w[:, :j], new]) for w, new in zip(weights, later, strict=True)]
-                current, shares = _scores_and_repeats(sample, weights)
+            for penalty in _PENALTIES:
+                later = wider.solve(count - j, invariance, earlier.shape[1], penalty)[0]
+                if all(w.any(0).all() for w in later):  # or else the views have nothing more to give
+                    weights = [np.hstack([w[:, :j], new]) for w, new in zip(weights, later, strict=True)]
+                    current, shares = _scores_and_repeats(sample, weights)
+                if shares[j] <= _REPEATED:
+                    break
     if weights is first[0]:
         return first
     views, both = joint.spans[2].start, block_diag(*weights)
@@ -122,12 +127,27 @@ def _solved(rows: Rows, joint: "_Joint", model: LinearModel, invariance: float) 
     return list(map(np.matmul, weights, turns)), correlations
 
 
-@formula()
 def _scores_and_repeats(rows: Rows, weights: list[np.ndarray]) -> tuple[list[Dense], Vector]:
     """Each view's scores given Z, and the most of each component that the earlier ones predict."""
     each = (x @ w for x, w in zip(rows.views, weights, strict=True))
     scores = [residuals(x - x.mean(0), rows.given) for x in each]
-    return scores, namespace(rows).maximum(*map(repeats.repeated_shares, scores))
+    return scores, np.maximum(*map(repeats.repeated_shares, scores))
+
+
+def _within_reach(features: np.ndarray, rows: Rows) -> np.ndarray:
+    """The mixtures of them that a view predicts beyond chance. Avoiding the rest too would only cost signal."""
+
+    def white(x: np.ndarray) -> np.ndarray:
+        rest = residuals(x - x.mean(0), rows.given)
+        basis, rank = orthonormalizer(rest)
+        return basis(rest)[:, :rank]
+
+    features, kept = white(features), []
+    for x in map(white, rows.views):
+        directions, rho, _ = np.linalg.svd(features.T @ x / (rows.size - 1), full_matrices=False)
+        p, q = np.minimum(np.array([x.shape[1], features.shape[1]]) / rows.size, 0.4)
+        kept.append(directions[:, rho > np.sqrt(p * (1 - q)) + np.sqrt(q * (1 - p))])  # the edge of Wachter's law
+    return features @ np.hstack(kept)
 
 
 class _Joint(NamedTuple):
@@ -147,9 +167,11 @@ class _Joint(NamedTuple):
         p, q = self.widths
         return slice(0, p), slice(p, p + q), slice(p + q, None)
 
-    def solve(self, count: int, invariance: float, earlier: int = 0) -> tuple[list[np.ndarray], np.ndarray]:
+    def solve(
+        self, count: int, invariance: float, earlier: int = 0, penalty: float = 0.0
+    ) -> tuple[list[np.ndarray], np.ndarray]:
         """Each view's weights, scaled so that the outputs given Z are canonical scores; and their correlations."""
-        weights, rest = invariant_cca(self.covariance, self.widths, count, float(invariance), earlier)
+        weights, rest = invariant_cca(self.covariance, self.widths, count, float(invariance), earlier, penalty)
         a, b = (w @ whitener(w.T @ rest[view][view] @ w, null=1e-14).matrix for view, w in enumerate(weights))
         u, correlations, vt = np.linalg.svd(a.T @ rest[0][1] @ b)
         signs = canonical.leading_signs(a @ u)
