@@ -43,6 +43,12 @@ def is_documented(member: object) -> bool:
     return inspect.isfunction(function) and function.__module__.startswith("jaxcca") and bool(function.__doc__)
 
 
+def place(name: str, value: object) -> tuple:
+    """`fit` first, then functions, other classes, models in closed form and deep models."""
+    is_deep = hasattr(value, "init_params")
+    return name != "fit", inspect.isclass(value), hasattr(value, "many_views"), is_deep, name != "DeepModel", name
+
+
 def write_reference(_: object) -> None:
     """A page for each public module, from its `__all__`."""
     REFERENCE.mkdir(exist_ok=True)
@@ -50,7 +56,8 @@ def write_reference(_: object) -> None:
     for name in ("jaxcca", *(f"jaxcca.{name}" for name in modules)):
         module = importlib.import_module(name)
         values = {key: getattr(module, key) for key in module.__all__}
-        entries = [entry(key, value) for key, value in values.items() if callable(value)]
+        keys = sorted((key for key in values if callable(values[key])), key=lambda key: place(key, values[key]))
+        entries = [entry(key, values[key]) for key in keys]
         title = f"{name}\n{'=' * len(name)}\n\n.. automodule:: {name}\n"
         (REFERENCE / f"{name}.rst").write_text("\n".join([title, *entries]), encoding="utf-8")
 
@@ -63,6 +70,11 @@ def as_plain_text(app: object, what: str, name: str, value: object, options: obj
             lines[number] = "".join(part if part[:1] == "`" else part.replace("|", r"\|") for part in parts)
 
 
+def without_private(app, what, name, value, options, signature: str | None, returned: str | None) -> tuple:
+    """Every model has a field `_kind`, and every Flax module a `parent`."""
+    return signature and re.sub(r", (_kind|parent)=<[^>]*>", "", signature), returned
+
+
 def write_front_page(app, error: Exception | None) -> None:
     Path(app.outdir, "index.html").write_text('<meta http-equiv="refresh" content="0; url=docs/index.html">')
 
@@ -70,4 +82,5 @@ def write_front_page(app, error: Exception | None) -> None:
 def setup(app) -> None:
     app.connect("builder-inited", write_reference)
     app.connect("autodoc-process-docstring", as_plain_text)
+    app.connect("autodoc-process-signature", without_private)
     app.connect("build-finished", write_front_page)

@@ -39,7 +39,7 @@ def flatten(view: Any, name: str) -> tuple[Any, Layout | None]:
     if not leaves or any(x.shape[0] != leaves[0].shape[0] for x in leaves):
         shapes = [x.shape for x in leaves]
         raise InputError(f"the parts of {name} have shapes {shapes}; give each the same rows, on its first axis")
-    dtype = np.float64 if any(x.dtype == np.float64 for x in leaves) else np.float32
+    dtype: Any = np.float64 if any(x.dtype == np.float64 for x in leaves) else np.float32
     columns = [x.reshape(x.shape[0], math.prod(x.shape[1:])) for x in leaves]
     dtype = jax.dtypes.canonicalize_dtype(dtype) if on_device(leaves) else dtype
     return namespace(leaves).concatenate([x.astype(dtype) for x in columns], axis=1), layout

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import numpy as np
@@ -82,7 +82,7 @@ def _batches(network: Any) -> Iterable[Any]:
     return [network]
 
 
-def _refuse_bare() -> None:
+def _refuse_bare() -> NoReturn:
     raise InputError("an iterator gives batches, each a list of layers; yield lists, or pass the layers as a list")
 
 

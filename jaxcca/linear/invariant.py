@@ -131,7 +131,7 @@ def _scores_and_repeats(rows: Rows, weights: list[np.ndarray]) -> tuple[list[Den
     """Each view's scores given Z, and the most of each component that the earlier ones predict."""
     each = (x @ w for x, w in zip(rows.views, weights, strict=True))
     scores = [residuals(x - x.mean(0), rows.given) for x in each]
-    return scores, np.maximum(*map(repeats.repeated_shares, scores))
+    return scores, np.max([repeats.repeated_shares(x) for x in scores], 0)
 
 
 def _within_reach(features: np.ndarray, rows: Rows) -> np.ndarray:

@@ -123,7 +123,7 @@ def _whitener(covariance: Dense, null: float) -> Dense:
     return scale[:, None] * _inv_sqrt(scale[:, None] * covariance * scale, null)
 
 
-def _inv_sqrt(matrix: Dense, null: float) -> Dense:
+def _inv_sqrt(matrix: Any, null: float) -> Dense:
     if on_device(matrix):
         return linalg.inv_sqrt(matrix, cutoff=null * constant(abs(matrix).sum(0).max()))
     values, vectors = np.linalg.eigh(matrix)
