@@ -13,6 +13,7 @@ from jaxcca._core.model import Model
 from jaxcca._fit.fit import fit
 from jaxcca._fit.zoo import lookup
 from jaxcca._inputs.schema import paired
+from jaxcca._runtime.arrays import without_torch
 from jaxcca.deep.base import DeepModel
 
 __all__ = ["DeepCCA", "LinearCCA"]
@@ -39,7 +40,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         if hasattr(X, "iloc"):
             _require_same_order(X, y, given)
         checks = {"multi_output": True, "y_numeric": True, "ensure_min_samples": 2}
-        X, y = validate_data(self, X, y, **checks, **_PASSING)
+        X, y = validate_data(self, *without_torch((X, y)), **checks, **_PASSING)
         model, options = self._recipe(given is not None)
         self.fitted_, self._flat = fit(model, (X, y), given, sample_weight=sample_weight, **options), y.ndim == 1
         self.correlations_ = self.fitted_.correlations
@@ -65,7 +66,10 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         Under three rows have none, and get the mean product of their scores, whose variance in training was 1. So
         under `LeaveOneOut` the mean score is close to the pooled correlation, which `inference.cross_validate` gives.
         """
-        X, y = self._rows(X, y, given), y if sparse.issparse(y) else np.asarray(y, float).reshape(len(y), -1)
+        X, y = (
+            self._rows(X, y, given),
+            y if sparse.issparse(y) else np.asarray(without_torch(y), float).reshape(len(y), -1),
+        )
         scores = self.fitted_.transform(X, 0, given), self.fitted_.transform(y, 1, given)
         if X.shape[0] < MIN_PAIRED:
             return float(np.mean(scores[0] * scores[1]))
@@ -77,7 +81,7 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         check_is_fitted(self)
         if hasattr(X, "iloc"):
             _require_same_order(X, *others)
-        return validate_data(self, X, reset=False, **_PASSING)
+        return validate_data(self, without_torch(X), reset=False, **_PASSING)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -264,7 +264,8 @@ def best_whitening(model: LinearModel, views: Sequence[Any], given: Any, feature
     def whitening(clip: bool) -> tuple[Transform, ...]:
         width = max(WIDTH, 2 * model.n_components)
         return tuple(
-            whiten(x, ridge=default_ridge(rows.size, x.shape[1]), clip=clip, width=width) for x in sample.views
+            whiten(x.astype(float), ridge=default_ridge(rows.size, x.shape[1]), clip=clip, width=width)
+            for x in sample.views
         )
 
     def agreement(transforms: tuple[Transform, ...]) -> float:

@@ -51,6 +51,16 @@ def test_dead_columns_cannot_move_the_scores(build, tmp_path):
         assert_allclose(scores, fitted.transform(x), atol=0.01)
 
 
+def test_nor_can_they_through_z_or_a_transform_or_half_precision():
+    x, y = embeddings()
+    partial = fit(jaxcca.PCCA(2, splines=()), (y[:, 1:9], y[:, 9:20]), x)
+    half = x.astype(np.float16)
+    half[5, DEAD[0]] = 6e-8  # rounding leaves a few such cells
+    maps = [jaxcca.transforms.standardize(x), jaxcca.transforms.whiten(half), fit(CCA(2), (half, y)).transform]
+    for call in (*maps, lambda z: partial.transform(y[:, 1:9], 0, z)):
+        assert_allclose(call(x + 1e-6), call(x), atol=0.01)
+
+
 def test_the_pure_function_leaves_them_out_too():
     x, y = embeddings()
     solution = jaxcca.linear.cca(x, y, 3, 0.1)

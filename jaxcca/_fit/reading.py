@@ -112,9 +112,9 @@ class Source(NamedTuple):
         schemas, matrices = zip(*itertools.starmap(read, enumerate(parts)), strict=True)
         groups = None if self.groups is None or isinstance(model, LinearModel) else units  # for the batches
         rows = Rows(*PerInput.split(missing.restore(matrices, present), n_views), present, weights, groups)
-        if not known and (views := with_dead_columns(schemas[:n_views], rows)) != schemas[:n_views]:
-            schemas = (*views, *schemas[n_views:])
-            rows = rows._replace(views=tuple(map(Schema.whole, views, rows.views)))
+        if not known and (judged := with_dead_columns(schemas, rows)) != schemas:
+            schemas, (views, given) = judged, PerInput.split(list(map(Schema.whole, judged, rows.matrices)), n_views)
+            rows = rows._replace(views=views, given=given)
         if sparse.issparse(rows.given) and not schemas[-1].vocabulary:
             rows = rows._replace(given=_dense_given(rows.given))
         units = None if units is None else renumbered(units)

@@ -29,6 +29,14 @@ def ranges(x: Any) -> Any:
     return x.max(0) - x.min(0)
 
 
+def without_faint(x: Any) -> Any:
+    """With no other view to judge by, only the type tells an embedding from a table."""
+    if x.dtype != np.float32 or x.shape[1] < LEAST_WIDTH:
+        return x
+    with np.errstate(invalid="ignore"):
+        return x * ~faint(ranges(x))
+
+
 def stands_out(x: Any, others: Any) -> Any:
     """Which columns tell ten times as much about some column of the other views as nine in ten of the rest do."""
     xp = namespace(x, others)

@@ -14,17 +14,17 @@ from jaxcca._runtime.devices import peek
 
 
 def with_dead_columns(schemas: tuple[Schema, ...], rows: Rows) -> tuple[Schema, ...]:
-    """The views' schemas, in which those count as empty."""
+    """The schemas of the views and any Z, in which those count as empty."""
     if rows.present is not None and any(map(_may_be_embedding, schemas)):
         complete = np.flatnonzero(rows.present.all(1))
         rows = rows.take(complete) if len(complete) > 1 else rows
-    suspects = list(map(_faint_columns, schemas, rows.views))
+    suspects = list(map(_faint_columns, schemas, rows.matrices))
     if not any(map(len, suspects)):
         return schemas
     picked = spaced(rows.size, 2000)
     samples = {
         view: np.asarray(peek(x, picked), float)
-        for view, x in enumerate(rows.views)
+        for view, x in enumerate(rows.matrices)
         if not sparse.issparse(x) and not schemas[view].shape
     }
 
@@ -47,6 +47,6 @@ def _faint_columns(schema: Schema, x: Matrix) -> np.ndarray:
     if sparse.issparse(x) or not _may_be_embedding(schema):
         return np.zeros(0, int)
     spreads = ranges(np.asarray(peek(x, spaced(len(x), 64)), float))
-    if len(columns := np.flatnonzero(faint(spreads) & (spreads > 0))):  # they may vary more in the other rows
+    if len(columns := np.flatnonzero(faint(spreads))):  # they may vary more in the other rows
         spreads[columns] = ranges(np.asarray(peek(x, slice(None), columns), float))
-    return columns[faint(spreads)[columns]]
+    return columns[(faint(spreads) & (spreads > 0))[columns]]

@@ -72,7 +72,7 @@ def read(stream: Stream, has_given: bool) -> tuple[Schemas, Iterator[Rows]]:
         matrices = list(map(Schema.read, own, paired({s.name: x for s, x in zip(own, chunk, strict=True)})))
         return Rows(*PerInput.split(matrices, n_views))
 
-    schemas = (*with_dead_columns(schemas[:n_views], checked(0, first)), *schemas[n_views:])
+    schemas = with_dead_columns(schemas, checked(0, first))
     everything = itertools.starmap(checked, enumerate(itertools.chain([first], chunks)))
     return Schemas.split(schemas, n_views), prefetched(everything)
 

@@ -10,7 +10,7 @@ from scipy import linalg, special
 from jaxcca._core.types import Dense
 from jaxcca._formulas.moments import nonzero
 from jaxcca._inputs.schema import Schema
-from jaxcca.transforms._scaling import standardize
+from jaxcca.transforms._scaling import standardize_all
 from jaxcca.transforms._splines import Factor, Spline, Term, Terms, design
 from jaxcca.transforms._transform import Transform
 
@@ -56,7 +56,7 @@ class CurveSearch:
     """A forward search. A term goes in whole, so that a test can count its degrees of freedom."""
 
     def __init__(self, given: np.ndarray, schema: Schema) -> None:
-        self.scaling = standardize(given)
+        self.scaling = standardize_all(given)
         self.z = self.scaling(given)
         self.chosen: dict[_Candidate, tuple[Term, np.ndarray]] = {}
         self.variables: list[_Variable] = []

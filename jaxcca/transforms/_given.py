@@ -10,7 +10,7 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.types import Matrix, Vector
 from jaxcca._formulas.affine import Affine, dense
 from jaxcca._runtime.arrays import is_traced, to_host
-from jaxcca.transforms._scaling import MAX_RANGE, standardize
+from jaxcca.transforms._scaling import MAX_RANGE, standardize_all
 from jaxcca.transforms._search import find_terms
 from jaxcca.transforms._splines import Terms
 from jaxcca.transforms._transform import Transform, as_matrix, step_of
@@ -41,15 +41,15 @@ def given_features(
     rows = Rows(tuple(as_matrix(x, "a view") for x in views), as_matrix(given, "Z"))
     if len(views) != 2 or len({x.shape[0] for x in rows.matrices}) > 1:
         raise InputError("pass Z and two views with the same rows, as in given_features(z, (x, y))")
-    scaling, sample = standardize(rows.given, weights, max_range=MAX_RANGE), rows.host_sample(SAMPLE)
-    white = [whiten(x, ridge=default_ridge(rows.size, x.shape[1]))(x) for x in sample.views]
+    scaling, sample = standardize_all(rows.given, weights, max_range=MAX_RANGE), rows.host_sample(SAMPLE)
+    white = [whiten(x.astype(float), ridge=default_ridge(rows.size, x.shape[1]))(x) for x in sample.views]
     terms = find_terms(scaling(sample.given), labels, white)
     return scaling.then(terms) if terms else scaling
 
 
 def given_splines(given: Matrix, columns: Sequence[int], dof: int, weights: Vector | None) -> Transform:
     """Standardise Z, and add natural cubic splines of these columns."""
-    scaling = standardize(given, weights, max_range=MAX_RANGE)
+    scaling = standardize_all(given, weights, max_range=MAX_RANGE)
     z = scaling(to_host(given))
     curved = [j for j in columns if len(np.unique(z[:, j])) > 2]  # a line goes through any two
     return scaling.then(Terms.natural(z, curved, dof)) if curved else scaling

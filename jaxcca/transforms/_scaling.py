@@ -11,6 +11,7 @@ from scipy import sparse
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
 from jaxcca._formulas.affine import Affine, dense, sparse_product
+from jaxcca._formulas.dead_columns import without_faint
 from jaxcca._formulas.krylov import truncated_svd
 from jaxcca._formulas.moments import column_means, standardizer
 from jaxcca._runtime.arrays import formula, is_traced, namespace
@@ -23,7 +24,7 @@ def standardize(x: Any, weights: Vector | None = None, *, max_range: Scalar = np
     """Give each column a mean of 0 and a variance of 1. It works under jit, vmap and grad.
 
     Args:
-        x: Rows × columns. A constant column maps to 0.
+        x: Rows × columns. A constant column maps to 0, and so does a dead one of an embedding in float32.
         weights: A frequency for each row.
         max_range: Shrink a column whose standardised values would span more. `fit` has 8, so that a pixel that is
             seldom lit cannot swamp a row.
@@ -34,6 +35,11 @@ def standardize(x: Any, weights: Vector | None = None, *, max_range: Scalar = np
     >>> standardize(np.array([[1.0], [2.0], [3.0]]))([[5.0]])
     array([[3.]])
     """
+    return standardize_all(without_faint(dense(as_matrix(x))), weights, max_range)
+
+
+def standardize_all(x: Any, weights: Vector | None = None, max_range: Scalar = np.inf) -> Transform:
+    """For rows whose dead columns have been judged already."""
     with np.errstate(invalid="ignore"):
         affine = _standardizer(dense(as_matrix(x)), weights, max_range)
     if not is_traced(affine):
@@ -51,7 +57,7 @@ def _standardizer(x: Dense, weights: Vector | None, max_range: Scalar) -> Affine
 def standardize_or_reduce(x: Matrix, weights: Vector | None = None, width: int = 500) -> Transform:
     """A sparse matrix of more than `width` columns is first reduced to that many, by a truncated SVD."""
     if not sparse.issparse(x) or x.shape[1] <= width:
-        return standardize(x, weights, max_range=MAX_RANGE)
+        return standardize_all(x, weights, MAX_RANGE)
     unit = (x / (abs(x).max() or 1)).astype(np.float32, copy=False)
     times, transposed_times = functools.partial(sparse_product, unit), functools.partial(sparse_product, unit.T)
     _, values, directions = truncated_svd(times, transposed_times, x.shape[1], min(width, x.shape[0]), blocks=3)

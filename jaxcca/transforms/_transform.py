@@ -154,7 +154,8 @@ def as_matrix(x: Any, name: str = "x") -> Matrix:
         if isinstance(x, list | tuple) or (hasattr(x, "__array__") and not on_device(x)):
             x = as_array(x)
         if x.ndim in (1, 2) and x.shape[0] > 1 and x.dtype.kind != "c" and x.shape[-1]:
-            x = x if x.dtype in (np.float32, np.float64) else astype(x, np.float64)
+            is_half = x.dtype.name in ("float16", "bfloat16")
+            x = x if x.dtype in (np.float32, np.float64) else astype(x, np.float32 if is_half else np.float64)
             return sparse.csr_array(x) if sparse.issparse(x) else x[:, None] if x.ndim == 1 else x
     except (AttributeError, TypeError, ValueError):
         pass

@@ -10,6 +10,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import require_count, require_range
 from jaxcca._core.types import Dense, Scalar
 from jaxcca._formulas.affine import dense
+from jaxcca._formulas.dead_columns import without_faint
 from jaxcca._formulas.krylov import truncated_svd
 from jaxcca._formulas.moments import inverse_sqrt, standardizer
 from jaxcca._formulas.whitening import NULL
@@ -36,7 +37,7 @@ def whiten(x: Any, *, ridge: Scalar | None = None, clip: bool = True, width: int
     It is fitted on at most 5,000 rows. Directions with no variance are left out; under jit or vmap they map to 0.
 
     Args:
-        x: Rows × columns.
+        x: Rows × columns. The dead columns of an embedding in float32 are left out.
         ridge: Added to each variance. By default it grows with columns / rows, from nearly 0.
         clip: Bound each value at about four standard deviations, by a measure that 2% of outliers cannot move. Such a
             value may still be far out along a short axis, so the length of a whitened row is bounded too.
@@ -53,7 +54,7 @@ def whiten(x: Any, *, ridge: Scalar | None = None, clip: bool = True, width: int
     x = as_matrix(x)
     require_count("width", width)
     require_range("ridge", ridge := default_ridge(*x.shape) if ridge is None else ridge, 0)
-    sample = dense(Rows((x,)).sample(SAMPLE).views[0])
+    sample = without_faint(dense(Rows((x,)).sample(SAMPLE).views[0]))
     if is_traced(sample, ridge):
         return _whiten(jax.numpy.asarray(sample), ridge, clip, width)
     require_finite(sample := np.asarray(sample))
