@@ -2,6 +2,7 @@
 
 import tracemalloc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -47,12 +48,22 @@ def aligned(x, y, kernel):
 
 @pytest.mark.parametrize("widths", [(5, 20, 9), (300, 40, 500)])
 @pytest.mark.parametrize(("method", "kernel"), [("cka", lambda x: x @ x.T), ("rbf-cka", rbf)])
-def test_cka_is_its_definition(method, kernel, widths):
+def test_cka_is_its_definition(method, kernel, widths, monkeypatch):
+    monkeypatch.setattr("jaxcca._similarity.products._TILE", 7)
     ours, theirs = network(200, widths, 0), network(200, widths[:2], 1)
     expected = [[aligned(x, y, kernel) for y in theirs] for x in ours]
     assert_allclose(similarity(ours, theirs, method), expected, atol=1e-5)
     assert_allclose(similarity([1e20 * x for x in ours], list(map(jnp.asarray, theirs)), method), expected, atol=1e-5)
     assert_allclose(similarity(dict(enumerate(ours + theirs)), method=method)[:3, 3:], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("method", ["cka", "rbf-cka"])
+def test_an_accelerator_gives_the_same(method, monkeypatch):
+    ours, theirs = network(200, (5, 9), 0), network(200, (7,), 1)
+    expected = similarity(ours, theirs, method), similarity(ours, method=method)
+    monkeypatch.setattr("jaxcca._runtime.devices.place", jax.device_put)
+    assert_allclose(similarity(ours, theirs, method), expected[0], atol=1e-5)
+    assert_allclose(similarity(ours, method=method), expected[1], atol=1e-5)
 
 
 def test_with_many_examples_the_held_out_measures_are_the_published_ones():

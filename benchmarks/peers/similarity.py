@@ -15,6 +15,7 @@ from benchmarks.common import measure, print_table, seconds
 from jaxcca.metrics import similarity
 
 LAYERS, ROWS, WIDTH, BATCH = 12, 10_000, 768, 500
+ROUNDS = 3
 
 
 def network(rows: int, seed: int) -> list[np.ndarray]:
@@ -66,12 +67,15 @@ def main() -> None:
     layers = [network(ROWS, seed) for seed in (1, 2)]
     tensors, results = [list(map(torch.from_numpy, each)) for each in layers], {}
     calls = {
-        "jaxcca, first call": lambda: similarity(*layers),
         "jaxcca": lambda: similarity(*layers),
         "PyTorch, plain loop": lambda: plain_loop(*tensors),
         "PyTorch, careful loop": lambda: careful_loop(*tensors),
     }
-    times = {name: seconds(lambda name=name: results.update({name: calls[name]()})) for name in calls}
+    rounds = [
+        [seconds(lambda name=name: results.update({name: calls[name]()})) for name in calls] for _ in range(ROUNDS)
+    ]
+    times = {"jaxcca, first call": rounds[0][0]} | dict(zip(calls, np.median(rounds, 0), strict=True))
+    results["jaxcca, first call"] = results["jaxcca"]
     exact = careful_loop(*([x.double() for x in each] for each in tensors))
     rows = [
         [name, f"{time:.1f}", f"{times['PyTorch, plain loop'] / time:.2f}", f"{abs(results[name] - exact).max():.0e}"]

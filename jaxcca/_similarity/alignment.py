@@ -8,8 +8,7 @@ import numpy as np
 from jaxcca._core.types import Dense
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._runtime import devices
-from jaxcca._runtime.arrays import namespace, on_device, precise
-from jaxcca._runtime.blocks import one_thread_a_task
+from jaxcca._runtime.arrays import namespace, precise
 from jaxcca._similarity.layers import LEAST_EXAMPLES, Layers, require_examples
 from jaxcca._similarity.products import Products, Units, require_finite
 
@@ -60,26 +59,22 @@ def _by_products(layers: Layers) -> np.ndarray:
     """A kernel's diagonal is the rows' squared lengths, so their moments are gathered too."""
     products, units, count = Products(layers, 4), None, len(layers.widths)
     lengths_total, lengths_squared = np.zeros(count), np.zeros((count, count))
-    with_lengths = [np.zeros((width, count)) for width in layers.widths]
+    spans, with_lengths = layers.spans, np.zeros((count, sum(layers.widths)))
     for chunk in map(devices.place, layers.chunks()):
         units, xp = units or Units(chunk), namespace(chunk)
-        with one_thread_a_task(not on_device(chunk)) as run:
-            chunk = list(run(units, range(count), chunk))
-            lengths = xp.stack(list(run(lambda x: namespace(x).einsum("ij,ij->i", x, x), chunk)), 1)
-        products.add(chunk)
-        for total, x in zip(with_lengths, chunk, strict=True):
-            total += np.asarray(lengths.T @ x).T
+        products.add(matrix := units.side_by_side(chunk, spans, np.result_type(*{x.dtype for x in chunk})))
+        lengths = xp.stack([xp.einsum("ij,ij->i", matrix[:, span], matrix[:, span]) for span in spans])
+        with_lengths += np.asarray(lengths @ matrix)
         lengths = np.asarray(lengths, float)
-        lengths_total += lengths.sum(0)
-        lengths_squared += lengths.T @ lengths
+        lengths_total += lengths.sum(1)
+        lengths_squared += lengths @ lengths.T
     require_examples(products.count)
 
-    sums = [np.asarray(total, float) for total in products.sums]
-    entries, row_sums = np.zeros((2, count, count))
-    for (i, j), product in products.products.items():
-        product = np.asarray(product, float)
+    sums, (entries, row_sums) = list(map(products.total, range(count))), np.zeros((2, count, count))
+    for i, j in layers.pairs:
+        product = products.of(i, j)
         entries[i, j] = entries[j, i] = np.vdot(product, product) - lengths_squared[i, j]
-        diagonals = sums[i] @ with_lengths[i][:, j] + sums[j] @ with_lengths[j][:, i] - lengths_squared[i, j]
+        diagonals = sums[i] @ with_lengths[j, spans[i]] + sums[j] @ with_lengths[i, spans[j]] - lengths_squared[i, j]
         row_sums[i, j] = row_sums[j, i] = sums[i] @ product @ sums[j] - diagonals
     return _hsic(products.count, entries, row_sums, np.array([total @ total for total in sums]) - lengths_total)
 

@@ -84,7 +84,7 @@ def _halves(layers: Layers) -> tuple[Products, ...]:
         chunk, size = [np.asarray(x) for x in chunk], len(chunk[0])
         units, sides = units or Units(chunk), (rng.integers(2, size=size).repeat(2)[:size] + np.arange(size)) % 2
         for side, half in enumerate(halves):
-            half.add([units(layer, x[sides == side].astype(float)) for layer, x in enumerate(chunk)])
+            half.add(units.side_by_side([x[sides == side] for x in chunk], layers.spans, float))
     require_examples(sum(half.count for half in halves))
     return halves
 

@@ -42,6 +42,11 @@ class Layers(NamedTuple):
         return cls(list(checked), widths, rows, columns, len(first[0][0]))
 
     @property
+    def spans(self) -> list[slice]:
+        """Each layer's columns, when they all stand side by side."""
+        return list(itertools.starmap(slice, itertools.pairwise(itertools.accumulate(self.widths, initial=0))))
+
+    @property
     def pairs(self) -> list[Pair]:
         """Those whose products are needed, with the earlier layer first."""
         wanted = {(min(pair), max(pair)) for pair in itertools.product(self.rows, self.columns)}
