@@ -68,6 +68,7 @@ def _by_products(layers: Layers) -> np.ndarray:
         lengths = np.asarray(lengths, float)
         lengths_total += lengths.sum(1)
         lengths_squared += lengths @ lengths.T
+        del chunk, matrix  # before the next are made
     require_examples(products.count)
 
     sums, (entries, row_sums) = list(map(products.total, range(count))), np.zeros((2, count, count))

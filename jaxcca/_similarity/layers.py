@@ -61,13 +61,13 @@ class Layers(NamedTuple):
             while start < len(batch[0]):
                 part = [x[start : start + size - count] for x in batch]
                 start, count = start + len(part[0]), count + len(part[0])
+                is_kept = count < size and not self.size  # while a loader may fill the same buffer again
+                waiting.append([x.copy() for x in part] if is_kept else part)
                 if count == size:
-                    yield _stacked([*waiting, part])
-                    waiting, count = [], 0
-                else:  # a loader may fill the same buffer again
-                    waiting.append(part if self.size else [x.copy() for x in part])
+                    count = 0
+                    yield _emptied(waiting)
         if waiting:
-            yield _stacked(waiting)
+            yield _emptied(waiting)
 
 
 def require_examples(count: int) -> None:
@@ -129,7 +129,11 @@ def _side_by_side(networks: list[list[Dense]], widths: list[int]) -> list[Dense]
     return layers
 
 
-def _stacked(parts: list[list[Dense]]) -> list[Dense]:
+def _emptied(parts: list[list[Dense]]) -> list[Dense]:
+    """The parts, stacked. Each layer's pieces are released as it is made, so that the rows are held only once."""
     if len(parts) == 1:
-        return parts[0]
-    return [namespace(pieces).concatenate(pieces) for pieces in zip(*parts, strict=True)]
+        return list(parts.pop())
+    by_layer = ([part.pop(0) for part in parts] for _ in range(len(parts[0])))
+    chunk = [namespace(pieces).concatenate(pieces) for pieces in by_layer]
+    parts.clear()
+    return chunk
