@@ -9,6 +9,8 @@ import optax
 import pytest
 import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_digits
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxcca
 from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCASDL, Batch, ImagePivot, InputError, fit
@@ -130,11 +132,25 @@ def test_private_latents_keep_what_one_view_has_out_of_the_shared_ones():
     assert found(0) < 0.8
 
 
+def test_cross_decoding_keeps_what_is_shared_out_of_the_private_latents():
+    images, labels = load_digits(return_X_y=True)
+    partners = np.empty(len(labels), int)  # other images of the same digits
+    partners[np.argsort(labels)] = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+
+    def accuracy(cross):
+        fitted = fit(jaxcca.DVCCA(8, hidden=(64,), cross_decoding=cross), (images, images[partners]), epochs=40)
+        scores = fitted.transform(images)
+        return LinearDiscriminantAnalysis().fit(scores, labels).score(scores, labels)
+
+    assert accuracy(True) > accuracy(False) + 0.03
+
+
 def test_the_variational_loss_bounds_the_exact_likelihood():
     """Linear decoders make the model Gaussian. With no shared signal to miss, the trained bound is tight."""
     rng = np.random.default_rng(0)
     views = [rng.normal(size=(4000, 1)) * [1, -2, 1] + 0.5 * rng.normal(size=(4000, 3)) for _ in range(2)]
-    fitted = fit(jaxcca.DVCCA(1, hidden=(8,), noise=0.5, standardize=False), views, epochs=100, learning_rate=3e-3)
+    model = jaxcca.DVCCA(1, hidden=(8,), noise=0.5, standardize=False, cross_decoding=False)
+    fitted = fit(model, views, epochs=100, learning_rate=3e-3)
     covariance = np.outer([1, -2, 1], [1, -2, 1]) + 0.25 * np.eye(3)
     exact = sum(-scipy.stats.multivariate_normal(cov=covariance).logpdf(x).mean() for x in views)
     assert 0 < fitted.history.loss[-1] + 3 * np.log(2 * np.pi * 0.25) - exact < 0.3

@@ -117,10 +117,10 @@ def _best(recipe: Recipe, first: Candidate, rivals: Sequence[Candidate], level: 
         fitted = first(everything)
         if everything.rows.size < evidence.MIN_ROWS:
             return fitted
-        return with_diagnostics(fitted, evidence=_measure(fitted, everything.rows)._replace(p=None))
+        return with_diagnostics(fitted, evidence=_measure(recipe, fitted, everything.rows)._replace(p=None))
 
     winner, kept, rows = first, first(seen), to_host(held.rows)._replace(groups=held.units)
-    measure = functools.cache(lambda fitted: _measure(fitted, seen.rows, rows))
+    measure = functools.cache(lambda fitted: _measure(recipe, fitted, seen.rows, rows))
     for rival in rivals:
         trial = rival(seen)
         if not selection.beats(scores_of(trial, rows)[1], scores_of(kept, rows)[1]):
@@ -128,17 +128,19 @@ def _best(recipe: Recipe, first: Candidate, rivals: Sequence[Candidate], level: 
         if not measure(trial).worst or measure(trial).worst < measure(kept).worst:  # or it gained by the confound
             winner, kept, level = rival, trial, rival_level
             break
-    p = np.minimum(np.asarray(measure(kept).p) / level, 1)
-    return with_diagnostics(kept if seen is everything else winner(everything), evidence=measure(kept)._replace(p=p))
+    if (shown := measure(kept)).p is not None:
+        shown = shown._replace(p=np.minimum(shown.p / level, 1))
+    return with_diagnostics(kept if seen is everything else winner(everything), evidence=shown)
 
 
-def _measure(fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
+def _measure(recipe: Recipe, fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
     """On the `held` rows if there are any. The `seen` ones then only teach the forest."""
     parts = [rows.host_sample(_FOREST_ROWS) for rows in (seen, held) if rows]
     scores = [scores_of(fitted, rows) for rows in parts]
     plain, given = jax.tree.map(lambda *each: np.vstack(each)[:, :_CHECKED_COMPONENTS], *scores)
     z = np.vstack([leak_predictors(fitted.transforms.given, rows.given) for rows in parts])
-    return Evidence.of(plain, given, z, parts[0].size if held else 0, parts[-1].groups, width=seen.given.shape[1])
+    first, width = parts[0].size if held else 0, seen.given.shape[1]
+    return Evidence.of(plain, given, z, first, parts[-1].groups, width=width, leaks_only=recipe.is_refit)
 
 
 def _closed_form(

@@ -39,10 +39,11 @@ class Evidence(NamedTuple):
         groups: Any = None,
         seed: int = 0,
         width: int | None = None,
+        leaks_only: bool = False,
     ) -> "Evidence":
         """From each view's `plain` scores, and those `given` Z. Rows before the `first` only teach the learner.
 
-        Columns of `z` past its `width` are functions of the others.
+        Columns of `z` past its `width` are functions of the others. `leaks_only` spares two forests a component.
         """
         scores = np.hstack([*plain, *(given or ())])
         scores = standardizer(scores)(scores)
@@ -58,6 +59,10 @@ class Evidence(NamedTuple):
 
         kinds, shape = [0, -1], (-1, 2, plain[0].shape[1])
         (f, g), (f_rest, g_rest) = (x.T.reshape(*shape, len(x))[-1].swapaxes(1, 2) for x in (scores, rest))
+        leak, sure = (leak * scores.any(0)).reshape(shape)[kinds], 1.0 * sure.reshape(shape)[kinds]
+        leaks = cls(leak[0], leak[1], sure, correlation(f, g), correlation(f_rest, g_rest), None)
+        if leaks_only:
+            return leaks
         guesses = [_from_earlier(x, seed)[first:] for x in whole[-1]]
         repeated = np.array([_share(x, guess) for x, guess in zip((f, g), guesses, strict=True)])
         f_new, g_new = (
@@ -65,11 +70,8 @@ class Evidence(NamedTuple):
         )
         t, dof = _t_statistic(f_new, g_new, groups, _MISSED * np.sqrt(repeated / nonzero(1 - repeated)).prod(0))
         recovered = None if z is None else np.array([_recovered(x, z[:, :width], first, seed) for x in whole[0]])
-        leak = (leak * scores.any(0)).reshape(shape)[kinds]
         # In order, so that the chance of any false finding is that of the first.
-        p = np.maximum.accumulate(stdtr(dof, -t))
-        sure = 1.0 * sure.reshape(shape)[kinds]
-        return cls(leak[0], leak[1], sure, correlation(f, g), correlation(f_rest, g_rest), p, repeated, recovered)
+        return leaks._replace(p=np.maximum.accumulate(stdtr(dof, -t)), repeated=repeated, recovered=recovered)
 
     @property
     def confounded(self) -> bool:

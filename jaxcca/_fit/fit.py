@@ -140,7 +140,7 @@ def finished(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
 
 
 def _refit(model: Model, options: Options, start: Fitted | None, inputs: Inputs) -> Fitted:
-    transforms = transforms_of(recipe := plan(model, inputs, options, start))
+    transforms = transforms_of(recipe := plan(model, inputs, options, start)._replace(is_refit=True))
     trains = recipe.schedule and not too_few_rows(recipe, transforms)
     return conclude(recipe, transforms, train(recipe, transforms, None, None, False, None) if trains else None)
 

@@ -34,6 +34,7 @@ class Recipe(NamedTuple):
     start: Fitted | None
     is_checked: bool  # for a leak of Z
     options: Options
+    is_refit: bool = False  # of a fold, whose evidence nobody reads
 
 
 def plan(

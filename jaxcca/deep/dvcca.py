@@ -11,18 +11,16 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import Positive, Whole
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Stats
-from jaxcca._formulas.sparse_rows import SparseRows
 from jaxcca.deep.base import DeepModel, default_mlp, to_rebuild
 from jaxcca.encoders._encoder import Encoder
 from jaxcca.encoders._modules import MLP
 
 _FIRST_LOG_DEVIATION = -2.0  # a sharp posterior lets the decoders see the means from the first step
-_MOST_COUNTED = 256  # columns of a view; chosen on held-out noisy MNIST
 
 
 @register("dvcca", "Deep variational CCA: each view is decoded from a shared latent and a private one")
 class DVCCA(DeepModel):
-    """Maximise the evidence bound of a model in which each view is a network of [z, its own h], plus Gaussian noise.
+    """A variational model in which each view is a network of [z, its own h], plus Gaussian noise.
 
     (Wang, Yan, Lee and Livescu 2016, with private latents and both directions.) The rows of a batch take turns in which
     view infers the shared z. Its mean is the encoder's output. A second MLP for each view gives its variance, and h.
@@ -31,8 +29,9 @@ class DVCCA(DeepModel):
 
     Args:
         private: The size of each view's h. By default `n_components`; 0 for none.
-        noise: The standard deviation of each column about its decoder's output. By default 1, or √(columns / 256) for a
-            dense view that is wider. Many columns repeat each other, and z would fill with one view's details.
+        noise: The standard deviation of each column about its decoder's output.
+        cross_decoding: Decode the views that did not infer z from z alone. Without that, the loss is the paper's
+            evidence bound, under which each h can take over what the views share.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -41,9 +40,10 @@ class DVCCA(DeepModel):
     """
 
     private: Whole | None = static(default=None)
-    noise: Positive | None = None
+    noise: Positive = 1.0
+    cross_decoding: bool = static(default=True, kw_only=True)
 
-    paper: ClassVar[dict[str, Any]] = {"noise": 1.0}
+    paper: ClassVar[dict[str, Any]] = {"cross_decoding": False}
     many_views: ClassVar[bool] = True
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
@@ -53,10 +53,9 @@ class DVCCA(DeepModel):
         mean = jax.lax.select_n(turn, *self.outputs(params, batch, keys[-1]))
         z, loss = _draw(keys[-2], mean, jax.lax.select_n(turn, *(own[0] for own in rest)))
         for view, x in enumerate(views):
-            h, divergence = _draw(keys[view], *rest[view][1:])
+            h, divergence = _draw(keys[view], *rest[view][1:], turn[:, :1] == view if self.cross_decoding else 1)
             rebuilt = self.run(params, f"decoder{view}", self.decoder(x), jnp.hstack([z, h]))
-            counted = x[0].size / (self.noise if self.noise is not None else _default_noise(batch.views[view])) ** 2
-            loss += divergence + counted * losses.reconstruction(rebuilt, x) / 2
+            loss += divergence + x[0].size * losses.reconstruction(rebuilt, x) / (2 * self.noise**2)
         return loss, stats
 
     def _posterior(self, params: Params, x: Array, view: int) -> list[Array]:
@@ -84,13 +83,9 @@ class DVCCA(DeepModel):
         return super().traits._replace(learning_rate=7e-4)  # chosen on held-out noisy MNIST
 
 
-def _default_noise(x: Array | SparseRows) -> float:
-    return 1.0 if isinstance(x, SparseRows) else max(1, x[0].size / _MOST_COUNTED) ** 0.5
-
-
-def _draw(key: Array, mean: Array, log_deviation: Array) -> tuple[Array, Array]:
-    """A sample, and the mean over rows of the divergence from N(0, I)."""
+def _draw(key: Array, mean: Array, log_deviation: Array, used: Any = 1) -> tuple[Array, Array]:
+    """A sample, and the mean over rows of the divergence from N(0, I). Both are 0 in a row that is not `used`."""
     log_deviation = jnp.minimum(log_deviation + _FIRST_LOG_DEVIATION, 3)
     deviation = jnp.exp(log_deviation)
-    divergence = ((jnp.square(mean) + jnp.square(deviation) - 1) / 2 - log_deviation).sum() / len(mean)
-    return mean + deviation * jax.random.normal(key, mean.shape, mean.dtype), divergence
+    divergence = (used * ((jnp.square(mean) + jnp.square(deviation) - 1) / 2 - log_deviation)).sum() / len(mean)
+    return used * (mean + deviation * jax.random.normal(key, mean.shape, mean.dtype)), divergence
