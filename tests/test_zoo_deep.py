@@ -137,12 +137,12 @@ def test_cross_decoding_keeps_what_is_shared_out_of_the_private_latents():
     partners = np.empty(len(labels), int)  # other images of the same digits
     partners[np.argsort(labels)] = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
 
-    def accuracy(cross):
-        fitted = fit(jaxcca.DVCCA(8, hidden=(64,), cross_decoding=cross), (images, images[partners]), epochs=40)
-        scores = fitted.transform(images)
-        return LinearDiscriminantAnalysis().fit(scores, labels).score(scores, labels)
+    def error(cross):  # little noise stands for many columns
+        model = jaxcca.DVCCA(8, hidden=(64,), noise=0.3, cross_decoding=cross)
+        scores = fit(model, (images, images[partners]), epochs=40, learning_rate=3e-3).transform(images)
+        return 1 - LinearDiscriminantAnalysis().fit(scores, labels).score(scores, labels)
 
-    assert accuracy(True) > accuracy(False) + 0.03
+    assert error(True) < 0.75 * error(False)
 
 
 def test_the_variational_loss_bounds_the_exact_likelihood():
