@@ -42,7 +42,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         checks = {"multi_output": True, "y_numeric": True, "ensure_min_samples": 2}
         X, y = validate_data(self, *without_torch((X, y)), **checks, **_PASSING)
         model, options = self._recipe(given is not None)
-        self.fitted_, self._flat = fit(model, (X, y), given, sample_weight=sample_weight, **options), y.ndim == 1
+        weights = None if sample_weight is None else np.asarray(without_torch(sample_weight))
+        self.fitted_, self._flat = fit(model, (X, y), given, sample_weight=weights, **options), y.ndim == 1
         self.correlations_ = self.fitted_.correlations
         self._n_features_out = len(self.correlations_)
         return self

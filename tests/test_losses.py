@@ -84,7 +84,11 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_the_value_and_the_gradient(name):
     ours, exact, smooth = CASES[name]
-    for f, g, comparable in ((F[:16], G[:16], True), (H[:, 1:5], H[:, 1:5] + H[:, 5:9], smooth)):
+    tied = np.tile(H, (3 if name in ("svcca", "pwcca") else 1, 1))  # those two take ten examples a unit
+    for f, g, comparable in (
+        (F[: len(tied)], G[: len(tied)], True),
+        (tied[:, 1:5], tied[:, 1:5] + tied[:, 5:9], smooth),
+    ):
         (value,), (gradient,) = jax.jit(jax.vmap(jax.value_and_grad(ours)))(f[None], g[None])
         assert np.isfinite(gradient).all()
         if comparable:

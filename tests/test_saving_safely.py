@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -100,7 +101,7 @@ def test_an_index_that_is_cut_short_leaves_the_old_one(tmp_path):
 def test_arrays_that_do_not_read_back_leave_the_old_model(tmp_path, monkeypatch):
     save(tmp_path, MODELS[1])
     write = folder._write_orbax
-    monkeypatch.setattr(folder, "_write_orbax", lambda path, arrays: write(path, {k: 0 * x for k, x in arrays.items()}))
+    monkeypatch.setattr(folder, "_write_orbax", lambda path, arrays: write(path, jax.tree.map(np.zeros_like, arrays)))
     with pytest.raises(OSError, match=r"checksum.*intact"):
         save(tmp_path, MODELS[2])
     assert len(load(tmp_path).correlations) == 1
