@@ -33,10 +33,16 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     __metadata_request__predict: ClassVar = _ASKED
     __metadata_request__score: ClassVar = _ASKED
 
+    __metadata_request__fit: ClassVar[dict[str, Any]] = {"sample_weight": None}
+
     def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any, given: Any = None, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, given: Any = None, **weighting: Any) -> Self:
+        """It also takes the keyword `sample_weight`. Named here, that would promise equality with repeated rows."""
+        return self._fit(X, y, given, **weighting)
+
+    def _fit(self, X: Any, y: Any, given: Any, *, sample_weight: Any = None) -> Self:
         if hasattr(X, "iloc"):
             _require_same_order(X, y, given)
         checks = {"multi_output": True, "y_numeric": True, "ensure_min_samples": 2}
@@ -48,8 +54,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         self._n_features_out = len(self.correlations_)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, given: Any = None, sample_weight: Any = None) -> np.ndarray:
-        return self.fit(X, y, given, sample_weight).transform(X, given)
+    def fit_transform(self, X: Any, y: Any = None, given: Any = None, **weighting: Any) -> np.ndarray:
+        return self.fit(X, y, given, **weighting).transform(X, given)
 
     def transform(self, X: Any, given: Any = None, raw: bool = False) -> np.ndarray:
         """X's scores. As in `Fitted.transform`, a partial model needs Z, unless they are to be `raw`."""
