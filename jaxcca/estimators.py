@@ -33,8 +33,6 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     __metadata_request__predict: ClassVar = _ASKED
     __metadata_request__score: ClassVar = _ASKED
 
-    __metadata_request__fit: ClassVar[dict[str, Any]] = {"sample_weight": None}
-
     def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
         raise NotImplementedError
 
