@@ -28,7 +28,7 @@ _PASSING = {
 class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
     """After `fit`, `fitted_` is the jaxcca result, and `correlations_` are its correlations."""
 
-    __metadata_request__fit: ClassVar = _ASKED
+    __metadata_request__fit: ClassVar = _ASKED | {"sample_weight": None}
     __metadata_request__transform: ClassVar = _ASKED
     __metadata_request__predict: ClassVar = _ASKED
     __metadata_request__score: ClassVar = _ASKED

@@ -53,7 +53,8 @@ class DVCCA(DeepModel):
         mean = jax.lax.select_n(turn, *self.outputs(params, batch, keys[-1]))
         z, loss = _draw(keys[-2], mean, jax.lax.select_n(turn, *(own[0] for own in rest)))
         for view, x in enumerate(views):
-            h, divergence = _draw(keys[view], *rest[view][1:], turn[:, :1] == view if self.cross_decoding else 1)
+            used = turn[:, :1] == view if self.cross_decoding else 1
+            h, divergence = _draw(keys[view], rest[view][1], rest[view][2], used)
             rebuilt = self.run(params, f"decoder{view}", self.decoder(x), jnp.hstack([z, h]))
             loss += divergence + x[0].size * losses.reconstruction(rebuilt, x) / (2 * self.noise**2)
         return loss, stats
