@@ -132,7 +132,7 @@ def _side_by_side(networks: list[list[Dense]], widths: list[int]) -> list[Dense]
 def _emptied(parts: list[list[Dense]]) -> list[Dense]:
     """The parts, stacked. Each layer's pieces are released as it is made, so that the rows are held only once."""
     if len(parts) == 1:
-        return list(parts.pop())
+        return parts.pop()
     by_layer = ([part.pop(0) for part in parts] for _ in range(len(parts[0])))
     chunk = [namespace(pieces).concatenate(pieces) for pieces in by_layer]
     parts.clear()

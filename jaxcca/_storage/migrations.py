@@ -16,7 +16,7 @@ Settings = dict[str, Any]
 # Both left out a setting that came after format 1, if it had the value that did what format 1 did.
 _UNSAID: Settings = {"standardize": None, "tables": None, "sparse_dropout": 0.3, "contrast": None, "invariance": None}
 _UNSAID |= {"adapt": None, "like_authors": False, "penalty": "absolute", "kernel": "local", "distinct": None}
-_UNSAID |= {"tied": False, "cross_decoding": False}  # which came after format 2
+_UNSAID |= {"tied": False, "cross_decoding": False}  # these came after format 2
 # A checkpoint left these out if they were off.
 _OFF = {"tables": False, "adapt": False, "invariance": 0.0, "distinct": False}
 _HEAD_PARTS = ("scores", "other", "explained", "other_given", "direct")
