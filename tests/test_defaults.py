@@ -275,6 +275,14 @@ def test_a_ridge_is_chosen_where_correlations_of_one_are_forced():
     assert new[0] > new[1] + 0.05
 
 
+def test_copies_of_rows_do_not_hide_forced_correlations():
+    x, y, _ = reference.views(40, (30, 25, 1))
+    once, thrice = (fit(CCA(1), (np.tile(x, (times, 1)), np.tile(y, (times, 1)))) for times in (1, 3))
+    assert thrice.model.ridge >= once.model.ridge / 10
+    assert thrice.correlations[0] < 0.999
+    assert fit(CCA(1), (np.tile(x[:, :5], (3, 1)), np.tile(y[:, :5], (3, 1)))).model.ridge is None
+
+
 def test_held_out_correlations_are_of_the_rows_as_they_were_fitted():
     x, expected = X.copy(), inference.cross_validate(CCA(2), (X, Y)).mean()
     fitted = fit(CCA(2), (x, Y))

@@ -9,6 +9,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.model import M, Model, settings
 from jaxcca._formulas.scatter import Scatter
+from jaxcca._inputs.copies import originals
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence, label_codes
 from jaxcca._resampling.folds import Folds, Held
@@ -65,7 +66,9 @@ def lacks_ridge(model: Model, inputs: Inputs, rows: Rows) -> bool:
     if not isinstance(model, PenalizedModel) or settings(model).get("ridge", 0) is not None or not inputs.is_dense:
         return False
     widths, in_z = [x.shape[1] for x in rows.views], 0 if rows.given is None else rows.given.shape[1]
-    if not forced(widths, rows.size - 1 - in_z):  # ranks can only be lower
+    numbers = originals(rows.views[:2]) if rows.present is None else None
+    copies = 0 if numbers is None else rows.size - 1 - int(numbers.max())  # they add no degree of freedom
+    if not forced(widths, rows.size - copies - 1 - in_z):  # ranks can only be lower
         return False
     joint = Joint.of(rows._replace(present=None))
-    return bool(forced(joint.whiteners(0.0, model.penalty(widths).pca)[1], int(joint.dof)))
+    return bool(forced(joint.whiteners(0.0, model.penalty(widths).pca)[1], int(joint.dof) - copies))
