@@ -121,15 +121,31 @@ def test_n_best_and_the_trace():
 
 
 def test_the_python_peer_scores_alike():
-    peer = PythonDecoder(captioner := trained().replace(consensus=0))
-    found, grams = captioner.search(HELD.scenes[:8]), captioner._table.grams
-    for u, (text,), (score,) in zip(
-        np.asarray(captioner.energy(HELD.scenes[:8]).u), found.captions, found.scores, strict=True
-    ):
-        words = [grams.words.index(word) for word in text.split()]
-        assert_allclose(peer.anneal(u, words, [], 0)[1], score, atol=1e-5)
-        best, edited = peer.anneal(u, words[::-1], [0.5] * 100, 0)
-        assert_allclose(peer.anneal(u, best, [], 0)[1], edited, atol=1e-5)
+    peer, language = PythonDecoder(captioner := trained()), captioner.language
+    energies, rng = captioner.energy(HELD.scenes), np.random.default_rng(0)
+    walks = [
+        peer.anneal(u, gains, rng.integers(3, len(language.words), 6).tolist(), [0.5] * 5 * i, i)
+        for i, (u, gains) in enumerate(zip(np.asarray(energies.u), energies.gains.tolist(), strict=True))
+    ]
+    tokens = language.encode([language.text(words) for words, _ in walks])
+    ours = jax.jit(jax.vmap(lambda own, y: -jaxcca.decode.init(language, own, y).energy))(energies, tokens)
+    assert_allclose([score for _, score in walks], ours, atol=1e-4)
+
+
+def test_required_words_are_in_every_caption_and_change_no_other():
+    wanted = [["dog", "Jenny"], [], ["next to", "cat"], ["dog", "dog"]] * 10
+    found = trained().search(HELD.scenes, require=wanted, n_best=3).captions
+    for captions, phrases in zip(found, wanted, strict=True):
+        assert all(f" {phrase.lower()} " in f" {text} " for text in captions for phrase in phrases)
+    best = [captions[0] for captions in found]
+    assert best[1::4] == trained().decode(HELD.scenes[1::4])
+    assert best[::4] == trained().decode(HELD.scenes[::4], require=["jenny", "dog"])
+
+
+@may_run_long
+def test_required_words_may_fill_the_caption():
+    words = trained().language.words[3:][: trained().max_length]
+    assert sorted(trained().decode(HELD.scenes[:1], require=words)[0].split()) == sorted(words)
 
 
 @pytest.mark.parametrize("form", ["names", "numbers", "sentences"])
@@ -174,7 +190,7 @@ def test_only_the_search_can_name_a_pair_that_training_never_showed():
         replace(SMALL, symmetric=False),
     )
     wanted = [scene for scene, own in zip(*scenes.synthetic(400, seed=2), strict=True) if any(map(pair, own))]
-    loose = captioner.replace(strictness=0.01, fluency=0.005, consensus=0)
+    loose = captioner.replace(strictness=0.01, fluency=0.005, consensus=0, splice_cost=0, prior=0)
     assert not any(map(pair, loose.retrieve(wanted)))
     assert np.mean(list(map(pair, loose.decode(wanted)))) > 0.2  # a reference names it about half of the time
 
@@ -249,6 +265,9 @@ def test_scores():
         (lambda: caption.train(TRAIN.scenes, ["the same"] * 400), "different captions"),
         (lambda: trained().decode(["a sentence"]), "trained on Scene"),
         (lambda: trained().decode(HELD.scenes[0]), "pass a list"),
+        (lambda: trained().decode(HELD.scenes, require=["dog", "unicorn"]), "the word 'unicorn'"),
+        (lambda: trained().decode(HELD.scenes, require=[["dog"], ["cat"]]), "each of the 40 inputs"),
+        (lambda: trained().decode(HELD.scenes, require=trained().language.words[3:]), "max_length is"),
         (lambda: trained().replace(ridge=1), "cannot change"),
         (lambda: trained().replace(n_components=33), "train again"),
         (lambda: trained().replace(max_length=2).decode(HELD.scenes), "widen"),
@@ -265,9 +284,14 @@ def test_abstract_scenes(data_folder):
     corpus = scenes.load(data_folder / "abstract_scenes")
     train, test = (corpus.take(corpus.split(name)) for name in ("train", "test"))
     with pytest.warns(JaxccaWarning, match="empty"):
-        found = caption.train(*train).decode(test.scenes)
+        found = (captioner := caption.train(*train)).decode(test.scenes)
     scores = caption.evaluate(found, test.captions, training=train.captions, scenes=test.scenes)
     assert scores["BLEU"] >= 50
     assert scores["distinct"] >= 570
     assert scores["absent"] <= 0.017
-    assert scores["new"] > 0.01
+    assert scores["new"] >= 0.02
+    garbled = ["the dog a hamburger", "the cat is a helicopter", "mike is wearing a rocket in the sky"]
+    whole = ["the dog has a hamburger", "the cat sees a helicopter", "mike is watching a rocket in the sky"]
+    language = captioner.language
+    signs = jax.jit(jax.vmap(lambda y: jaxcca.decode.init(language, lambda y: y.splice, y).energy))
+    assert (signs(language.encode(garbled)) > signs(language.encode(whole)) + 1).all()

@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from jaxcca import InputError, JaxccaWarning, decode
 from jaxcca.caption.energy import Energy
-from jaxcca.decode import Language, chain, fluency, proposal, sentence, tables
+from jaxcca.decode import Language, fluency, sentence, tables
 from jaxcca.decode.ngrams import NGrams
 from jaxcca.decode.pairs import PairMap
 from jaxcca.decode.phrases import PhraseTable
@@ -26,7 +26,7 @@ CORPUS = [y for y in SPACE for _ in range(1 + 4 * y.count("a") ** 2)]
 TABLE = PhraseTable.frequent(CORPUS, longest=2, min_count=1, window=ORDER)
 VECTORS = np.random.default_rng(0).normal(size=(len(TABLE.nodes), 4)).astype(np.float32)
 U = np.array([0.5, -0.5, 0.5, 0.5], np.float32)
-ENERGY = Energy(U, ETA, FLUENCY, 0.0, None)
+ENERGY = Energy(U, ETA, FLUENCY, 0.0, 0.0, None)
 LANGUAGE = Language(tables.build(TABLE, VECTORS, ORDER), TABLE.grams.words, 1, MAX_LENGTH)
 ROWS, LENGTHS = LANGUAGE.encode(list(map(" ".join, SPACE))), np.array(list(map(len, SPACE)))
 KEY = jax.random.key(0)
@@ -81,7 +81,9 @@ def distance_from_target(energy, log_target, language=LANGUAGE, chains=2000, ste
 
 def test_the_chain_samples_the_exact_distribution():
     assert distance_from_target(ENERGY, exact_scores() / 0.5) < 0.02
-    assert distance_from_target(ENERGY, exact_scores() / 0.5 - 0.7 * LENGTHS, eta=0.3, word_cost=1.0) < 0.02
+    steered = exact_scores() / 0.5 - 0.7 * LENGTHS + 0.5 * np.array(list(map(kneser_ney(CORPUS, ORDER), SPACE)))
+    options = {"eta": 0.3, "word_cost": 1.0, "prior": 0.5, "proposal": decode.published_proposal}
+    assert distance_from_target(ENERGY, steered, **options) < 0.02
 
 
 def test_a_chain_with_a_flax_language_model_samples_the_exact_distribution():
@@ -94,18 +96,6 @@ def test_a_chain_with_a_flax_language_model_samples_the_exact_distribution():
 
     target = -np.asarray(jax.vmap(surprise)(ROWS)) / 0.5
     assert distance_from_target(lambda y: surprise(y.tokens), target, language) < 0.02
-
-
-@pytest.mark.parametrize("part", ["whole ratio", "span factor"])
-def test_an_inverted_hastings_ratio_would_be_caught(part, monkeypatch):
-    def inverted(language, tokens, uniforms):
-        (edit, possible, ratio), length = proposal.propose(language, tokens, uniforms), (tokens > 2).sum()
-        before, after = (proposal._spans(n, 2)[-1] for n in (length, length + edit.added - edit.removed))
-        wrong = -ratio if part == "whole ratio" else ratio + 2 * jnp.log(after / before)
-        return edit, possible & jnp.isfinite(ratio), wrong
-
-    monkeypatch.setattr(chain, "propose", inverted)
-    assert distance_from_target(ENERGY, exact_scores() / 0.5) > 0.1
 
 
 def test_annealing_finds_the_exact_best_sentences(strict):
@@ -152,6 +142,9 @@ def test_a_non_finite_energy_is_rejected_and_reported(bad):
         ({"tokens": ROWS[3][::-1]}, "language.encode"),
         ({"temperatures": np.zeros(3)}, "must be positive"),
         ({"temperatures": 1.0}, "one for each proposal"),
+        ({"proposal": decode.keeping(LANGUAGE.spell(["b"]))}, "lacks a required word"),
+        ({"proposal": "backoff"}, "function of"),
+        ({"proposal": lambda key, language, tokens: tokens}, "one log ratio"),
     ],
 )
 def test_mistakes(changes, message):
@@ -186,13 +179,44 @@ def test_q_is_the_relative_frequency_between_two_words():
     assert uses["<begin>", "a y", "<end>"] == 1
 
 
-def test_a_context_with_no_phrases_leaves_the_sentence_alone():
+def test_the_published_proposal_stays_where_a_context_has_no_phrases():
     table = PhraseTable.listed([("a", "b", "c"), ("d",)], [("d",)])
     language = Language(tables.build(table, VECTORS[:1], 1), table.grams.words, 1, 5)
-    tokens, _, _, trace = decode.anneal(KEY, language, ENERGY, language.encode("a b c"), np.ones(50))
+    start, proposal = language.encode("a b c"), decode.published_proposal
+    tokens, _, _, trace = decode.anneal(KEY, language, ENERGY, start, np.ones(50), proposal=proposal)
     assert language.text(tokens) == ["a b c"]
     assert np.isfinite(trace.score).all()
     assert not trace.accepted.any()
+
+
+def test_a_language_of_ids_is_that_of_its_words():
+    ids = Language.of([[{"a": 0, "b": 70}[word] for word in y] for y in CORPUS], max_phrase=2)
+    words = Language.of(list(map(" ".join, CORPUS)), max_phrase=2)
+    found = [
+        decode.anneal(KEY, own, lambda y: -y.log_probability - y.length, own.encode(start), np.ones(60), n_best=3)
+        for own, start in ((ids, np.array([70, 0])), (words, "b a"))
+    ]
+    assert_array_equal(found[0].scores, found[1].scores)
+    texts = words.text(found[1].tokens)
+    assert ids.text(found[0].tokens) == [[70 * (word == "b") for word in text.split()] for text in texts]
+    assert ids.ids[ids.encode([70, 0])].tolist() == [-1, 70, 0, -1, -1, -1, -1]
+    with pytest.raises(InputError, match="word 5"):
+        ids.encode([0, 5])
+    with pytest.raises(InputError, match="one kind"):
+        Language.of(["a b", [1, 2]])
+
+
+def test_a_splice_is_told_from_a_new_sentence():
+    things, doings = ["the cat", "the dog", "the owl", "the bear"], ["is sleeping", "is running", "has a hat"]
+    corpus = [f"{who} {what}" for who in things for what in doings]
+    corpus += [f"{who} gives {whom} a hat" for who in things for whom in things] + ["there is a hat"]
+    language = Language.of(3 * [text for text in corpus if text != "the owl gives the dog a hat"])
+    splice = jax.jit(jax.vmap(lambda tokens: sentence.parse(language._tables, tokens).splice))
+    whole = splice(language.encode(["the owl gives the dog a hat", "the cat is running"]))
+    # Training had every three words in a row of the first.
+    spliced = splice(language.encode(["the dog a hat", "the cat is a hat", "the owl gives the dog"]))
+    assert not whole.any()
+    assert spliced.min() > 4
 
 
 @pytest.mark.parametrize("seed", range(3))

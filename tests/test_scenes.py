@@ -115,5 +115,7 @@ def test_the_commands(command):
     assert picture[400:].min() < 100  # the caption's ink
     scores = json.loads(command("caption evaluate model data --ids test --baselines train --json").out)
     assert scores["captioner"]["BLEU"] > scores["commonest caption"]["BLEU"]
+    assert {"dog", "cat"} <= set(command("caption decode model data --ids ids --require Dog,cat").out.split())
+    assert "'yak'" in command("caption decode model data --ids ids --require dog --require yak", status=2).err
     Path("ids").write_text("1\n120\n")
     assert "line 2" in command("caption decode model data --ids ids", status=2).err

@@ -83,5 +83,6 @@ def _decoder(mesh: Mesh) -> Facts:
     with platforms.assumed(platforms.CPU):
         captioner = jobs.small_captioner()
     shared, rows = captioner._arguments(scenes.synthetic(1024, seed=1).scenes, seed=0)
-    decode = functools.partial(search, chains=captioner.settings.chains, start="best", n_best=1, trace=False)
+    options: Any = {"start": "best", "proposal": "backoff", "n_best": 1, "trace": False}
+    decode = functools.partial(search, chains=captioner.settings.chains, **options)
     return inspect("decoder", mesh, decode, *shared, *rows)

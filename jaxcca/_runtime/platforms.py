@@ -25,16 +25,14 @@ class Platform(NamedTuple):
         return self.name != "cpu"
 
 
-_CPU_STEPS = {
-    "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
-    "xla_cpu_prefer_vector_width": 512,
-    "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step
-}
 _CPU_OPTIONS: dict[Use, Mapping[str, Any]] = {
     "once": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
-    "steps": _CPU_STEPS,
-    # Each core has a block of chains already. Without the options of "steps", the sum of phrase vectors is not fused.
-    "chains": _CPU_STEPS | {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},
+    "steps": {
+        "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
+        "xla_cpu_prefer_vector_width": 512,
+        "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step
+    },
+    "chains": {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},  # each core has a block of chains already
 }
 # Tuning Triton's kernels takes seconds a product.
 _GPU_OPTIONS = {use: {"xla_gpu_enable_triton_gemm": False} for use in get_args(Use)}

@@ -98,10 +98,12 @@ def earlier_defaults(manifest: dict[str, Any]) -> dict[str, list[Any]]:
 
 
 def captioner(stored: Stored) -> Stored:
-    if stored.version >= 3:
-        return stored
     contents, arrays = stored.contents, stored.arrays
-    settings = {"epochs": 0, "consensus": 0.0, "symmetric": False} | contents["settings"]
+    unsaid: dict[str, Any] = {"epochs": 0, "consensus": 0.0, "symmetric": False}
+    unsaid |= {"splice_cost": 0.0, "prior": 0.0, "proposal": "published"}
+    settings = unsaid | contents["settings"]
+    if stored.version >= 3:
+        return stored._replace(contents=contents | {"settings": settings})
     layers = {name: _affine(arrays, name) for name in ("hidden", "output")}
     parts = [
         _schema(contents["input"]),

@@ -22,6 +22,7 @@ from jaxcca._runtime.memory import require_memory
 from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.energy import Query, Scoring
 from jaxcca.caption.inputs import Reader
+from jaxcca.caption.required import read_required
 from jaxcca.caption.search import Pool, best_starts, block_size, by_inputs, search
 from jaxcca.caption.settings import LEARNED, Settings
 from jaxcca.decode import Annealed, Language, Sentence, Trace, tables
@@ -119,26 +120,35 @@ class Captioner:
             raise InputError("this captioner has no network for consensus; train again, with epochs above 0")
         return dataclasses.replace(self, settings=settings)
 
-    def decode(self, inputs: Any, *, seed: int = 0, mesh: Mesh | None = None) -> list[str]:
+    def decode(self, inputs: Any, *, require: Any = None, seed: int = 0, mesh: Mesh | None = None) -> list[str]:
         """Write captions. Each depends on its input and the seed, and not on the other inputs.
 
         Args:
             inputs: A list, of the kind that it was trained on.
+            require: For each input, a list of words or phrases that its caption must have; or one list for all.
             seed: Fixes the chains' random numbers.
             mesh: Devices that split the inputs.
 
         Returns:
             A caption for each input.
         """
-        return [captions[0] for captions in self.search(inputs, seed=seed, mesh=mesh).captions]
+        return [captions[0] for captions in self.search(inputs, require=require, seed=seed, mesh=mesh).captions]
 
     def search(
-        self, inputs: Any, *, n_best: int = 1, trace: bool = False, seed: int = 0, mesh: Mesh | None = None
+        self,
+        inputs: Any,
+        *,
+        require: Any = None,
+        n_best: int = 1,
+        trace: bool = False,
+        seed: int = 0,
+        mesh: Mesh | None = None,
     ) -> Decoded:
         """As `decode`, with the runners-up and the course of the search.
 
         Args:
             inputs: A list, of the kind that it was trained on.
+            require: As in `decode`.
             n_best: How many distinct captions to keep, if the chains met that many.
             trace: Keep each chain's temperature, objective and acceptances.
             seed: Fixes the chains' random numbers.
@@ -151,16 +161,17 @@ class Captioner:
         require_count("chains", self.settings.chains, most=10_000)
         require_count("seed", seed, 0)
         sharding, settings = devices.by_rows(mesh, local=True), self.settings
-        shared, rows = self._arguments(inputs, seed)
+        shared, rows = self._arguments(inputs, seed, require)
         count, shared = len(rows[1]), devices.replicate(shared, sharding)
         require_memory(18 * trace * count * settings.chains * settings.steps, "this trace", "trace fewer inputs")
         size = block_size(count, settings.chains, sharding)
         kept = 16 * max(size, count) * settings.chains * n_best * (self.max_length + 3)
         require_memory(kept, f"{n_best} captions from each chain", "lower n_best or chains, or decode fewer inputs")
-        anneal = compiled(search, "chains", "start", "n_best", "trace", use="chains")
+        anneal = compiled(search, "chains", "start", "proposal", "n_best", "trace", use="chains")
 
-        def block(part: tuple[Query, np.ndarray]) -> Annealed:
-            return anneal(*shared, *jax.device_put(part, sharding), settings.chains, settings.start, n_best, trace)
+        def block(part: tuple[Any, ...]) -> Annealed:
+            options = settings.chains, settings.start, settings.proposal, n_best, trace
+            return anneal(*shared, *jax.device_put(part, sharding), *options)
 
         tokens, scores, _, steps = by_inputs(block, size, rows, sharding)
         found = [self._ranked(*own, n_best) for own in zip(tokens, scores, strict=True)]
@@ -202,7 +213,8 @@ class Captioner:
     def language(self) -> Language:
         """Its words, phrases and language model, for `jaxcca.decode`."""
         settings, vectors = self.settings, self._vectors[:, : self.n_components]
-        build = functools.partial(tables.build, self._table, vectors, settings.order, self._strictness)
+        parts = self._table, vectors, settings.order, self._strictness, len(self._sentences)
+        build = functools.partial(tables.build, *parts)
         arrays = self._once("tables", (self.n_components, self._strictness), build)
         return Language(arrays, self._table.grams.words, self.min_length, self.max_length)
 
@@ -221,15 +233,16 @@ class Captioner:
             placed = functools.partial(network.by_node, self._table, np.asarray(arrays.phrases), len(arrays.vectors))
             output = self._once("output", (), lambda: jax.device_put(placed()))
         etas = (settings.eta, 0) if settings.cool_eta else (0, settings.eta)
-        weights = map(np.float32, (*etas, settings.fluency, settings.consensus, settings.word_cost))
-        return Scoring._make([*weights, output])
+        weights = settings.fluency, settings.consensus, settings.splice_cost, settings.word_cost, settings.prior
+        return Scoring._make([*map(np.float32, (*etas, *weights)), output])
 
-    def _arguments(self, inputs: Any, seed: int) -> tuple[tuple[Any, ...], tuple[Query, np.ndarray]]:
+    def _arguments(self, inputs: Any, seed: int, require: Any = None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Those of the decoder's program: what all inputs share, and what has a row for each."""
         x = self._reader.read(inputs, self.settings)
         # The stream comes from the input itself, and so is the same wherever that stands in a batch.
         seeds = np.array([[*divmod(seed, 2**32), _fingerprint(x, row)] for row in range(x.shape[0])], np.uint32)
-        return (self.language, self._scoring, self.settings.temperatures(), self._pool), (self._queries(x), seeds)
+        rows = self._queries(x), seeds, read_required(self.language, require, len(seeds))
+        return (self.language, self._scoring, self.settings.temperatures(), self._pool), rows
 
     def _once(self, name: str, key: tuple, build: Callable[[], Any]) -> Any:
         """Only the latest of each is kept, since they are large."""

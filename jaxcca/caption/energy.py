@@ -1,4 +1,4 @@
-"""A captioner's energy: −(cos(u(x), v(y)) + eta × |y| + fluency × log P(y) + consensus × expected BLEU)."""
+"""A captioner's energy: −(cos(u(x), v(y)) + eta × |y| + fluency × log P(y) + consensus × BLEU − splice cost)."""
 
 from typing import Any, NamedTuple
 
@@ -10,7 +10,7 @@ from jax import Array
 from jaxcca._core.errors import InputError
 from jaxcca.caption.consensus import MISSES, PRECISIONS, gains
 from jaxcca.decode import Sentence
-from jaxcca.decode.pairs import read
+from jaxcca.decode.pairs import read, total
 
 
 class Query(NamedTuple):
@@ -27,21 +27,23 @@ class Energy(flax.struct.PyTreeNode):
     eta: Array
     fluency: Array
     consensus: Array
+    splice_cost: Array
     gains: Array | None  # by phrase node
 
     def __call__(self, y: Sentence) -> Array:
         if self.u.shape != y.vector.shape:
             fix = "vmap over its rows" if self.u.ndim > 1 else "decode with the same captioner's language"
             raise InputError(f"this energy has shape {self.u.shape}, and the sentence {y.vector.shape}; {fix}")
-        cosine = (y.vector * self.u).sum() * jax.lax.rsqrt(jnp.square(y.vector).sum() + 1e-12)
+        cosine = total(y.vector * self.u) * jax.lax.rsqrt(jnp.square(y.vector).sum() + 1e-12)
         bleu = self.expected_bleu(y.phrases, y.length)
-        return -(cosine + self.eta * y.length + self.fluency * y.log_probability + bleu)
+        return -(cosine + self.eta * y.length + self.fluency * y.log_probability + bleu) + self.splice_cost * y.splice
 
     def expected_bleu(self, phrases: Array, length: Array) -> Any:
         """The expected BLEU, times `consensus`."""
         if self.gains is None:
             return 0.0
-        return self.consensus * (read(self.gains, phrases[: len(PRECISIONS)]).sum() - MISSES * length)
+        matches = sum(total(read(self.gains, nodes)) for nodes in phrases[: len(PRECISIONS)])
+        return self.consensus * (matches - MISSES * length)
 
 
 class Scoring(NamedTuple):
@@ -51,9 +53,11 @@ class Scoring(NamedTuple):
     uncooled_eta: Any
     fluency: Any
     consensus: Any
+    splice_cost: Any
     word_cost: Any
+    prior: Any
     output: Any
 
     def energy(self, queries: Query) -> Energy:
-        weights = (jnp.full(len(queries.u), own) for own in (self.eta, self.fluency, self.consensus))
+        weights = (jnp.full(len(queries.u), own) for own in (self.eta, self.fluency, self.consensus, self.splice_cost))
         return Energy(queries.u, *weights, None if self.output is None else gains(queries.hidden, *self.output))  # type: ignore[call-arg]

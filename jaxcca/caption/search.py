@@ -16,10 +16,12 @@ from jaxcca._runtime import platforms
 from jaxcca._runtime.blocks import in_blocks
 from jaxcca._runtime.devices import in_this_precision
 from jaxcca.caption.energy import Energy, Query, Scoring
-from jaxcca.decode import Annealed, Language, anneal
+from jaxcca.caption.required import planted, with_more_fluency
+from jaxcca.decode import Annealed, Language, anneal, backoff_proposal, keeping, published_proposal
 from jaxcca.decode.fluency import log_probabilities
 from jaxcca.decode.phrases import PhraseTable
 
+PROPOSALS = {"backoff": backoff_proposal, "published": published_proposal}
 _SHORTLIST = 256
 
 
@@ -31,6 +33,7 @@ class Pool(NamedTuple):
     directions: Array
     length: Array
     log_probability: Array
+    splice: Array
 
     @classmethod
     def of(
@@ -51,19 +54,26 @@ class Pool(NamedTuple):
         phrases[:, 0][np.arange(counts.max()) < counts[:, None]] = np.asarray(language._tables.phrases)[psi.indices]
         v /= np.sqrt(np.einsum("ij,ij->i", v, v) + 1e-12)[:, None]
         fluency = log_probabilities(grams, order, strictness)[kept]
-        arrays = phrases, v, length[kept].astype(np.float32), fluency.astype(np.float32)
+        splice = language._tables.splices.of_training(grams)[kept]
+        arrays = phrases, v, *(own.astype(np.float32) for own in (length[kept], fluency, splice))
         return cls(*jax.device_put((tokens[kept], *arrays)))
+
+
+def _rough_scores(pool: Pool, scoring: Scoring, queries: Query) -> Array:
+    """Inputs × captions, without expected BLEU."""
+    own = (scoring.eta + scoring.uncooled_eta) * pool.length + scoring.fluency * pool.log_probability
+    own -= scoring.splice_cost * pool.splice
+    return jnp.matmul(queries.u, pool.directions.T, precision="highest") + own[None]
 
 
 def best_starts(pool: Pool, scoring: Scoring, queries: Query, count: int) -> Array:
     """For each input, the places in the pool of the captions that score best. Expected BLEU reranks a shortlist."""
-    prior = (scoring.eta + scoring.uncooled_eta) * pool.length + scoring.fluency * pool.log_probability
-    scores = jnp.matmul(queries.u, pool.directions.T, precision="highest") + prior[None]
-    scores, picks = jax.lax.top_k(scores, min(count if scoring.output is None else max(count, _SHORTLIST), len(prior)))
+    scores, size = _rough_scores(pool, scoring, queries), len(pool.tokens)
+    scores, picks = jax.lax.top_k(scores, min(count if scoring.output is None else max(count, _SHORTLIST), size))
     if scoring.output is not None:
         each = jax.vmap(jax.vmap(Energy.expected_bleu, (None, 0, 0)))
         scores += each(scoring.energy(queries), pool.phrases[picks], pool.length[picks])
-        picks = jnp.take_along_axis(picks, jax.lax.top_k(scores, min(count, len(prior)))[1], 1)
+        picks = jnp.take_along_axis(picks, jax.lax.top_k(scores, min(count, size))[1], 1)
     return picks[:, np.arange(count) % picks.shape[1]]
 
 
@@ -74,8 +84,10 @@ def search(
     pool: Pool,
     queries: Query,
     seeds: Array,
+    required: Array | None,
     chains: int,
     start: str,
+    proposal: str,
     n_best: int,
     trace: bool,
 ) -> Annealed:
@@ -86,13 +98,25 @@ def search(
         starts = best_starts(pool, scoring, queries, chains)
     else:
         starts = jax.vmap(lambda key: jax.random.randint(key, (chains,), 0, len(pool.tokens)))(keys[:, -1])
+    tokens, energies = pool.tokens[starts], scoring.energy(queries)
+    if required is not None:
+        energies = with_more_fluency(language, energies, required.any((1, 2)))
+        plant = functools.partial(planted, language, stored=pool.tokens, count=chains)
+        fitted = jax.lax.map(lambda row: plant(*row), (energies, required, _rough_scores(pool, scoring, queries)))
+        tokens = jnp.where(required.any((1, 2))[:, None, None], fitted, tokens)
 
-    def run(energy: Energy, key: Array, tokens: Array) -> Annealed:
-        options = {"n_best": n_best, "eta": scoring.uncooled_eta, "word_cost": scoring.word_cost}
-        annealed = anneal(key, language, energy, tokens, temperatures, **options)
+    def run(energy: Energy, required: Array | None, key: Array, tokens: Array) -> Annealed:
+        propose = PROPOSALS[proposal] if required is None else keeping(required, PROPOSALS[proposal])
+        options = {
+            "n_best": n_best,
+            "eta": scoring.uncooled_eta,
+            "word_cost": scoring.word_cost,
+            "prior": scoring.prior,
+        }
+        annealed = anneal(key, language, energy, tokens, temperatures, proposal=propose, **options)
         return annealed if trace else annealed._replace(trace=None)  # type: ignore[arg-type]
 
-    return jax.vmap(jax.vmap(run, (None, 0, 0)))(scoring.energy(queries), keys[:, :-1], pool.tokens[starts])
+    return jax.vmap(jax.vmap(run, (None, None, 0, 0)))(energies, required, keys[:, :-1], tokens)
 
 
 def block_size(inputs: int, chains: int, sharding: NamedSharding | None = None) -> int:

@@ -43,9 +43,13 @@ class Settings:
         strictness: What that loses for each word of such history that training never showed. By default, it grows as
             the training captions repeat each other, since a new one is then less likely to be right.
         consensus: The weight of the expected BLEU, if there is a network.
+        splice_cost: The weight of `Sentence.splice`, the signs that a caption is no whole sentence.
+        proposal: "backoff" or "published", as in `decode.backoff_proposal` and `decode.published_proposal`.
         cool_eta: Divide the bonus by the temperature, like the rest of the score. The paper does not.
         word_cost: What a chain pays for each word, at any temperature. It keeps a hot chain from running long, and is
             no part of the score.
+        prior: The weight of the log probability that steers a chain in the same way. With 1, a hot chain wanders among
+            likely sentences, and not among all strings of words.
         start: Chains start at the "best" training captions for the input, or at "random" ones.
         chains: How many run for each input.
         start_temperature: That of the first proposal.
@@ -72,8 +76,11 @@ class Settings:
     fluency: _Weight = 0.003
     strictness: _Weight | None = None
     consensus: _Weight = 0.025
+    splice_cost: _Weight = 0.06
+    proposal: Literal["backoff", "published"] = "backoff"
     cool_eta: bool = True
     word_cost: _Weight = 0.0
+    prior: _Weight = 1.0
     start: Literal["best", "random"] = "best"
     chains: Count = 4
     start_temperature: float = 0.04
@@ -106,8 +113,11 @@ class Settings:
             fluency=0.0,
             strictness=0.0,
             consensus=0.0,
+            splice_cost=0.0,
+            proposal="published",
             cool_eta=False,
             word_cost=4.5,
+            prior=0.0,
             start="random",
             chains=1,
             start_temperature=10_000.0,

@@ -62,6 +62,9 @@ def decode(
     folder: Folder,
     scenes: Scenes,
     ids: Ids = None,
+    require: Annotated[
+        list[str] | None, Option(metavar="WORDS", help="Words or phrases that each caption must have, as in dog,kite.")
+    ] = None,
     n_best: Annotated[int, Option(min=1, help="Captions for each scene. Past 1, scores are printed too.")] = 1,
     png: Annotated[Path | None, Option(metavar="DIR", help="Draw each scene and its caption to DIR/ID.png.")] = None,
     seed: Seed = 0,
@@ -78,7 +81,8 @@ def decode(
     captioner = jaxcca.caption.load(folder).replace(**changes)
     corpus = Corpus(read_scenes(file := scene_file(scenes)), [])
     chosen = _ids(corpus, ids)
-    found = captioner.search([corpus.scenes[i] for i in chosen], n_best=n_best, seed=seed)
+    words = [word for listed in require or [] for word in listed.split(",") if word.strip()]
+    found = captioner.search([corpus.scenes[i] for i in chosen], require=words, n_best=n_best, seed=seed)
     for i, captions, scores in zip(chosen, found.captions, found.scores, strict=True):
         for caption, score in zip(captions, scores, strict=True):
             print(i, caption, *([f"{score:.4f}"] if n_best > 1 else []), sep="\t")

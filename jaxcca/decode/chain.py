@@ -13,8 +13,8 @@ from jaxcca._core.errors import InputError, require_count, warn
 from jaxcca._runtime.arrays import is_traced
 from jaxcca.decode.language import Language
 from jaxcca.decode.ngrams import BEGIN, END, PAD
-from jaxcca.decode.proposal import propose
-from jaxcca.decode.sentence import Sentence, apply, parse
+from jaxcca.decode.proposal import Proposal, backoff_proposal, require_start
+from jaxcca.decode.sentence import Sentence, parse
 
 Energy = Callable[[Sentence], Any]
 
@@ -28,6 +28,7 @@ class Chain(NamedTuple):
         energy: Its energy.
         best: The tokens of the best distinct sentences so far, in no order.
         scores: Theirs; −inf for a place that is not yet filled.
+        log_probability: The current sentence's, by the language model.
     """
 
     tokens: Array
@@ -35,6 +36,7 @@ class Chain(NamedTuple):
     energy: Array
     best: Array
     scores: Array
+    log_probability: Array
 
 
 class Info(NamedTuple):
@@ -79,20 +81,29 @@ class Annealed(NamedTuple):
     trace: Trace
 
 
+def _draws(key: Array) -> tuple[Array, Array]:
+    """A key for the proposal, and the logarithm of a uniform number for the test."""
+    for_proposal, for_test = jax.random.split(key)
+    return for_proposal, jnp.log(jax.random.uniform(for_test, (), jnp.float32))
+
+
 def _transition(
-    uniforms: Array, chain: Chain, language: Language, energy: Energy, t: Any, eta: Any, word_cost: Any
+    draws: Any, chain: Chain, language: Language, energy: Energy, proposal: Proposal, t: Any, weights: Any
 ) -> tuple[Chain, Info]:
-    """The body of Figure 3's loop, from three uniform numbers."""
-    edit, possible, log_alpha1 = propose(language._tables, chain.tokens, uniforms)  # choose i, j, and p from Q; α₁
-    y = parse(language._tables, apply(chain.tokens, edit))  # let y have p in place of words i to j
-    possible &= (y.length >= language.min_length) & (y.length <= language.max_length)
+    """The body of Figure 3's loop."""
+    (key, log_uniform), (eta, word_cost, prior) = draws, weights
+    tokens, log_alpha1 = _proposed(proposal, key, language, chain.tokens)  # choose i, j, and p from Q; α₁
+    y = parse(language._tables, tokens)  # let y have p in place of words i to j
+    possible = y.length >= language.min_length
     own = jnp.where(possible, _evaluate(energy, y), jnp.inf)  # −ρ(u(x), v(y)), or any other energy
-    best = _remember(chain, y.tokens, eta * y.length - own)  # keep y* up to date, even if y is rejected
+    best, scores = _remember(chain, y.tokens, eta * y.length - own)  # keep y* up to date, even if y is rejected
     log_alpha0 = (chain.energy - own) / t + (eta - word_cost) * (y.length - chain.length)  # α₀
-    passes = (jnp.log(uniforms[2]) < log_alpha0 + log_alpha1) | jnp.isinf(chain.energy)  # α = min(1, α₀α₁)
+    log_alpha0 += prior * (y.log_probability - chain.log_probability)
+    passes = (log_uniform < log_alpha0 + log_alpha1) | jnp.isinf(chain.energy)  # α = min(1, α₀α₁)
     accepted = passes & jnp.isfinite(own) & (y.tokens != chain.tokens).any()
-    kept = jax.tree.map(functools.partial(jnp.where, accepted), (y.tokens, y.length, own), chain[:3])  # let y′ be y
-    return Chain(*kept + best), Info(accepted, possible & jnp.isinf(own))
+    moved = Chain(y.tokens, y.length, own, chain.best, chain.scores, y.log_probability)
+    kept = jax.tree.map(functools.partial(jnp.where, accepted), moved, chain)  # let y′ be y
+    return kept._replace(best=best, scores=scores), Info(accepted, possible & jnp.isinf(own))
 
 
 def init(language: Language, energy: Energy, tokens: Any, *, n_best: int = 1, eta: Any = 0.0) -> Chain:
@@ -114,9 +125,8 @@ def init(language: Language, energy: Energy, tokens: Any, *, n_best: int = 1, et
     own = _evaluate(energy, sentence)
     is_first = jnp.arange(n_best) == 0
     best = jnp.where(is_first[:, None], sentence.tokens[None], PAD)
-    return Chain(
-        sentence.tokens, sentence.length, own, best, jnp.where(is_first, eta * sentence.length - own, -jnp.inf)
-    )
+    scores = jnp.where(is_first, eta * sentence.length - own, -jnp.inf)
+    return Chain(sentence.tokens, sentence.length, own, best, scores, sentence.log_probability)
 
 
 def step(
@@ -128,8 +138,10 @@ def step(
     *,
     eta: Any = 0.0,
     word_cost: Any = 0.0,
+    prior: Any = 0.0,
+    proposal: Proposal = backoff_proposal,
 ) -> tuple[Chain, Info]:
-    """One proposal. It leaves exp((eta − word_cost) × length − energy / temperature) invariant.
+    """One proposal. It leaves exp((eta − word_cost) × length + prior × log P − energy / temperature) invariant.
 
     Args:
         key: A JAX random key.
@@ -140,12 +152,17 @@ def step(
         eta: As in `init`.
         word_cost: Steers the chain, and is no part of a score. Sentences multiply with each word, so without it a hot
             chain runs to `max_length`.
+        prior: Steers it likewise, by `Sentence.log_probability`. With 1, a hot chain wanders among likely sentences,
+            and not among all strings of words. That finds better ones in a large language.
+        proposal: Any JAX function of a key, the language and the tokens. It returns the tokens of a sentence to try,
+            and the log of P(the move back) / P(this move).
 
     Returns:
         The new state, and what happened.
     """
     _require_temperatures(temperature, 0)
-    return _transition(_uniforms(key), chain, language, energy, temperature, eta, word_cost)
+    require_start(proposal, chain.tokens)
+    return _transition(_draws(key), chain, language, energy, proposal, temperature, (eta, word_cost, prior))
 
 
 def anneal(
@@ -158,6 +175,8 @@ def anneal(
     n_best: int = 1,
     eta: Any = 0.0,
     word_cost: Any = 0.0,
+    prior: Any = 0.0,
+    proposal: Proposal = backoff_proposal,
 ) -> Annealed:
     """`init`, then a scan of `step` over `jax.random.split(key, len(temperatures))`. For many chains, vmap it.
 
@@ -170,6 +189,8 @@ def anneal(
         n_best: As in `init`.
         eta: As in `init`.
         word_cost: As in `step`.
+        prior: As in `step`.
+        proposal: As in `step`.
 
     Returns:
         The best sentences. Under `jit` or `vmap` nothing can warn, so look at its `non_finite`.
@@ -182,16 +203,16 @@ def anneal(
     ['a big dog runs far']
     """
     _require_temperatures(temperatures, 1)
-    # Drawing them all beforehand is far faster than a key in each step.
-    uniforms = jax.vmap(_uniforms)(jax.random.split(key, len(temperatures)))
+    draws = jax.vmap(_draws)(jax.random.split(key, len(temperatures)))  # in the loop, they would cost a fifth of it
 
     def advance(chain: Chain, given: Any) -> tuple[Chain, Any]:
-        chain, info = _transition(given[0], chain, language, energy, given[1], eta, word_cost)
+        chain, info = _transition(given[0], chain, language, energy, proposal, given[1], (eta, word_cost, prior))
         return chain, (eta * chain.length - chain.energy, info)
 
     start = init(language, energy, tokens, n_best=n_best, eta=eta)
+    require_start(proposal, tokens)
     temperatures = jnp.asarray(temperatures, start.energy.dtype)
-    end, (scores, infos) = jax.lax.scan(advance, start, (uniforms, temperatures))
+    end, (scores, infos) = jax.lax.scan(advance, start, (draws, temperatures))
     order = jnp.argsort(-end.scores) if n_best > 1 else slice(None)
     non_finite = infos.non_finite.sum() + jnp.isinf(start.energy).sum()
     if not is_traced(non_finite) and non_finite:
@@ -199,8 +220,27 @@ def anneal(
     return Annealed(end.best[order], end.scores[order], non_finite, Trace(temperatures, scores, infos.accepted))
 
 
-def _uniforms(key: Array) -> Array:
-    return jax.random.uniform(key, (3,), jnp.float32)
+def _proposed(proposal: Proposal, key: Array, language: Language, tokens: Array) -> tuple[Array, Array]:
+    """The current tokens, in place of a row that is no sentence."""
+    result = proposal(key, language, tokens) if callable(proposal) else None
+    if not isinstance(result, tuple) or tuple(map(np.shape, result)) != (tokens.shape, ()):
+        raise InputError(
+            "the proposal must be a function of (key, language, tokens) that returns tokens of the same shape and one "
+            "log ratio, as decode.backoff_proposal does"
+        )
+    proposed = jnp.asarray(result[0], jnp.int32)
+    return jnp.where(_is_sentence(language, proposed), proposed, tokens), result[1]
+
+
+def _is_sentence(language: Language, tokens: Any) -> Any:
+    place, is_word = np.arange(len(tokens)), (tokens > END) & (tokens < len(language.words))
+    length = is_word.sum()
+    marks = BEGIN * (place == 0) + END * (place == length + 1)
+    return (
+        ((tokens == marks) | ((place > 0) & (place <= length) & is_word)).all()
+        & (length > 0)
+        & (length <= len(tokens) - 3)
+    )
 
 
 def _evaluate(energy: Energy, y: Sentence) -> Array:
@@ -230,11 +270,7 @@ def _require_sentence(language: Language, tokens: Any) -> None:
     if not isinstance(language, Language):
         raise InputError(f"got a {type(language).__name__} for the language; use Language.of or captioner.language")
     is_row = np.shape(tokens) == (language.max_length + 3,) and jnp.issubdtype(jnp.result_type(tokens), jnp.integer)
-    if is_row and not is_traced(tokens):
-        own = np.asarray(tokens)
-        words = own[(own > END) & (own < len(language.words))].tolist()
-        is_row = bool(words) and own.tolist() == [BEGIN, *words, END] + [PAD] * max(1, len(own) - len(words) - 2)
-    if not is_row:
+    if not is_row or not (is_traced(tokens) or _is_sentence(language, np.asarray(tokens))):
         raise InputError("the start is not one sentence of this language; use language.encode(text), and vmap for more")
 
 

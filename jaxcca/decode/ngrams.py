@@ -34,8 +34,8 @@ def tokenize(sentence: str) -> Words:
 def require_short(sentences: Sequence[Words]) -> None:
     if len(longest := max(sentences, key=len, default=())) > LONGEST_SENTENCE:
         raise InputError(
-            f"the sentence that starts {' '.join(longest[:8])!r} has {len(longest):,} words, and the limit is "
-            f"{LONGEST_SENTENCE:,}; split it, or leave it out"
+            f"the sentence that starts {' '.join(map(str, longest[:8]))!r} has {len(longest):,} words, "
+            f"and the limit is {LONGEST_SENTENCE:,}; split it, or leave it out"
         )
 
 

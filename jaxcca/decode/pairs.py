@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -37,6 +38,16 @@ def read(table: Array, index: Array) -> Array:
     if isinstance(table, np.ndarray):
         return table[index]
     return table.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def total(array: Array) -> Array:
+    """The sum over the first axis, in one loop with the reads that made it.
+
+    On a CPU, XLA hands a plain `sum` to a library, and first copies out all that it reads. That is three times as slow.
+    It leaves alone a sum that has a ceiling.
+    """
+    ceiling = np.finfo(array.dtype).max
+    return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: jax.lax.min(a + b, ceiling), [0])
 
 
 def _shifts(rows: np.ndarray, columns: np.ndarray, shape: tuple[int, int]) -> np.ndarray:

@@ -11,6 +11,7 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
 from jaxcca.data.lines import read_lines
 from jaxcca.decode.ngrams import BEGIN, END, NGrams, Words, tokenize
+from jaxcca.decode.splices import SEAM
 
 
 class PhraseTable(NamedTuple):
@@ -22,7 +23,7 @@ class PhraseTable(NamedTuple):
     @classmethod
     def frequent(cls, sentences: Sequence[Words], longest: int, min_count: int, window: int = 1) -> "PhraseTable":
         """Every n-gram of up to `longest` words that occurs `min_count` times. `window` is for fluency."""
-        grams = NGrams.of(sentences, max(longest, window))
+        grams = NGrams.of(sentences, max(longest, window, SEAM))
         return cls(grams, _unmarked(grams, (grams.frequency >= min_count) & (grams.length <= longest)))
 
     @classmethod
@@ -30,7 +31,7 @@ class PhraseTable(NamedTuple):
         """Those of the `phrases` that occur in the sentences; nothing could be learned of the others."""
         wanted = {" ".join(phrase) for phrase in phrases}
         longest = min(max(map(len, sentences)), max((phrase.count(" ") + 1 for phrase in wanted), default=1))
-        grams = NGrams.of(sentences, max(longest, window))
+        grams = NGrams.of(sentences, max(longest, window, SEAM))
         candidates = cls(grams, _unmarked(grams, grams.length <= longest))
         return cls(grams, candidates.nodes[[text in wanted for text in candidates.texts()]])
 

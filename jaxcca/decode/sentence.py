@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcca.decode.ngrams import BEGIN, END
-from jaxcca.decode.pairs import read
+from jaxcca.decode.ngrams import BEGIN, END, PAD
+from jaxcca.decode.pairs import read, total
 from jaxcca.decode.tables import Tables
 
 
@@ -22,6 +22,8 @@ class Sentence(NamedTuple):
         phrases: For each length from 1, a number for the phrase that ends at each word; 0 for none, or a repeat.
         vector: v(y), the sum of a captioner's vectors over the distinct phrases.
         log_probability: By the language model, less any charges for `strictness`.
+        splice: The signs that it is no whole sentence, from 0. It grows if no training sentence has the same classes of
+            words in the same order, and with any words in a row that are unseen, or far rarer than their parts predict.
     """
 
     tokens: Array
@@ -29,6 +31,7 @@ class Sentence(NamedTuple):
     phrases: Array
     vector: Array
     log_probability: Array
+    splice: Array
 
 
 class Edit(NamedTuple):
@@ -58,9 +61,20 @@ def parse(tables: Tables, tokens: Array) -> Sentence:
     own = jnp.where(own < len(tables.vectors), own, 0)
     is_repeat = ((own[:, :, None] == own[:, None]) & np.tri(size - 1, k=-1, dtype=bool)[None]).any(2)
     longest, repeated = own.max(0), jnp.where(is_repeat, own, 0).max(0)
-    # Only this form becomes one loop on a CPU: the additions fuse with the reads, and the sum keeps them unshared.
+    # Written out, the additions become vector instructions on a CPU, and fuse with the reads.
     rows = functools.reduce(operator.add, (read(tables.vectors, pair) for pair in jnp.stack([longest, repeated], 1)))
-    vector = (rows * np.array([[1], [-1]], np.float32)).sum(0)
+    vector = total(rows * np.array([[1], [-1]], np.float32))
     terms = read(tables.fluency, functools.reduce(jnp.maximum, levels))
-    fluency = tables.fluency[BEGIN] + terms.sum() - read(tables.repetition, repeated).sum()
-    return Sentence(tokens, (tokens > END).sum(), jnp.where(is_repeat, 0, own), vector, fluency)
+    fluency = tables.fluency[BEGIN] + total(terms) - total(read(tables.repetition, repeated))
+    phrases, splice = jnp.where(is_repeat, 0, own), tables.splices(tokens, levels)
+    return Sentence(tokens, (tokens > END).sum(), phrases, vector, fluency, splice)
+
+
+def contains(tokens: Array, phrases: Array) -> Array:
+    """Whether the sentence has each of the phrases, which are padded rows."""
+    size, longest = len(tokens), phrases.shape[1]
+    padded = jnp.pad(tokens, (0, longest))
+    matches = (
+        (padded[None, k : k + size] == phrases[:, k, None]) | (phrases[:, k, None] == PAD) for k in range(longest)
+    )
+    return functools.reduce(operator.and_, matches, jnp.ones((len(phrases), size), bool)).any(1)
