@@ -27,8 +27,8 @@ FOLDERS = {
     | {"confound-cost": "quality.confound cost"},
     "peers": _of_files("peers", "accelerator linear search deep deep-families linear-families lstm sweep permutation")
     | _of_files("peers", "resampling pma reading embedding-bag time-to-quality decoder similarity"),
-    "quality": _of_files("quality", "calibration null-studies captions held-out-pairs translation multi30k mnist")
-    | _of_files("quality", "mfeat scene-pairs scripts")
+    "quality": _of_files("quality", "calibration null-studies captions held-out-pairs required-words translation")
+    | _of_files("quality", "multi30k mnist mfeat scene-pairs scripts")
     | {task: f"quality.confound {task}" for task in ("generators", "faces", "nhanes", "impac")}
     | {"confound-calibration": "quality.confound calibration"}
     | {"factors": "quality.distinct factors", "factor-calibration": "quality.distinct calibration"}

@@ -60,13 +60,13 @@ def main() -> None:
         "nothing": (groups, True),
     }.items():
         captioner = jaxcca.caption.train(train.scenes, captions, jaxcca.caption.Settings(symmetric=symmetric))
-        loose = captioner.replace(strictness=0.01, fluency=0.005, consensus=0.0)
+        loose = captioner.replace(splice_cost=0.0)
         searches = [np.mean([right(own.decode(scenes, seed=seed)) for seed in range(3)]) for own in (captioner, loose)]
         rows.append([name, f"{right(captioner.retrieve(scenes)):.1%}", *(f"{own:.1%}" for own in searches)])
         print(*rows[-1], sep=" | ", file=sys.stderr, flush=True)
     print(f"{len(scenes)} scenes whose references name one of {[' + '.join(sorted(own)) for own in pairs]}")
     print(f"a single reference names it in {np.mean(list(filter(None, shares))):.1%}\n")
-    print_table(["held out", "ranking", "search", "looser search"], rows)
+    print_table(["held out", "ranking", "search", "search, no splice cost"], rows)
 
 
 if __name__ == "__main__":

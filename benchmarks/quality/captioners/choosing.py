@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections import Counter
 
 import numpy as np
 from sklearn.feature_extraction.text import CountVectorizer
@@ -12,6 +13,8 @@ import jaxcca
 from jaxcca.caption.scoring import grouped
 from jaxcca.scenes import Scene, features
 from jaxcca.scenes.mentions import mentions
+
+VARIETY = (0, 0.01, 0.02, 0.04, 0.07, 0.12)  # the BLEU that one more distinct validation caption is worth
 
 
 def grounded(corpus):
@@ -59,23 +62,27 @@ def selector(corpus, sizes, count):
     return select
 
 
-def tuned(candidates, validation, scenes, weights):
-    """`candidates` gives each scene's (sentence, features) pairs. Coordinate ascent on BLEU moves the `weights`."""
+def tuned(candidates, train, validation, scenes, weights):
+    """Yields the captions for each of `VARIETY`. `candidates` gives each scene's (sentence, features) pairs.
+
+    Coordinate ascent moves the `weights`. For variety there is one more feature: how rare a sentence is in training.
+    """
+    counts = Counter(itertools.chain(*grouped(train.captions)))
 
     def lists(scenes):
-        return [tuple(zip(*own or [("", 0 * weights)], strict=True)) for own in candidates(scenes)]
+        each = (zip(*own or [("", np.zeros(len(weights)))], strict=True) for own in candidates(scenes))
+        return [(texts, np.column_stack([values, [-np.log1p(counts[y]) for y in texts]])) for texts, values in each]
 
     def best(found, weights):
-        return [texts[np.argmax(np.dot(values, weights))] for texts, values in found]
+        return [texts[np.argmax(values @ weights)] for texts, values in found]
 
     @functools.cache
-    def bleu(weights):
-        return jaxcca.caption.evaluate(best(held, weights), validation.captions)["BLEU"]
+    def measures(weights):
+        return jaxcca.caption.evaluate(best(held, weights), validation.captions)
 
-    weights = np.array(weights, float)
-    held = [(texts, np.array(values)) for texts, values in lists(validation.scenes)]
-    for size, direction in itertools.product((1, 0.3), np.eye(len(weights))[1:]):
-        weights = max(
-            (weights + size * step * direction for step in (0, -1, -0.5, 0.5, 1, 2)), key=lambda w: bleu(tuple(w))
-        )
-    return best(lists(scenes), weights)
+    held, wanted, point = lists(validation.scenes), lists(scenes), np.append(weights, 0.0)
+    for worth in VARIETY:
+        for size, direction in itertools.product((1, 0.3), np.eye(len(point))[1 : None if worth else -1]):
+            tried = [tuple(point + size * step * direction) for step in (0, -1, -0.5, 0.5, 1, 2)]
+            point = np.array(tried[np.argmax([own["BLEU"] + worth * own["distinct"] for own in map(measures, tried)])])
+        yield best(wanted, point)

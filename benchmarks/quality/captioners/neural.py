@@ -14,6 +14,7 @@ import numpy as np
 import optax
 
 from benchmarks.quality.captioners.choosing import tuned
+from jaxcca import TextFeatures
 from jaxcca._runtime.blocks import in_blocks
 from jaxcca.caption import Settings
 from jaxcca.caption.inputs import Reader
@@ -52,7 +53,7 @@ def epoch(buckets, rng):
 
 
 def caption(kind, epochs, train, validation, scenes, seed):
-    reader, x = Reader.learn(train.scenes, Settings(), None)
+    reader, x = Reader.learn(train.scenes, Settings(), Settings().min_count, TextFeatures())
     sentences = [(i, text.split()) for i, group in enumerate(grouped(train.captions)) for text in group]
     counts = Counter(word for _, words in sentences for word in words)
     words = ["", "", "", "", *(word for word, count in counts.items() if count >= 5)]
@@ -112,7 +113,7 @@ def caption(kind, epochs, train, validation, scenes, seed):
         ]
 
     search = jax.jit(jax.vmap(beam_search))
-    return tuned(candidates, validation, scenes, [1, 0])
+    return tuned(candidates, train, validation, scenes, [1, 0])
 
 
 lbl, mlbl, seq2seq = (functools.partial(caption, *own) for own in (("lbl", 2), ("mlbl", 6), ("seq2seq", 6)))

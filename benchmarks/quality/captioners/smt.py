@@ -121,4 +121,4 @@ def smt(train, validation, scenes, seed):
             for y, values in translate(encode(*pair))
         ]
 
-    return tuned(lambda scenes: list(map(candidates, scenes)), validation, scenes, [*WEIGHTS, 2])
+    return tuned(lambda scenes: list(map(candidates, scenes)), train, validation, scenes, [*WEIGHTS, 2])

@@ -32,4 +32,4 @@ def template(train, validation, scenes, seed):
                 text = model.classes_[i].format(*(names[own.name].most_common(1)[0][0] for own in objects))
                 yield text, [scores[i], salience, len(text.split()), len(objects)]
 
-    return tuned(lambda scenes: [list(candidates(own)) for own in scenes], validation, scenes, [1, 1, 0, 0])
+    return tuned(lambda scenes: [list(candidates(own)) for own in scenes], train, validation, scenes, [1, 1, 0, 0])
