@@ -199,7 +199,7 @@ def anneal(
     >>> from jaxcca import decode
     >>> language = decode.Language.of(["a dog runs", "a big dog runs", "a dog runs far"], max_length=5)
     >>> start, longest = language.encode("a dog runs"), lambda y: -y.length - 0.1 * y.log_probability
-    >>> language.text(decode.anneal(jax.random.key(0), language, longest, start, np.ones(200)).tokens)
+    >>> language.text(decode.anneal(jax.random.key(0), language, longest, start, np.ones(200), prior=1.0).tokens)
     ['a big dog runs far']
     """
     _require_temperatures(temperatures, 1)
