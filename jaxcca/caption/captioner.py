@@ -199,7 +199,9 @@ class Captioner:
         return self.language.text(np.asarray(self._pool.tokens)[picks[:, 0]])
 
     def energy(self, inputs: Any) -> Callable[[Sentence], jax.Array]:
-        """The energy that `search` minimises, for `jaxcca.decode`. It has `eta` in it only if `cool_eta` is set.
+        """The energy that `search` minimises when no words are required, for `jaxcca.decode`.
+
+        It has `eta` in it only if `cool_eta` is set.
 
         Args:
             inputs: A list, of the kind that it was trained on.
