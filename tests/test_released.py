@@ -3,6 +3,7 @@
 import functools
 import json
 import shutil
+import tempfile
 from pathlib import Path
 
 import flax.linen as nn
@@ -17,18 +18,31 @@ from tests.saved import cases
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
 SAVED = Path(__file__).with_name("saved")
-MODELS = {"v1": cases.MODELS, "v2": cases.MODELS_2}
+MODELS = {"v1": cases.MODELS, "v2": cases.MODELS_2, "v3": cases.MODELS_3}
 CHECKPOINTS = {f"v1/checkpoints/{name}": case for name, case in cases.CHECKPOINTS.items()}
 CHECKPOINTS |= {f"v2/checkpoints/{name}": case for name, case in cases.CHECKPOINTS_2.items()}
 CHECKPOINTS |= {f"v2/checkpoints/{name}": (*case[:3], {}) for name, case in cases.OLD_DEFAULTS.items()}
+CHECKPOINTS |= {f"v3/checkpoints/{name}": case for name, case in cases.CHECKPOINTS_3.items()}
 # Where a default has improved since format 1.
 FIRST_DEFAULTS = {"dcca-sdl": {"penalty": "absolute"}, "ncca": {"kernel": "local"}}
 FIRST_DEFAULTS |= dict.fromkeys(("img-pivot", "img-pivot-asym"), {"like_authors": True})  # noqa: RUF024
 FIRST_DEFAULTS |= {name: {"splines": ()} for name in ("dpcca-a", "dpcca-online")}  # their encoders bend Z's effect
 
 
+@functools.cache
+def unpacked():
+    folder = tempfile.TemporaryDirectory()
+    for archive in (SAVED / "v3").iterdir():
+        shutil.unpack_archive(archive, Path(folder.name, "v3"), filter="data")
+    return folder
+
+
+def saved(name):
+    return Path(unpacked().name if name.startswith("v3/") else SAVED, name)
+
+
 def expected(name):
-    return json.loads((SAVED / name / "expected.json").read_text(encoding="utf-8"))
+    return json.loads((saved(name) / "expected.json").read_text(encoding="utf-8"))
 
 
 def assert_same(actual, wanted, tolerance=1e-4):
@@ -41,7 +55,7 @@ def assert_same(actual, wanted, tolerance=1e-4):
 def test_a_released_model_opens_and_can_be_saved_again(version, name, tmp_path):
     model, views, given, _ = MODELS[version][name]
     code = model if isinstance(model, jaxcca.DeepModel) and isinstance((model.encoders or [0])[0], nn.Module) else None
-    jaxcca.save(tmp_path, opened := jaxcca.load(SAVED / version / "models" / name, code))
+    jaxcca.save(tmp_path, opened := jaxcca.load(saved(f"{version}/models/{name}"), code))
     wanted = expected(f"{version}/models/{name}")
     report = {key: wanted.pop(key) for key in ("summary", "history") if key in wanted}
     for fitted in (opened, jaxcca.load(tmp_path, code)):
@@ -78,7 +92,7 @@ def test_the_other_released_models_open(name):
 def test_a_half_finished_run_ends_where_the_release_did(name, tmp_path):
     (model, views, given, options), epochs = CHECKPOINTS[name], []
     case = model, views, given, options | {"callback": lambda record: epochs.append(record.epoch)}
-    cases.train(case, 3, folder := shutil.copytree(SAVED / name, tmp_path / "copy"))  # and so in today's format
+    cases.train(case, 3, folder := shutil.copytree(saved(name), tmp_path / "copy"))  # and so in today's format
     assert_same(cases.train(case, 4, folder), expected(name), 2e-3)
     assert epochs == [3, 4]
 
@@ -86,14 +100,14 @@ def test_a_half_finished_run_ends_where_the_release_did(name, tmp_path):
 @pytest.mark.parametrize("version", MODELS)
 def test_a_released_sweep_is_found_and_not_trained_again(version, tmp_path, monkeypatch):
     monkeypatch.delattr("jaxcca.train.loop._train")
-    result = cases.sweep(shutil.copytree(SAVED / version / "sweep", tmp_path / "copy"))
+    result = cases.sweep(shutil.copytree(saved(f"{version}/sweep"), tmp_path / "copy"))
     assert result.table["score"].tolist() == expected(f"{version}/sweep")
 
 
 @pytest.mark.parametrize("version", MODELS)
 def test_a_released_captioner_scores_its_captions_as_it_did_and_finds_as_good_ones(version):
     """Its chains drew NumPy's random numbers, and now draw JAX's."""
-    captioner, wanted = jaxcca.caption.load(SAVED / version / "scenes"), expected(f"{version}/scenes")
+    captioner, wanted = jaxcca.caption.load(saved(f"{version}/scenes")), expected(f"{version}/scenes")
     language, scenes = captioner.language, jaxcca.scenes.synthetic(4, seed=1).scenes
     tokens = np.stack([language.encode(best) for (best,) in wanted["captions"]])
     chains = jax.vmap(functools.partial(jaxcca.decode.init, language))(captioner.energy(scenes), tokens)
@@ -106,12 +120,11 @@ def test_a_released_captioner_of_arrays_retrieves_the_same_captions():
     assert jaxcca.caption.load(SAVED / "v1" / "captioner").retrieve(case["rows"]) == case["result"]
 
 
-def test_a_released_index_opens_with_its_model_saved_again(tmp_path):
-    jaxcca.save(tmp_path, jaxcca.load(SAVED / "v2" / "models" / "contrastive-text"))
-    actual, wanted = (
-        cases.search(jaxcca.Index.load(SAVED / "v2" / "index"), jaxcca.load(tmp_path)),
-        expected("v2/index"),
-    )
+@pytest.mark.parametrize("version", ["v2", "v3"])
+def test_a_released_index_opens_with_its_model_saved_again(version, tmp_path):
+    jaxcca.save(tmp_path, jaxcca.load(saved(f"{version}/models/contrastive-text")))
+    actual = cases.search(jaxcca.Index.load(saved(f"{version}/index")), jaxcca.load(tmp_path))
+    wanted = expected(f"{version}/index")
     assert actual["sentences"] == wanted["sentences"]
     assert_allclose(actual["scores"], wanted["scores"], atol=1e-5)
 
@@ -123,3 +136,8 @@ def test_a_released_model_and_run_keep_their_own_words(tmp_path):
     resumed = jaxcca.fit(jaxcca.Contrastive(2), views, epochs=2, batch_size=40, checkpoint=folder)
     for fitted in (jaxcca.load(tmp_path), resumed):
         assert_allclose([fitted.embed(x[:6], i) for i, x in enumerate(views)], expected("v2/scripts"), atol=2e-3)
+
+
+def test_a_released_state_takes_the_same_next_step():
+    state = cases.stepped(jaxcca.load(saved("v3/state")))
+    assert_allclose(state.params["view0"]["network"]["Dense_0"]["kernel"].sum(), expected("v3/state"), atol=1e-4)

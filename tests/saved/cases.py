@@ -1,4 +1,4 @@
-"""The calls behind the folders in `v1/` and `v2/`. They use public names only, so a later release can run them.
+"""The calls behind `v1/`, `v2/` and the archives in `v3/`. They use public names only, so a later release can run them.
 
 To record a new release, run `python -m tests.saved.cases FOLDER` with it. Never rewrite an older release's folders.
 """
@@ -9,6 +9,7 @@ import warnings
 from pathlib import Path
 
 import flax.linen as nn
+import jax
 import numpy as np
 import optax
 import pandas as pd
@@ -128,6 +129,35 @@ OLD_DEFAULTS = {
     "dcca-sdl-absolute": (DCCASDL(2, **SMALL), (X, Y), None, {"penalty": "absolute"}),
     "dcca-noi-no-tables": (DCCANOI(2, **SMALL), WORDS, None, {"tables": False}),
 }
+
+# Format 3 added these: the terms of Z that `fit` finds, numbers that it took for codes, and how rows depend.
+SITE = np.arange(600) % 12
+STUDY = pd.DataFrame({"age": LONG_Z[:, 0], "dose": LONG_Z[:, 1], "sex": np.where(WAVES[:, 30] > 0, "f", "m")})
+
+
+def moved_by(effect):
+    return LONG_X + 6 * effect[:, None], LONG_Y + 2 * effect[:, None]
+
+
+MODELS_3 = MODELS_2 | {
+    "cca-chosen-ridge": (CCA(2), (np.hstack([np.sin(k * X) for k in range(1, 26)]), Y), None, {}),
+    "cca-groups": (CCA(2), (X, Y), None, {"groups": np.arange(96) // 3, "sample_weight": 1 + np.arange(96) % 3}),
+    "cca-series": (CCA(2), (X.cumsum(0), Y.cumsum(0)), None, {"dependence": "series"}),
+    "dcca-noi-tied": (DCCANOI(2, tied=True, **SMALL), (X[:, :3], Y), None, BRIEF),
+    "dpcca-distinct": (DPCCA(2, distinct=True, **SMALL), CURVED, STUDY, BRIEF | {"validation": 0.25}),
+    "invariant-cca": (jaxcca.InvariantCCA(2), CURVED, STUDY, {}),
+    "pcca-codes": (PCCA(2), moved_by(np.sin(SITE**2.0)), pd.DataFrame({"site": SITE}), {}),
+    "pcca-curve": (PCCA(2), CURVED, STUDY, {}),
+    "pcca-interaction": (PCCA(2), moved_by(np.where(STUDY.sex == "f", 1, -1) * LONG_Z[:, 0]), STUDY, {}),
+    "pcca-step": (PCCA(2), moved_by(1.0 * (LONG_Z[:, 1] > 0.3)), STUDY, {}),
+    "pcca-textbook": (PCCA(2, splines=()), CURVED, STUDY, {}),
+}
+CHECKPOINTS_3 = CHECKPOINTS_2 | {
+    "dcca-noi-groups": (DCCANOI(2, **SMALL), (X, Y), None, {"groups": np.arange(96) // 2, "validation": 0.25}),
+    "dcca-noi-series": (DCCANOI(2, **SMALL), (X.cumsum(0), Y.cumsum(0)), None, {"validation": 0.25}),
+    "dpcca-curved": (DPCCA(2, **SMALL), CURVED, STUDY, {"validation": 0.25}),
+}
+ADAM = optax.adam(1e-2)
 SWEEP = {"grid": {"learning_rate": [1e-3, 1e-2]}, "validation": 0.25, **BRIEF}
 
 
@@ -172,19 +202,23 @@ def search(index, fitted):
     return {"scores": matches.scores.tolist(), "sentences": list(map(index.sentence, matches.indices[:, 0]))}
 
 
+def stepped(state):
+    """One more step of a training state, or the first."""
+    model, batch = DCCANOI(2, linear_start=False, **SMALL), jaxcca.Batch((np.float32(X), np.float32(Y)))
+    state = jaxcca.init(model, ADAM, jax.random.key(0), batch) if state is None else state
+    return jaxcca.step(model, ADAM, state, batch)[0]
+
+
 def main(root):
     def record(name, expected):
         (root / name / "expected.json").write_text(json.dumps(expected), encoding="utf-8")
 
     warnings.simplefilter("ignore", jaxcca.JaxccaWarning)
-    for name, (model, views, given, options) in MODELS_2.items():
+    for name, (model, views, given, options) in MODELS_3.items():
         jaxcca.save(root / "models" / name, fitted := jaxcca.fit(model, views, given, **options))
         record(f"models/{name}", results(fitted, views, given) | report(fitted))
-    for name, case in CHECKPOINTS_2.items():
+    for name, case in CHECKPOINTS_3.items():
         train(case, 2, root / "checkpoints" / name)
-        record(f"checkpoints/{name}", train(case, 4, None))
-    for name, (model, views, given, settings) in OLD_DEFAULTS.items():
-        train(case := (model.replace(**settings), views, given, {}), 2, root / "checkpoints" / name)
         record(f"checkpoints/{name}", train(case, 4, None))
     record("sweep", sweep(root / "sweep").table["score"].tolist())
     settings = jaxcca.caption.Settings(n_components=8, max_phrase=2, history=0, cooling=0.9)
@@ -193,6 +227,8 @@ def main(root):
     fitted = jaxcca.load(root / "models" / "contrastive-text")
     jaxcca.Index.build(fitted, WORDS[1], reference=fitted.embed(WORDS[0])).save(root / "index")
     record("index", search(jaxcca.Index.load(root / "index"), fitted))
+    jaxcca.save(root / "state", state := stepped(None))
+    record("state", float(stepped(state).params["view0"]["network"]["Dense_0"]["kernel"].sum()))
 
 
 if __name__ == "__main__":
