@@ -114,20 +114,56 @@ def test_a_tied_table_moves_as_with_a_dense_gradient():
     chex.assert_trees_all_close(quick.params, plain.params, atol=1e-6)
 
 
-def test_nnx_seeds_differ_and_trained_layers_stay():
-    nnx = pytest.importorskip("flax.nnx", reason="this Flax's NNX does not work with this JAX", exc_type=Exception)
+@pytest.fixture
+def nnx():
+    return pytest.importorskip("flax.nnx", reason="this Flax's NNX does not work with this JAX", exc_type=Exception)
+
+
+def test_an_nnx_instance_keeps_its_weights_and_a_bridged_class_draws_them_for_each_seed(nnx):
+    def kernels(encoder):
+        model = DCCANOI(2, encoders=(encoder, nn.Dense(2)))
+        states = jax.vmap(lambda key: jaxcca.init(model, ADAM, key, Batch((X, Y))))(jax.random.split(KEY, 40))
+        return states.params["view0"]["network"]["nnx"]["kernel"]
+
+    module = nnx.Linear(6, 2, use_bias=False, rngs=nnx.Rngs(0))
+    assert_array_equal(kernels(module), [module.kernel[...]] * 40)
+    assert_allclose(kernels(nnx.bridge.ToLinen(nnx.Linear, args=(6, 2))).std(0).mean(), 6**-0.5, rtol=0.1)
+    start = fit(DCCANOI(2, encoders=(module, nn.Dense(2))), (X, Y), epochs=0, seed=1)
+    assert_array_equal(start.encoder(0).kernel[...], module.kernel[...])
+
+
+def test_only_the_nnx_batch_statistics_that_are_not_frozen_move(nnx):
     rngs = nnx.Rngs(0)
-    module = nnx.Sequential(nnx.Linear(6, 16, rngs=rngs), nnx.BatchNorm(16, rngs=rngs), nnx.Linear(16, 2, rngs=rngs))
-    module.layers[0].bias[...] += 0.1
-    model = DCCANOI(2, encoders=(module, nn.Dense(2)))
-    states = jax.vmap(lambda key: jaxcca.init(model, ADAM, key, Batch((X, Y))))(jax.random.split(KEY, 40))
-    layers = {int(key): layer for key, layer in states.params["view0"]["network"]["nnx"]["layers"].items()}
-    assert_array_equal(layers[0]["kernel"][1], module.layers[0].kernel[...])
-    assert_allclose(layers[2]["kernel"].std(0).mean(), 16**-0.5, rtol=0.1)
-    fitted = fit(model, (X, Y), epochs=3, seed=1)
+    frozen, free = (nnx.BatchNorm(6, use_running_average=is_frozen, rngs=rngs) for is_frozen in (True, False))
+    alone = nnx.BatchNorm(2, use_running_average=True, rngs=rngs)
+    model = DCCANOI(2, encoders=(nnx.Sequential(frozen, free, nnx.Linear(6, 2, rngs=rngs)), alone))
+    fitted = fit(model, (X + 3, Y[:, :2] + 3), epochs=3, seed=1)
     trained = fitted.encoder(0)
     assert isinstance(trained, nnx.Sequential)
+    for norm in (trained.layers[0], fitted.encoder(1)):
+        assert_array_equal(norm.mean[...], 0)
+        assert_array_equal(norm.var[...], 1)
+    assert trained.layers[1].mean[...].all()
     assert_allclose(fitted.heads[0].scores(trained(X)), fitted.transform(X), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adamw(1e-2, weight_decay=0.1),
+        optax.noisy_sgd(1e-2, key=0),
+        optax.MultiSteps(optax.lion(1e-2), 2),
+        optax.chain(optax.add_decayed_weights(0.1), jaxcca.default_optimizer()),
+    ],
+)
+def test_no_optimiser_moves_frozen_weights(optimizer):
+    variables = nn.Dense(6).init(KEY, X)
+    inner = nn.Sequential([jaxcca.Pretrained(nn.Dense(6), variables, frozen=True), nn.Dense(2)])
+    start = inner.init(KEY, X)
+    model = DCCANOI(2, encoders=(jaxcca.Pretrained(inner, start), nn.Dense(2)))
+    trained = fit(model, (X, Y), epochs=2, batch_size=64, optimizer=optimizer).params["view0"]["network"]["pretrained"]
+    chex.assert_trees_all_equal(trained["layers_0"]["pretrained"], variables["params"])
+    assert (trained["layers_1"]["kernel"] != start["params"]["layers_1"]["kernel"]).all()
 
 
 def test_sparse_rows_in_your_own_loop():

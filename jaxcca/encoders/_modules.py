@@ -108,6 +108,11 @@ def _in_mode(call: Callable[[Array], Any], x: Array, train: bool) -> Any:
             return call(x.astype(jnp.int32))  # it looks its input up, as nn.Embed does
 
 
+def has_frozen_statistics(module: Any) -> bool:
+    """Say whether a module of Linen or NNX is set to use its running averages, which training then leaves alone."""
+    return getattr(module, "use_running_average", False) is True
+
+
 def _set_flags(module: nn.Module, args: Any, kwargs: Any, train: bool) -> tuple[Any, Any] | None:
     """The arguments for a call in this mode, or None if the module has no flag."""
     names = list(inspect.signature(type(module).__call__).parameters)[1:]
@@ -119,8 +124,7 @@ def _set_flags(module: nn.Module, args: Any, kwargs: Any, train: bool) -> tuple[
         args, kwargs = args[:1], {name: value for name, value in kwargs.items() if name != "deterministic"}
     passed = dict(zip(names, args, strict=False)) | kwargs
     # The caller has chosen, as for a backbone whose batch statistics are frozen.
-    is_frozen = getattr(module, "use_running_average", False) is True
-    if is_frozen or any(passed.get(name) == (not FLAGS[name]) for name in arguments):
+    if has_frozen_statistics(module) or any(passed.get(name) == (not FLAGS[name]) for name in arguments):
         return args, kwargs
     for name in fields:  # the module is a copy that lives for one call
         object.__setattr__(module, name, None if name in arguments else FLAGS[name] == train)

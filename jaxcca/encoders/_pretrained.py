@@ -13,6 +13,8 @@ from jaxcca._core.errors import InputError, brief
 from jaxcca.encoders._modules import run_network
 from jaxcca.encoders._nnx import Held
 
+PRETRAINED = "pretrained"  # the key of the variables of each such module
+
 
 class Pretrained(nn.Module):
     """A module that starts from the variables that you give. Use it as an encoder, or as a layer of one.
@@ -20,7 +22,7 @@ class Pretrained(nn.Module):
     Args:
         module: A Flax Linen module.
         weights: Its variables, as its `init` returns them: "params", and any state such as "batch_stats".
-        frozen: Keep the variables as they are, and the module's dropout off.
+        frozen: Keep the variables as they are under any optimiser, and the module's dropout off.
 
     >>> import jaxcca
     >>> backbone = nn.Dense(8)
@@ -47,7 +49,7 @@ class Pretrained(nn.Module):
     @nn.compact
     def __call__(self, x: Array, train: bool = False) -> Any:
         variables = {
-            name: self.variable(name, "pretrained", jax.tree.map, jnp.asarray, start)
+            name: self.variable(name, PRETRAINED, jax.tree.map, jnp.asarray, start)
             for name, start in self.weights.value.items()
         }
         state = {name: variable.value for name, variable in variables.items()}

@@ -21,7 +21,7 @@ from jaxcca._formulas.sparse_rows import is_packed, pack
 from jaxcca._runtime.arrays import converting, without_torch
 from jaxcca.deep.base import DeepModel, trained_encoder, with_layouts
 from jaxcca.encoders._encoder import GIVEN, STATE, Encoder, state_of, weights_of
-from jaxcca.encoders._nnx import for_seed
+from jaxcca.encoders._pretrained import PRETRAINED
 from jaxcca.linalg import as_float
 from jaxcca.train.optimizer import Optimizer, averaged, propose
 
@@ -70,7 +70,7 @@ def init(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, *, pa
 
 def first_state(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, start: Params = None) -> State:
     (init_key, step_key), batch = jax.random.split(key), _as_floats(batch)
-    params = for_seed(model.init_params(init_key, batch), key)
+    params = model.init_params(init_key, batch)
     params = params if start is None else _adopt(params, start)
     stats = model.init_stats(params, _first_rows(batch))
     state = State(params, stats, optimizer.init(weights_of(params)), step_key, jnp.zeros((), jnp.int32))
@@ -121,8 +121,36 @@ def _step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) ->
     weights = weights_of(state.params)
     (loss, stats), gradients = jax.value_and_grad(objective, has_aux=True)(weights)
     updates, opt_state = propose(optimizer, gradients, state.opt_state, weights, loss, lambda w: objective(w)[0])
-    params = _with_state(optax.apply_updates(weights, updates), _next_network_state(model, state.params, batch, key))
+    moved = optax.apply_updates(weights, updates)
+    weights, opt_state = _hold_frozen(gradients, (weights, state.opt_state), (moved, opt_state))
+    params = _with_state(weights, _next_network_state(model, state.params, batch, key))
     return State(params, stats, opt_state, state.key, state.step + 1), Info(loss)
+
+
+def _hold_frozen(gradients: Params, before: Any, after: Any) -> Any:
+    """Undo a step for each `Pretrained` module that got no gradient at all, as a frozen one never does.
+
+    Decay or noise would move its weights. The optimiser's state is held too, since it may keep their average.
+    """
+    learns: dict[str, Array] = {}
+    for path, gradient in by_path(gradients).items():
+        names = path.split("/")
+        for depth, name in enumerate(names, 1):
+            if name == PRETRAINED:
+                module = "/".join(names[:depth])
+                learns[module] = gradient.any() | learns.get(module, False)
+    if not learns:
+        return after
+    old = by_path(before)
+
+    def held(keys: Any, leaf: Array) -> Array:
+        path = jax.tree_util.keystr(keys, simple=True, separator="/")
+        for module, is_learning in learns.items():
+            if f"/{module}/" in path:
+                leaf = jnp.where(is_learning, leaf, old[path])
+        return leaf
+
+    return jax.tree.map_with_path(held, after)
 
 
 def _on_any_mesh(function: Callable[..., Any], *arguments: Any) -> Any:
