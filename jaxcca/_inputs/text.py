@@ -60,12 +60,16 @@ class Block(NamedTuple):
 
 
 def learn(
-    sentences: list[str], settings: TextFeatures, name: str, finds_words: bool = True
+    sentences: list[str], settings: TextFeatures, name: str, finds_words: bool = True, keeps_rare: bool = False
 ) -> tuple[tuple[Block, ...], Any]:
-    """Choose the vocabulary, and return it with the sentences' features."""
+    """Choose the vocabulary, and return it with the sentences' features.
+
+    A run that an earlier release began needs that release's words. Before format 3, none `finds_words` with a
+    lexicon. Format 3 `keeps_rare` words in it, which a single sentence has.
+    """
     if not any(sentence.strip() for sentence in sentences):
         raise InputError(f"every sentence of {name} is empty; check the input")
-    lexicon = learn_lexicon(sentences) if finds_words else None
+    lexicon = learn_lexicon(sentences, least_rows=1 if keeps_rare else 2) if finds_words else None
     blocks: list[Block] = []
     counts, split = [], Sentences(sentences, lexicon)
     for analyzer, limit, lengths, weight in (
@@ -99,11 +103,18 @@ def features(sentences: list[str], blocks: Sequence[Block], name: str) -> Any:
     return _weigh(blocks, list(map(count, blocks)), name)
 
 
-def learn_tokens(sentences: list[str], name: str, finds_words: bool = True) -> tuple[tuple[Block, ...], np.ndarray]:
-    split = _tokens(sentences, lexicon := learn_lexicon(sentences) if finds_words else None)
-    counts = Counter(word for words in split for word in words).most_common(_MOST_WORDS)
-    if not (terms := [word for word, count in counts if count > 1]):
-        raise InputError(f"no word occurs twice in {name}; give more sentences")
+def learn_tokens(
+    sentences: list[str], name: str, finds_words: bool = True, keeps_rare: bool = False
+) -> tuple[tuple[Block, ...], np.ndarray]:
+    """Number the words that two sentences have, and return them with the rows. The options are as in `learn`."""
+    least_rows = 1 if keeps_rare or not finds_words else 2
+    lexicon = learn_lexicon(sentences, least_rows) if finds_words else None
+    split = _tokens(sentences, lexicon)
+    counts = Counter(word for words in split for word in words)
+    rows = Counter(word for words in split for word in set(words))
+    terms = [word for word, count in counts.most_common() if count > 1 and rows[word] >= least_rows][:_MOST_WORDS]
+    if not terms:
+        raise InputError(f"no word occurs in two sentences of {name}; give more sentences")
     blocks = (Block("tokens", [1, max(map(len, split))], 1.0, terms, [], lexicon),)
     return blocks, token_rows(sentences, blocks, name)
 

@@ -1,11 +1,12 @@
 """Where words begin and end: by Unicode's character properties, and by a lexicon in scripts that have no spaces."""
 
+import itertools
 import math
 import re
 import unicodedata
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import regex
 
@@ -50,29 +51,48 @@ def count_words(text: str) -> float:
     return len(rest.split()) + letters / 3
 
 
-def learn_lexicon(sentences: Sequence[str]) -> dict[str, float]:
-    """The runs of letters that describe the text most briefly: a unigram model, by Viterbi training.
+def learn_lexicon(sentences: Sequence[str], least_rows: int = 2) -> dict[str, float]:
+    """Find the words of the scripts that have no spaces, and the cost of each.
+
+    A lexicon is saved, so it holds only words and letters that occur in at least `least_rows` of the sentences.
+    """
+    copies = Counter(normalize(text) for text in sentences if not text.isascii())
+    sample: dict[str, list[str]] = {}
+    size = 0
+    for text in sorted(filter(_RUN.search, copies), key=lambda text: (zlib.crc32(ascii(text).encode()), text)):
+        if size < _SAMPLE:
+            sample[text] = _RUN.findall(text[:1000])
+            size += len(text[:1000])
+    runs = list(itertools.chain.from_iterable(sample.values()))
+    rows: Counter[str] = Counter()
+    if 2 * len(set(runs)) < len(runs):  # runs that repeat are words, which somebody has parted already
+        for text, count in copies.items():
+            rows.update(dict.fromkeys(_RUN.findall(text), count))
+        lexicon = dict.fromkeys(sorted(rows), 1.0)
+    else:
+        lexicon = _unigram_costs(runs)
+        for text, its_runs in sample.items():
+            words = [piece for run in its_runs for piece in _pieces(run) if piece in lexicon]
+            rows.update(dict.fromkeys(words, copies[text]))
+    return {word: cost for word, cost in lexicon.items() if rows[word] >= least_rows}
+
+
+def _pieces(run: str) -> Iterator[str]:
+    """Yield each stretch of a run that is short enough to be a word."""
+    letters = _LETTER.findall(run)
+    for start in range(len(letters)):
+        yield from itertools.accumulate(letters[start : start + _LONGEST])
+
+
+def _unigram_costs(runs: list[str]) -> dict[str, float]:
+    """Find the stretches of letters that describe the runs most briefly: a unigram model, by Viterbi training.
 
     A word costs its surprise, and its share of the cost of spelling it out once.
     """
-    distinct = {normalize(text) for text in sentences if not text.isascii()}
-    runs, size = [], 0
-    for text in sorted(filter(_RUN.search, distinct), key=lambda text: (zlib.crc32(ascii(text).encode()), text)):
-        if size < _SAMPLE:
-            runs += _RUN.findall(text[:1000])
-            size += len(text[:1000])
-    if 2 * len(set(runs)) < len(runs):  # runs that repeat are words, which somebody has parted already
-        return dict.fromkeys(sorted({run for text in distinct for run in _RUN.findall(text)}), 1.0)
-    spelled = list(map(_LETTER.findall, runs))
-    letters = Counter(letter for run in spelled for letter in run)
+    letters = Counter(letter for run in runs for letter in _LETTER.findall(run))
     surprise = {letter: math.log(2 * letters.total() / count) for letter, count in letters.items()}
     spellings: dict[str, float] = {}
-    counts: Mapping[str, float] = Counter(
-        "".join(run[i:j])
-        for run in spelled
-        for i in range(len(run))
-        for j in range(i + 1, min(len(run), i + _LONGEST) + 1)
-    )
+    counts: Mapping[str, float] = Counter(piece for run in runs for piece in _pieces(run))
     for done in range(1, _ROUNDS + 1):
         counts = dict.fromkeys(letters, 0.5) | {word: n for word, n in counts.items() if n > 1 or word in letters}
         spellings = spellings or {word: sum(map(surprise.__getitem__, _LETTER.findall(word))) for word in counts}
