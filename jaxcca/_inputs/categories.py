@@ -1,12 +1,14 @@
 """Labels, such as a site or a diet, as one indicator column for each level."""
 
+import re
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from jaxcca._core.errors import InputError, warn
 from jaxcca._inputs import spelling
-from jaxcca._inputs.words import count_words
+from jaxcca._inputs.words import count_words, normalize
 from jaxcca._runtime.arrays import on_device
 from jaxcca._runtime.memory import require_memory
 
@@ -14,6 +16,8 @@ Levels = list[list[str] | None]
 
 MOST_LEVELS = 10_000
 _MOST_CLASSES = 50  # a view with more different strings than this is seldom a label
+_NUMERAL = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)(e[-+]\d{1,3})?")  # with no sign in its exponent, 2E1 is a name
+_TRUTH_VALUES = {"true": "1", "false": "0"}
 
 
 def learn(z: Any, name: str, partial: bool = False, names: bool = False) -> Levels | None:
@@ -124,7 +128,8 @@ def encode(z: Any, levels: Levels, name: str, allows_new: bool = False) -> np.nd
             columns.append(column.to_numpy(float if column.dtype.kind in "biuf" else object, na_value=np.nan)[:, None])
             continue
         numbers = {label: number for number, label in enumerate(known)}
-        columns.append(np.array([numbers.get(str(label), -1) for label in column])[:, None] == np.arange(len(known)))
+        codes = np.array([numbers.get(label, -1) for label in as_levels(column, known, name)])
+        columns.append(codes[:, None] == np.arange(len(known)))
         if not (seen := (columns[-1].any(1) | allows_new) & column.notna().to_numpy()).all():
             raise InputError(
                 f"{name} holds {column.iloc[seen.argmin()]!r} in row {seen.argmin()}, column "
@@ -137,11 +142,39 @@ def new_levels(z: Any, levels: Levels) -> dict[str, np.ndarray]:
     """Each label that is not among the levels, with its column; and a mask of its rows."""
     masks: dict[str, np.ndarray] = {}
     for (name, column), known in zip(_frame(z).items(), levels, strict=True):
-        labels = np.array(list(map(str, column)) if known else [], object)
+        labels = np.array(as_levels(column, known, "Z") if known else [], object)
         new = sorted(set(labels) - set(known or ()))
         require_memory(40 * len(labels) * len(new), f"the {len(new):,} new labels of Z", "check the column")
         masks |= {f"{label!r} in column {name!r}": labels == label for label in new}
     return masks
+
+
+def as_levels(column: Any, known: list[str], name: str) -> list[str]:
+    """Spell each label of a series as the known level that it stands for. Any other label stays as it is."""
+    labels = list(map(str, column))
+    unknown = sorted(set(labels) - set(known))
+    if not unknown:
+        return labels
+    by_meaning: dict[str | Decimal, list[str]] = {}
+    for level in known:
+        by_meaning.setdefault(_meaning(level), []).append(level)
+    respelled = {}
+    for label in unknown:
+        matches = by_meaning.get(_meaning(label), [label])
+        if len(matches) > 1:
+            raise InputError(
+                f"{name} holds {label!r} in row {labels.index(label)}, column {column.name!r}, which could be any of "
+                f"the levels {matches[:10]}; spell it exactly as one of them, or merge them and fit again"
+            )
+        respelled[label] = matches[0]
+    return [respelled.get(label, label) for label in labels]
+
+
+def _meaning(label: str) -> str | Decimal:
+    """Reduce a label to what its spellings share: words without case, spacing or a last stop, or an exact number."""
+    words = " ".join(normalize(label).split()).rstrip(". ")
+    words = _TRUTH_VALUES.get(words, words)
+    return Decimal(words) if _NUMERAL.fullmatch(words) else words
 
 
 def declared(z: Any, levels: Levels) -> Any:
