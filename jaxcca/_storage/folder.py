@@ -26,7 +26,7 @@ from jaxcca._core.types import StrPath
 from jaxcca._formulas.affine import row_chunks
 from jaxcca._runtime import memory
 from jaxcca._storage import places
-from jaxcca.data.writing import require_local
+from jaxcca.data.writing import flush, flush_tree, require_harmless, require_local
 
 FORMAT_VERSION = 3
 
@@ -56,6 +56,7 @@ def peek(folder: StrPath, kind: str) -> dict[str, Any]:
 def require_writable(folder: StrPath, kind: str) -> None:
     """Fail now, rather than after training, and rather than replace somebody else's file."""
     if isinstance(manifest := _manifest(folder, kind), Path):
+        require_harmless("folder", [manifest.parent], [])  # a save of the outer folder would delete this one
         nearest = next(path for path in manifest.parents if path.exists())
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             raise InputError(f"cannot save to {folder}: {nearest} is not a writable folder; choose another path")
@@ -108,16 +109,17 @@ def _switch(manifest: Any, target: Any, text: str) -> None:
     if not isinstance(manifest, Path):  # a store shows an object only once it is whole
         manifest.write_bytes(text.encode())
         return
-    with (draft := target / manifest.name).open("w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
+    draft = target / manifest.name
+    draft.write_text(text, encoding="utf-8")
+    flush_tree(target)
     draft.replace(manifest)
 
 
 def _remove(folder: Any, kind: str, versions: list[Any] | None, keep: str = "") -> None:
     """The subfolders of these versions, or of all for None."""
     with contextlib.suppress(OSError):
+        if keep and isinstance(folder, Path):
+            flush(folder)  # or a power cut could bring back a manifest whose arrays are gone
         for path in folder.iterdir():
             match = re.fullmatch(rf"({kind}-[0-9a-f]{{32}})(\.orbax.*)?", path.name)
             if match and path.name != keep and (versions is None or match[1] in versions):
@@ -180,16 +182,20 @@ def _write_npy(target: Path, arrays: Arrays) -> None:
     for key, array in arrays.items():
         with (target / f"{key}.npy").open("wb") as file:
             # Given a real file, NumPy writes through C's buffer, and ignores an error in its last bytes.
-            np.save(types.SimpleNamespace(write=file.write), array, allow_pickle=False)
-            file.flush()
-            os.fsync(file.fileno())
+            np.save(types.SimpleNamespace(write=file.write), array.view(_npy_type(array.dtype)), allow_pickle=False)
 
 
 def _read_npy(target: Path, template: Arrays, mapped: bool) -> Arrays:
     arrays = {key: np.load(target / f"{key}.npy", mmap_mode="r" if mapped else None) for key in template}
-    if any((arrays[key].shape, arrays[key].dtype) != (x.shape, x.dtype) for key, x in template.items()):
+    if any((arrays[key].shape, arrays[key].dtype) != (x.shape, _npy_type(x.dtype)) for key, x in template.items()):
         raise ValueError("an array does not match the manifest")
-    return arrays
+    return {key: arrays[key].view(x.dtype) for key, x in template.items()}
+
+
+def _npy_type(dtype: np.dtype) -> np.dtype:
+    """A .npy file cannot name a type that NumPy lacks, such as bfloat16, so it holds the bits as whole numbers."""
+    is_extension = dtype.isbuiltin == 2
+    return np.dtype(f"u{dtype.itemsize}") if is_extension else dtype
 
 
 def _write_orbax(target: Path, arrays: Arrays) -> None:

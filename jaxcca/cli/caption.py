@@ -74,24 +74,27 @@ def decode(
     consensus: Annotated[float | None, Option(help="The weight of the expected BLEU.")] = None,
 ) -> None:
     """Print id<TAB>caption for each scene."""
-    from jaxcca.data.writing import replacing, require_local
+    from jaxcca.data.writing import replacing, require_harmless, require_local
     from jaxcca.scenes.reading import Corpus, read_scenes, scene_file
 
     changes = _given(eta=eta, fluency=fluency, max_length=max_length, consensus=consensus)
     captioner = jaxcca.caption.load(folder).replace(**changes)
     corpus = Corpus(read_scenes(file := scene_file(scenes)), [])
     chosen = _ids(corpus, ids)
+    pictures = file.parent / "Pngs"
+    if png:
+        require_local(png)
+        require_harmless("--png", [png / f"{i}.png" for i in chosen], [file, ids, *pictures.glob("*")])
     words = [word for listed in require or [] for word in listed.split(",") if word.strip()]
     found = captioner.search([corpus.scenes[i] for i in chosen], require=words, n_best=n_best, seed=seed)
     for i, captions, scores in zip(chosen, found.captions, found.scores, strict=True):
         for caption, score in zip(captions, scores, strict=True):
             print(i, caption, *([f"{score:.4f}"] if n_best > 1 else []), sep="\t")
     if png:
-        require_local(png)
         png.mkdir(parents=True, exist_ok=True)
         for i, captions in zip(chosen, found.captions, strict=True):
             with replacing(png / f"{i}.png") as draft:
-                jaxcca.scenes.draw(corpus.scenes[i], captions[0], file.parent / "Pngs").save(draft)
+                jaxcca.scenes.draw(corpus.scenes[i], captions[0], pictures).save(draft)
 
 
 @app.command()

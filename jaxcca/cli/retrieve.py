@@ -89,7 +89,7 @@ def _indexed(
 ) -> "jaxcca.Index":
     """The index in `kept` is used again if it is of these very files, and else replaced."""
     from jaxcca._storage import folder
-    from jaxcca.data.lines import read_bytes
+    from jaxcca.data.lines import file_and_part, read_bytes
 
     if candidates.is_dir():
         if kept or typical:
@@ -97,8 +97,7 @@ def _indexed(
         if (found := jaxcca.Index.load(candidates)).view != views[1]:
             raise InputError(f"the index in {candidates} holds view {found.view}; check --from-view and --to-view")
         return found
-    # FILE:NAME picks a sheet or an array.
-    files = [str(path) if path.exists() else str(path).rsplit(":", 1)[0] for path in (candidates, typical) if path]
+    files = [file_and_part(path)[0] for path in (candidates, typical) if path]
     picked = [str(path).removeprefix(file) for path, file in zip((candidates, typical), files, strict=False)]
     source = repr((views, picked, [hashlib.sha256(read_bytes(file)).hexdigest() for file in files]))
     source += repr(reader) * (reader != Reader())

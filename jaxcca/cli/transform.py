@@ -32,10 +32,11 @@ def transform(
     out: Out = None,
 ) -> None:
     """Write each row's scores as CSV. They follow its id, its sentence or its number."""
+    _require_out(out, [file, given])
     fitted = jaxcca.load(folder)
     require_choice("view", view, range(fitted.n_views))
     reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
-    rows, *z = _read(fitted, {view: file}, given, out, reader)
+    rows, *z = _read(fitted, {view: file}, given, reader)
     scores = fitted.transform(rows, view, *z, raw=raw)
     _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], rows, key, out)
 
@@ -65,6 +66,7 @@ def predict(
     out: Out = None,
 ) -> None:
     """Write each row's predicted label and the probability of each, or its values of another view, as CSV."""
+    _require_out(out, [*files, given, truth])
     fitted = jaxcca.load(folder)
     named = views.split(",") if views else list(map(str, range(len(files))))
     numbers = [fitted.schemas.number(_view(own)) for own in named]
@@ -83,7 +85,7 @@ def predict(
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
     reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
-    parts = _read(fitted, paths | ({target: truth} if truth else {}), given, out, reader)
+    parts = _read(fitted, paths | ({target: truth} if truth else {}), given, reader)
     known, z = dict(zip(numbers, parts, strict=False)), parts[-1] if given else None
     if schema.is_labels:
         probabilities = fitted.predict(known, given=z, to=target)
@@ -103,14 +105,19 @@ def _view(text: str) -> int | str:
     return int(text) if text.strip().isdecimal() else text.strip()
 
 
-def _read(fitted: Any, files: dict[int, Path], given: Path | None, out: Path | None, reader: Reader) -> list[Any]:
+def _require_out(out: Path | None, inputs: list[Path | None]) -> None:
+    from jaxcca.data.writing import require_harmless
+
+    if out:
+        require_harmless("--out", [out], inputs)
+
+
+def _read(fitted: Any, files: dict[int, Path], given: Path | None, reader: Reader) -> list[Any]:
     from jaxcca._core.model import require_inputs
 
     if given:
         require_inputs(fitted.model, fitted.n_views, has_given=True)
     files = files | ({-1: given} if given else {})
-    if out and out.exists() and any(path.exists() and out.samefile(path) for path in files.values()):
-        raise InputError(f"{out} is one of the inputs; choose another --out")
     return reader.like_training(fitted, files)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import gzip
 import io
 import json
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -14,6 +15,14 @@ from jaxcca._core.types import StrPath
 from jaxcca._runtime.memory import require_memory, require_unpacked
 
 Opener = Callable[[], IO[bytes]]
+
+_PART = re.compile(r"(?i)(.*\.(?:xlsx|npz|mat)):(.+)")
+
+
+def file_and_part(path: StrPath) -> tuple[str, str | None]:
+    """Split FILE:NAME, which picks a sheet or an array. A file whose own name has that form is taken whole."""
+    found = None if Path(path).exists() else _PART.fullmatch(str(path))
+    return (found[1], found[2]) if found else (str(path), None)
 
 
 def opener(path: StrPath) -> Opener:

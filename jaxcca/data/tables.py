@@ -18,9 +18,8 @@ from jaxcca._inputs.spelling import NO_LABEL, NO_NUMBER, are_numbers, is_number,
 from jaxcca._inputs.suspects import column_blocks
 from jaxcca.data import containers, numerals
 from jaxcca.data.delimited import Format, Text
-from jaxcca.data.lines import opener
+from jaxcca.data.lines import file_and_part, opener
 
-_PART = re.compile(r"(?i)(.*\.(?:xlsx|npz|mat)):(.+)")
 _TEXT = pd.StringDtype(na_value=np.nan)
 _GENE_POSITION = {"Chr", "Start", "End", "Strand", "Length"}  # featureCounts puts these before the samples
 
@@ -159,7 +158,7 @@ class Table:
 
 
 def is_table(path: StrPath) -> bool:
-    return _suffix(path) in (".csv", ".tsv", *containers.SUFFIXES) or bool(_PART.fullmatch(str(path)))
+    return _suffix(path) in (".csv", ".tsv", *containers.SUFFIXES) or file_and_part(path)[1] is not None
 
 
 def open_table(path: StrPath, key: str | None = None, said: Format = Format()) -> Table:  # noqa: B008
@@ -169,8 +168,8 @@ def open_table(path: StrPath, key: str | None = None, said: Format = Format()) -
     if not re.fullmatch(r'[^\w"\r\n]?', delimiter) or not delimiter.isascii():
         raise InputError(f"delimiter={delimiter!r} is not valid; give one mark of punctuation, tab or space")
     said = said._replace(delimiter=delimiter, na=[str(code).strip().lower() for code in said.na])
-    found = None if Path(path).exists() else _PART.fullmatch(str(path))
-    (file, part), path = found.groups() if found else (str(path), None), str(path)
+    file, part = file_and_part(path)
+    path = str(path)
     if _suffix(file) not in containers.SUFFIXES:
         text = Text(path, opener(file), said, key)
     elif not isinstance(x := containers.read(file, _suffix(file), part), pd.DataFrame):
