@@ -1,13 +1,22 @@
-"""The folder of `jaxcca fit --report`. A report replaces only what an earlier one wrote."""
+"""The folder of `jaxcca fit --report`. A report replaces only what an earlier one wrote, and all of it at once.
+
+The folder may hold the user's files, so it cannot be swapped whole. Instead, both reports are put in a draft folder,
+and for a moment each file's name is a link through `current`, which points at one of them. One rename of `current` then
+switches every file. Wherever a run stops, `_settle` turns the links back into the files that they show.
+"""
 
 import hashlib
 import re
+import shutil
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
 from jaxcca._core.errors import InputError, optional
 
 _RECORD = ".jaxcca-report"  # the digest and name of each file that a report wrote, a line each
+_DRAFT = ".jaxcca-report-draft"
+_PAGE = "report.html"
 _FILES = re.compile(
     r"report\.html|(held_out|correlations|pairs|variance|tests|leak|cross_validation|folds|permutation_test|intervals"
     r"|(selected|loadings|weights|scores|loading_intervals|stability|importance)_\d+)\.csv"
@@ -16,40 +25,119 @@ _FILES = re.compile(
 
 def require_folder(folder: Path, inputs: Iterable[Path]) -> None:
     """Refuse now, rather than after a long fit."""
-    from jaxcca.data.writing import require_local
+    from jaxcca._storage.places import locked
+    from jaxcca.data.writing import require_harmless, require_local
 
     optional("matplotlib", "plot")
     require_local(folder)
+    require_harmless("--report", [folder], [])
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"cannot make the folder {folder} for --report: {error.strerror}; choose another") from error
-    _earlier_report(folder, inputs)
+    with locked(folder):
+        _settle(folder)
+        _earlier_report(folder, inputs)
 
 
 def write(folder: Path, texts: dict[str, str], inputs: Iterable[Path]) -> None:
-    from jaxcca.data.writing import replacing, write_text
+    """Replace the folder's report with the one that has these files."""
+    from jaxcca._storage.places import locked
 
     files = {name: text.encode("utf-8", "backslashreplace") for name, text in texts.items()}
     assert all(map(_FILES.fullmatch, files))
 
-    earlier = _earlier_report(folder, inputs)
-    # Both reports are on record first, so that a stopped run leaves no file that seems to be the user's.
-    write_text(folder / _RECORD, "".join([*earlier.values(), *map(_entry, files, files.values())]))
+    with locked(folder):
+        _settle(folder)
+        earlier = _earlier_report(folder, inputs)
+        try:
+            _write_draft(folder, earlier, files)
+            switch = _switch_at_once if _make_pointers(folder / _DRAFT) else _switch_in_turn
+            switch(folder, set(earlier), set(files))
+        except OSError as error:
+            raise OSError(f"cannot write the report to {folder}: {error.strerror or error}") from error
+        finally:
+            _settle(folder)
+
+
+def _write_draft(folder: Path, earlier: dict[str, str], files: dict[str, bytes]) -> None:
+    """Put both reports in the draft, and on record, so that a stopped run leaves no file that seems the user's."""
+    from jaxcca.data.writing import flush_tree
+
+    draft = folder / _DRAFT
+    (draft / "old").mkdir(parents=True)
+    (draft / "new").mkdir()
+    for name in earlier:
+        shutil.copy2(folder / name, draft / "old" / name)
     for name, contents in files.items():
-        with replacing(folder / name) as draft:
-            draft.write_bytes(contents)
-    for name in earlier.keys() - files.keys():  # they would pass for this report's
+        (draft / "new" / name).write_bytes(contents)
+        if name in earlier:
+            shutil.copymode(folder / name, draft / "new" / name)
+    entries = [*earlier.values(), *map(_entry, files, files.values())]
+    (draft / _RECORD).write_bytes("".join(entries).encode())
+    flush_tree(draft)
+    (draft / _RECORD).replace(folder / _RECORD)
+
+
+def _make_pointers(draft: Path) -> bool:
+    """Link `current` to the old report and `next` to the new, and say whether the file system allows that."""
+    if sys.platform == "win32":  # it cannot rename one link to a folder over another
+        return False
+    try:
+        (draft / "current").symlink_to("old")
+        (draft / "next").symlink_to("new")
+    except OSError:
+        return False
+    return True
+
+
+def _switch_at_once(folder: Path, old: set[str], new: set[str]) -> None:
+    from jaxcca.data.writing import flush
+
+    draft = folder / _DRAFT
+    flush(draft)
+    for name in sorted(old | new):
+        (draft / "link").symlink_to(Path(_DRAFT, "current", name))
+        (draft / "link").replace(folder / name)
+    flush(folder)
+    (draft / "next").replace(draft / "current")
+    flush(draft)
+
+
+def _switch_in_turn(folder: Path, old: set[str], new: set[str]) -> None:
+    """Switch without links. Tables may be missing for a moment, but any that is there belongs to the page."""
+    for name in old - {_PAGE}:
         (folder / name).unlink()
+    for name in [_PAGE, *(new - {_PAGE})]:
+        (folder / _DRAFT / "new" / name).replace(folder / name)
+
+
+def _settle(folder: Path) -> None:
+    """Replace each link into the draft with the file that it shows, if any, and then remove the draft."""
+    from jaxcca.data.writing import flush
+
+    if not (folder / _DRAFT).exists():
+        return
+    for path in sorted(folder.iterdir()):
+        if not path.is_symlink() or path.readlink() != Path(_DRAFT, "current", path.name):
+            continue
+        if path.exists():
+            (folder / path.readlink()).replace(path)
+        else:
+            path.unlink()
+    flush(folder)
+    shutil.rmtree(folder / _DRAFT)
 
 
 def _earlier_report(folder: Path, inputs: Iterable[Path]) -> dict[str, str]:
     """The record of each file that has a report's name. Any that is not as a report left it belongs to the user."""
+    from jaxcca.data.writing import require_harmless
+
     record = (folder / _RECORD).read_text("utf-8", "replace") if (folder / _RECORD).is_file() else ""
-    entries, inputs = {}, [path for path in inputs if path.exists()]
-    for file in sorted(path for path in folder.iterdir() if _FILES.fullmatch(path.name.lower())):
-        if file.exists() and any(map(file.samefile, inputs)):
-            raise InputError(f"{file} is one of the inputs; choose another folder for --report")
+    files = sorted(path for path in folder.iterdir() if _FILES.fullmatch(path.name.lower()))
+    require_harmless("--report", files, inputs)
+    entries = {}
+    for file in files:
         if not file.is_file() or (entry := _entry(file.name, file.read_bytes())) not in record:
             raise InputError(
                 f"--report may replace {file}, which is not as an earlier report left it; "
