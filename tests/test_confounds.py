@@ -74,8 +74,8 @@ def test_few_rows_get_linear_encoders_that_keep_the_signal(small):
     fitted, seen, new = small
     assert confound.signal_kept(scores_of(fitted), seen, new) > 0.95
     assert "the encoders are linear" in str(fitted.summary())
-    assert "On the held-out rows" in str(fitted.summary())
     assert_allclose(fitted.summary().leak["surviving"], 0.67, atol=0.12)
+    assert "On the held-out rows" in str(fitted.summary())
 
 
 @pytest.mark.tiny
@@ -190,7 +190,7 @@ def test_invariant_cca_solves_its_generalised_eigenproblem():
 
 
 def test_a_natural_spline_is_scipys_inside_and_straight_beyond():
-    spline = Spline.at_quantiles(np.random.default_rng(0).exponential(size=200), 5, cubic=True)
+    spline = Spline.at_quantiles(np.random.default_rng(0).exponential(size=200), 5, runs_on=True)
     peer, points = CubicSpline(spline.knots, np.eye(6), bc_type="natural"), np.linspace(-3, 12, 99)
     inside = points.clip(*spline.knots[[0, -1]])
     assert_allclose(spline(points), peer(inside) + (points - inside)[:, None] * peer(inside, 1), atol=1e-10)

@@ -44,7 +44,7 @@ CURVED = moved_by(AGE**2)
 
 
 @pytest.mark.parametrize(
-    ("effect", "named"), [(AGE**2, "curve of age"), (AGE * DOSE, "interaction of age and dose"), (AGE > 0.3, "age")]
+    ("effect", "named"), [(AGE**2, "s(age, "), (AGE * DOSE, "age:dose"), (AGE > 0.3, "step(age, 0.3")]
 )
 def test_what_z_still_predicts_is_removed_and_named(effect, named, tmp_path):
     views, z = moved_by(1.0 * effect), pd.DataFrame({"age": AGE, "dose": DOSE})
@@ -161,6 +161,11 @@ def uneven_sites(seed):
     return [x * (1 + (site == 0))[:, None] for x in noise(200, 6, 6, seed=seed)], pd.Categorical(site)
 
 
+def test_unequal_spread_needs_no_stating():
+    assert rejected(uneven_sites, PCCA(1)) <= 0.1
+    assert rejected(lambda seed: uneven_sites(seed)[:1]) <= 0.1
+
+
 def series(seed):
     return ([signal.lfilter([1], [1, -0.9], x, axis=0) for x in noise(300, 6, 6, seed=seed)],)
 
@@ -178,7 +183,6 @@ def copies(seed):
 @pytest.mark.parametrize(
     ("draw", "model", "said"),
     [
-        (uneven_sites, PCCA(1), "4 blocks of unequal"),
         (series, CCA(1), "a series"),
         (subjects, CCA(1), "30 groups"),
         (copies, CCA(1), "50 groups"),
@@ -343,9 +347,14 @@ def test_early_stopping_keeps_p_values_valid_and_small_ones_exact(model):
     assert test((X, Y), early_stop=True).table["p"][1] == test((X, Y)).table["p"][1] == 0.001
 
 
-def test_rows_in_the_order_of_a_few_classes_are_no_series():
-    classes = np.random.default_rng(0).normal(size=3)[np.arange(90) // 30]
-    assert "independent" in fit(CCA(1), moved_by(classes)).summary().held_out_method
+def test_rows_in_the_order_of_a_few_classes_are_a_series_unless_the_classes_are_stated():
+    classes = np.arange(90) // 30
+    views, labels = moved_by(np.random.default_rng(0).normal(size=3)[classes]), pd.Categorical(classes)
+    assert 'a series, since their order matters in two views (if they are only sorted, state dependence="indep' in str(
+        fit(CCA(1), views).summary()
+    )
+    for fitted in (fit(PCCA(1), views, labels), fit(GCCA(1), (*views, labels)), fit(CCA(1), views, blocks=classes)):
+        assert "the rows are independent" in fitted.summary().held_out_method
 
 
 def test_copies_of_rows_do_not_pass_for_an_effect_of_z():
@@ -369,7 +378,7 @@ def test_a_leak_in_two_of_many_columns_stops_the_fit():
 
 
 @pytest.mark.parametrize(("shape", "seed"), [("labels", 0), ("interaction", 1), ("smooth", 3)])
-def test_a_few_rows_of_far_z_make_no_finding(shape, seed):
+def test_a_few_rows_of_far_z_stop_the_fit(shape, seed):
     seen = confounded.Generator(shape, 500, 1, heavy=True).draw(seed)[0]
-    interval = fit(PCCA(2), seen[:2], seen.z).summary().held_out_interval
-    assert interval["low"].max() < 0 < interval["high"].min()
+    with pytest.raises(InputError, match="most extreme is a guess"):
+        fit(PCCA(2), seen[:2], seen.z)

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, NCCA, PCCA, PLS, PPCCA, InputError, SparseCCA, fit
-from jaxcca._fit import choosing, evidence
+from jaxcca._fit import choosing
 from jaxcca._formulas import canonical
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime import devices, platforms
@@ -27,7 +27,7 @@ DEEP = DPCCA(2, hidden=(8,), linear_start=False, adapt=False)
 @pytest.fixture
 def unchecked(monkeypatch):
     """The checks of Z and of the rows run on the host, and have a test of their own."""
-    monkeypatch.setattr(evidence, "MIN_ROWS", np.inf)
+    monkeypatch.setattr(choosing, "MIN_ROWS", np.inf)
     for module in ("choosing", "closed_form"):
         monkeypatch.setattr(f"jaxcca._fit.{module}.adjusted", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca._fit.assessing.of_training", lambda fitted, *_: fitted)
@@ -124,8 +124,10 @@ def test_a_deep_fit_reads_back_a_few_scalars_an_epoch(monitor, no_host_factorisa
 def test_adapting_and_the_check_read_back_only_a_sample(read_back, monkeypatch):
     monkeypatch.setattr(_given, "SAMPLE", 60)
     monkeypatch.setattr(jaxcca.selection, "SAMPLE", 60)
-    monkeypatch.setattr(choosing, "_FOREST_ROWS", 60)
-    monkeypatch.setattr("jaxcca._resampling.sample._ROWS_WITH_Z", 64)
+    monkeypatch.setattr("jaxcca._fit.trial._ROWS", 60)
+    monkeypatch.setattr("jaxcca._resampling.order._RUN_LENGTH", 4)
+    monkeypatch.setattr("jaxcca._fit.adjusting._rows_for_a_look", lambda _: 64)
+    monkeypatch.setattr("jaxcca._fit.adjusting._FIRST_LOOK", 64)
     monkeypatch.setattr(devices, "SMALL_TABLE", 100)
     x, y, z = (v.astype(np.float32) for v in reference.views(1200, (6, 5, 1)))
     host = fit(DPCCA(2), (x, y), z)

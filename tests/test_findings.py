@@ -14,9 +14,10 @@ from sklearn.model_selection import LeaveOneOut, cross_val_score
 import jaxcca
 from benchmarks.quality.calibration import INTERVALS, TESTS
 from jaxcca import CCA, DCCANOI, GCCA, KCCA, PCCA, PLS, SGCCA, InputError, JaxccaWarning, SparseCCA, fit
+from jaxcca._core.batch import Rows
+from jaxcca._resampling.dependence import Dependence
 from jaxcca.estimators import LinearCCA
-from jaxcca.inference import bootstrap, choose_ridge, cross_validate, permutation_test, stability, tune
-from jaxcca.inference.exchange import Design
+from jaxcca.inference import bootstrap, choose_ridge, cross_validate, flips, permutation_test, stability, tune
 from tests import reference
 from tests.reference import assert_same_columns
 
@@ -43,18 +44,18 @@ def test_a_true_null_is_seldom_rejected_and_a_false_one_often(name):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_the_exchangeable_basis_leaves_the_same_covariance_under_every_permutation(seed):
+def test_residuals_of_different_groups_are_uncorrelated_so_that_they_may_flip(seed):
     rng = np.random.default_rng(seed)
-    family = rng.permutation(np.repeat(np.arange(24), rng.integers(1, 4, 24)))
-    blocks, exchange = np.c_[family % 2, family], ("within", "whole" if seed % 2 else "within")
-    z = np.c_[rng.normal(size=(len(family), 2)), rng.normal(size=24)[family]]
-    design, (turn,) = Design.of(blocks, exchange).without(z, [np.eye(len(z))])
-    covariance = turn @ (np.eye(len(z)) + 4 * np.equal.outer(family, family)) @ turn.T
+    family = rng.permutation(np.repeat(np.arange(24), 3))
+    z = np.c_[rng.normal(size=(72, 2)), rng.normal(size=24)[family]]
+    (null,) = flips.nulls(Rows((np.eye(72),), z), Dependence(72, family, family % 2))
+    (turn,), dof = null.residuals(null.rows.views)
+    covariance = turn @ (np.eye(72) + 4 * np.equal.outer(family, family)) @ turn.T
     assert_allclose(turn @ np.c_[z, family % 2], 0, atol=1e-9)
-    assert np.linalg.matrix_rank(turn, 1e-6) == design.dof > 5
-    for order in design.orders(5, rng):
-        assert_allclose(covariance[np.ix_(order, order)], covariance, atol=1e-9)
-        assert (family[order] % 2 == family % 2).all()
+    assert np.linalg.matrix_rank(turn, 1e-6) == dof > 5
+    for (signs,) in null.draws(5, 1, rng):
+        assert_allclose(covariance * np.outer(signs, signs), covariance, atol=1e-9)
+        assert (pd.Series(signs).groupby(family).nunique() == 1).all()
 
 
 def test_p_is_the_share_of_all_permutations_that_are_as_extreme():
@@ -68,7 +69,7 @@ def test_p_is_the_share_of_all_permutations_that_are_as_extreme():
     ("model", "views", "options", "message"),
     [
         (PCCA(1), (X, Y), {"given": Z, "permutations": [np.arange(60)[::-1]]}, "no valid test.*blocks="),
-        (CCA(1), (X, Y), {"blocks": np.repeat(range(3), [10, 20, 30]), "exchange": "whole"}, "no valid test"),
+        (CCA(1), (X, Y[np.arange(60) // 10]), {"blocks": np.arange(60) // 10}, "no valid test"),
         (SGCCA(1, np.eye(4, k=1) + np.eye(4, k=-1)), (X, Y, Z, Z), {}, "no valid test.*not linked"),
         (CCA(1), (X, Y), {"permutations": [np.zeros(60)]}, "every row number once"),
         (CCA(1), (X, Y), {"permutations": 10**9}, "at most 1,000,000"),

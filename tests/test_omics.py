@@ -124,7 +124,7 @@ def test_sites_and_families_on_the_command_line(command):
     assert_allclose(pd.DataFrame(found["permutation_test"])[["correlation", "p"]], expected.table, atol=1e-6)
     assert_allclose(
         pd.DataFrame(found["folds"])[["1", "2"]],
-        inference.cross_validate(model, views, z, folds=4, groups=family),
+        inference.cross_validate(model, views, z, folds=4, groups=family, blocks=site),
         atol=1e-6,
     )
     assert "Wilks" in command("fit x.csv y.csv --id id").out

@@ -23,10 +23,14 @@ CHECKPOINTS = {f"v1/checkpoints/{name}": case for name, case in cases.CHECKPOINT
 CHECKPOINTS |= {f"v2/checkpoints/{name}": case for name, case in cases.CHECKPOINTS_2.items()}
 CHECKPOINTS |= {f"v2/checkpoints/{name}": (*case[:3], {}) for name, case in cases.OLD_DEFAULTS.items()}
 CHECKPOINTS |= {f"v3/checkpoints/{name}": case for name, case in cases.CHECKPOINTS_3.items()}
+# Their training is that of the release. The terms of Z in their last linear stage are those of today's search.
+SEARCHED_AFTER = [f"v3/checkpoints/{name}" for name in ("dpcca-b", "dpcca-curved", "dpcca-online")]
 # Where a default has improved since format 1.
 FIRST_DEFAULTS = {"dcca-sdl": {"penalty": "absolute"}, "ncca": {"kernel": "local"}}
 FIRST_DEFAULTS |= dict.fromkeys(("img-pivot", "img-pivot-asym"), {"like_authors": True})  # noqa: RUF024
-FIRST_DEFAULTS |= {name: {"splines": ()} for name in ("dpcca-a", "dpcca-online")}  # their encoders bend Z's effect
+FIRST_DEFAULTS |= {
+    name: {"splines": ()} for name in ("dpcca-a", "dpcca-b", "dpcca-online")
+}  # their encoders bend Z's effect
 
 
 @functools.cache
@@ -93,7 +97,10 @@ def test_a_half_finished_run_ends_where_the_release_did(name, tmp_path):
     (model, views, given, options), epochs = CHECKPOINTS[name], []
     case = model, views, given, options | {"callback": lambda record: epochs.append(record.epoch)}
     cases.train(case, 3, folder := shutil.copytree(saved(name), tmp_path / "copy"))  # and so in today's format
-    assert_same(cases.train(case, 4, folder), expected(name), 2e-3)
+    actual, wanted = cases.train(case, 4, folder), expected(name)
+    if name in SEARCHED_AFTER:
+        actual, wanted = ({key: own[key] for key in ("loss", "validation")} for own in (actual, wanted))
+    assert_same(actual, wanted, 2e-3)
     assert epochs == [3, 4]
 
 

@@ -1,7 +1,7 @@
 """Does a model find what two views share, and leave out a confound that Z determines?
 
 python -m benchmarks generators|faces|nhanes|impac [-- MODEL ...]
-python -m benchmarks confound-calibration confound-cost
+python -m benchmarks confound-calibration confound-cost linear-z
 
 Models have their default settings. A leak is the largest held-out R² of a score from Z, by 100 extra trees with
 leaves of 5; `repeated` is that from the earlier scores, and `recovered` that of a column of Z from a view's scores.
@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 import jaxcca
-from benchmarks.common import measure, print_table
+from benchmarks.common import measure, print_table, seconds
 from benchmarks.quality import confounded, zoo
 from benchmarks.quality.confounded import Data, Generator, correlations, forest_r2, repeated
 from jaxcca._core.errors import LeakError
@@ -191,6 +191,41 @@ def one_fit(task: str) -> None:
     print(time.perf_counter() - begun)
 
 
+def linear_z(draws: int = 200) -> None:
+    """Where Z acts linearly: how often a default fit adds a term, and what it costs beside one with `splines=()`."""
+
+    def draw(rows: int, width: int, columns: int, seed: int) -> tuple:
+        rng = np.random.default_rng(seed)
+        z, shared = rng.normal(size=(rows, columns)), rng.normal(size=(rows, 1))
+        return [rng.normal(size=(rows, width)) + shared + z @ rng.normal(size=(columns, width)) for _ in "xy"], z
+
+    def row(*shape: int) -> list[str]:
+        count = draws if shape[0] <= 2000 else draws // 4
+        added = sum(bool(jaxcca.fit(jaxcca.PCCA(2), *draw(*shape, seed)).terms) for seed in range(count))
+        calls = (functools.partial(jaxcca.fit, jaxcca.PCCA(2, splines=own), *draw(*shape, 0)) for own in ((), None))
+        plain, default = (1000 * np.median([seconds(call) for _ in range(15)]) for call in calls)
+        return [
+            f"{shape[0]:,} × {shape[1]} + {shape[1]}",
+            str(shape[2]),
+            f"{added} of {count}",
+            f"{plain:.0f}",
+            f"{default:.0f}",
+            f"{3 * plain + 30:.0f}",
+        ]
+
+    shapes = [
+        (150, 5, 80),
+        (500, 5, 3),
+        (2000, 10, 10),
+        (2000, 10, 50),
+        (2000, 10, 258),
+        (20_000, 100, 3),
+        (200_000, 10, 5),
+    ]
+    header = ["rows × columns", "columns of Z", "fits with a term", "plain fit, ms", "default, ms", "3 × plain + 30"]
+    print_table(header, (row(*shape) for shape in shapes))
+
+
 def cost() -> None:
     """Each fit is a process of its own, which must compile everything."""
     tasks, command = [*COMPONENTS, "generator"], [sys.executable, "-m", __spec__.name, "one"]
@@ -203,8 +238,8 @@ def main() -> None:
     warnings.simplefilter("ignore", jaxcca.JaxccaWarning)
     if task == "one":
         return one_fit(*names)
-    if task in ("calibration", "cost"):
-        return calibration() if task == "calibration" else cost()
+    if other := {"calibration": calibration, "cost": cost, "linear-z": linear_z}.get(task):
+        return other()
     if task == "generators":
         run, header = (
             generators,

@@ -1,6 +1,6 @@
 """Studies with nothing to find, and traps mixed at random. How often do the defaults report a finding?
 
-python -m benchmarks null-studies -- [--studies 1000]
+python -m benchmarks null-studies -- [--studies 2000]
 """
 
 import argparse
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from scipy import signal
+from scipy import ndimage, signal, spatial
 
 import jaxcca
 from benchmarks.common import print_table
@@ -25,9 +25,11 @@ class Study(NamedTuple):
     views: list
     given: pd.DataFrame | None
     kinds: list[str]
+    design: dict | None = None  # what its author would state: weights, groups, blocks or coordinates
 
     def p(self, seed: int, **options) -> float:
         """Of the first component, or NaN if the call stops."""
+        options = (self.design or {}) | options
         try:
             return inference.permutation_test(self.model, self.views, self.given, seed=seed, **options).table["p"][1]
         except jaxcca.InputError:
@@ -74,6 +76,118 @@ def with_traps(seed: int, sizes: tuple = SIZES) -> Study:
     return Study(model, frames, pd.DataFrame(z, subject) if z else None, traps)
 
 
+def smooth(rng, widths):
+    """A transect. Half have a rising column of distances, as the Doubs river data do."""
+    size = rng.choice([30, 60, 200])
+    curves = (ndimage.gaussian_filter1d(rng.normal(size=(3 * size, k)), size / 10, 0)[size:-size] for k in widths)
+    views = [x / x.std() + 0.5 * rng.normal(size=x.shape) for x in curves]
+    if rng.random() < 0.5:
+        views[0][:, 0] = rng.random(size).cumsum()
+    return views, None, {}
+
+
+def periodic(rng, widths):
+    """A lag of 12, or AR(2) with a period of 4."""
+    size, poles = rng.choice([120, 240, 1000]), ([1, *[0] * 11, -0.8], [1, 0, 0.9])[rng.integers(2)]
+    return [signal.lfilter([1], poles, rng.normal(size=(size + 200, k)), 0)[200:] for k in widths], None, {}
+
+
+def random_walks(rng, widths):
+    size, noise = rng.choice([60, 200, 1000]), rng.choice([0, 2])
+    return [rng.normal(size=(size, k)).cumsum(0) + noise * rng.normal(size=(size, k)) for k in widths], None, {}
+
+
+def unit_roots(rng, widths):
+    """The changes of some random walks, against their own levels one step before."""
+    walks = rng.normal(size=(rng.choice([60, 200, 1000]), rng.integers(1, 4))).cumsum(0)
+    return [np.diff(walks, axis=0), walks[:-1]], None, {}
+
+
+def copies(rng, widths):
+    """Whole numbers, with each row entered twice and then shuffled."""
+    size = rng.choice([60, 200])
+    rows = rng.permutation(2 * size) % size
+    return [rng.integers(1, 6, (size, 8))[rows] for _ in widths], None, {}
+
+
+def stacked_visits(rng, widths):
+    """A baseline, repeated beside each of five visits. Nothing says who is who."""
+    size = rng.choice([20, 40, 100])
+    baseline, level = (np.tile(rng.normal(size=(size, k)), (5, 1)) for k in widths)
+    return [baseline, level + rng.normal(size=level.shape)], None, {}
+
+
+def unlabelled_runs(rng, widths):
+    count, length = ((6, 40), (20, 12), (10, 100))[rng.integers(3)]
+    offsets = (np.repeat(rng.normal(size=(count, k)), length, 0) for k in widths)
+    return [x + rng.normal(size=x.shape) for x in offsets], None, {}
+
+
+def spread_by_interaction(rng, widths):
+    z = rng.normal(size=(rng.choice([80, 400, 2000]), 2))
+    return [rng.normal(size=(len(z), k)) * np.exp(0.5 * z.prod(1, keepdims=True).clip(-3, 3)) for k in widths], z, {}
+
+
+def maps(rng, widths):
+    """Smooth fields on a sphere, with their coordinates stated."""
+    places = rng.normal(size=(rng.choice([68, 200, 400]), 3))
+    places /= np.linalg.norm(places, axis=1, keepdims=True)
+    kernel = np.exp(-np.square(spatial.distance.cdist(places, places) / rng.choice([0.3, 0.6, 1.0])))
+    fields = (kernel @ rng.normal(size=(len(places), k)) for k in widths)
+    return [x / x.std() + 0.3 * rng.normal(size=x.shape) for x in fields], None, {"coordinates": places}
+
+
+def surveys(rng, widths):
+    """Log-normal weights. Half of these surveys have two sampling units in each of 15 strata."""
+    size = rng.choice([300, 1000, 4000])
+    design, views = {"sample_weight": rng.lognormal(size=size)}, [rng.normal(size=(size, k)) for k in widths]
+    if rng.random() < 0.5:
+        unit = rng.integers(30, size=size)
+        views = [x + 0.3 * rng.normal(size=(30, x.shape[1]))[unit] for x in views]
+        design |= {"groups": unit, "blocks": unit // 2}
+    return views, None, design
+
+
+def uneven_groups(rng, widths):
+    """11 or 30 groups of 1 to 60 rows."""
+    count = rng.choice([11, 30])
+    group = np.repeat(np.arange(count), rng.integers(1, 61, count))
+    return (
+        [rng.normal(size=(count, k))[group] + rng.normal(size=(len(group), k)) for k in widths],
+        None,
+        {"groups": group},
+    )
+
+
+DESIGNS = {
+    draw.__name__.replace("_", " "): draw
+    for draw in (
+        smooth,
+        periodic,
+        random_walks,
+        unit_roots,
+        copies,
+        stacked_visits,
+        unlabelled_runs,
+        spread_by_interaction,
+        maps,
+        surveys,
+        uneven_groups,
+    )
+}
+
+
+def of_design(seed: int, kind: str) -> Study:
+    rng = np.random.default_rng(seed)
+    views, z, design = DESIGNS[kind](rng, ((1, 1), (3, 3), (6, 4))[rng.integers(3)])
+    return Study((PLS if rng.random() < 0.2 else CCA if z is None else PCCA)(1), views, z, [kind], design)
+
+
+def null_study(seed: int) -> Study:
+    """Every other one has traps, and the rest take the designs in turn."""
+    return of_design(seed, list(DESIGNS)[seed // 2 % len(DESIGNS)]) if seed % 2 else with_traps(seed // 2)
+
+
 def clean(seed: int, strength: float, sizes: tuple = SIZES) -> Study:
     """Independent rows, on which any Z acts linearly. The views share a signal that falls with the root of the rows."""
     rng = np.random.default_rng(seed)
@@ -89,7 +203,9 @@ def clean(seed: int, strength: float, sizes: tuple = SIZES) -> Study:
 
 def unaided(study: Study, seed: int, **options) -> float:
     """With the rows taken as independent, and only Z's linear effect removed."""
-    return study._replace(model=study.model.replace(splines=())).p(seed, dependence="independent", **options)
+    return study._replace(model=study.model.replace(splines=()), design=None).p(
+        seed, dependence="independent", **options
+    )
 
 
 def rows_by_kind(studies: list[tuple[list[str], float, float]], kinds: tuple) -> list[list[str]]:
@@ -103,7 +219,7 @@ def rows_by_kind(studies: list[tuple[list[str], float, float]], kinds: tuple) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--studies", type=int, default=1000)
+    parser.add_argument("--studies", type=int, default=2000)
     count = parser.parse_args().studies
     warnings.simplefilter("ignore", jaxcca.JaxccaWarning)
 
@@ -112,10 +228,10 @@ def main() -> None:
         return [(study.kinds, study.p(seed), unaided(study, seed, early_stop=True)) for seed, study in studies]
 
     print_table(
-        ["trap", "studies", "rejected", "stopped", "rejected, unaided"],
-        rows_by_kind(run(with_traps, range(count)), TRAPS),
+        ["kind", "studies", "rejected", "stopped", "rejected, unaided"],
+        rows_by_kind(run(null_study, range(count)), (*TRAPS, *DESIGNS)),
     )
-    studies = run(lambda seed: clean(seed, 1.1), range(count * 2 // 5))
+    studies = run(lambda seed: clean(seed, 1.1), range(count // 5))
     print_table(
         ["rows", "studies", "power", "stopped", "power, unaided"], rows_by_kind(studies, ("clean", "sorted")), "power"
     )

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar
 import flax.linen as nn
 from flax import struct
 
-from jaxcca._core.errors import Count, InputError, require_count, require_fields
+from jaxcca._core.errors import Count, InputError, brief, require_count, require_fields
 from jaxcca._core.types import Pair
 
 
@@ -30,12 +30,18 @@ class Traits(NamedTuple):
     distinct: bool = False  # no score is to be predictable from the earlier ones
     splines: tuple[str | int, ...] | None = None  # columns of Z that get curves; () asks for none, whatever is left
     spline_dof: int = 5
+    terms: str | None = None  # of Z, as a formula; no others are added
     given_network: nn.Module | None = None
     similarity: Literal["cosine", "order"] | None = None  # that the outputs are trained for, so `embed` gives them
     centres_outputs: bool = False  # before that similarity
     batch_size: int = 256
     learning_rate: float = 2e-3
     min_gain: float = 1e-3  # in the validation score, for embedding tables to go on training
+
+    @property
+    def is_searched(self) -> bool:
+        """Whether the user has left the terms of Z to `fit`."""
+        return self.terms is None and self.splines != ()
 
 
 def static(**options: Any) -> Any:
@@ -92,10 +98,14 @@ class Model(struct.PyTreeNode):
         require_fields(self)
         if not isinstance(splines := settings(self).get("splines"), tuple | None):
             raise InputError(f'splines={splines!r} is not valid; give a list of columns of Z, as in ["age"]')
+        if not isinstance(terms := settings(self).get("terms"), str | None) or terms == "":
+            raise InputError(f'terms={brief(terms)} is not valid; give a formula, as in "s(age) + sex*age + site"')
+        if terms and splines:
+            raise InputError("terms and splines both say how Z acts; write each spline in terms, as in s(age)")
 
     @property
     def traits(self) -> Traits:
-        curves = {name: value for name, value in vars(self).items() if name in ("splines", "spline_dof")}
+        curves = {name: value for name, value in vars(self).items() if name in ("splines", "spline_dof", "terms")}
         return Traits(self.many_views, "confound" if self.needs_given else None, **curves)
 
     def pairs(self, n_views: int) -> list[Pair]:

@@ -1,115 +1,209 @@
-"""Is Z gone? After a partial fit, add the functions of Z that are missing and fit again, or stop."""
+"""Is Z gone? After a partial fit, add the terms of Z that are missing and fit again; then check, or stop."""
 
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from scipy import sparse
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import LeakError
-from jaxcca._core.types import RowNumbers
+from jaxcca._core.errors import LeakError, warn
+from jaxcca._core.model import M
+from jaxcca._fit import leaks
 from jaxcca._fit.assembling import with_diagnostics
-from jaxcca._fit.evidence import NOTICEABLE
-from jaxcca._fit.new_levels import find_codes
+from jaxcca._fit.new_levels import codes_of, first_lone_code, terms_of, used_columns
 from jaxcca._fit.result import Fitted
-from jaxcca._fit.scoring import features_of, scores_of
+from jaxcca._fit.scoring import features_of, score_rows, scores_of
 from jaxcca._formulas.affine import dense
-from jaxcca._formulas.moments import nonzero, standardizer
-from jaxcca._inputs.copies import has_copies, spaced
-from jaxcca._inputs.inputs import Inputs
+from jaxcca._formulas.bases import regressors
+from jaxcca._inputs.inputs import Inputs, renumbered
 from jaxcca._resampling.dependence import Dependence
-from jaxcca._resampling.sample import Sample, principal
 from jaxcca._runtime.arrays import to_host
-from jaxcca.transforms._curves import MOST_COLUMNS, CurveSearch, Errors
+from jaxcca.transforms._formula import with_every_column, written
+from jaxcca.transforms._given import with_terms
+from jaxcca.transforms._search import find_terms, leading_axes, simplified
+from jaxcca.transforms._terms import Covariates, Part, Term
 from jaxcca.transforms._transform import Transform
 
-_COMPONENTS, _AXES, _FEW_ROWS, _REFITS = 16, 2, 1000, 4
-_NEIGHBOURS, _SURE = 5, 4.5
+Refit = Callable[[Transform], Fitted]  # it takes further features of Z, and regresses on those too
+
+_FIRST_LOOK, _CHECKED = 2048, 8192  # rows
+_AT_THE_EDGES = 0.1  # the correlation that may come of guessing there
+_COMPONENTS, _REFITS, _SPACES = 16, 3, 4
 
 
-def adjusted(fitted: Fitted, fit: Callable[[Transform], Fitted] | None, inputs: Inputs) -> Fitted:
-    """`fit` takes further features of Z, and regresses on those too. Text and images are not searched.
-
-    With no `fit`, Z is known to be gone, and only its codes are noted.
-    """
-    schema, is_wanted = inputs.schemas.given, fitted.model.traits.splines != ()
-    if not (schema and is_wanted and inputs.is_dense) or inputs.on_disk or schema.vocabulary or schema.shape:
+def adjusted(fitted: Fitted, refit: Refit, inputs: Inputs) -> Fitted:
+    """Search Z unless the user stated its terms, and check that it has gone."""
+    traits = fitted.model.traits
+    if inputs.schemas.given is None:
         return fitted
-    if len(schema.spans) > MOST_COLUMNS or schema.is_labels:
+    if reason := _why_unchecked(inputs):
+        return with_diagnostics(_with_names(fitted, inputs), caveat=f"Z was not searched or checked, since {reason}")
+    if inputs.schemas.given.is_labels:  # each level has its offset, and there is no other shape
         return fitted
-    picked = Sample.rows_of(inputs)
-    rows = to_host(inputs.rows if len(picked) == inputs.rows.size else inputs.rows.take(picked))
-    if (codes := find_codes(rows, schema)) is not None and rows.size < inputs.rows.size:  # a sample may lack a rare one
-        z = dense(to_host(inputs.rows.given))
-        codes = np.array([(j, value) for j in np.unique(codes[:, 0]) for value in np.unique(z[:, int(j)])])
-    return with_diagnostics(_without_leak(fitted, fit, inputs, rows, picked) if fit else fitted, codes=codes)
+    if traits.is_searched and next(_found(fitted, inputs, Dependence.stated(inputs), _rows_for_a_look(inputs)), None):
+        fitted = _searched(fitted, refit, inputs)
+    fitted = _with_names(fitted, inputs)
+    if not (finding := _leak(fitted, inputs) or _guess_at_the_edges(fitted, inputs)):
+        return fitted
+    if traits.is_searched:
+        raise _leak_error(fitted, finding)
+    if traits.terms is None:
+        warn(f"Z may still be in both views, and the correlations may be its own: {finding}")
+    return with_diagnostics(fitted, caveat=f"Z still predicts both views: {finding}")
 
 
-def _without_leak(
-    fitted: Fitted, fit: Callable[[Transform], Fitted], inputs: Inputs, rows: Rows, picked: RowNumbers
-) -> Fitted:
-    search = CurveSearch(rows.given, inputs.schemas.flat[-1])
-    for refits in range(_REFITS + 1):
-        # A strong confound hides how the rows depend, and that in turn a weak confound. So find both afresh each time.
-        sample = Sample.of(inputs, functools.partial(features_of, fitted))
-        dependence, scores = Dependence.of(inputs, sample), _scores(fitted, rows)
-        errors = Errors(*(functools.partial(part, rows=picked) for part in (dependence.evened, dependence.inflation)))
-        # With few rows, or a series, the scores are partly chance. A confound then shows better on the views' own axes.
-        count = _AXES * (rows.size < _FEW_ROWS or dependence.series is not None)
-        axes = [principal(x, count, errors.evened(x)) for x in sample.residuals()]
-        views = list(map(np.hstack, zip(scores, axes, strict=True)))
-        if refits == _REFITS or not search.extend(views, np.mean(scores, 0), sample.basis, errors):
-            break
-        fitted = with_diagnostics(fit(search.transform), added=tuple(search.names))
-    if dependence.is_by_row and not has_copies(rows):  # or else neighbours are alike for that reason
-        scores = _scores(fitted, rows, given=True)
-        for z in search.spaces:
-            _require_no_leak(fitted, scores, z)
-    return fitted
+def dependence_of(fitted: Fitted, inputs: Inputs) -> Dependence:
+    """Judge by what the model's features of Z leave, since a curve that was left in could pass for a series."""
+    return Dependence.of(inputs, functools.partial(features_of, fitted))
 
 
-def dependence_of(fitted: Fitted, inputs: Inputs, blocks: np.ndarray | None = None) -> Dependence:
-    """Of what the model's features of Z leave. A curve that was left in could pass for a series, or for a spread."""
-    is_curved = fitted.curves is not None or fitted.model.traits.splines
-    sample = Sample.of(inputs, functools.partial(features_of, fitted)) if is_curved and not inputs.on_disk else None
-    return Dependence.of(inputs, sample, blocks)
+def with_terms_of(fitted: Fitted, model: M) -> M:
+    """Return a model that regresses on what this fit did, so that its refits need no search of their own."""
+    if not model.traits.is_searched or model.traits.closed_form or fitted.schemas.given is None:
+        return model
+    if not fitted.diagnostics.added:
+        return model if model.traits.splines else model.replace(splines=())
+    return model.replace(splines=None, terms=fitted.terms)
 
 
-def _scores(fitted: Fitted, rows: Rows, given: bool = False) -> list[np.ndarray]:
-    """A row that lacks a view has 0 there."""
-    scores = [x[:, :_COMPONENTS] for x in scores_of(fitted, rows)[given]]
-    return scores if rows.present is None else [x * rows.present[:, [view]] for view, x in enumerate(scores)]
+def spaces_of(fitted: Fitted, given: np.ndarray) -> list[np.ndarray]:
+    """Return the columns of Z that the model uses, and then those of each leading term alone."""
+    spaces = {}
+    for scaling, terms in terms_of(fitted.transforms.given, fitted.curves):
+        for term in terms.terms:
+            weights = np.hstack([factor.weights for factor in term])
+            spaces[weights.tobytes()] = scaling(given) @ weights
+    return [
+        given[:, used_columns(fitted.transforms.given, given.shape[1])],
+        *itertools.islice(spaces.values(), _SPACES),
+    ]
 
 
-def _require_no_leak(fitted: Fitted, scores: list[np.ndarray], z: np.ndarray) -> None:
-    """One view's score goes with the other's in rows of like Z only by way of Z, in whatever shape that acts."""
-    from scipy.spatial import KDTree  # slow to import
-
-    picked = spaced(len(z), 20_000 if z.shape[1] <= 3 else 5000 if z.shape[1] <= 8 else 1500)
-    if len(picked) <= 4 * _NEIGHBOURS:
-        return
-    # Or ties would share their neighbours. A common seed could repeat the very numbers of a user's simulation.
-    z = z[picked] + 1e-6 * np.random.default_rng(2**61 - 1).normal(size=z[picked].shape)
-    neighbours = KDTree(z).query(z, _NEIGHBOURS + 1)[1][:, 1:]
-    scores = [standardizer(x)(x[picked]) for x in scores]
-    pairs = fitted.model.pairs(fitted.n_views)
-
-    def products(scores: list[np.ndarray]) -> np.ndarray:
-        return np.mean([scores[i] * scores[j][neighbours].mean(1) for i, j in pairs], 0)
-
-    # Clipped scores are the surer evidence, but would understate a leak that lies in the tails.
-    clipped = products([x.clip(-3, 3) for x in scores])
-    is_sure = clipped.mean(0) / nonzero(clipped.std(0)) * (len(z) / 2) ** 0.5 > _SURE
-    share = is_sure * np.maximum(clipped.mean(0), products(scores).mean(0))
-    if share.max() > NOTICEABLE:
-        raise leak_error(fitted, f"it gives component {share.argmax() + 1} a correlation of about {share.max():.2f}")
+def _why_unchecked(inputs: Inputs) -> str | None:
+    if not inputs.has_table_z:
+        return "it is text or images"
+    if any(schema.vocabulary for schema in inputs.schemas.views):
+        return "the views are text"
+    if inputs.on_disk:
+        return "the rows are on disk"
+    return f"that takes {leaks.MIN_ROWS} rows" if inputs.rows.size < leaks.MIN_ROWS else None
 
 
-def leak_error(fitted: Fitted, finding: str) -> LeakError:
-    added = f", with {', '.join(fitted.diagnostics.added[:5])}" * bool(fitted.diagnostics.added)
+def _rows_for_a_look(inputs: Inputs) -> int:
+    """A leak matters from about 1/√n of the variance, and these many rows show one of that size."""
+    return max(_FIRST_LOOK, int(16 * inputs.rows.size**0.5), 4 * inputs.rows.given.shape[1])
+
+
+def _rows_to_search(inputs: Inputs) -> int:
+    return 10 * _rows_for_a_look(inputs)
+
+
+def _searched(plain: Fitted, refit: Refit, inputs: Inputs) -> Fitted:
+    covariates, size = Covariates(inputs.rows.given, inputs.schemas.flat[-1]), _rows_to_search(inputs)
+
+    def search(dependence: Dependence) -> Fitted:
+        fitted, terms = plain, list[Term]()
+        for _ in range(_REFITS):  # new scores may show what the first did not
+            if not (new := list(_found(fitted, inputs, dependence, size, terms))):
+                break
+            terms += new
+            scaling, added = with_terms(covariates, simplified(terms)).steps
+            fitted = refit(Transform((scaling, added.replace(kept=()))))
+        return fitted
+
+    # A confound can pass for a series, and a series for a confound. So ask how the rows depend once the terms are off.
+    first = Dependence.unordered(inputs)
+    fitted = search(first)
+    dependence = dependence_of(fitted, inputs)
+    return fitted if np.array_equal(dependence.units, first.units) else search(dependence)
+
+
+def _found(
+    fitted: Fitted, inputs: Inputs, dependence: Dependence, size: int, known: list[Term] | None = None
+) -> Iterator[Term]:
+    rows, units = _sample(inputs, dependence, size)
+    views, basis = _views_and_basis(fitted, rows)
+    return find_terms(Covariates(rows.given, inputs.schemas.flat[-1]), views, basis, units, known or ())
+
+
+def _views_and_basis(fitted: Fitted, rows: Rows) -> tuple[list[np.ndarray], np.ndarray]:
+    """The scores of few rows are partly chance, so each dense view's leading axes go beside them."""
+    basis = regressors(np.asarray(features_of(fitted, rows.given)), rows.size)
+    views = _where_present(rows, scores_of(fitted, rows)[0])
+    for view, x in enumerate(rows.views):
+        if not sparse.issparse(x) and rows.present is None:
+            views[view] = np.hstack([views[view], leading_axes(x, basis)])
+    return views, basis
+
+
+def _leak(fitted: Fitted, inputs: Inputs) -> str | None:
+    """Say what correlation Z still gives a component, if it gives any."""
+
+    def shares(dependence: Dependence) -> np.ndarray:
+        rows, units = _sample(inputs, dependence, _CHECKED if fitted.diagnostics.added else _FIRST_LOOK)
+        scores = _where_present(rows, list(score_rows(fitted, rows).views))
+        return leaks.leaks(scores, fitted.model.pairs(fitted.n_views), spaces_of(fitted, dense(rows.given)), units).max(
+            0
+        )
+
+    # Rows may be alike for another reason. Only if they seem to leak is it worth asking how they depend.
+    if not shares(Dependence.stated(inputs)).any() or not (found := shares(dependence_of(fitted, inputs))).any():
+        return None
+    return f"it gives component {found.argmax() + 1} a correlation of about {found.max():.2f}"
+
+
+def _guess_at_the_edges(fitted: Fitted, inputs: Inputs) -> str | None:
+    """Say so if the added terms cannot predict the outermost rows. Scores that are free of Z do not need that."""
+    if not fitted.diagnostics.added or fitted.model.traits.invariance:
+        return None
+    rows = _sample(inputs, Dependence.stated(inputs), _rows_to_search(inputs))[0]
+    # A rare level is no edge.
+    spaces = [x[:, [len(np.unique(column)) > 2 for column in x.T]] for x in spaces_of(fitted, dense(rows.given))[1:]]
+    spaces = [x for x in spaces if x.size]
+    if not spaces or (share := leaks.at_the_edges(*_views_and_basis(fitted, rows), spaces)) <= _AT_THE_EDGES:
+        return None
+    return f"its effect where it is most extreme is a guess, and could give new rows a correlation of {share:.2f}"
+
+
+def _sample(inputs: Inputs, dependence: Dependence, size: int) -> tuple[Rows, np.ndarray]:
+    if inputs.rows.size <= size:
+        return to_host(inputs.rows), dependence.units
+    picked = np.sort(np.random.default_rng(0).choice(inputs.rows.size, size, replace=False))
+    return to_host(inputs.rows.take(picked)), renumbered(dependence.units[picked])
+
+
+def _where_present(rows: Rows, scores: list[np.ndarray]) -> list[np.ndarray]:
+    """Return the leading scores, with 0 where a row lacks the view."""
+    present = np.ones((rows.size, len(scores))) if rows.present is None else rows.present
+    return [x[:, :_COMPONENTS] * present[:, [view]] for view, x in enumerate(scores)]
+
+
+def _with_names(fitted: Fitted, inputs: Inputs) -> Fitted:
+    """Record the terms that a search added, their whole formula, and the numbers that they take for labels."""
+    each = [terms for _, terms in terms_of(fitted.transforms.given, fitted.curves)]
+    if not each:
+        return fitted
+    schema, traits = fitted.schemas.flat[-1], fitted.model.traits
+    added = tuple(dict.fromkeys(name for terms in each for name in terms.names))
+    starts = [span.start for span in schema.spans]
+    stated = [
+        (Part("s", (starts.index(schema.position(name, "splines")),), traits.spline_dof),)
+        for name in traits.splines or ()
+    ]
+    formula = with_every_column([*(written(term, schema) for term in stated), *added], schema) if added else None
+    codes = codes_of(each)
+    lone_code = None if codes is None else first_lone_code(inputs, codes)
+    return with_diagnostics(fitted, added=added, terms=formula, codes=codes, lone_code=lone_code)
+
+
+def _leak_error(fitted: Fitted, finding: str) -> LeakError:
+    added = f", with {' + '.join(fitted.diagnostics.added[:5])}" * bool(fitted.diagnostics.added)
     other = "" if fitted.model.traits.closed_form else ", or the default DPCCA"
     return LeakError(
         f"Z still predicts both views once its effect is removed{added}: {finding}; use a Z of only the columns that "
-        f"matter, or more rows{other}. To accept that, and add no curves, set splines=() (--set 'splines=()')",
+        f"matter, the logarithm or ranks of any with a long tail, or more rows{other}. To accept that, state the terms "
+        "to remove (terms=, --terms), or for lines alone set splines=() (--set 'splines=()')",
         fitted,
     )

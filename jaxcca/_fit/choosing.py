@@ -1,4 +1,4 @@
-"""The last stage of `fit`: networks or the closed form, by held-out rows; and the evidence on whichever is kept."""
+"""The last stage of `fit`: networks or the closed form, by held-out rows."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -9,22 +9,20 @@ import numpy as np
 
 from jaxcca import selection
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import warn
 from jaxcca._core.types import Vector
-from jaxcca._fit import evidence
-from jaxcca._fit.adjusting import adjusted, dependence_of, leak_error
+from jaxcca._fit.adjusting import adjusted
 from jaxcca._fit.assembling import assemble, with_diagnostics
 from jaxcca._fit.closed_form import heads_of
-from jaxcca._fit.evidence import Evidence
 from jaxcca._fit.finishing import networks_of
 from jaxcca._fit.heads import Head
+from jaxcca._fit.leaks import MIN_ROWS
 from jaxcca._fit.loadings import are_tables, structure_of
 from jaxcca._fit.preparing import prepare, with_curves
 from jaxcca._fit.recipe import Recipe
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.scoring import scores_of
+from jaxcca._fit.trial import Trial
 from jaxcca._formulas.affine import Affine
-from jaxcca._inputs.copies import has_copies
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import memory
 from jaxcca._runtime.arrays import formula, hstack, to_host, working_dtype
@@ -33,13 +31,12 @@ from jaxcca.linear._base import LinearModel, Solution, Structure
 from jaxcca.linear.invariant import for_use_with_given
 from jaxcca.train.history import History
 from jaxcca.train.loop import Run
-from jaxcca.transforms._given import leak_predictors
-from jaxcca.transforms._search import FEW_NUMBERS
+from jaxcca.transforms._splines import Terms
 from jaxcca.transforms._transform import Transform, Transforms, step_of
 
 Candidate = Callable[[Inputs], Fitted]  # it fits its last linear stage to these rows
 
-_FOREST_ROWS, _CHECKED_COMPONENTS = 3000, 32
+_FEW_NUMBERS = 3  # columns of Z. With no more, the search covers nearly any smooth function of them
 _FREE = 0.1  # the share of a score that Z may predict, for `transform` to do without Z
 # The held-out rows pick the model and also test it. So the closed form gets this share of a test's level, and every
 # rival that might have been kept shares the rest.
@@ -65,82 +62,69 @@ def _white_widths(transforms: Transforms) -> list[int]:
     return [affine.weights.shape[1] if affine and affine.weights.ndim == 2 else 0 for affine in affines]
 
 
-def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
-    """With no `run`, the closed form is all there is."""
+def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> tuple[Fitted, Trial | None]:
+    """Return the model, and its trial on the held-out rows if it had one.
+
+    With no `run` there is only the closed form.
+    """
     memory.release()
-    fitted, everything = _chosen(recipe, transforms, run), recipe.split.everything
-    if not recipe.is_checked:
+    trials: list[Trial | None] = []
+
+    def choose(curves: Transform | None) -> Fitted:
+        fitted, trial = _chosen(recipe, transforms, run, curves)
+        trials.append(trial)
         return fitted
-    # Networks that had a search of Z, and passed the check, are as they were checked. A closed form is solved afresh.
-    has_networks = run is not None and recipe.model.traits.closed_form and not fitted.diagnostics.fallback
-    first = fitted.diagnostics.evidence
-    has_passed = has_networks and first and first.leak_given.max() <= evidence.NOTICEABLE
-    fitted = adjusted(fitted, None if has_passed else functools.partial(_chosen, recipe, transforms, run), everything)
-    if (shown := fitted.diagnostics.evidence) is None:
-        return fitted
-    fitted = with_diagnostics(
-        fitted, is_free=fitted.diagnostics.is_free and bool((shown.leak * shown.sure[0]).max() <= _FREE)
-    )
-    if shown.confounded:
-        # The trees may learn a row from its copy, or a subject's offset from its other rows. That proves nothing.
-        parts = [part.rows.host_sample(_FOREST_ROWS) for part in (recipe.split.seen, recipe.split.held) if part]
-        if recipe.model.traits.splines != () and dependence_of(fitted, everything).is_by_row and not has_copies(*parts):
-            raise leak_error(fitted, shown.describe())
-        warn(f"Z may still be in both views, and the correlations may be its own: {shown.describe()}")
-    return fitted
+
+    fitted = choose(None)
+    if recipe.split.everything.rows.groups is None and recipe.options.monitor != "retrieval":  # or Z is no confound
+        fitted = adjusted(fitted, choose, recipe.split.everything)
+    if (trial := trials[-1]) is not None and fitted.diagnostics.is_free:
+        fitted = with_diagnostics(fitted, is_free=bool(trial.leaks[0].max() <= _FREE))
+    return fitted, trial
 
 
-def _chosen(recipe: Recipe, transforms: Transforms, run: Run | None, curves: Transform | None = None) -> Fitted:
+def _chosen(
+    recipe: Recipe, transforms: Transforms, run: Run | None, curves: Transform | None
+) -> tuple[Fitted, Trial | None]:
     networks = run and functools.partial(networks_of, run, transforms, curves=curves)
     model = cast(LinearModel, recipe.model.traits.closed_form)
     free = functools.partial(_closed_form, model, transforms, curves, False)
     if not recipe.is_checked:
-        return (networks or free)(recipe.split.everything)
+        return (networks or free)(recipe.split.everything), None
 
     tries = 2 * (run.schedule.epochs + 1) if run else 1  # two starts, and any of their epochs
-    has_held = recipe.split.held is not None and recipe.split.held.rows.size >= evidence.MIN_ROWS
+    has_held = recipe.split.held is not None and recipe.split.held.rows.size >= MIN_ROWS
     if networks and not (has_held and _may_fall_back(recipe, transforms)):
-        fitted = _best(recipe, networks, [], level=1 / tries, rival_level=0)
+        fitted, trial = _best(recipe, networks, [], level=1 / tries, rival_level=0)
     else:
         rivals = [*([networks] if networks else []), functools.partial(_closed_form, model, transforms, curves, True)]
-        fitted = _best(recipe, free, rivals, _FIRST_SHARE, (1 - _FIRST_SHARE) / (tries + 1))
+        fitted, trial = _best(recipe, free, rivals, _FIRST_SHARE, (1 - _FIRST_SHARE) / (tries + 1))
     if isinstance(recipe.model, DeepModel) and not isinstance(fitted.model, DeepModel):
         reason = "networks did no better on the held-out rows" if run else too_few_rows(recipe, transforms)
         fitted = _as_encoders(fitted, recipe, run.progress.history if run else History(), reason)
-    return fitted
+    return fitted, trial
 
 
-def _best(recipe: Recipe, first: Candidate, rivals: Sequence[Candidate], level: float, rival_level: float) -> Fitted:
-    """The first rival that beats the `first` candidate without leaking more, or else that one. It gets all the rows."""
+def _best(
+    recipe: Recipe, first: Candidate, rivals: Sequence[Candidate], level: float, rival_level: float
+) -> tuple[Fitted, Trial | None]:
+    """Fit all the rows with the first rival that beats the `first` candidate and leaks no more, or else with that."""
     everything, seen, held, _ = recipe.split
-    if held is None or held.rows.size < evidence.MIN_ROWS:
+    if held is None or held.rows.size < MIN_ROWS:
         fitted = first(everything)
-        if everything.rows.size < evidence.MIN_ROWS:
-            return fitted
-        return with_diagnostics(fitted, evidence=_measure(recipe, fitted, everything.rows)._replace(p=None))
+        return fitted, Trial(fitted, everything) if everything.rows.size >= MIN_ROWS else None
 
-    winner, kept, rows = first, first(seen), to_host(held.rows)._replace(groups=held.units)
-    measure = functools.cache(lambda fitted: _measure(recipe, fitted, seen.rows, rows))
+    winner, kept, rows = first, first(seen), to_host(held.rows)
+    trial = Trial(kept, seen, held, level)
     for rival in rivals:
-        trial = rival(seen)
-        if not selection.beats(scores_of(trial, rows)[1], scores_of(kept, rows)[1]):
+        other = rival(seen)
+        if not selection.beats(scores_of(other, rows)[1], scores_of(kept, rows)[1]):
             continue
-        if not measure(trial).worst or measure(trial).worst < measure(kept).worst:  # or it gained by the confound
-            winner, kept, level = rival, trial, rival_level
+        challenge = Trial(other, seen, held, rival_level)
+        if not challenge.leaks.any() or challenge.leaks.max() < trial.leaks.max():  # or it gained by the confound
+            winner, kept, trial = rival, other, challenge
             break
-    if (shown := measure(kept)).p is not None:
-        shown = shown._replace(p=np.minimum(shown.p / level, 1))
-    return with_diagnostics(kept if seen is everything else winner(everything), evidence=shown)
-
-
-def _measure(recipe: Recipe, fitted: Fitted, seen: Rows, held: Rows | None = None) -> Evidence:
-    """On the `held` rows if there are any. The `seen` ones then only teach the forest."""
-    parts = [rows.host_sample(_FOREST_ROWS) for rows in (seen, held) if rows]
-    scores = [scores_of(fitted, rows) for rows in parts]
-    plain, given = jax.tree.map(lambda *each: np.vstack(each)[:, :_CHECKED_COMPONENTS], *scores)
-    z = np.vstack([leak_predictors(fitted.transforms.given, rows.given) for rows in parts])
-    first, width = parts[0].size if held else 0, seen.given.shape[1]
-    return Evidence.of(plain, given, z, first, parts[-1].groups, width=width, leaks_only=recipe.is_refit)
+    return kept if seen is everything else winner(everything), trial
 
 
 def _closed_form(
@@ -153,8 +137,10 @@ def _closed_form(
     )
     solution = model.solve(rows)
     direct: Sequence[Affine | None] = [None] * len(rows.views)
-    if with_given and schema and len(schema.numbers()) <= FEW_NUMBERS:
-        solution, direct = for_use_with_given(model, rows, solution, schema.width) or (solution, direct)
+    if with_given and schema and len(schema.numbers()) <= _FEW_NUMBERS:
+        terms = step_of(transforms.given, Terms)
+        n_linear = schema.width if terms is None else len(terms.kept)
+        solution, direct = for_use_with_given(model, rows, solution, n_linear) or (solution, direct)
     if are_tables(inputs):
         maps, structure = _heads_and_structure(solution.projections, solution.correlations, direct, rows, inputs.rows)
         solution = solution._replace(structure=structure)

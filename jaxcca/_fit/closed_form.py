@@ -37,13 +37,19 @@ from jaxcca.transforms._transform import Transform, Transforms, apply, identitie
 
 def solve(model: LinearModel, inputs: Inputs) -> Fitted:
     model = for_labels(model, [schema.is_labels for schema in inputs.schemas.views])
-    return adjusted(_solve(model, inputs), functools.partial(_solve, model, inputs), inputs)
+    fitted = _solve(model, inputs)
+    return fitted if model.traits.splines == () else adjusted(fitted, functools.partial(_solve, model, inputs), inputs)
 
 
 def _solve(model: LinearModel, inputs: Inputs, curves: Transform | None = None) -> Fitted:
     rows, kept = inputs.rows, None
     is_tall = not any(sparse.issparse(x) or x.shape[1] > rows.size for x in rows.matrices)
-    if isinstance(model, JointModel) and is_tall and rows.present is None and not (model.traits.splines or curves):
+    if (
+        isinstance(model, JointModel)
+        and is_tall
+        and rows.present is None
+        and not (model.traits.splines or model.traits.terms or curves)
+    ):
         chosen: LinearModel = (joint := with_ridge_if_forced(model, inputs, rows))
         fitted = _from_scatter(joint, Scatter.of(rows), inputs.schemas)
     else:
@@ -84,8 +90,8 @@ class Pass(NamedTuple):
 
 def solve_stream(model: LinearModel, source: stream.Stream, shared: bool, dependence: Stated) -> Pass:
     """If the rows are `shared` out between processes, each sums its own, and only the sums travel."""
-    if model.traits.splines:
-        raise InputError("the knots of splines need all the rows at once; pass arrays, or put the splines in Z")
+    if model.traits.splines or model.traits.terms:
+        raise InputError("splines and terms need all the rows at once; pass arrays, or put their columns in Z")
     if not isinstance(model, JointModel):
         raise InputError(f"{type(model).__name__} needs all its rows at once; pass arrays, or a sample of the rows")
     passes = [_one_pass(model, source, shared)]
@@ -102,7 +108,7 @@ def solve_stream(model: LinearModel, source: stream.Stream, shared: bool, depend
         passes.append(_one_pass(model, source, shared, curves))
         return passes[-1].fitted
 
-    fitted = adjusted(passes[0].fitted, again, sample)
+    fitted = passes[0].fitted if model.traits.splines == () else adjusted(passes[0].fitted, again, sample)
     return Pass(fitted, passes[-1].scatter, sample)
 
 

@@ -8,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.special import stdtr
 
-from jaxcca._formulas.moments import correlation, nonzero, standardizer
+from jaxcca._fit.leaks import NOTICEABLE
+from jaxcca._formulas.moments import column_means, correlation, nonzero, standardizer, weighted
 
-MIN_ROWS = 20
-NOTICEABLE = 0.05  # a share of a score's variance
 _SURE = 3.5  # standard errors
 _MISSED = 0.1  # as a share of the repetition that the trees find. A component's test allows for that much more
 _FEW_TREES, _LIKELY = 40, 8
@@ -39,11 +38,11 @@ class Evidence(NamedTuple):
         groups: Any = None,
         seed: int = 0,
         width: int | None = None,
-        leaks_only: bool = False,
+        weights: np.ndarray | None = None,
     ) -> "Evidence":
         """From each view's `plain` scores, and those `given` Z. Rows before the `first` only teach the learner.
 
-        Columns of `z` past its `width` are functions of the others. `leaks_only` spares two forests a component.
+        Columns of `z` past its `width` are functions of the others. Any `weights` are of the rows that are judged.
         """
         scores = np.hstack([*plain, *(given or ())])
         scores = standardizer(scores)(scores)
@@ -60,15 +59,14 @@ class Evidence(NamedTuple):
         kinds, shape = [0, -1], (-1, 2, plain[0].shape[1])
         (f, g), (f_rest, g_rest) = (x.T.reshape(*shape, len(x))[-1].swapaxes(1, 2) for x in (scores, rest))
         leak, sure = (leak * scores.any(0)).reshape(shape)[kinds], 1.0 * sure.reshape(shape)[kinds]
-        leaks = cls(leak[0], leak[1], sure, correlation(f, g), correlation(f_rest, g_rest), None)
-        if leaks_only:
-            return leaks
+        leaks = cls(leak[0], leak[1], sure, correlation(f, g, weights), correlation(f_rest, g_rest, weights), None)
         guesses = [_from_earlier(x, seed)[first:] for x in whole[-1]]
         repeated = np.array([_share(x, guess) for x, guess in zip((f, g), guesses, strict=True)])
         f_new, g_new = (
             x - _useful(guess - guess.mean(0), x) for x, guess in zip((f_rest, g_rest), guesses, strict=True)
         )
-        t, dof = _t_statistic(f_new, g_new, groups, _MISSED * np.sqrt(repeated / nonzero(1 - repeated)).prod(0))
+        margin = _MISSED * np.sqrt(repeated / nonzero(1 - repeated)).prod(0)
+        t, dof = _t_statistic(f_new, g_new, groups, margin, weights)
         recovered = None if z is None else np.array([_recovered(x, z[:, :width], first, seed) for x in whole[0]])
         # In order, so that the chance of any false finding is that of the first.
         return leaks._replace(p=np.maximum.accumulate(stdtr(dof, -t)), repeated=repeated, recovered=recovered)
@@ -77,11 +75,6 @@ class Evidence(NamedTuple):
     def confounded(self) -> bool:
         """Whether Z is left in both views even of the scores that were taken with it. Then no test is valid."""
         return bool(self.sure[1].any(1).all())
-
-    @property
-    def worst(self) -> float:
-        """The largest leak that is sure, or 0."""
-        return float((np.array([self.leak, self.leak_given]) * self.sure).max())
 
     def table(self) -> Any:
         import pandas as pd  # slow to import
@@ -94,11 +87,6 @@ class Evidence(NamedTuple):
         shares = {"repeated": self.repeated, "recovered": self.recovered}
         columns |= {name: share.max(0) for name, share in shares.items() if share is not None}
         return pd.DataFrame(columns, pd.RangeIndex(1, len(self.correlation) + 1, name="component"))
-
-    def describe(self) -> str:
-        """The worst leak in the scores that were taken with Z."""
-        view, component = np.unravel_index((self.leak_given * self.sure[1]).argmax(), self.leak.shape)
-        return f"it predicts {self.leak_given[view, component]:.0%} of view {view}'s score on component {component + 1}"
 
 
 def _useful(guess: np.ndarray, scores: np.ndarray) -> np.ndarray:
@@ -152,13 +140,15 @@ def _out_of_bag(z: np.ndarray, scores: np.ndarray, seed: int, trees: int = 100) 
         return np.hstack([guess(block) for block in np.array_split(scores, -(-scores.shape[1] // 128), axis=1)])
 
 
-def _t_statistic(f: np.ndarray, g: np.ndarray, groups: Any, margin: Any = 0.0) -> tuple[np.ndarray, int]:
+def _t_statistic(
+    f: np.ndarray, g: np.ndarray, groups: Any, margin: Any = 0.0, weights: np.ndarray | None = None
+) -> tuple[np.ndarray, int]:
     """Of the mean product of each pair of columns (Shah and Peters 2020) beyond a margin, and its degrees of freedom.
 
     Values are clipped, so that no row decides it. Rows of one group count as one.
     """
     f, g = (standardizer(x)(x).clip(-3, 3) for x in (f, g))
-    products = (f - f.mean(0)) * (g - g.mean(0)) - margin
+    products = weighted((f - column_means(f, weights)) * (g - column_means(g, weights)) - margin, weights)
     if groups is not None:
         sums = np.zeros((groups.max() + 1, f.shape[1]))
         np.add.at(sums, groups, products)

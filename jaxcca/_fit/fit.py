@@ -10,7 +10,9 @@ from jaxcca._core.errors import InputError, brief
 from jaxcca._core.model import Model
 from jaxcca._core.types import StrPath
 from jaxcca._fit import assessing, closed_form
+from jaxcca._fit.adjusting import with_terms_of
 from jaxcca._fit.choosing import conclude, too_few_rows
+from jaxcca._fit.earlier_runs import with_split_as_begun
 from jaxcca._fit.preparing import continued_transforms, fit_transforms
 from jaxcca._fit.reading import Source
 from jaxcca._fit.recipe import Recipe, plan
@@ -54,6 +56,8 @@ def fit(
     callback: Callable[[Epoch], Any] | None = None,
     sample_weight: Any = None,
     groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
     missing: Missing = "error",
     dependence: Stated = None,
 ) -> Fitted:
@@ -84,14 +88,19 @@ def fit(
             optimiser starts afresh.
         callback: Called after each epoch with a record of `epoch`, `loss`, `score`, `best_epoch` and `state`. If it
             returns True, training stops.
-        sample_weight: A frequency for each row: one of weight 2 counts twice. Weights whose mean is below 1 are
-            scaled up to that. A deep model draws its batches in proportion.
-        groups: A label for each row; by default a frame's index, if that repeats. Rows with one label are held out
-            together, and count as one. To a deep model, those that you pass describe the same thing: in each epoch
-            their views are paired afresh, and they are never each other's negatives.
+        sample_weight: A weight for each row, such as a survey's. In the fit, one of weight 2 counts twice; in intervals
+            and tests, each row is one observation. Weights whose mean is below 1 are scaled up to that. A deep model
+            draws its batches in proportion.
+        groups: A label for each row, such as a subject or a sampling unit; by default a frame's index, if that repeats.
+            Rows with one label are held out together, and count as one. For retrieval, which is with text, with
+            `monitor="retrieval"` or by a model such as `Contrastive`, those that you pass describe the same thing: in
+            each epoch a deep model pairs their views afresh, and they are never each other's negatives.
+        blocks: A label for each row, such as a survey's stratum; or several columns of them. Each block is spread
+            over the folds. To remove the blocks' means from the fit, put them in Z.
+        coordinates: Rows × axes, if the rows are places. Regions of the map are then held out whole.
         missing: For a missing cell: "error"; "drop" its row from every input; or fill in its column's "mean", as
             `transform` then does too. Z is never filled in. A view's column with no values is left out, with a warning.
-        dependence: "independent", or a "series" in the order of the rows. By default the index, Z and the views tell.
+        dependence: "independent", or a "series" in the order of the rows. By default, one test of the rows tells.
 
     Returns:
         The fitted model.
@@ -104,6 +113,7 @@ def fit(
     model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
     options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience)
     source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding), dependence)
+    source = source._replace(blocks=blocks, coordinates=coordinates, shuffles_pairs=monitor == "retrieval")
     if isinstance(model, LinearModel):
         unused: dict[str, Any] = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback}
         unused |= {} if model.traits.closed_form else {"validation": validation}
@@ -117,7 +127,7 @@ def fit(
         raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
     model, source = as_begun(model, checkpoint), source.as_begun(checkpoint)
     with source.opened(model, start.schemas if start else None) as inputs:
-        recipe = plan(model, inputs, options, start)
+        recipe = with_split_as_begun(plan(model, inputs, options, start), checkpoint)
         folder = None if checkpoint is None else open_checkpoint(checkpoint, recipe)
         transforms = transforms_of(recipe, folder)
         skips_networks = too_few_rows(recipe, transforms) and not (folder and folder.saved)
@@ -128,21 +138,22 @@ def fit(
 def solve(model: LinearModel, inputs: Inputs, options: Options) -> Fitted:
     """`InvariantCCA` goes through the stages of a deep model, less the training. The others need no held-out rows."""
     if not model.traits.closed_form:
-        refit = functools.partial(closed_form.solve, model)
-        return assessing.by_folds(refit(inputs), inputs, refit, options.seed)
+        fitted = closed_form.solve(model, inputs)
+        refit = functools.partial(closed_form.solve, with_terms_of(fitted, model))
+        return assessing.by_folds(fitted, inputs, refit, options.seed)
     recipe = plan(model, inputs, options)
     return finished(recipe, transforms_of(recipe), None)
 
 
 def finished(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
     refit = functools.partial(_refit, recipe.model, recipe.options, recipe.start)
-    return assessing.of_training(conclude(recipe, transforms, run), recipe.split, refit, recipe.options.seed)
+    return assessing.of_training(*conclude(recipe, transforms, run), recipe.split, refit, recipe.options.seed)
 
 
 def _refit(model: Model, options: Options, start: Fitted | None, inputs: Inputs) -> Fitted:
-    transforms = transforms_of(recipe := plan(model, inputs, options, start)._replace(is_refit=True))
+    transforms = transforms_of(recipe := plan(model, inputs, options, start))
     trains = recipe.schedule and not too_few_rows(recipe, transforms)
-    return conclude(recipe, transforms, train(recipe, transforms, None, None, False, None) if trains else None)
+    return conclude(recipe, transforms, train(recipe, transforms, None, None, False, None) if trains else None)[0]
 
 
 def transforms_of(recipe: Recipe, checkpoint: Checkpoint | None = None) -> Transforms:

@@ -1,79 +1,128 @@
 """Levels of Z that a fit has not seen, such as a new site. Each gets an offset from its own rows."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from jaxcca._core.batch import MIN_NEW_ROWS, Rows
-from jaxcca._core.errors import InputError
+from jaxcca._core.batch import MIN_NEW_ROWS
+from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Dense, Matrix
 from jaxcca._formulas.affine import Affine, dense
-from jaxcca._formulas.moments import standardizer
+from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import Schema
 from jaxcca._runtime.arrays import formula, is_traced, to_host
+from jaxcca.transforms._splines import Levels, Spline, Terms
+from jaxcca.transforms._transform import Transform, step_of
 
-_MOST_COLUMNS = 64
+_MOST_NAMED = 1000
+_FAR = 0.75  # from the middle of the training rows, as a share of their range
 
 
-def read_given(schema: Schema, given: Any, first: Affine | None, codes: Dense | None) -> tuple[Matrix, np.ndarray]:
-    """Z as a matrix, and rows × indicators of its new levels. `first` is the first map that Z meets."""
-    z, named = schema.read(given, allows_new=True), schema.new_levels(given)
-    is_known = not is_traced(z, first, codes)
-    named |= _new_numbers(schema, z, np.asarray(codes)) if is_known and codes is not None else {}
+def terms_of(*transforms: Transform | None) -> Iterator[tuple[Affine, Terms]]:
+    """Yield the scaling and the terms of each transform of Z that has any."""
+    for transform in transforms:
+        if (terms := step_of(transform, Terms)) and (scaling := step_of(transform, Affine)):
+            yield to_host((scaling, terms))
+
+
+def used_columns(transform: Transform | None, width: int) -> np.ndarray:
+    """Mark the columns of Z's matrix that the model regresses on. Stated terms may leave some out."""
+    if (terms := step_of(transform, Terms)) is None or is_traced(terms):
+        return np.ones(width, bool)
+    in_terms = (np.asarray(factor.weights).any(1) for term in terms.terms for factor in term)
+    return np.any([np.isin(np.arange(width), terms.kept), *in_terms], 0)
+
+
+def warn_if_far_out(z: Matrix, *transforms: Transform | None) -> None:
+    """A curve stays level past the training rows, and far past them that is a guess."""
+    for scaling, terms in terms_of(*transforms):
+        for factor in (factor for term in terms.terms for factor in term):
+            if isinstance(factor.spline, Spline) and not factor.spline.runs_on:
+                low, high = factor.spline.knots[[0, -1]]
+                is_far = abs(scaling(to_host(z)) @ factor.weights[:, 0] - (low + high) / 2) > _FAR * (high - low)
+                if is_far.any():
+                    warn(
+                        f"Z is far outside the training rows in {is_far.sum()} row(s), first in row {is_far.argmax()}, "
+                        "so its curved effect is not known there and may stay in their scores; check the units"
+                    )
+                    return
+
+
+def codes_of(each: Sequence[Terms]) -> np.ndarray | None:
+    """Return the (column, value) of each number in Z that some term takes for a label."""
+    factors = (factor for terms in each for term in terms.terms for factor in term)
+    coded = {int(np.abs(f.weights).argmax()): f.spline.codes for f in factors if isinstance(f.spline, Levels)}
+    return np.array([(column, code) for column, codes in coded.items() for code in codes], float) if coded else None
+
+
+def first_lone_code(inputs: Inputs, codes: np.ndarray) -> str | None:
+    """Name a column of Z in which a single row has some code, and so an offset that gives that row away."""
+    z = to_host(inputs.rows.given)
+    for column in np.unique(codes[:, 0]).astype(int):
+        if np.unique(z[:, column], return_counts=True)[1].min() == 1:
+            return inputs.schemas.flat[-1].names[column]
+    return None
+
+
+def new_levels(schema: Schema, given: Any, z: Matrix, used: np.ndarray, codes: Dense | None) -> dict[str, np.ndarray]:
+    """Return a mask of the rows of each label, and each coded number, that the fit has not seen."""
+    names = schema.names if codes is not None else []
+    if schema.levels:
+        each = zip(schema.levels, schema.spans, strict=True)
+        schema = schema._replace(levels=[levels if used[span].any() else None for levels, span in each])
+    named = schema.new_levels(given)
+    if codes is None or is_traced(z, codes):
+        return named
+    codes = np.asarray(codes)
+    for column in np.unique(codes[:, 0]).astype(int):
+        values = np.ravel(dense(to_host(z)[:, [column]]))
+        for value in np.setdiff1d(values, codes[codes[:, 0] == column, 1].astype(values.dtype)):
+            named[f"{value:g} in column {names[column]!r}"] = rows = values == value
+            if rows.sum() < MIN_NEW_ROWS and len(named) > _MOST_NAMED:  # these are no codes, and the call will stop
+                return named
+    return named
+
+
+def indicators_of(named: dict[str, np.ndarray], z: Matrix, first: Affine | None) -> np.ndarray:
+    """Return rows × indicators of the levels that need an offset. `first` is the first map that Z meets."""
     for name, rows in named.items():
         if rows.sum() < MIN_NEW_ROWS:
             raise InputError(
                 f"Z holds {name}, which was not seen in fit, in {rows.sum()} row(s), first in row {rows.argmax()}; "
                 f"its offset takes at least {MIN_NEW_ROWS}. Pass more of its rows together, or correct the label"
             )
-    unused = list(unused_indicators(z, first).T) if is_known else []
-    return z, np.array([*named.values(), *unused], float).T
+    unused = [] if is_traced(z, first) else list(unused_indicators(z, first).T)
+    return np.array([*named.values(), *unused], float).T
 
 
 def unused_indicators(z: Matrix, first: Affine | None) -> np.ndarray:
-    """The columns that were 0 in all the rows of the fit, and now mark enough rows."""
+    """Return the columns that were 0 in all the rows of the fit, and now mark some rows."""
     if first is not None and len(first.mean) >= z.shape[1]:
         mean, weights = (np.asarray(part)[: z.shape[1]] for part in first[:2])
         if len(unused := np.flatnonzero((abs(mean) < 1e-9) & ~weights.reshape(len(mean), -1).any(1))):
             columns = dense(to_host(z)[:, unused])
-            return columns[:, np.isin(columns, (0, 1)).all(0) & (columns.sum(0) >= MIN_NEW_ROWS)]
+            return columns[:, np.isin(columns, (0, 1)).all(0) & columns.any(0)]
     return np.zeros((0, 0))
 
 
-def find_codes(rows: Rows, schema: Schema) -> np.ndarray | None:
-    """The (column, value) of each whole number in Z that is a code: the views' means jump from one to the next.
-
-    Such a number, like a site's, says nothing about its neighbours. An age in years does.
-    """
-    z, codes = dense(rows.given), []
-    for column in [j for j in schema.numbers() if not (z[:, j] % 1).any()][:_MOST_COLUMNS]:
-        values, levels, sizes = np.unique(z[:, column], return_inverse=True, return_counts=True)
-        if 2 < len(values) <= len(z) / 2 and all(_jumps(x, levels, sizes) for x in rows.views[:2]):
-            codes += [(column, value) for value in values]
-    return np.array(codes, float) if codes else None
-
-
-def _jumps(view: Dense, levels: np.ndarray, sizes: np.ndarray) -> bool:
-    """Whether the second differences of the levels' means are far beyond chance, and a fair part of the variance."""
-    x = np.asarray(view[:, :: -(-view.shape[1] // _MOST_COLUMNS)], float)
-    x = standardizer(x)(x)
-    means = np.array([np.bincount(levels, column) for column in x.T]).T / sizes[:, None]
-    precision = 1 / np.convolve(1 / sizes, [1, 4, 1], "valid")  # of each second difference
-    bends = np.average(np.square(np.diff(means, 2, 0)), 0, precision)
-    chance = np.square(x - means[levels]).sum(0) / (len(x) - len(sizes)) / precision.mean()
-    is_sure = bends > chance * (1.5 + 16 / np.sqrt(len(precision)))
-    return bool((is_sure & (bends - chance > 0.3) & (bends > 2 * np.average(means**2, 0, sizes))).any())
+def without_lone_rows(inputs: Inputs) -> Inputs:
+    """Leave out each row that is alone in a level of Z. It has no residual, and its offset would give it away."""
+    if not inputs.has_table_z:
+        return inputs
+    while (found := _lone_rows(inputs.rows.given))[0]:
+        is_lone = np.asarray(found[1])
+        if inputs.rows.size - is_lone.sum() < 2:
+            raise InputError("each row has a level of Z to itself, so nothing is left of it; leave any id out of Z")
+        inputs = inputs.take(np.flatnonzero(~is_lone))
+    return inputs
 
 
-def _new_numbers(schema: Schema, z: Matrix, codes: np.ndarray) -> dict[str, np.ndarray]:
-    named = {}
-    for column in np.unique(codes[:, 0]).astype(int):
-        values = np.ravel(dense(to_host(z)[:, [column]]))
-        for value in np.setdiff1d(values, codes[codes[:, 0] == column, 1].astype(values.dtype)):
-            named[f"{value:g} in column {schema.names[column]!r}"] = rows = values == value
-            if rows.sum() < MIN_NEW_ROWS:  # it is refused, so the rest can wait
-                return named
-    return named
+@formula()
+def _lone_rows(z: Dense) -> tuple[Dense, Dense]:
+    """Return whether some row is the only one that an indicator marks, and a mask of those rows."""
+    is_lone = ((z == 1) & ((z != 0).sum(0) == 1)).any(1)
+    return is_lone.any(), is_lone
 
 
 def without_offsets(scores: Dense, indicators: np.ndarray) -> Dense:

@@ -23,8 +23,9 @@ from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._variates import SATURATION_GAIN, variates
 from jaxcca.train.runs import starts
-from jaxcca.transforms._given import given_features, given_splines
+from jaxcca.transforms._given import found_features, stated_features
 from jaxcca.transforms._scaling import scale_sparse, standardize_or_reduce, standardize_view
+from jaxcca.transforms._terms import Covariates
 from jaxcca.transforms._transform import Scale, Transform, Transforms, apply, identities, step_of
 from jaxcca.transforms._whitening import WIDTH
 
@@ -83,9 +84,11 @@ def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
     if schema is None:
         return None
     traits = model.traits if model else Traits()
-    if traits.splines:
-        columns = sorted({schema.position(column, "splines") for column in traits.splines})
-        return given_splines(rows.given, columns, traits.spline_dof, rows.weights)
+    if traits.terms or traits.splines:
+        if not inputs.has_table_z:
+            raise InputError("terms and splines name columns of Z, which is text or images; leave them out")
+        covariates = Covariates(rows.given, schema, rows.weights)
+        return stated_features(covariates, traits.terms, traits.splines or (), traits.spline_dof)
     if schema.vocabulary is not None:
         # Finding the topics in all the rows would take as long as several epochs of embedding tables.
         rows = rows.sample(selection.HEAD_ROWS) if isinstance(model, DeepModel) and model.tables else rows
@@ -94,8 +97,7 @@ def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
         # Images only guide the search, and need not bring every column.
         each = zip(rows.views, inputs.schemas.views, strict=True)
         views = [x[:, :: -(-view.width // WIDTH)] if view.shape else x for x, view in each]
-        labels = [span for span in schema.spans if len(span) > 1]
-        return given_features(rows.given, views, labels=labels, weights=rows.weights)
+        return found_features(rows._replace(views=tuple(views), groups=inputs.units), schema)
     return standardize_or_reduce(rows.given, rows.weights)
 
 

@@ -13,18 +13,30 @@ from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Matrix, StrPath
+from jaxcca._fit.new_levels import without_lone_rows
 from jaxcca._inputs import categories, cells, missing, stream
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.copies import require_no_shared_column
 from jaxcca._inputs.dead_columns import with_dead_columns
 from jaxcca._inputs.ids import require_no_id
-from jaxcca._inputs.inputs import Inputs, Stated, in_order, index_groups, read_groups, read_weights, renumbered
+from jaxcca._inputs.inputs import (
+    Inputs,
+    Stated,
+    crossed,
+    in_order,
+    index_groups,
+    read_coordinates,
+    read_groups,
+    read_levels,
+    read_weights,
+    renumbered,
+)
 from jaxcca._inputs.schema import Schema, is_pandas, is_strings, learn, paired
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import FOR_TABLES, TextFeatures
 from jaxcca._runtime import devices, memory
-from jaxcca._storage.checkpoint import began_earlier
+from jaxcca._storage.checkpoint import began_earlier, earlier_digests
 from jaxcca.linear._base import JointModel, LinearModel
 
 
@@ -40,17 +52,22 @@ class Source(NamedTuple):
     shared: bool = False
     dependence: Stated = None
     finds_words: bool = True
+    blocks: Any = None
+    coordinates: Any = None
+    shuffles_pairs: bool = False  # within groups, as is done in any case for text, and for a model of retrieval
+    keeps_rare: bool = False  # words and levels of Z that a single row has
 
     def as_begun(self, checkpoint: StrPath | None) -> "Source":
-        """A run of an earlier release keeps its words, and its held-out rows, which were drawn at random."""
-        if not began_earlier(checkpoint):
-            return self
-        return self._replace(dependence=self.dependence or "independent", finds_words=False)
+        """A run of an earlier release keeps its rows, pairs and words. Formats 1 and 2 had no lexicon or series."""
+        if earlier_digests(checkpoint):
+            self = self._replace(shuffles_pairs=True, keeps_rare=True)
+        if began_earlier(checkpoint):
+            self = self._replace(dependence=self.dependence or "independent", finds_words=False)
+        return self
 
     def read(self, model: Model, known: Schemas | None = None) -> Inputs:
         """Checked, and placed where the work will be done. Inputs that are `known` are read as they were before."""
         require_choice("missing", self.missing, ("error", "drop", "mean"))
-        require_dependence(self.dependence, self.groups)
         views, given = in_order(self.views), self.given
         if any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
             raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
@@ -72,11 +89,19 @@ class Source(NamedTuple):
             schemas.require_flat()
         return (inputs.gathered() if self.shared else inputs).placed(always=not is_linear)
 
-    def units(self, parts: list[Any]) -> np.ndarray | None:
-        """For inputs whose rows have been matched."""
-        if self.groups is not None:
-            return read_groups(self.groups, parts[0])
-        return None if self.dependence else index_groups(parts)
+    def design(self, parts: list[Any]) -> dict[str, Any]:
+        """Return the fields of `Inputs` that say how the rows were sampled. The rows of `parts` have been matched."""
+        require_dependence(self)
+        first = parts[0]
+        units = None if self.dependence else index_groups(parts)
+        units = units if self.groups is None else read_groups(self.groups, first)
+        return {
+            "dependence": self.dependence,
+            "units": None if units is None else renumbered(units),
+            "blocks": None if self.blocks is None else crossed(read_levels(self.blocks, "blocks", first)),
+            "coordinates": None if self.coordinates is None else read_coordinates(self.coordinates, first),
+            "labels": next((x.index for x in parts if is_pandas(x)), None),
+        }
 
     def _as_matrices(self, model: Model, passed: PerInput[Any], known: list[Schema]) -> Inputs:
         traits, n_views = model.traits, len(passed.views)
@@ -84,13 +109,13 @@ class Source(NamedTuple):
         titles = list(self.views) if isinstance(self.views, Mapping) else []
         parts, present = paired(dict(zip(names, passed.flat, strict=False))), None
         weights = None if self.weights is None else read_weights(self.weights, parts[0])
-        units = self.units(parts)
+        design = self.design(parts)
         for name, x in zip(names[len(known) : n_views], parts, strict=False):
             if is_pandas(x) and x.ndim == 2:
                 require_no_id(x, name)
         if (kept := cells.complete_rows(parts) if self.missing == "drop" else None) is not None:
             parts = [cells.take(x, kept) for x in parts]
-            weights, units = jax.tree.map(lambda x: x[kept], (weights, units))
+            weights = None if weights is None else weights[kept]
         if traits.allows_missing:
             parts[:n_views], present = missing.separate(parts[:n_views])
         # Beside sentences, short strings are more likely words than labels.
@@ -103,25 +128,29 @@ class Source(NamedTuple):
                 return known[i], known[i].read(x)
             default = FOR_TABLES if traits.embeds_sparse and i < n_views else TextFeatures()
             features = None if traits.reads_tokens and i != pivot else self.text or default
-            schema, matrix = learn(x, names[i], features, self.missing == "mean", lists[i], self.finds_words)
+            schema, matrix = learn(
+                x, names[i], features, self.missing == "mean", lists[i], self.finds_words, self.keeps_rare
+            )
             return schema._replace(title=titles[i] if i < len(titles) else None), matrix
 
         if traits.tied and not known and all(map(is_strings, parts[:n_views])):  # one vocabulary
             shared = read(0, [sentence for x in parts[:n_views] for sentence in x])[0]
             known = [shared._replace(name=names[i], title=titles[i] if titles else None) for i in range(n_views)]
         schemas, matrices = zip(*itertools.starmap(read, enumerate(parts)), strict=True)
-        groups = None if self.groups is None or isinstance(model, LinearModel) else units  # for the batches
-        rows = Rows(*PerInput.split(missing.restore(matrices, present), n_views), present, weights, groups)
+        rows = Rows(*PerInput.split(missing.restore(matrices, present), n_views), present, weights)
         if not known and (judged := with_dead_columns(schemas, rows)) != schemas:
             schemas, (views, given) = judged, PerInput.split(list(map(Schema.whole, judged, rows.matrices)), n_views)
             rows = rows._replace(views=views, given=given)
         if sparse.issparse(rows.given) and not schemas[-1].vocabulary:
             rows = rows._replace(given=_dense_given(rows.given))
-        units = None if units is None else renumbered(units)
-        inputs = Inputs(
-            Schemas.split(schemas, n_views), rows, traits.allows_missing, False, kept, units, self.dependence
-        )
-        return inputs if weights is None or weights.all() else inputs.take(np.flatnonzero(weights))
+        inputs = Inputs(Schemas.split(schemas, n_views), rows, traits.allows_missing, **design)
+        inputs = inputs if kept is None else inputs.with_design_of(kept)
+        is_text = any(schema.vocabulary for schema in inputs.schemas.views)
+        is_retrieval = self.shuffles_pairs or is_text or traits.similarity
+        if is_retrieval and self.groups is not None and not isinstance(model, LinearModel):
+            inputs = inputs._replace(rows=rows._replace(groups=np.asarray(inputs.units, np.int32)))
+        inputs = inputs if weights is None or weights.all() else inputs.take(np.flatnonzero(weights))
+        return inputs if self.keeps_rare else without_lone_rows(inputs)
 
     @contextlib.contextmanager
     def opened(self, model: Model, known: Schemas | None = None) -> Iterator[Inputs]:
@@ -139,7 +168,7 @@ class Source(NamedTuple):
 
     def as_stream(self, model: Model) -> Stream | None:
         """Memory-mapped arrays stream too, if a copy of them would not fit."""
-        require_dependence(self.dependence, self.groups)
+        require_dependence(self)
         if isinstance(self.views, Stream) and self.given is not None:
             raise InputError("given= cannot go with a stream; make Z the last part of each chunk")
         source = self.views if isinstance(self.views, Stream) else self._mapped(model)
@@ -147,8 +176,11 @@ class Source(NamedTuple):
             raise InputError("rows on disk cannot be weighted; leave out sample_weight, or pass arrays in memory")
         if source and self.missing != "error":
             raise InputError("rows on disk must be whole; leave out missing, and mend each chunk")
-        if source and self.groups is not None:
-            raise InputError("rows on disk cannot be grouped; leave out groups, or pass arrays in memory")
+        for name in ("groups", "blocks", "coordinates"):
+            if source and getattr(self, name) is not None:
+                raise InputError(
+                    f"rows on disk cannot be grouped or placed; leave out {name}, or pass arrays in memory"
+                )
         return source
 
     def _mapped(self, model: Model) -> Stream | None:
@@ -163,10 +195,12 @@ class Source(NamedTuple):
         return None
 
 
-def require_dependence(dependence: Any, groups: Any) -> None:
-    require_choice("dependence", dependence, (None, "independent", "series"))
-    if dependence == "series" and groups is not None:
+def require_dependence(source: Source) -> None:
+    require_choice("dependence", source.dependence, (None, "independent", "series"))
+    if source.dependence == "series" and source.groups is not None:
         raise InputError('dependence="series" cannot go with groups; for a series within each group, pass groups alone')
+    if source.dependence and source.coordinates is not None:
+        raise InputError("coordinates say how the rows depend on each other; leave out dependence (--dependence)")
 
 
 def _dense_given(z: Matrix) -> np.ndarray:

@@ -2,13 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 from scipy import sparse
 
 from jaxcca import selection
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model
-from jaxcca._core.types import RowNumbers
 from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence
@@ -34,7 +32,6 @@ class Recipe(NamedTuple):
     start: Fitted | None
     is_checked: bool  # for a leak of Z
     options: Options
-    is_refit: bool = False  # of a fold, whose evidence nobody reads
 
 
 def plan(
@@ -46,7 +43,8 @@ def plan(
     if not isinstance(model, DeepModel):
         return Recipe(model, held_out(model, inputs, options), None, None, is_checked, options)
     holds_out = options.validation is not None or options.epochs is None
-    if not holds_out and not split and (options.monitor or options.patience):
+    has_other_use = options.monitor == "retrieval" and inputs.rows.groups is not None
+    if not holds_out and not split and ((options.monitor and not has_other_use) or options.patience):
         raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs=")
     split = split or (held_out(model, inputs, options) if holds_out else Split(inputs, inputs, None))
     schedule = Schedule.of(model, split.seen.rows, options, monitor)
@@ -94,19 +92,15 @@ def held_out(model: Model, inputs: Inputs, options: Options) -> Split:
         return Split(inputs, inputs, held, Dependence.of(held))
     if inputs.on_disk:
         raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
-    parts, units, dependence = held_rows(model, inputs, options)
-    seen, held = inputs._replace(units=units).take_each(*parts)
-    return Split(inputs, seen, held, dependence)
+    return split_by(model, inputs, options, Dependence.of(inputs))
 
 
-def held_rows(
-    model: Model, inputs: Inputs, options: Options
-) -> tuple[tuple[RowNumbers, RowNumbers], np.ndarray | None, Dependence]:
-    """The numbers of the training and held-out rows, the units that stayed whole, and why those."""
+def split_by(model: Model, inputs: Inputs, options: Options, dependence: Dependence) -> Split:
+    """Hold out whole units of rows."""
     one_in = 5 if model.traits.closed_form else 10  # a choice among models needs more rows to judge by
     most = 3000 if model.traits.closed_form and model.traits.distinct else 1000  # without repeats, gains are small
     share: Any = options.validation
-    dependence = Dependence.of(inputs)
-    units = inputs.rows.groups if dependence.is_by_row else dependence.units
+    units = None if dependence.is_by_row else dependence.units
     parts = selection.hold_out(inputs.rows.size, share, one_in=one_in, most=most, groups=units, seed=options.seed)
-    return parts, units, dependence
+    seen, held = inputs._replace(units=units).take_each(*parts)
+    return Split(inputs, seen, held, dependence)

@@ -11,14 +11,14 @@ from flax import struct
 from jax.typing import DTypeLike
 
 from jaxcca._core.batch import PerInput
-from jaxcca._core.errors import InputError
+from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Dense, Params
 from jaxcca._fit.blocks import Known
-from jaxcca._fit.diagnostics import Assessment, Diagnostics
+from jaxcca._fit.diagnostics import Diagnostics, Findings
 from jaxcca._fit.heads import Head
 from jaxcca._fit.new_levels import without_offsets
-from jaxcca._fit.scoring import embedding, prediction, read_given, view_scores
+from jaxcca._fit.scoring import embedding, given_with_new_levels, prediction, read_given, view_scores
 from jaxcca._formulas.affine import Affine, dense, require_float32_suffices
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
@@ -111,7 +111,8 @@ class Fitted:
 
         Returns:
             Rows of that view, in its own units and shape. One column of labels has the probability of each level, in
-            sorted order, by the analysis of `classify`; a partial model then needs Z.
+            sorted order, by the analysis of `classify`; a partial model then needs Z. A row whose level of Z is new
+            is NaN, with a warning.
         """
         known = {self.schemas.number(key): rows for key, rows in self._by_view(x, view).items()}
         if self.schemas.views[to := self.schemas.target(to, list(known), labels_first=True)].is_labels:
@@ -224,9 +225,12 @@ class Fitted:
         from jaxcca._fit.summary import Summary  # pandas is slow to import
 
         arrays = self.correlations, [head.scores.weights for head in self.heads], self.diagnostics
-        return Summary(
-            self.model, self.schemas, self.ranks, functools.partial(assessment_of, self), *jax.device_get(arrays)
-        )
+        return Summary(self.model, self.schemas, self.ranks, findings_of(self), *jax.device_get(arrays))
+
+    @property
+    def terms(self) -> str | None:
+        """The terms of Z that were stated, or that `fit` chose, as `terms=` takes them; None if it added none."""
+        return self.diagnostics.terms or self.model.traits.terms
 
     @property
     def history(self) -> History | None:
@@ -287,9 +291,12 @@ class Fitted:
         if given is not None:
             require_inputs(self.model, self.n_views, has_given=True)
         x, z, is_lone = self.schemas.as_rows(x, view, given)
-        x, new = self.schemas.views[view].read(x), np.zeros(0)
-        if z is not None:  # a new level's offset in another view cannot be known
-            z, new = read_given(self, z) if stage is view_scores else (self.schemas.flat[-1].read(z), new)
+        x, new, unknown = self.schemas.views[view].read(x), np.zeros(0), None
+        if z is not None and stage is view_scores:
+            z, new = read_given(self, z)
+        elif z is not None:
+            z, named = given_with_new_levels(self, z)
+            unknown = _unpredictable(named)
         traced, stays, dtype = is_traced(self, x, z), on_device(x, z), working_dtype([x])
         if self.needs_float64.views[view] or (z is not None and self.needs_float64.given):
             is_whole = self.heads[view].scores.mean.dtype == np.float64  # it is not, once it has been through jit
@@ -306,6 +313,8 @@ class Fitted:
                 values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
                 values = without_offsets(values, new)
                 _require_finite(values := jax.device_put(values) if stays else np.asarray(values))
+        if unknown is not None:
+            values = values * unknown.astype(values.dtype)
         values = values if to is None else self.schemas.views[to].unflatten(values)
         return values[0] if is_lone else values
 
@@ -335,23 +344,23 @@ class Fitted:
 
 
 # A plain `fit` should not pay for refits, and a pytree cannot hold a function of the rows. So they wait here.
-_ASSESSMENTS: weakref.WeakKeyDictionary[Fitted, Callable[[], Assessment] | Assessment] = weakref.WeakKeyDictionary()
+_FINDINGS: weakref.WeakKeyDictionary[Fitted, Findings] = weakref.WeakKeyDictionary()
 
 
-def assess_later(fitted: Fitted, assess: Callable[[], Assessment]) -> None:
-    _ASSESSMENTS[fitted] = assess
+def with_findings(fitted: Fitted, findings: Findings) -> Fitted:
+    _FINDINGS[fitted] = findings
+    return fitted
 
 
-def assessment_of(fitted: Fitted) -> Assessment | None:
-    """Once it is made, the rows are let go."""
-    if callable(waiting := _ASSESSMENTS.get(fitted)):
-        _ASSESSMENTS[fitted] = waiting = waiting()
-    return waiting or fitted.diagnostics.assessment
+def findings_of(fitted: Fitted) -> Findings:
+    return _FINDINGS.get(fitted) or Findings(fitted.diagnostics.assessment, fitted.diagnostics.evidence)
 
 
 def assessed(fitted: Fitted) -> Fitted:
-    """With its assessment inside, for a copy or a file."""
-    return fitted.replace(diagnostics=fitted.diagnostics.replace(assessment=assessment_of(fitted)))
+    """Return the model with all its findings inside, for a copy or a file. Rows are named by their numbers alone."""
+    findings = findings_of(fitted)
+    assessment = findings.assessment and findings.assessment.replace(labels=())
+    return fitted.replace(diagnostics=fitted.diagnostics.updated(assessment=assessment, evidence=findings.evidence))
 
 
 def column_means(fitted: Fitted, view: int) -> list[float]:
@@ -369,6 +378,18 @@ def _traced(
 ) -> Dense:
     """Through jit, everything is traced and in the caller's precision, whichever argument was."""
     return stage(fitted, x, z, view, to, dtype)
+
+
+def _unpredictable(named: dict[str, np.ndarray]) -> np.ndarray | None:
+    """Return a column that is NaN for the rows of a new level, whose offset in another view cannot be known; else 1."""
+    if not named:
+        return None
+    is_new = np.any(list(named.values()), 0)
+    cause = f"Z holds {next(iter(named))}, which was not seen in fit, so its offset in the other view is not known"
+    if is_new.all():
+        raise InputError(f"{cause}; correct the label, or predict without Z")
+    warn(f"{cause}: {is_new.sum()} row(s) are NaN, first row {is_new.argmax()}; predict those without Z")
+    return np.where(is_new, np.nan, 1.0)[:, None]
 
 
 def _require_finite(values: Dense) -> None:

@@ -9,9 +9,9 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.model import M, Model, settings
 from jaxcca._formulas.scatter import Scatter
-from jaxcca._inputs.copies import originals
+from jaxcca._inputs.copies import row_digests, spaced
 from jaxcca._inputs.inputs import Inputs
-from jaxcca._resampling.dependence import Dependence, label_codes
+from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import Folds, Held
 from jaxcca._resampling.held import held_out
 from jaxcca.linear._dense import forced
@@ -20,6 +20,7 @@ from jaxcca.linear._penalized import PenalizedModel, chosen_from
 
 RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 _WHEN_FORCED = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
+_MOST_COUNTED = 100_000  # rows
 
 
 def tuning_scores(correlations: Any) -> np.ndarray:
@@ -28,7 +29,8 @@ def tuning_scores(correlations: Any) -> np.ndarray:
 
 
 def folds_of(inputs: Inputs, dependence: Dependence, seed: int = 0, count: int = 5) -> Folds:
-    return Folds.of(dependence, count, seed).scorable(label_codes(inputs.rows.given, inputs.schemas.given))
+    labels = inputs.label_codes()
+    return Folds.of(dependence, count, seed, labels, inputs.view_labels()).scorable(labels)
 
 
 def mean_held_out(
@@ -66,9 +68,11 @@ def lacks_ridge(model: Model, inputs: Inputs, rows: Rows) -> bool:
     if not isinstance(model, PenalizedModel) or settings(model).get("ridge", 0) is not None or not inputs.is_dense:
         return False
     widths, in_z = [x.shape[1] for x in rows.views], 0 if rows.given is None else rows.given.shape[1]
-    numbers = originals(rows.views[:2]) if rows.present is None else None
-    copies = 0 if numbers is None else rows.size - 1 - int(numbers.max())  # they add no degree of freedom
-    if not forced(widths, rows.size - copies - 1 - in_z):  # ranks can only be lower
-        return False
+    # Equal rows add no degree of freedom. A few rows mostly show that there are enough different ones.
+    for picked in (spaced(rows.size, 2 * (sum(widths) + in_z)), spaced(rows.size, _MOST_COUNTED)):
+        distinct = len(np.unique(row_digests(rows.views, picked))) if rows.present is None else len(picked)
+        if not forced(widths, distinct - 1 - in_z):  # ranks can only be lower
+            return False
+    copies = rows.size - distinct
     joint = Joint.of(rows._replace(present=None))
     return bool(forced(joint.whiteners(0.0, model.penalty(widths).pca)[1], int(joint.dof) - copies))

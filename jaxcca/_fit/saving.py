@@ -43,6 +43,11 @@ def save(path: StrPath, fitted: Fitted | State) -> None:
         return states.save(path, fitted)
     if not isinstance(fitted, Fitted):
         raise InputError(f"cannot save a {type(fitted).__name__}; call save(path, fitted) with the result of fit")
+    if column := fitted.diagnostics.lone_code:
+        raise InputError(
+            f"column {column!r} of Z has an offset for each value, and that of a value with one row would give the row "
+            'away; mark the column as labels with .astype("category") (--categorical), which leaves such rows out'
+        )
     fitted = assessed(fitted)
     arrays = by_path({"params": fitted.params}) | probe(fitted.model, fitted.params, fitted.schemas, fitted.transforms)
     fields = {name: trees.pack(vars(fitted)[name], name, arrays, _CLASSES) for name in _FIELDS}

@@ -18,6 +18,7 @@ from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime.arrays import (
     astype,
     hstack,
+    is_traced,
     to_host,
     working_dtype,
 )
@@ -56,9 +57,23 @@ def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Matrix], list[Matrix]]:
     return plain, given
 
 
+def score_rows(fitted: Parts, rows: Rows) -> Rows:
+    """Return the rows on the host, with each view's scores given Z in place of the view."""
+    return to_host(rows._replace(views=tuple(scores_of(fitted, rows)[1]), given=None))
+
+
 def read_given(fitted: Parts, given: Any) -> tuple[Matrix, np.ndarray]:
-    """Z as a matrix, and rows × indicators of the levels that the fit has not seen."""
-    return new_levels.read_given(fitted.schemas.flat[-1], given, _first_map(fitted), fitted.diagnostics.codes)
+    """Return Z as a matrix, and rows × indicators of the levels that the fit has not seen."""
+    z, named = given_with_new_levels(fitted, given)
+    return z, new_levels.indicators_of(named, z, _first_map(fitted))
+
+
+def given_with_new_levels(fitted: Parts, given: Any) -> tuple[Matrix, dict[str, np.ndarray]]:
+    schema = fitted.schemas.flat[-1]
+    z, used = schema.read(given, allows_new=True), new_levels.used_columns(fitted.transforms.given, schema.width)
+    if not is_traced(z, fitted.transforms, fitted.curves):
+        new_levels.warn_if_far_out(z, fitted.transforms.given, fitted.curves)
+    return z, new_levels.new_levels(schema, given, z, used, fitted.diagnostics.codes)
 
 
 def _first_map(fitted: Parts) -> Affine | None:
@@ -82,6 +97,11 @@ def head_inputs(fitted: Parts, rows: Rows) -> Rows:
 def features_of(fitted: Parts, given: Matrix) -> Dense:
     """What the heads regress on."""
     return head_inputs(fitted, Rows((None,) * len(fitted.heads), given)).given
+
+
+def with_features(fitted: Parts | None, rows: Rows) -> Rows:
+    """Return the rows with Z as the model regresses on it."""
+    return rows if fitted is None or rows.given is None else rows._replace(given=features_of(fitted, rows.given))
 
 
 def _outputs(fitted: Parts, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, Dense | None]:

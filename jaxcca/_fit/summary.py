@@ -2,7 +2,7 @@
 
 import contextlib
 import html
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ import pandas as pd
 from jaxcca._core.errors import InputError, printable
 from jaxcca._core.model import Model, settings
 from jaxcca._fit.classical import classical_tests
-from jaxcca._fit.diagnostics import Assessment, Diagnostics
+from jaxcca._fit.diagnostics import Diagnostics, Findings
 from jaxcca._inputs.schemas import Schemas
 
 _COMPONENTS, _COLUMNS = 6, 12  # the most that are printed
@@ -29,21 +29,23 @@ class Summary:
         model: Model,
         schemas: Schemas,
         ranks: tuple[int, ...] | None,
-        assess: Callable[[], Assessment | None],
+        findings: Findings,
         correlations: np.ndarray,
         weights: Sequence[np.ndarray],
         diagnostics: Diagnostics,
     ) -> None:
-        self._schemas, self._weights, self._assess = schemas, weights, assess
+        self._schemas, self._weights, self._findings = schemas, weights, findings
         self._was_stored = diagnostics.sketch is None  # by a release that did not ask how rows depend
-        self._structure, self._evidence = diagnostics.structure, diagnostics.evidence
+        self._structure, self._caveat = diagnostics.structure, diagnostics.caveat
         self.views = [schema.title or f"view {i}" for i, schema in enumerate(schemas.views)]
         self.correlations = pd.Series(correlations, pd.RangeIndex(1, len(correlations) + 1, name="component"), float)
         self.title = f"{type(model).__name__} with {len(correlations)} component(s)"
         if schemas.given:
             self.title += f", given {schemas.given.describe()}"
         if diagnostics.added:
-            self.title += f"; Z still predicted both views, so fit also removed {', '.join(diagnostics.added)}"
+            self.title += f"; Z did not act linearly, so fit also removed {' + '.join(diagnostics.added)}"
+        if terms := diagnostics.terms or model.traits.terms:
+            self.title += f'; terms="{terms}"'
         if diagnostics.chose_ridge:
             ridge = settings(model)["ridge"]
             self.title += f"; correlations of 1 would have been forced, so cross-validation chose ridge={ridge:g}"
@@ -63,7 +65,7 @@ class Summary:
     @property
     def held_out_interval(self) -> pd.DataFrame:
         """The held-out `correlation`, and the `low` and `high` ends of its 95% interval."""
-        if (assessment := self._assess()) is None or assessment.figures is None:
+        if (assessment := self._findings.assessment) is None or assessment.figures is None:
             raise InputError(
                 f"there are no held-out correlations: {self.held_out_method}; use inference.cross_validate"
             )
@@ -72,7 +74,7 @@ class Summary:
     @property
     def held_out_method(self) -> str:
         """Which rows were held out, and how the rows were taken to depend on each other; or why none were."""
-        assessment = self._assess()
+        assessment = self._findings.assessment
         return assessment.method if assessment else "this model is from finish, a copy, or an earlier release"
 
     def weights(self, view: int | str = 0, standardized: bool = False) -> pd.DataFrame:
@@ -137,12 +139,12 @@ class Summary:
 
     @property
     def leak(self) -> pd.DataFrame:
-        """What `fit` found on its held-out rows, as `inference.leak` would. Without any, only the leaks are there."""
-        if self._evidence is None:
+        """The table of `inference.leak` for the rows that `fit` held out. Without any, only the leaks are there."""
+        if (evidence := self._findings.evidence) is None:
             raise InputError(
                 "fit checks only InvariantCCA and deep partial models, of dense rows; use inference.leak on new rows"
             )
-        return self._evidence.table()
+        return evidence.table()
 
     @property
     def kurtosis(self) -> pd.Series:
@@ -154,18 +156,25 @@ class Summary:
     @property
     def notes(self) -> list[str]:
         """What is missing from the tables, and which components need care."""
-        assessment, evidence, lines = self._assess(), self._evidence, []
+        assessment, lines = self._findings.assessment, [f"{self._caveat}."] * bool(self._caveat)
         if assessment is None or assessment.figures is None:
             lines.append(f"There are no held-out correlations: {self.held_out_method}. Those below may be chance.")
         if self._structure.spectrum is not None and (reason := self._withheld()):
             lines.append(f"The classical tests are withheld, since {reason}. Use a permutation test.")
-        if self._structure.kurtosis is not None:
+        labels = dict(assessment.labels if assessment else ())
+        for k, without, rows in assessment.influential if assessment else ():
+            named = ", ".join(f"{row} ({labels[row]})" if row in labels else str(row) for row in rows)
+            lines.append(f"Component {k} rests on a few rows: {named}, counting from 0. The others give {without:.2f}.")
+        if self._structure.kurtosis is not None and not (assessment and assessment.influential):
             lines += [
                 f"Component {k} rests on a few rows: its scores have a kurtosis of {value:.0f}, and normal ones 3."
                 for k, value in self.kurtosis[self.kurtosis > _HEAVY_TAILS].head(_COMPONENTS).items()
             ]
-        if evidence and evidence.repeated is not None:
-            shares = self.leak["repeated"]
+        repeated = assessment.repeated if assessment else None
+        if repeated is None and self._findings.has_evidence:
+            repeated = self.leak.get("repeated")
+        if repeated is not None:
+            shares = pd.Series(np.asarray(repeated), pd.RangeIndex(1, len(repeated) + 1))
             lines += [
                 f"Component {k} is not a finding of its own: the earlier ones predict {share:.0%} of it."
                 for k, share in shares[shares > _REPEATED].head(_COMPONENTS).items()
@@ -173,7 +182,7 @@ class Summary:
         return lines
 
     def _withheld(self) -> str | None:
-        if assessment := self._assess():
+        if assessment := self._findings.assessment:
             return assessment.withheld
         return None if self._was_stored else "this copy of the model cannot tell how its rows depend on each other"
 
@@ -205,8 +214,8 @@ class Summary:
                     table = table.iloc[np.argsort(-table.abs().max(axis=1).to_numpy())[:_COLUMNS]]
                 sections[heading] = table
         sections = {heading: t.iloc[:, :_COMPONENTS].map(_rounded) for heading, t in sections.items()}
-        if self._evidence:
-            rows = "training" if self._evidence.p is None else "held-out"
+        if self._findings.has_evidence:
+            rows = "held-out" if "correlation" in self.leak else "training"
             table = self.leak[:_COMPONENTS].apply(
                 lambda column: column.map(("{:.2g}" if column.name == "p" else "{:.4f}").format)
             )

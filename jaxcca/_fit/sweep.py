@@ -19,6 +19,7 @@ from jaxcca._core.errors import InputError, require_count, warn
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.types import StrPath
 from jaxcca._fit import closed_form, training
+from jaxcca._fit.earlier_runs import with_split_as_begun
 from jaxcca._fit.fit import finished, open_checkpoint, require_model, require_no_training, solve, transforms_of
 from jaxcca._fit.preparing import fit_transforms
 from jaxcca._fit.reading import Source
@@ -86,6 +87,8 @@ def sweep(
     mesh: Mesh | None = None,
     sample_weight: Any = None,
     groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
     dependence: Stated = None,
     **options: Any,
 ) -> Sweep:
@@ -108,6 +111,8 @@ def sweep(
         mesh: Devices that split the settings.
         sample_weight: As in `fit`.
         groups: As in `fit`.
+        blocks: As in `fit`.
+        coordinates: As in `fit`.
         dependence: As in `fit`.
         options: Any of epochs, batch_size, seed, optimizer, learning_rate and patience, for all settings.
 
@@ -127,9 +132,9 @@ def sweep(
     each = [dataclasses.replace(common, **{k: v for k, v in point.items() if k in _OPTIONS}) for point in points]
     # All settings share their features, so these must suit any that has no embedding table.
     plainest = min(models, key=lambda candidate: candidate.traits.embeds_sparse)
-    inputs = (
-        Source(views, given, text, sample_weight, groups, dependence=dependence).as_begun(checkpoint).read(plainest)
-    )
+    source = Source(views, given, text, sample_weight, groups, dependence=dependence, blocks=blocks)
+    source = source._replace(coordinates=coordinates, shuffles_pairs=monitor == "retrieval")
+    inputs = source.as_begun(checkpoint).read(plainest)
     for candidate in models:
         candidate.validate()
         require_inputs(candidate, len(inputs.rows.views), model.needs_given)
@@ -143,6 +148,7 @@ def sweep(
                 outcomes[i] = _guarded(_solve_one, 1, candidate, split, common)[0]
                 advance(len(outcomes))
         else:
+            split = with_split_as_begun(plan(models[0], inputs, common, split=split), checkpoint).split
             recipes = [plan(m, inputs, chosen, split=split) for m, chosen in zip(models, each, strict=True)]
             fitted_transforms: dict[Any, Transforms] = {}
             for group in _groups(recipes):
@@ -218,6 +224,7 @@ def _transforms_key(model: Model) -> str:
         "pivot",
         "parallel",
         "splines",
+        "terms",
     )
     return repr((model.traits.closed_form, [settings(model).get(name) for name in names]))
 

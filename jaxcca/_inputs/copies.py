@@ -1,10 +1,10 @@
-"""Columns that stand in two views, and rows that a model has seen before."""
+"""Columns that stand in two views, rows that stand twice, and rows that a model has seen before."""
 
 import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from scipy import sparse
+from scipy import sparse, special
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
@@ -16,7 +16,7 @@ from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.devices import peek
 
 SKETCH = 256  # rows whose digests a fitted model keeps
-_COPIED = 0.05  # a smaller share of repeated rows does little harm
+_CHANCE = 0.01  # that rows which are equal by chance are taken for copies
 _VARIED = 10  # with fewer rows off its commonest value, a column may equal another by chance
 
 
@@ -96,44 +96,65 @@ def row_digests(views: Sequence[Matrix], picked: np.ndarray) -> np.ndarray:
     return (total >> 16).astype(float)
 
 
-def has_copies(*parts: Rows) -> bool:
-    """Whether one row in twenty repeats another. Unlike `originals`, this counts rows that are equal by chance."""
-    digests = np.concatenate([row_digests(rows.views, spaced(rows.size, 5000)) for rows in parts])
-    return len(np.unique(digests)) < (1 - _COPIED) * len(digests)
+def fingerprint(rows: Rows) -> np.ndarray:
+    """Return digests of some rows of every input, by which to see that one has been changed in place."""
+    picked = spaced(rows.size, SKETCH)
+    return np.array([row_digests([x], picked) for x in rows.matrices])
+
+
+def patterns(x: Matrix) -> np.ndarray:
+    """Return a number for each row, from 0, which equal rows share."""
+    chunks = np.array_split(np.arange(x.shape[0]), x.shape[0] // 4096 + 1)
+    return np.unique(np.concatenate([row_digests([x], rows) for rows in chunks]), return_inverse=True)[1]
+
+
+def joint_patterns(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    return np.unique(first * len(first) + second, return_inverse=True)[1]
 
 
 def originals(views: Sequence[Matrix]) -> np.ndarray | None:
-    """A number for each row, which its copies share, if one row in twenty is a copy.
+    """Return a number for each row, which its copies share; or None if rows are equal only by chance.
 
-    Whole numbers may be equal by chance. So may rounded ones, but then more often in each view than in both.
+    Rows that are equal in one view by chance mostly differ in the other, and copies never do. A sign test over the
+    repeated rows of the more varied view tells which these are. It looks only at which rows are equal.
     """
-    size = views[0].shape[0]
-    if not any((peek(x, spaced(size, 32)) % 1).any() for x in views):
-        return None
     # If one row in twenty is a copy, a sample of this size holds 13 pairs on average.
+    size = views[0].shape[0]
     picked = np.random.default_rng(0).choice(size, min(size, int(16 * size**0.5)), replace=False)
-    glimpse = [peek(x, picked, spaced(x.shape[1], 4)) for x in views]
+    glimpse = [x[picked] if sparse.issparse(x) else peek(x, picked, spaced(x.shape[1], 4)) for x in views]
     if len(np.unique(row_digests(glimpse, np.arange(len(picked))))) == len(picked):
         return None
-    chunks = np.array_split(np.arange(size), size // 4096 + 1)
-    digests = (np.concatenate([row_digests([x], rows) for rows in chunks]) for x in views)
-    each = [np.unique(own, return_inverse=True)[1] for own in digests]
-    numbers = np.unique(each[0] * size + each[-1], return_inverse=True)[1]
-    copies, *alone = (size - 1 - codes.max() for codes in (numbers, *each))
-    return numbers if copies > max(_COPIED * size, 0.9 * min(alone)) else None
+    varied, other = sorted(map(patterns, views), key=lambda numbers: -numbers.max())
+    sizes = np.bincount(varied)
+    both = joint_patterns(varied, other)
+    is_copy = (sizes[varied] > 1) & (np.bincount(both)[both] == sizes[varied])
+    copied, repeated = len(np.unique(varied[is_copy])), int((sizes > 1).sum())
+    chance = max(np.square(np.bincount(other) / len(other)).sum(), 0.5)
+    if not copied or special.bdtrc(copied - 1, repeated, min(chance, 1)) > _CHANCE:
+        return None
+    return np.where(is_copy, both, len(both) + np.arange(len(both)))
 
 
 def sketch(rows: Rows) -> np.ndarray:
-    """The number of rows, and then some of their digests. There are none if rows repeat, as new ones then may."""
-    digests = np.unique(row_digests(rows.views, picked := spaced(rows.size, SKETCH)))
-    is_discrete = all(not sparse.issparse(x) and not (peek(x, picked[:8]) % 1).any() for x in rows.views[:2])
-    digests = digests[:0] if is_discrete and len(digests) < len(picked) else digests
+    """Return the number of rows, and then the distinct digests of some of them."""
+    digests = np.unique(row_digests(rows.views, spaced(rows.size, SKETCH)))
     return np.pad(np.r_[rows.size, digests], (0, SKETCH - len(digests)))
 
 
 def share_seen(earlier: np.ndarray, views: Sequence[Matrix]) -> float:
-    """Roughly, how many of these rows were among those of the sketch."""
-    size, digests = float(earlier[0]), np.asarray(earlier[1:])
-    new = row_digests(views, spaced(views[0].shape[0], 10_000))
-    matches = np.isin(new, digests).sum()
-    return matches / len(new) * size / np.count_nonzero(digests) if matches >= 3 else 0.0
+    """Estimate the share of these rows that were among those of the sketch.
+
+    A common row would match by chance, so only those that occur once here count. Good and Turing's estimate says how
+    many of those a new sample would match.
+    """
+    size, digests = float(earlier[0]), np.trim_zeros(np.asarray(earlier[1:]), "b")
+    picked = spaced(views[0].shape[0], 10_000)
+    if (copies := originals([x[picked] for x in views])) is not None:
+        picked = picked[np.unique(copies, return_index=True)[1]]
+    new, counts = np.unique(row_digests(views, picked), return_counts=True)
+    matches = np.isin(new[counts == 1], digests).sum()
+    pairs = (counts == 2).sum() + (copies is None and len(digests) < min(size, SKETCH))
+    chance = 2 * pairs * len(digests) / len(picked)
+    if matches < 3 + chance + 4 * chance**0.5:
+        return 0.0
+    return (matches - chance) / len(picked) * size / len(digests)

@@ -30,17 +30,45 @@ class Inputs(NamedTuple):
     rows: Rows
     allows_missing: bool = False
     on_disk: bool = False
-    kept: np.ndarray | None = None  # the user's row numbers, if some rows were dropped for their gaps
+    kept: np.ndarray | None = None  # the user's row numbers, if some rows were dropped
     units: np.ndarray | None = None  # from 0, and shared by the rows of one subject
     dependence: Stated = None
+    blocks: np.ndarray | None = None  # from 0, and shared by the rows of one stratum
+    coordinates: np.ndarray | None = None  # rows × axes
+    labels: Any = None  # the index of a data frame, by which the summary names a row
 
     def take(self, index: RowNumbers) -> "Inputs":
         return self.take_each(index)[0]
 
     def take_each(self, *indexes: RowNumbers) -> list["Inputs"]:
-        units = (None if self.units is None else renumbered(self.units[index]) for index in indexes)
-        each = zip(self.rows.take_each(*indexes), units, strict=True)
-        return [self._replace(rows=rows, units=numbers, kept=None) for rows, numbers in each]
+        each = zip(self.rows.take_each(*indexes), indexes, strict=True)
+        return [self.with_design_of(index)._replace(rows=rows) for rows, index in each]
+
+    def with_design_of(self, index: RowNumbers) -> "Inputs":
+        """Keep the groups, blocks, coordinates and numbers of these rows alone."""
+        return self._replace(
+            kept=index if self.kept is None else self.kept[index],
+            units=None if self.units is None else renumbered(self.units[index]),
+            blocks=None if self.blocks is None else renumbered(self.blocks[index]),
+            coordinates=None if self.coordinates is None else self.coordinates[index],
+        )
+
+    @property
+    def has_table_z(self) -> bool:
+        """Whether Z is columns of numbers and labels, and not text or images."""
+        schema = self.schemas.given
+        return schema is not None and not schema.vocabulary and not schema.shape
+
+    def view_labels(self) -> list[np.ndarray]:
+        """Return each row's level, for each view that is one column of labels."""
+        each = zip(self.rows.views, self.schemas.views, strict=True)
+        return [np.asarray(x).argmax(1) for x, schema in each if schema.is_labels]
+
+    def label_codes(self) -> list[np.ndarray]:
+        """Return each row's level, for each of Z's columns of labels."""
+        schema = self.schemas.given
+        spans = zip(schema.spans, schema.levels, strict=True) if schema and schema.levels else ()
+        return [np.asarray(self.rows.given[:, span.start : span.stop]).argmax(1) for span, levels in spans if levels]
 
     @property
     def is_dense(self) -> bool:
@@ -59,8 +87,10 @@ class Inputs(NamedTuple):
         rows = self.rows
         if not self.is_dense or sparse.issparse(rows.given):
             raise InputError("several processes can share dense numbers only; embed text first, or use one process")
-        if self.units is not None:
-            raise InputError("several processes cannot share groups or a repeated index; use one process")
+        if self.units is not None or self.blocks is not None or self.coordinates is not None:
+            raise InputError(
+                "several processes cannot share groups, blocks, coordinates or a repeated index; use one process"
+            )
         require_alike(self.schemas, rows)
         if self.on_disk:
             return self._replace(rows=rows.map(lambda x: Pooled(x, jax.process_index())))
@@ -83,7 +113,8 @@ class Inputs(NamedTuple):
         if self.allows_missing:
             parts[:n_views], present = missing.separate(parts[:n_views])
         matrices = missing.restore(tuple(map(Schema.read, schemas, parts)), present)
-        return self._replace(rows=Rows(*PerInput.split(matrices, n_views), present), on_disk=False, units=None)
+        rows = Rows(*PerInput.split(matrices, n_views), present)
+        return Inputs(self.schemas, rows, self.allows_missing, dependence=self.dependence)
 
 
 def in_order(views: Any) -> tuple[Any, ...]:
@@ -122,6 +153,31 @@ def read_groups(labels: Any, first_view: Any) -> np.ndarray:
     if not numbers.any():
         raise InputError("groups has one group only, so no row differs from another; give each thing its own label")
     return numbers
+
+
+def read_levels(values: Any, name: str, first_view: Any) -> np.ndarray:
+    """Return rows × columns of labels as numbers from 0. A series or frame is matched to the views by index."""
+    import pandas as pd  # slow to import
+
+    values = paired({"view 0": first_view, name: values})[1]
+    frame = pd.DataFrame(values) if np.ndim(values) <= 2 else pd.DataFrame()
+    if frame.empty or frame.isna().any(axis=None):
+        raise InputError(f"{name} is not one label for each row; give a list with no missing values")
+    return np.column_stack([pd.factorize(column)[0] for _, column in frame.items()])
+
+
+def crossed(levels: np.ndarray) -> np.ndarray:
+    """Return a number for each row, which rows with the same level in every column share."""
+    return renumbered(np.unique(levels, axis=0, return_inverse=True)[1].ravel())
+
+
+def read_coordinates(values: Any, first_view: Any) -> np.ndarray:
+    schema, matrix = learn(paired({"view 0": first_view, "coordinates": values})[1], "coordinates", TextFeatures())
+    if schema.levels or schema.vocabulary or sparse.issparse(matrix) or not np.ptp(matrix, axis=0).any():
+        raise InputError(
+            "coordinates is not a place for each row; give columns of numbers in one unit, such as x and y"
+        )
+    return np.asarray(matrix, float)
 
 
 def renumbered(units: np.ndarray) -> np.ndarray:

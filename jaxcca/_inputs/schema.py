@@ -191,6 +191,7 @@ def learn(
     fill: bool = False,
     lists: bool = False,
     finds_words: bool = True,
+    keeps_rare: bool = False,
 ) -> tuple[Schema, Matrix]:
     """Read an input for the first time. With no `settings`, sentences become rows of word numbers.
 
@@ -209,7 +210,9 @@ def learn(
     levels = categories.learn(x, name, name != "Z", lists) if is_given else categories.of_view(x, name, lists)
     if not levels and (found := sentences(x, name)) is not None:
         vocabulary, matrix = (
-            text.learn(found, settings, name, finds_words) if settings else text.learn_tokens(found, name, finds_words)
+            text.learn(found, settings, name, finds_words, keeps_rare)
+            if settings
+            else text.learn_tokens(found, name, finds_words, keeps_rare)
         )
         return Schema(name, matrix.shape[1], vocabulary=vocabulary), matrix
     matrix, shape = _flat_numbers(categories.encode(x, levels, name) if levels else x, name)

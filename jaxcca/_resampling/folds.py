@@ -9,10 +9,12 @@ from jaxcca._core.batch import MIN_NEW_ROWS, MIN_PAIRED, Rows
 from jaxcca._core.errors import InputError, brief, require_choice, require_count
 from jaxcca._core.types import Pair, RowNumbers
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
+from jaxcca._inputs.inputs import renumbered
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime.arrays import namespace
 
 MARKED = 64  # rows whose scores tell a component's sign
+_GAPS, _LONGEST_GAP = 40, 200  # the gap round a held-out run is this part of the series, up to this many rows
 
 
 class Held(NamedTuple):
@@ -63,25 +65,48 @@ class Folds(NamedTuple):
     unscored: int = 0  # rows with a label in Z that is rare, and that their fold's fit has not seen
 
     @classmethod
-    def of(cls, dependence: Dependence, count: Any = 5, seed: int = 0) -> "Folds":
-        """Groups stay whole, blocks are spread over the folds, and a series is cut into runs with a gap round each."""
-        dependence = dependence if dependence.sites is None else dependence._replace(groups=dependence.sites)
-        size, units = dependence.size, np.arange(dependence.size) if dependence.series else dependence.units
+    def of(
+        cls,
+        dependence: Dependence,
+        count: Any = 5,
+        seed: int = 0,
+        labels: Sequence[np.ndarray] = (),
+        classes: Sequence[np.ndarray] = (),
+    ) -> "Folds":
+        """Keep groups whole, and spread the blocks, Z's `labels` and a view's `classes` over the folds.
+
+        A map is cut into regions, and a series into runs with a gap round each.
+        """
         if isinstance(count, str):
             require_choice("folds", count, ["loo"])
         else:
             require_count("folds", count, 2)
-        if not units.max():
+        if any(_has_own_offsets(dependence.groups, levels) for levels in labels):
+            dependence = dependence._replace(groups=None, places=None, is_series=False)
+        members = dependence.members
+        size = members.max() + 1
+        if size == 1:
             raise InputError("groups has one group only, so nothing can be held out; give each thing its own label")
-        count = units.max() + 1 if isinstance(count, str) else min(count, units.max() + 1)
-        if dependence.series:
-            runs, gap = np.array_split(units, count), int(min(2 * dependence.series.inflation, size / 40))
-            return cls(size, [units[max(run[0] - gap, 0) : run[-1] + 1 + gap] for run in runs], runs)
-        places = np.random.default_rng(seed).permutation(units.max() + 1)[units]
-        if dependence.groups is None and dependence.blocks is not None:
-            places[np.lexsort((places, dependence.blocks))] = np.arange(size)
-        parts = np.split(np.argsort(places % count, kind="stable"), np.cumsum(np.bincount(places % count))[:-1])
-        return cls(size, parts, parts)
+        count = size if isinstance(count, str) else min(count, size)
+        if dependence.is_ordered:
+            folds = dependence.stretches(count)
+        else:
+            firsts = np.unique(members, return_index=True)[1]
+            # Neither the order of Z's columns nor the spelling of a label may change the folds.
+            strata = sorted(
+                (renumbered(levels[firsts]) for levels in labels), key=lambda own: (own.max(), own.tolist())
+            )
+            strata += [dependence.strata, *(renumbered(levels[firsts]) for levels in classes)]
+            order = np.lexsort((np.random.default_rng(seed).permutation(size), *strata))
+            folds = (np.argsort(order) % count)[members]
+        scored = np.split(np.argsort(folds, kind="stable"), np.cumsum(np.bincount(folds))[:-1])
+        if not dependence.is_series:
+            return cls(dependence.size, scored, scored)
+        gap = min(size // _GAPS, _LONGEST_GAP)
+        spans = ((members[run].min() - gap, members[run].max() + gap) for run in scored)
+        return cls(
+            dependence.size, [np.flatnonzero((low <= members) & (members <= high)) for low, high in spans], scored
+        )
 
     @classmethod
     def listed(cls, splits: Iterable[Any], size: int, kept: RowNumbers | None = None) -> "Folds":
@@ -138,3 +163,10 @@ class Folds(NamedTuple):
         """Of the rows to fit, and of those to score."""
         for left_out, scored in zip(self.left_out, self.scored, strict=True):
             yield np.bincount(left_out, minlength=self.n_rows) == 0, np.bincount(scored, minlength=self.n_rows) > 0
+
+
+def _has_own_offsets(groups: np.ndarray | None, levels: np.ndarray) -> bool:
+    """Whether Z gives each group an offset, which a group that was held out whole would have too few rows to find."""
+    if groups is None or len(np.unique(levels * len(groups) + groups)) > len(np.unique(levels)):
+        return False
+    return bool(np.median(np.bincount(levels)[levels]) < MIN_NEW_ROWS)

@@ -41,8 +41,21 @@ def as_begun(model: M, path: StrPath | None) -> M:
 
 
 def began_earlier(path: StrPath | None) -> bool:
-    """Whether an earlier release began the run."""
+    """Whether the run began in format 1 or 2."""
     return any("dependence" in migrations.earlier_defaults(manifest) for manifest in _manifests(path))
+
+
+def earlier_digests(path: StrPath | None) -> set[str]:
+    """Return the digests of the data of the runs that began in format 3 or before."""
+    earlier = (own for own in _manifests(path) if "rows" in migrations.earlier_defaults(own))
+    return {manifest["contents"]["identity"]["data"] for manifest in earlier}
+
+
+def data_digest(seen: Inputs, held: Inputs | None) -> str:
+    arrays = []
+    for x in jax.tree.leaves([inputs.rows for inputs in (seen, held) if inputs]):
+        arrays += [x.data, x.indices.astype(np.int64), x.indptr.astype(np.int64)] if sparse.issparse(x) else [x]
+    return folder.digest(arrays)
 
 
 def _manifests(path: StrPath | None) -> list[dict[str, Any]]:
@@ -68,10 +81,8 @@ class Checkpoint(NamedTuple):
         cls, path: StrPath, model: Model, schedule: Schedule, seen: Inputs, held: Inputs | None, start: Params
     ) -> "Checkpoint":
         folder.require_writable(path, KIND)
-        description, data = describe(model), []
-        for x in jax.tree.leaves([inputs.rows for inputs in (seen, held) if inputs]):
-            data += [x.data, x.indices.astype(np.int64), x.indptr.astype(np.int64)] if sparse.issparse(x) else [x]
-        identity = {"model": description["class"], **description["settings"], "data": folder.digest(data)}
+        description = describe(model)
+        identity = {"model": description["class"], **description["settings"], "data": data_digest(seen, held)}
         identity["splines"] = identity["splines"] or None  # the curves that `fit` adds come after training
         identity["optimizer"] = "own" if schedule.learning_rate is None else "default"
         identity |= {name: schedule._asdict()[name] for name in ("batch_size", "seed", "monitor", "learning_rate")}

@@ -28,7 +28,7 @@ from jaxcca._runtime import memory
 from jaxcca._storage import places
 from jaxcca.data.writing import flush, flush_tree, require_harmless, require_local
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 
 Arrays = dict[str, Any]
 

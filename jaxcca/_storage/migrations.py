@@ -1,4 +1,4 @@
-"""From what formats 1 and 2 stored to format 3. Format 2 only added to format 1, so one step serves both.
+"""From what earlier formats stored to format 4. Format 2 only added to format 1, and format 4 to format 3.
 
 It works on manifests and array names alone, in the form of `trees.pack`, and so needs no change when a class does.
 """
@@ -53,7 +53,7 @@ def model(stored: Stored) -> Stored:
 def checkpoint(stored: Stored, current: dict[str, Any], n_views: int) -> Stored:
     """`current` is the identity of the run that would resume it."""
     if stored.version >= 3:
-        return stored
+        return stored._replace(contents=stored.contents | {"earlier_defaults": earlier_defaults(stored._asdict())})
     contents, old, arrays = stored.contents, stored.contents["identity"], {}
     renames = _CHECKPOINT_NAMES | (_DEFAULT_OPTIMIZER_NAMES if old["optimizer"] == "default" else {})
     for name, array in stored.arrays.items():
@@ -82,11 +82,13 @@ def identity(old: dict[str, Any], current: dict[str, Any]) -> dict[str, Any]:
 def earlier_defaults(manifest: dict[str, Any]) -> dict[str, list[Any]]:
     """For each setting of a checkpoint whose default has changed since it began: today's, and the run's."""
     contents = manifest.get("contents", {})
-    if manifest.get("version", 3) >= 3 or "identity" not in contents:
-        return contents.get("earlier_defaults", {})
+    version = manifest.get("version", 4) if "identity" in contents else 4
+    rows = {"rows": [4, 3]} if version < 4 else {}  # which of them are held out, left out and paired afresh
+    if version >= 3:
+        return contents.get("earlier_defaults", {}) | rows
     old = contents["identity"]
     changes: Settings = {name: [None, off] for name, off in _OFF.items() if not old.get(name)}
-    changes |= {"dependence": [None, "independent"], "splines": [None, []]}
+    changes |= rows | {"dependence": [None, "independent"], "splines": [None, []]}
     if "decorrelation" in old and "penalty" not in old:
         changes["penalty"] = ["squared", "absolute"]
     if "vocabularies" in old and "like_authors" not in old:

@@ -15,12 +15,12 @@ from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.text import Block
 from jaxcca._storage.folder import Arrays
 from jaxcca.transforms._kernel import Expansion
-from jaxcca.transforms._splines import Factor, Spline, Terms
+from jaxcca.transforms._splines import Factor, Levels, Spline, Terms
 from jaxcca.transforms._transform import Clip, Erase, Rescale, Saturate, Scale, Transform
 
 # The names of these classes, and of their fields, are part of the saved format.
 INPUTS = (PerInput, Schemas, Schema, Block)
-TRANSFORMS = (Transform, Affine, Scale, Clip, Erase, Saturate, Rescale, Expansion, Terms, Factor, Spline)
+TRANSFORMS = (Transform, Affine, Scale, Clip, Erase, Saturate, Rescale, Expansion, Terms, Factor, Spline, Levels)
 
 
 def pack(tree: Any, name: str, arrays: Arrays, classes: Iterable[type] = ()) -> Any:

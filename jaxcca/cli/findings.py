@@ -26,11 +26,9 @@ class Request(NamedTuple):
     grid: dict[str, Any] | None
     folds: int | str | None
     permutations: Any
-    exchange: list[str]
     intervals: int | None
     stability: int | None
     seed: int
-    dependence: Any
     early_stop: bool
     score: Any
 
@@ -49,18 +47,17 @@ class Table(NamedTuple):
 
 class Findings(NamedTuple):
     model: Any
-    groups: Any
+    design: dict[str, Any]  # the arguments that say how the rows were sampled
     tables: dict[str, Table]
     pictures: dict[str, Any]  # what the function of that name in `plot` takes
     methods: list[str]  # a sentence for each part
 
 
-def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: Request) -> Findings:
+def find(model: Any, views: Any, given: Any, design: dict[str, Any], request: Request) -> Findings:
     from jaxcca._core.model import settings
 
     inference, tables, pictures, methods = jaxcca.inference, {}, {}, []
-    groups = _whole_blocks(blocks, request.exchange) if groups is None else groups
-    options: dict[str, Any] = {"seed": request.seed, "groups": groups, "dependence": request.dependence}
+    options: dict[str, Any] = design | {"seed": request.seed}
     folds: dict[str, Any] = {"folds": 5 if request.folds is None else request.folds}
     if request.grid is not None:
         model, tried = inference.tune(
@@ -69,39 +66,39 @@ def find(model: Any, views: Any, given: Any, groups: Any, blocks: Any, request: 
         chosen = ", ".join(f"{name}={settings(model)[name]}" for name in tried.index.names)
         measure = "correlations" if request.score == "correlation" else "balanced error"
         tables["cross_validation"] = Table(f"Held-out {measure} by setting; {chosen} was chosen", tried)
-        methods.append(f"Of {len(tried)} settings, {chosen} had the best held-out {measure} (folds: {folds['folds']}).")
+        scheme = "leave-one-out" if folds["folds"] == "loo" else f"{folds['folds']}-fold"
+        methods.append(
+            f"We chose {chosen} from {len(tried)} settings, by their {measure} in {scheme} cross-validation."
+        )
         pictures["tuning"] = tried
     if request.grid is not None or request.folds is not None:
         heading = "Held-out correlations by fold" + ", a little high for the choice" * (request.grid is not None)
         by_fold = inference.cross_validate(model, views, given, **folds, **options)
         tables["folds"] = Table(f"{heading}; {by_fold.attrs['method']}", by_fold)
     if request.permutations is not None:
-        design: dict[str, Any] = {
-            "permutations": request.permutations,
-            "early_stop": request.early_stop,
-            "blocks": blocks,
-        }
-        design["exchange"] = request.exchange if len(request.exchange) > 1 else request.exchange[0]
-        pictures["correlations"] = test = inference.permutation_test(model, views, given, **design, **options)
-        how = str(test).splitlines()[-1]
-        heading = f"Permutation test that this component and all later ones are zero,\n{how}"
+        draws: dict[str, Any] = {"permutations": request.permutations, "early_stop": request.early_stop}
+        pictures["correlations"] = test = inference.permutation_test(model, views, given, **draws, **options)
+        heading = f"Permutation test that this component and all later ones are zero,\n{str(test).splitlines()[-1]}"
         tables["permutation_test"] = Table(heading, test.table)
-        methods.append(f"The p-values are of a stepwise permutation test (Winkler et al. 2020), {how}.")
+        methods.append(
+            "Each component was tested together with all later ones (Winkler et al. 2020), against "
+            f"{len(test.null):,} {test.method.partition(';')[0]}."
+        )
     if request.intervals is not None:
         found = inference.bootstrap(model, views, given, draws=request.intervals, **options)
         tables["intervals"] = Table(
             f"95% intervals for the correlations; {found.correlations.attrs['method']}", found.correlations
         )
         pictures["loadings"] = found.loadings
-        methods.append(f"Intervals of the loadings are percentiles of {request.intervals:,} bootstrap draws.")
+        methods.append(f"Intervals for the loadings are percentiles of {request.intervals:,} bootstrap draws.")
     if request.stability is not None:
         pictures["stability"] = inference.stability(model, views, given, draws=request.stability, **options)
         for view, frame in enumerate(pictures["stability"]):
             frame = frame.sort_values(list(frame.columns), ascending=False).rename_axis(index="column")
             heading = f"Share of half-samples that select each column of {_name(views, view)}"
             tables[f"stability_{view}"] = Table(heading, frame[frame.any(axis=1)])
-        methods.append(f"The selection was repeated on {request.stability:,} halves of the rows.")
-    return Findings(model, groups, tables, pictures, methods)
+        methods.append(f"To judge its stability, the selection was repeated on {request.stability:,} half-samples.")
+    return Findings(model, design, tables, pictures, methods)
 
 
 def interval_tables(intervals: Any, fitted: "jaxcca.Fitted") -> dict[str, Table]:
@@ -117,12 +114,14 @@ def _name(views: Any, view: int) -> str:
     return list(views)[view] if isinstance(views, dict) else f"view {view}"
 
 
-def _whole_blocks(blocks: Any, exchange: list[str]) -> Any:
-    """Blocks that are permuted whole are groups for every other purpose."""
-    import pandas as pd
+def with_exchange(design: dict[str, Any], exchange: str | None) -> dict[str, Any]:
+    """Blocks that move whole are groups, in every part of the analysis."""
+    if exchange is None:
+        return design
+    from jaxcca.inference.study import blocks_and_groups
 
-    if blocks is None or "whole" not in exchange:
-        return None
-    frame = pd.DataFrame(blocks)
-    depth = frame.shape[1] if len(exchange) == 1 else exchange.index("whole") + 1
-    return frame.groupby([frame[name] for name in frame.columns[:depth]]).ngroup().to_numpy()
+    ways = [way.strip().lower() for way in exchange.split(",")]
+    blocks, groups = blocks_and_groups(
+        design["blocks"], ways if len(ways) > 1 else ways[0], design["groups"], design["blocks"]
+    )
+    return design | {"blocks": blocks, "groups": groups}

@@ -61,6 +61,9 @@ def fit(
     splines: Annotated[
         str | None, Option(metavar="NAMES", help="Columns of Z whose curved effect is removed too.")
     ] = None,
+    terms: Annotated[
+        str | None, Option(metavar="FORMULA", help='The terms of Z to remove, and no others: "s(age) + sex*age".')
+    ] = None,
     partial: Annotated[
         bool | None,
         Option(
@@ -73,12 +76,19 @@ def fit(
     ] = None,
     blocks: Annotated[
         str | None,
-        Option(
-            metavar="FILE", help="The same, for the blocks of --permutations; several columns nest, outermost first."
-        ),
+        Option(metavar="FILE", help="The same, for strata. Several columns nest, outermost first."),
     ] = None,
     exchange: Annotated[
-        str | None, Option(metavar="HOW", help="Permute within blocks, or whole ones.", show_default="within")
+        str | None,
+        Option(
+            metavar="HOW", help="Rows are independent within blocks, or whole ones are groups.", show_default="within"
+        ),
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="FILE", help="A weight for each row, such as a survey's; or a column's name.")
+    ] = None,
+    coordinates: Annotated[
+        str | None, Option(metavar="FILE", help="The place of each row on a map; or columns' names, as in x,y.")
     ] = None,
     dependence: Annotated[
         str | None, Option(metavar="HOW", help="The rows are independent, or a series.", show_default="as they show")
@@ -104,7 +114,7 @@ def fit(
     ] = None,
     folds: Annotated[str | None, Option(metavar="N", help="Cross-validate in N folds, or loo.")] = None,
     permutations: Annotated[
-        str | None, Option(metavar="N", help="Add p-values from this many permutations, or from a file of them.")
+        str | None, Option(metavar="N", help="Add p-values from this many sign flips, or from a file of permutations.")
     ] = None,
     early_stop: Annotated[
         bool, Option("--early-stop", help="End a permutation test once its p-value is plainly large.")
@@ -132,8 +142,6 @@ def fit(
     if text:
         memory.share_between_threads()
     from jaxcca._core import model as models
-    from jaxcca._fit.assembling import without_tests
-    from jaxcca._fit.result import assessed
     from jaxcca._inputs.cells import count_rows
     from jaxcca._storage import folder as store
     from jaxcca.data import writing
@@ -151,27 +159,26 @@ def fit(
         store.require_writable(out, "model")
     if plot:
         _require_plot(plot, settings, text)
-    inputs = [*paths, *(Path(name) for name in (groups, blocks, permutations) if name)]
+    inputs = [*paths, *(Path(name) for name in (groups, blocks, weights, coordinates, permutations) if name)]
+    if plot:
+        writing.require_harmless("--plot", [plot], inputs)
     if report:
         reports.require_folder(report, inputs)
     selections = [columns_a, columns_b, *[None] * len(more or []), *([columns_z] if given else [])]
-    if (columns_z or splines) and not given:
-        raise InputError("--columns-z and --splines describe Z; pass its file as --given")
-    if splines and not settings.needs_given:
-        raise InputError(f"--splines does not apply to {name}; use a partial model, such as pcca")
+    if (columns_z or splines or terms) and not given:
+        raise InputError("--columns-z, --splines and --terms describe Z; pass its file as --given")
+    if (splines or terms) and not settings.needs_given:
+        option = "--splines" if splines else "--terms"
+        raise InputError(f"{option} does not apply to {name}; use a partial model, such as pcca")
     if exchange and not blocks:
         raise InputError("--exchange says how blocks are permuted; pass --blocks too")
-    if blocks and permutations is None:
-        raise InputError("--blocks is for --permutations; pass that too, or for cross-validation use --groups")
     request = findings.Request(
         _grid(tune or [], ridge == "cv"),
         None if folds is None else _whole(folds, folds.lower()),
         None if permutations is None else reading.read_permutations(permutations),
-        [way.strip().lower() for way in (exchange or "within").split(",")],
         intervals,
         stability,
         seed,
-        dependence and dependence.lower(),
         early_stop,
         (score or "correlation").lower().replace("-", "_"),
     )
@@ -179,10 +186,13 @@ def fit(
         raise InputError("--score says how settings are chosen; pass --tune or --ridge cv too")
     features = _text_features(settings, of_text, text and not request.refits) if of_text else None
     reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
-    parts, (labels, strata), curved = reader.for_fit(
-        paths, selections, text, settings.needs_given, categorical, splines, [groups, blocks]
+    labels, numbers = {"groups": groups, "blocks": blocks}, {"sample_weight": weights, "coordinates": coordinates}
+    parts, design, curved = reader.for_fit(
+        paths, selections, text, settings.needs_given, categorical, splines, labels, numbers
     )
+    design = findings.with_exchange(design, exchange) | {"dependence": dependence and dependence.lower()}
     settings = settings.replace(splines=curved) if splines else settings
+    settings = settings if terms is None else settings.replace(terms=terms)
     views, z, rows = parts[:n_views], parts[-1] if n_views < len(parts) else None, count_rows(parts[0])
     stems = [path.name.removesuffix(".gz").rsplit(".", 1)[0] for path in paths[:n_views]]
     named = dict(zip(stems, views, strict=True)) if len(set(stems)) == n_views and not text else views
@@ -191,11 +201,10 @@ def fit(
         reader.tell()
 
     def run(count: int) -> tuple["jaxcca.Fitted", findings.Findings]:
-        found = findings.find(settings.replace(n_components=count), named, z, labels, strata, request)
+        found = findings.find(settings.replace(n_components=count), named, z, design, request)
         options: dict[str, Any] = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-        options |= {"groups": found.groups, "dependence": request.dependence, "text": features}
-        fitted = jaxcca.fit(found.model, named, z, seed=seed, checkpoint=checkpoint, progress=True, **options)
-        return without_tests(assessed(fitted)) if blocks else fitted, found
+        options |= {"text": features, "seed": seed, "checkpoint": checkpoint, "progress": True}
+        return jaxcca.fit(found.model, named, z, **options, **design), found
 
     try:
         fitted, found = (
@@ -336,7 +345,7 @@ def _as_json(name: str, rows: int, fitted: "jaxcca.Fitted", found: dict[str, Tab
             "held_out_interval": figures[["low", "high"]].to_numpy().tolist(),
         }
     result |= {"held_out_method": summary.held_out_method, "correlations": fitted.correlations.tolist()}
-    result |= {"notes": summary.notes, "added": fitted.diagnostics.added, "ranks": fitted.ranks}
+    result |= {"notes": summary.notes, "added": fitted.diagnostics.added, "terms": fitted.terms, "ranks": fitted.ranks}
     result |= {"ridge": chosen.get("ridge"), "history": fitted.history and fitted.history._asdict()}
     result |= {key: chosen[key] for key in ("keep", "bound", "pca") if key in chosen}
     with contextlib.suppress(InputError):

@@ -20,6 +20,7 @@ from jaxcca._core.errors import InputError, printable
 from jaxcca._fit.result import Fitted
 from jaxcca.cli import explaining
 from jaxcca.cli.findings import Call, Findings, Request, Table, interval_tables
+from jaxcca.cli.methods import methods
 from jaxcca.data.writing import as_csv
 from jaxcca.plot._effects import draw_effects
 
@@ -74,7 +75,7 @@ class Report:
         return "<h2>Warnings</h2>" + (f'<ul class="warnings">{items}</ul>' if items else "<p>There were none.</p>")
 
     def _methods(self) -> str:
-        sentences = explaining.methods(self.fitted, len(self.tables["scores_0"].frame))
+        sentences = methods(self.fitted, len(self.tables["scores_0"].frame), self.findings.design)
         return " ".join([*sentences, *self.findings.methods, *self.explained.methods])
 
     def _provenance(self) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -95,9 +95,12 @@ class Reader:
         has_given: bool,
         categorical: str | None,
         splines: str | None,
-        labels: Sequence[str | None],
-    ) -> tuple[list[Any], list[Any], tuple[str, ...]]:
-        """Each file as sentences or a table, with any Z last; each source of `labels` for the rows; and the splines."""
+        labels: Mapping[str, str | None],
+        numbers: Mapping[str, str | None],
+    ) -> tuple[list[Any], dict[str, Any], tuple[str, ...]]:
+        """Return each file as sentences or a table, with any Z last; the `labels` and `numbers`; and the splines."""
+        import numpy as np
+
         from jaxcca.cli.pairing import assemble
         from jaxcca.data.frames import Choice, expand
         from jaxcca.data.lines import parallel
@@ -110,23 +113,42 @@ class Reader:
         rest = [path for i, path in enumerate(paths) if i not in files]
         sentences = parallel(rest, list(map(self.lines, rest))) if rest else []
         size = len(sentences[0]) if rest else len(tables[0].frame)
-        marks = [self._labels(source, tables, size) for source in labels if source]
+        marks = {name: self._labels(source, tables, size) for name, source in labels.items() if source}
+        marks |= {name: self._numbers(source, tables) for name, source in numbers.items() if source}
         declared = categorical and _find(tables, categorical)
         choices = []
         for i, table, columns in zip(files, tables, chosen, strict=True):
             is_z = has_given and i == len(paths) - 1
-            taken = [name for mark in marks if mark.table is table for name in mark.categorical]
-            columns = columns or [name for name in table.columns if is_z or name not in taken]
+            # A column that describes the sampling is no variable, though a label may be a confound too.
+            own = (mark for mark in marks.values() if mark.table is table and not (is_z and mark.categorical))
+            taken = [name for mark in own for name in mark.columns or ()]
+            columns = columns or [name for name in table.columns if name not in taken]
             known = declared.categorical if declared and declared.table is table else ()
             # Otherwise words are sentences.
             words = "any" if is_z else "repeated" if table.named or len(columns) == 1 else None
             choices.append(Choice(table, columns, words, known, is_given=is_z))
-        frames = iter(assemble(choices + marks, self.key, self.missing) if choices + marks else ())
+        choices += marks.values()
+        frames = iter(assemble(choices, self.key, self.missing) if choices else ())
         lines = iter(sentences)
         parts = [next(frames if i in files else lines) for i in range(len(paths))]
-        codes = [next(frames).apply(lambda own: own.cat.codes).to_numpy() if own else None for own in labels]
+        design = dict.fromkeys([*labels, *numbers])
+        for name, frame in zip(marks, frames, strict=True):
+            values = np.asarray(frame.apply(lambda column: column.cat.codes) if name in labels else frame)
+            design[name] = values[:, 0] if values.shape[1] == 1 else values
         curved = tuple(expand(tables[-1], splines)) if splines and tables else ()
-        return parts, [own[:, 0] if own is not None and own.shape[1] == 1 else own for own in codes], curved
+        return parts, design, curved
+
+    def _numbers(self, source: str, tables: list[Any]) -> Any:
+        """From columns of one of the `tables`, or from a table of their own. No mean may fill a gap in them."""
+        from jaxcca.cli.pairing import joined
+        from jaxcca.data.frames import Choice
+        from jaxcca.data.tables import is_table
+
+        if not Path(source).exists() and not is_table(source) and tables:
+            return _find(tables, source, f"there is no file {source}, and ")._replace(categorical=(), is_given=True)
+        table = joined(dict(enumerate([self._table(source), *tables])), self.key)[0]
+        self.notes.append(str(table))
+        return Choice(table, is_given=True)
 
     def _labels(self, source: str, tables: list[Any], size: int) -> Any:
         """From columns of one of the `tables`, from a table of their own, or from a label a line."""

@@ -66,6 +66,7 @@ class DeepModel(Model):
         dtype: `jnp.bfloat16` trains the built-in networks in that type. Parameters, embedding tables, statistics and
             the fitted model stay float32.
         splines: For a partial model, as in `PCCA`. The curves that `fit` adds enter the last linear stage.
+        terms: For a partial model, as in `PCCA`. The networks get these terms in place of Z.
         layouts: `fit`, `init` and `step` fill this in: how each view that is a pytree is laid out as one matrix.
 
     >>> import jaxcca
@@ -86,6 +87,7 @@ class DeepModel(Model):
     sparse_dropout: Share = static(default=0.3, kw_only=True)
     dtype: DTypeLike | None = static(default=None, kw_only=True)
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
+    terms: str | None = static(default=None, kw_only=True)
     tied: bool = static(default=False, kw_only=True)
     layouts: tuple[Layout | None, ...] | None = static(default=None, kw_only=True, repr=False)
 

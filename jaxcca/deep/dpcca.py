@@ -44,7 +44,7 @@ class DPCCA(PartialNOI):
             the mean square of what H(Z) explains of F and of G. By default 10; but 0 in Variants A and B, and for
             retrieval, where Z describes the same thing as the views.
         adapt: Whether `fit` suits the model to a table. It clips outliers, whitens the views, and searches Z for the
-            columns and splines that matter. With it off, `distinct` is off by default too. Unless you set `hidden`,
+            terms that matter. With it off, `distinct` is off by default too. Unless you set `hidden`,
             `encoders` or `linear_start`, it falls back on `InvariantCCA` where networks do no better on held-out rows.
             By default it is on where `invariance` is.
         like_authors: Follow the authors' program where it departs from their paper. Variant A passes Z through the
@@ -128,7 +128,9 @@ class DPCCA(PartialNOI):
     @property
     def traits(self) -> Traits:
         encoders = self.hidden, self.encoders, self.linear_start, self.given_encoder
-        linear = InvariantCCA(self.n_components, self._invariance, splines=self.splines, distinct=bool(self.distinct))
+        linear = InvariantCCA(
+            self.n_components, self._invariance, splines=self.splines, terms=self.terms, distinct=bool(self.distinct)
+        )
         return super().traits._replace(
             closed_form=linear if self.adapt else None,
             falls_back=bool(self.adapt) and all(setting is None for setting in encoders),

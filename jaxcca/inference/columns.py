@@ -9,14 +9,15 @@ import pandas as pd
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, brief, require_count
 from jaxcca._core.model import require_inputs
-from jaxcca._fit.evidence import MIN_ROWS
+from jaxcca._fit.leaks import MIN_ROWS
 from jaxcca._fit.new_levels import without_offsets
+from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.scoring import features_of, read_given, view_scores
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.moments import correlation
 from jaxcca._formulas.whitening import regression
-from jaxcca._inputs.inputs import Views
+from jaxcca._inputs.inputs import Views, read_weights
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime.arrays import to_host
 from jaxcca.inference.held_out import are_seen
@@ -36,7 +37,17 @@ class ByView(dict[int, pd.DataFrame]):
         return self[self._schemas.number(name)]
 
 
-def importance(fitted: Fitted, views: Views, given: Any = None, *, seed: int = 0) -> ByView:
+def importance(
+    fitted: Fitted,
+    views: Views,
+    given: Any = None,
+    *,
+    sample_weight: Any = None,
+    groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
+    seed: int = 0,
+) -> ByView:
     """How much each component's correlation falls when one column is shuffled. Unlike a loading, this sees any shape.
 
     For a partial model, a column is shuffled among rows in which Z predicts the same of it. Columns that repeat each
@@ -46,6 +57,10 @@ def importance(fitted: Fitted, views: Views, given: Any = None, *, seed: int = 0
         fitted: Any model of tables of at most 2,000 columns.
         views: Rows that the model has not seen. At most 5,000 are used, and fewer of wide tables.
         given: Their Z, for a partial model.
+        sample_weight: As in `fit`. The correlations are weighted.
+        groups: As in `fit`. No importance depends on them.
+        blocks: As in `fit`. No importance depends on them.
+        coordinates: As in `fit`. No importance depends on them.
         seed: Fixes the shuffles.
 
     Returns:
@@ -58,7 +73,8 @@ def importance(fitted: Fitted, views: Views, given: Any = None, *, seed: int = 0
     (32, 2)
     """
     require_count("seed", seed, 0)
-    table = Tables(fitted, views, given)
+    table = Tables(fitted, views, given, sample_weight)
+    Source(views, groups=groups, blocks=blocks, coordinates=coordinates).design([fitted.schemas.matched(views)[0]])
     if are_seen(fitted, views):
         raise InputError("the model was fitted to some of these rows, and on those even noise matters; pass other rows")
     return ByView((table.importance(view, seed) for view in range(fitted.n_views)), fitted.schemas)
@@ -67,7 +83,7 @@ def importance(fitted: Fitted, views: Views, given: Any = None, *, seed: int = 0
 class Tables:
     """A model and some rows of all its views, whose scores can be taken again with a column changed."""
 
-    def __init__(self, fitted: Fitted, views: Views, given: Any) -> None:
+    def __init__(self, fitted: Fitted, views: Views, given: Any, weights: Any = None) -> None:
         if not isinstance(fitted, Fitted):
             raise InputError(f"{brief(fitted)} is not fitted; pass the result of fit, and then rows of its views")
         schemas = fitted.schemas
@@ -76,7 +92,8 @@ class Tables:
         require_inputs(fitted.model, fitted.n_views, given is not None)
         parts = schemas.matched(views, range(fitted.n_views), Z=given)
         z, new = (None, np.zeros(0)) if given is None else read_given(fitted, parts["Z"])
-        rows = Rows(tuple(schema.read(parts[view]) for view, schema in enumerate(schemas.views)), z)
+        weights = None if weights is None else read_weights(weights, parts[0])
+        rows = Rows(tuple(schema.read(parts[view]) for view, schema in enumerate(schemas.views)), z, weights=weights)
         if rows.size < MIN_ROWS:
             raise InputError(f"there are too few rows to judge by; pass at least {MIN_ROWS}, and hundreds if you can")
         self.work = int(np.clip(1e9 / max(schema.width for schema in schemas.views) ** 2, 300, _MOST_ROWS))
@@ -101,7 +118,9 @@ class Tables:
         others = [without_offsets(self.scores(other), self.new) for other in linked]
 
         def agreement(scores: np.ndarray) -> np.ndarray:
-            return np.mean([correlation(without_offsets(scores, self.new), other) for other in others], 0)
+            return np.mean(
+                [correlation(without_offsets(scores, self.new), other, self.rows.weights) for other in others], 0
+            )
 
         expected = None if self.rows.given is None else self._expected(x)
         blocks = np.arange(size) * max(size // _NEIGHBOURS, 1) // size

@@ -8,18 +8,20 @@ import pandas as pd
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, brief, require_count, warn
 from jaxcca._core.model import require_inputs
-from jaxcca._fit.evidence import MIN_ROWS, Evidence
+from jaxcca._fit.evidence import Evidence
+from jaxcca._fit.leaks import MIN_ROWS
 from jaxcca._fit.preparing import given_transform
-from jaxcca._fit.reading import Source, require_dependence
+from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.scoring import read_given
+from jaxcca._formulas.bases import indicators
+from jaxcca._formulas.moments import nonzero
 from jaxcca._inputs.copies import share_seen
-from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order
+from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order, read_weights
 from jaxcca._inputs.schema import Schema, learn, paired
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._resampling.dependence import Dependence
-from jaxcca._resampling.sample import Sample
 from jaxcca._runtime.arrays import to_host
 from jaxcca.transforms._given import leak_predictors
 
@@ -27,7 +29,16 @@ _MOST_ROWS = 20_000
 
 
 def leak(
-    fitted: Fitted, views: Views, given: Any, *, groups: Any = None, dependence: Stated = None, seed: int = 0
+    fitted: Fitted,
+    views: Views,
+    given: Any,
+    *,
+    sample_weight: Any = None,
+    groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
+    dependence: Stated = None,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """How much of each score Z still predicts, and how much correlation survives its removal.
 
@@ -38,7 +49,10 @@ def leak(
         fitted: Any model of two views, partial or not.
         views: Rows that the model has not seen. At most 20,000 are used.
         given: Their Z.
+        sample_weight: As in `fit`. The correlations and the test are weighted.
         groups: As in `fit`. In the test a group counts as one row, and so does a run of a series.
+        blocks: As in `fit`. Their means come off the scores.
+        coordinates: As in `fit`. In the test a region of the map counts as one row.
         dependence: As in `fit`.
         seed: Fixes the trees.
 
@@ -58,14 +72,26 @@ def leak(
     """
     if given is None:
         raise InputError("a leak is of Z; pass given=, or use held_out_test")
-    evidence, method = _evidence(fitted, Source(views, given, groups=groups, dependence=dependence), seed)
+    source = Source(
+        views, given, None, sample_weight, groups, dependence=dependence, blocks=blocks, coordinates=coordinates
+    )
+    evidence, method = _evidence(fitted, source, seed)
     table = evidence.table().drop(columns="p" if are_seen(fitted, views) else [], errors="ignore")
     table.attrs["method"] = method
     return table
 
 
 def held_out_test(
-    fitted: Fitted, views: Views, given: Any = None, *, groups: Any = None, dependence: Stated = None, seed: int = 0
+    fitted: Fitted,
+    views: Views,
+    given: Any = None,
+    *,
+    sample_weight: Any = None,
+    groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
+    dependence: Stated = None,
+    seed: int = 0,
 ) -> pd.DataFrame:
     """For any model, a test that each component's scores correlate, given any Z (Shah and Peters 2020).
 
@@ -76,14 +102,20 @@ def held_out_test(
         fitted: Any model of two views.
         views: Rows that had no part in fitting or choosing it. The training rows are refused.
         given: Their Z. A partial model needs it.
+        sample_weight: As in `leak`.
         groups: As in `leak`.
+        blocks: As in `leak`.
+        coordinates: As in `leak`.
         dependence: As in `fit`.
         seed: Fixes the learner that removes Z.
 
     Returns:
         Each component's `correlation` and `p`. If Z leaks into both views there is no valid `p`, and a warning.
     """
-    evidence, method = _evidence(fitted, Source(views, given, groups=groups, dependence=dependence), seed)
+    source = Source(
+        views, given, None, sample_weight, groups, dependence=dependence, blocks=blocks, coordinates=coordinates
+    )
+    evidence, method = _evidence(fitted, source, seed)
     if are_seen(fitted, views):
         raise InputError(
             "the model was fitted to some of these rows, and on those even noise correlates; "
@@ -110,7 +142,6 @@ def _evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidence, str]
     if len(views := in_order(source.views)) != 2:
         raise InputError("pass the first two views together, as in leak(fitted, (x, y), z)")
     require_count("seed", seed, 0)
-    require_dependence(source.dependence, source.groups)
     partial, given = fitted.model.needs_given, source.given
     if partial:
         require_inputs(fitted.model, fitted.n_views, given is not None)
@@ -121,19 +152,22 @@ def _evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidence, str]
     )
     if plain[0].ndim < 2 or len(plain[0]) < MIN_ROWS:
         raise InputError(f"there are too few rows to check; pass at least {MIN_ROWS}, and hundreds if you can")
-    schemas, z = (
-        Schemas((Schema("scores", plain[0].shape[1]),) * 2),
-        None if given is None else _predictors(fitted, parts[2]),
-    )
-    scores = Inputs(schemas, Rows(tuple(removed)), units=source.units(parts), dependence=source.dependence)
-    sample = Sample.of(scores)
+    z = None if given is None else _predictors(fitted, parts[2])
+    weights = None if source.weights is None else read_weights(source.weights, parts[0])
+    schemas = Schemas((Schema("scores", plain[0].shape[1]),) * 2)
+    scores = Inputs(schemas, Rows(tuple(removed)), **source.design(parts))
     if z is not None and z.shape[1] < len(z) / 4:  # the rows may be in the order of Z
-        sample = sample._replace(whole=[z]).given(z[sample.rows])
-    dependence = Dependence.of(scores, sample)
-    rows = Rows((*plain, *removed), z, groups=None if dependence.is_by_row else dependence.units)
+        scores = scores._replace(schemas=schemas._replace(given=Schema("Z", z.shape[1])), rows=Rows(tuple(removed), z))
+    dependence, views = Dependence.of(scores), (*plain, *removed)
+    if scores.blocks is not None:
+        members = indicators(scores.blocks) * (1 if weights is None else weights[:, None])
+        views = tuple(x - (members.T @ x / nonzero(members.sum(0))[:, None])[scores.blocks] for x in views)
+    rows = Rows(views, z, None, weights, None if dependence.is_by_row else dependence.units)
     rows = rows.sample(_MOST_ROWS) if rows.size > _MOST_ROWS else rows
     width = fitted.schemas.given and fitted.schemas.given.width
-    evidence = Evidence.of(rows.views[:2], rows.views[2:] if partial else None, rows.given, 0, rows.groups, seed, width)
+    evidence = Evidence.of(
+        rows.views[:2], rows.views[2:] if partial else None, rows.given, 0, rows.groups, seed, width, rows.weights
+    )
     return evidence, dependence.describe()
 
 

@@ -8,18 +8,16 @@ import numpy as np
 import pandas as pd
 import scipy  # its parts load on first use
 
-from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_count, require_range, warn
 from jaxcca._core.model import Model
+from jaxcca._fit.fold_terms import held_out_scores
 from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted
 from jaxcca._fit.ridges import folds_of
-from jaxcca._fit.scoring import scores_of
+from jaxcca._fit.scoring import score_rows
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Stated, Views
-from jaxcca._resampling.dependence import Dependence
+from jaxcca._resampling import influence
 from jaxcca._resampling.folds import Held
-from jaxcca._resampling.held import held_out
 from jaxcca._resampling.refits import refits
 from jaxcca._runtime.arrays import namespace
 from jaxcca._runtime.memory import require_memory
@@ -53,7 +51,10 @@ def bootstrap(
     *,
     draws: int = 1000,
     level: float = 0.95,
+    sample_weight: Any = None,
     groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
     dependence: Stated = None,
     seed: int = 0,
     missing: Missing = "error",
@@ -71,7 +72,10 @@ def bootstrap(
         given: As in `fit`.
         draws: How many times the rows are drawn again.
         level: How often an interval should hold the true value.
+        sample_weight: As in `fit`. Each row is one observation, whatever its weight.
         groups: As in `fit`. Groups are drawn whole, and so are runs of a series.
+        blocks: As in `fit`. Rows or groups are drawn within them.
+        coordinates: As in `fit`. Regions of the map are drawn whole.
         dependence: As in `fit`.
         seed: Fixes the draws.
         missing: As in `fit`.
@@ -81,13 +85,25 @@ def bootstrap(
         Intervals for the correlations, loadings and weights.
     """
     require_range("level", level, 1e-6, 1)
-    source = Source(views, given, groups=groups, missing=missing, dependence=dependence)
+    source = Source(
+        views,
+        given,
+        None,
+        sample_weight,
+        groups,
+        missing,
+        dependence=dependence,
+        blocks=blocks,
+        coordinates=coordinates,
+    )
     study = Study.of(model, source, "the bootstrap")
-    whole, units = study.fitted, study.dependence()
-    matched = _matched(study, units, units.drawn, draws, seed, progress)
+    whole, matched = study.fitted, _matched(study, _drawn, draws, seed, progress)
     count = sum(x.size for x in whole.diagnostics.structure.loadings or ())
     require_memory(24 * draws * count, f"{draws:,} draws of {count:,} loadings", "use fewer draws or components")
-    drawn, summary, span = list(matched), whole.summary(), [(1 - level) / 2, (1 + level) / 2]
+    drawn, summary = list(matched), whole.summary()
+    # Percentiles of few units are too narrow, so they are moved out to those of Student's t (Hesterberg 2015).
+    tail = scipy.special.ndtr(scipy.special.stdtrit(study.dependence.dof, (1 - level) / 2))
+    span = [tail, 1 - tail]
 
     def percentiles(estimate: pd.DataFrame, draws: list[np.ndarray]) -> pd.DataFrame:
         return _table(estimate.stack(), np.quantile(draws, span, axis=0).reshape(2, -1))
@@ -95,8 +111,8 @@ def bootstrap(
     numbers = range(whole.n_views)
     loadings = [percentiles(summary.loadings(i), [draw.loadings[i] for draw in drawn]) for i in numbers]
     weights = [percentiles(summary.weights(i, True), [draw.standardized[i] for draw in drawn]) for i in numbers]
-    correlations = _table(summary.correlations, _correlation_bounds(study, units, level, seed))
-    correlations.attrs["method"] = study.describe(units)
+    correlations = _table(summary.correlations, _correlation_bounds(study, level, seed))
+    correlations.attrs["method"] = study.describe()
     return Intervals(correlations, loadings, weights)
 
 
@@ -106,7 +122,10 @@ def stability(
     given: Any = None,
     *,
     draws: int = 200,
+    sample_weight: Any = None,
     groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
     dependence: Stated = None,
     seed: int = 0,
     missing: Missing = "error",
@@ -119,7 +138,10 @@ def stability(
         views: Dense, with no missing rows.
         given: As in `fit`.
         draws: How many random halves.
+        sample_weight: As in `fit`. Each row is one observation, whatever its weight.
         groups: As in `fit`. Groups are drawn whole, and so are runs of a series.
+        blocks: As in `fit`. Rows or groups are drawn within them.
+        coordinates: As in `fit`. Regions of the map are drawn whole.
         dependence: As in `fit`.
         seed: Fixes the halves.
         missing: As in `fit`.
@@ -129,24 +151,46 @@ def stability(
         For each view, the share of the halves as columns × components. Their components are matched to those of all
         the rows.
     """
-    study = Study.of(model, Source(views, given, groups=groups, missing=missing, dependence=dependence), "stability")
+    source = Source(
+        views,
+        given,
+        None,
+        sample_weight,
+        groups,
+        missing,
+        dependence=dependence,
+        blocks=blocks,
+        coordinates=coordinates,
+    )
+    study = Study.of(model, source, "stability")
     if not study.model.selects:
         raise InputError(
             f"{type(model).__name__} keeps every column; use SparseCCA or SGCCA, or bootstrap for intervals"
         )
-    whole, units = study.fitted, study.dependence()
+    whole = study.fitted
     summary, done = whole.summary(), 0
     counts = [0 * summary.loadings(view).abs() for view in range(whole.n_views)]
-    for draw in _matched(study, units, units.half, draws, seed, progress):
+    for draw in _matched(study, _half, draws, seed, progress):
         counts, done = [count + (draw.selected[view] != 0) for view, count in enumerate(counts)], done + 1
     return [(count / done).rename_axis(index=name) for count, name in zip(counts, summary.views, strict=True)]
 
 
-def _matched(
-    study: Study, dependence: Dependence, draw: Callable[..., Any], draws: int, seed: int, progress: Any
-) -> Iterator[Any]:
+def _drawn(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return each unit's weight in a draw. One fewer is drawn than its stratum has (Rao and Wu 1988)."""
+    order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata)
+    of_pick = np.repeat(np.arange(len(sizes)), np.maximum(sizes - 1, 1))
+    picks = order[(np.cumsum(sizes) - sizes)[of_pick] + rng.integers(sizes[of_pick])]
+    return np.bincount(picks, minlength=len(strata)) * (sizes / np.maximum(sizes - 1, 1))[strata]
+
+
+def _half(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Mark half of the units of each stratum."""
+    return np.argsort(np.lexsort((rng.random(len(strata)), strata))) % 2
+
+
+def _matched(study: Study, draw: Callable[..., np.ndarray], draws: int, seed: int, progress: Any) -> Iterator[Any]:
     """Each draw's weights and loadings, with the order and signs of the whole fit's."""
-    whole, units = study.fitted, dependence.units
+    whole, units, strata = study.fitted, study.dependence.units, study.dependence.strata
     require_count("draws", draws, 2, MOST_DRAWS)
     require_count("seed", seed, 0)
     if units.max() < 3:
@@ -155,7 +199,8 @@ def _matched(
     def each() -> Iterator[Any]:
         rng, lost, views = np.random.default_rng(seed), 0, range(whole.n_views)
         loadings: Any = whole.diagnostics.structure.loadings
-        weights = ([draw(rng)] * 2 for _ in range(draws))
+        stated = 1.0 if study.rows.weights is None else study.rows.weights
+        weights = ([draw(strata, rng)[units] * stated] * 2 for _ in range(draws))
         with counter(progress, draws, "draws") as advance:
             for done, (rank, drawn) in enumerate(refits([study.model], study.rows, weights, draws, _structure), 1):
                 advance(done)
@@ -180,38 +225,23 @@ def _structure(_: PenalizedModel, solution: Solution, *__: Any) -> tuple[Any, St
     return namespace(wanted).asarray(solution.ranks).min(), jax.tree.map(lambda x: x.astype(np.float32), wanted)
 
 
-def _correlation_bounds(study: Study, dependence: Dependence, level: float, seed: int) -> np.ndarray:
+def _correlation_bounds(study: Study, level: float, seed: int) -> np.ndarray:
     """On Fisher's scale the estimate is too high by about as much as the held-out correlation is too low.
 
     So the centre is half-way, and the width allows for an error as large as that bias. Where the held-out
     correlation could be chance, the true one could be zero; its chance spread is wider, as the folds share rows.
     """
-    whole, units = study.fitted, dependence.units
-    folds = Held.stack(held_out([study.model], study.rows, folds_of(study.inputs, dependence, seed, _FOLDS)))
-    seen, held = (
-        np.arctanh(np.clip(own, -1 + 1e-9, 1 - 1e-9))
-        for own in (whole.correlations.astype(float), folds.pooled().correlations()[0])
-    )
-    reach = scipy.special.stdtrit(units.max(), (1 + level) / 2) * _standard_error(study, whole, units)
+    whole, dependence, inputs = study.fitted, study.dependence, study.inputs
+    folds = Held.stack(held_out_scores([study.model], whole, inputs, folds_of(inputs, dependence, seed, _FOLDS)))
+    seen, held = map(influence.fisher, (whole.correlations.astype(float), folds.pooled().correlations()[0]))
+    reach = influence.reach(score_rows(whole, inputs.rows), study.model.pairs(whole.n_views), dependence, level)
+    in_z = 0 if study.rows.given is None else study.rows.given.shape[1]
+    reach *= np.sqrt(inputs.rows.size / max(inputs.rows.size - in_z, 1))
     bias = np.maximum(seen - held, 0) / 2
     shown = np.minimum(bias, reach)  # a larger bias is not split evenly, and the held-out figure is the nearer
     low = np.minimum(held, seen) + shown - np.hypot(reach, shown)
     high = seen - bias + np.hypot(reach, bias)
     return np.tanh([np.where(held > 1.5 * reach, low.clip(0), np.minimum(seen, 0)), high])
-
-
-def _standard_error(study: Study, whole: Fitted, units: np.ndarray) -> np.ndarray:
-    """Of a correlation on Fisher's scale, from each group's influence; and no less than that of normal rows."""
-    rows: Rows = study.inputs.rows
-    scores, pairs = scores_of(whole, rows)[1], study.model.pairs(whole.n_views)
-
-    def influence(f: np.ndarray, g: np.ndarray) -> np.ndarray:
-        return f * g - (f * g).sum(0) / (len(f) - 1) * (f * f + g * g) / 2
-
-    each = pd.DataFrame(sum(influence(scores[i], scores[j]) for i, j in pairs) / len(pairs)).groupby(units).sum()
-    dof = max(rows.size - 3 - (0 if rows.given is None else study.rows.given.shape[1]), 1)
-    measured = np.sqrt(each.var().to_numpy() * len(each) / rows.size / dof)
-    return np.maximum(measured / np.maximum(1 - whole.correlations.astype(float) ** 2, 1e-6), dof**-0.5)
 
 
 def _table(estimate: pd.Series, ends: np.ndarray) -> pd.DataFrame:

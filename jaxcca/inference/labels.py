@@ -7,13 +7,23 @@ import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError, brief
+from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
-from jaxcca._inputs.inputs import Views
+from jaxcca._inputs.categories import as_levels
+from jaxcca._inputs.inputs import Views, read_weights
 from jaxcca._inputs.schemas import Schemas
 
 
 def confusion(
-    fitted: Fitted, views: Views | Mapping[Any, Any], given: Any = None, *, to: int | str | None = None
+    fitted: Fitted,
+    views: Views | Mapping[Any, Any],
+    given: Any = None,
+    *,
+    to: int | str | None = None,
+    sample_weight: Any = None,
+    groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
 ) -> pd.DataFrame:
     """Count the rows by their true label, and by that which `fitted.classify` gives them.
 
@@ -22,21 +32,33 @@ def confusion(
         views: Rows that it has not seen: the labels, and any of the other views. A dict may leave some out.
         given: Their Z, for a partial model.
         to: The view of labels. By default, the only one.
+        sample_weight: As in `fit`. The counts are sums of these.
+        groups: As in `fit`. No count depends on them.
+        blocks: As in `fit`. No count depends on them.
+        coordinates: As in `fit`. No count depends on them.
 
     Returns:
         True × predicted labels. Its `attrs["balanced error"]` is the mean of the true labels' shares of errors.
     """
     if not isinstance(fitted, Fitted):
         raise InputError(f"{brief(fitted)} is not fitted; pass the result of fit, and then rows that it has not seen")
+    first = next(iter(fitted.schemas.matched(views, Z=given).values()))
+    Source(views, groups=groups, blocks=blocks, coordinates=coordinates).design([first])
+    return counted(fitted, views, given, to, None if sample_weight is None else read_weights(sample_weight, first))
+
+
+def counted(fitted: Fitted, views: Any, given: Any, to: int | str | None, weights: np.ndarray | None) -> pd.DataFrame:
+    """Return the table of `confusion`, for weights that have been read."""
     parts, to = fitted.schemas.matched(views, Z=given), label_view(fitted.schemas, to)
     if to not in parts:
         raise InputError(f"views lacks view {to}, which has the true labels; pass it too")
     truth, z = pd.DataFrame(parts.pop(to)), parts.pop("Z", None)
     if truth.shape[1] != 1 or truth.isna().any(axis=None):
         raise InputError("the true labels are not one for each row; give one column with no missing values")
-    truth, predicted = truth.iloc[:, 0].map(str).to_numpy(object), fitted.classify(parts, given=z, to=to)
-    table = pd.crosstab(truth, predicted, rownames=["true"], colnames=["predicted"])
     levels = fitted.schemas.views[to].names
+    truth, predicted = as_levels(truth.iloc[:, 0], levels, "the truth"), fitted.classify(parts, given=z, to=to)
+    cells = pd.DataFrame({"true": truth, "predicted": predicted, "weight": 1 if weights is None else weights})
+    table = cells.groupby(["true", "predicted"])["weight"].sum().unstack(fill_value=0)
     table = table.reindex(index=[*levels, *table.index.difference(levels)], columns=levels, fill_value=0)
     table.attrs["balanced error"] = balanced_error(table.to_numpy())[0]
     return table

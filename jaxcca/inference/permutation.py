@@ -1,8 +1,7 @@
-"""Permutation inference for CCA (Winkler, Renaud, Smith and Nichols 2020), and for its regularised forms."""
+"""A stepwise test for CCA (Winkler, Renaud, Smith and Nichols 2020) and its regularised forms, by sign flips."""
 
-import itertools
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,27 +13,26 @@ from jaxcca._core.errors import InputError, JaxccaWarning, require_choice, requi
 from jaxcca._core.model import Model, settings
 from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
-from jaxcca._formulas.moments import correlation, inverse_sqrt, nonzero, standardizer
-from jaxcca._formulas.selection import unit
+from jaxcca._formulas.bases import beside, orthonormal, unit_columns
+from jaxcca._formulas.moments import inverse_sqrt
 from jaxcca._formulas.whitening import NULL, leading
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Stated, Views, in_order
-from jaxcca._resampling.dependence import Dependence, indicators
-from jaxcca._resampling.innovations import refitted
+from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.memory import require_memory
-from jaxcca.inference import statistics
-from jaxcca.inference.exchange import Design, centred
-from jaxcca.inference.study import Study, levels
+from jaxcca.inference import flips, statistics
+from jaxcca.inference.flips import Null
+from jaxcca.inference.study import Study, blocks_and_groups
 from jaxcca.linear._dense import forced
 from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
 from jaxcca.train.reporting import counter
 
 MOST_PERMUTATIONS = 1_000_000
-_SURE = 2.5  # standard errors
+_FEW_GROUPS = 5  # their signs have too few patterns for p ≤ 0.05
 _ENOUGH = 20  # permutations that reach the statistic. A p-value of 0.05 is then known to within a fifth
 
-Orders = Callable[[Design, int], np.ndarray]  # permutations × sides × rows, with the rows as they are first
+Step = tuple[np.ndarray, np.ndarray]  # one component's statistic and correlation in each draw, with the observed first
 
 
 class _Result(NamedTuple):
@@ -47,9 +45,9 @@ class Permutations(_Result):
 
     Attributes:
         table: Each component's correlation and p-value.
-        null: The first correlation of each permutation.
+        null: The first correlation of each draw.
         needed: The correlation that each component's own test needs for p ≤ 0.05, other things being equal.
-        method: How the rows were permuted, and what was allowed for.
+        method: How the draws were made, and what was allowed for.
         fitted: The model that was tested. The table's correlations are of its training rows.
     """
 
@@ -58,7 +56,7 @@ class Permutations(_Result):
     fitted: Fitted | None = None
 
     def __repr__(self) -> str:
-        return f"{self.table}\nfrom {len(self.null):,} permutations{self.method}; correlations are of training rows"
+        return f"{self.table}\nfrom {len(self.null):,} {self.method}; correlations are of training rows"
 
 
 def permutation_test(
@@ -67,9 +65,11 @@ def permutation_test(
     given: Any = None,
     *,
     permutations: int | Any = 1000,
-    blocks: Any = None,
-    exchange: str | Sequence[str] = "within",
+    sample_weight: Any = None,
     groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
+    exchange: str | Sequence[str] = "within",
     dependence: Stated = None,
     early_stop: bool = False,
     seed: int = 0,
@@ -78,25 +78,27 @@ def permutation_test(
 ) -> Permutations:
     """For each component of a linear model, test that it and all later ones are zero.
 
-    Earlier components are removed before each test, and a later one never has a lower p-value, which controls the
-    chance of any false finding. The statistic is Wilks's for plain CCA, and otherwise the model's own objective.
-    A model from `tune`, `choose_ridge` or `sweep` is tested by the best of all the settings that it was chosen from,
-    in every permutation. If a view is a column of labels, the test is of the labels against the other views.
+    Each draw flips the signs of one view's residuals: of rows, of whole groups, of a series' frequencies, or of a
+    map's modes. Earlier components are removed before each test, and a later one never has a lower p-value, which
+    controls the chance of any false finding. The statistic is Wilks's for plain CCA, and otherwise the model's own
+    objective. A model from `tune`, `choose_ridge` or `sweep` is tested by the best of all the settings that it was
+    chosen from, in every draw. If a view is a column of labels, the test is of the labels against the other views.
 
     Args:
         model: CCA, PCCA, PLS, SparseCCA, GCCA or SGCCA.
         views: Dense, with no missing rows.
         given: As in `fit`.
-        permutations: How many; the least p-value is 1 / (this + 1). Or your own, as permutations × row numbers.
-        blocks: A label for each row; or several columns, outermost first, for blocks within blocks. The means of
-            blocks that no row leaves come off the views, as if they were labels in Z. By default Z's labels are blocks.
-        exchange: Rows are exchanged "within" the innermost blocks, or "whole" blocks with others of their size. Or
-            one of those for each column of `blocks`.
-        groups: As in `fit`. Groups move whole.
-        dependence: As in `fit`. A series is shifted, not shuffled.
-        early_stop: End a component's test once 20 permutations have reached its statistic. The p-value stays valid
+        permutations: How many draws; the least p-value is 1 / (this + 1). Or your own permutations, as permutations ×
+            row numbers.
+        sample_weight: As in `fit`. Each row is one observation, whatever its weight.
+        groups: As in `fit`. A group flips whole, whatever its size.
+        blocks: As in `fit`. Their means come off the views, as if they were labels in Z.
+        coordinates: As in `fit`, for at most 5,000 rows or groups.
+        exchange: With "whole", the innermost blocks are groups. Or "within" or "whole" for each column of `blocks`.
+        dependence: As in `fit`.
+        early_stop: End a component's test once 20 draws have reached its statistic. The p-value stays valid
             (Besag and Clifford 1991); a large one is only less exact.
-        seed: Fixes the permutations.
+        seed: Fixes the draws.
         missing: As in `fit`.
         progress: As in `fit`.
 
@@ -105,36 +107,51 @@ def permutation_test(
     """
     require_count("seed", seed, 0)
     require_choice("early_stop", early_stop, (False, True))
-    source = Source(views, given, groups=groups, missing=missing, dependence=dependence)
-    study = Study.of(model, source, "the permutation test")
-    model, are_own, enough = study.model, np.ndim(permutations) > 0, _ENOUGH if early_stop else None
-    design, units = _design(study, in_order(views)[0], blocks, exchange, are_own)
-    orders = _own(permutations, study.rows, blocks, groups) if are_own else _random(permutations, units.size, seed)
-    rows = _exchangeable(to_host(study.rows), design, units)
-    z = np.zeros((rows.size, 0)) if rows.given is None else rows.given
-    if design.without(z, [z])[0].dof < 2:
-        raise InputError(
-            f"no valid test exists: {units.describe()}, and once Z is removed none can be exchanged; check blocks=, "
-            "groups= and dependence=, since whole blocks move only among those of their size, and each column of Z "
-            "uses up one block of each size"
+    blocks, groups = blocks_and_groups(blocks, exchange, groups, in_order(views)[0])
+    source = Source(
+        views,
+        given,
+        None,
+        sample_weight,
+        groups,
+        missing,
+        dependence=dependence,
+        blocks=blocks,
+        coordinates=coordinates,
+    )
+    study, are_own = Study.of(model, source, "the permutation test"), np.ndim(permutations) > 0
+    model, rows, enough = study.model, to_host(study.rows), _ENOUGH if early_stop else None
+    labels = [schema.is_labels and len(rows.views) > 2 for schema in study.inputs.schemas.views]
+    sides = _sides(candidates(model), labels)
+    if are_own:
+        nulls, draws = (
+            [flips.unflipped("permutations", flips.prepared(rows)[0])],
+            [_own(permutations, source, rows, max(sides))],
         )
-    rests = [_less(x, z) for x in rows.views]
-
-    is_plain = len(rests) == 2 and len(candidates(model)) == 1 and not model.penalty([1, 1]).ridge.any()
-    steps = 1 if are_own and not is_plain else model.n_components
-    if steps < model.n_components:
-        warn("only the first component is tested: removing it would mix the rows, so use blocks= for the others")
-    labels = [schema.is_labels and len(rests) > 2 for schema in study.inputs.schemas.views]
-    if is_plain:
-        nulls = _plain(model, rests, z, design, orders, enough)
     else:
-        with warnings.catch_warnings(action="ignore", category=JaxccaWarning):  # the study has given them
-            projections = model.solve(rows).projections
-        scores = [unit(project(x)) for project, x in zip(projections, rests, strict=True)]
-        nulls = _stepwise(model, rests, z, scores, design, orders, _sides(candidates(model), labels), enough)
-    (p, needed), rho, first = np.ones((2, steps)), np.asarray(study.fitted.correlations, float)[:steps], np.zeros(0)
-    with counter(progress, steps, "components tested") as advance:
-        for step, (values, correlations) in zip(range(steps), nulls, strict=False):
+        require_count("permutations", permutations, most=MOST_PERMUTATIONS)
+        numbers = permutations * rows.size * max(sides)
+        require_memory(
+            (14 if study.dependence.is_series else 2) * numbers,
+            f"{permutations:,} draws of {rows.size:,} rows",
+            "ask for fewer",
+        )
+        _check_groups(study.dependence)
+        nulls, rng = flips.nulls(rows, study.dependence), np.random.default_rng(seed)
+        draws = [null.draws(permutations, max(sides), rng) for null in nulls]
+
+    is_plain = len(rows.views) == 2 and len(candidates(model)) == 1 and not model.penalty([1, 1]).ridge.any()
+    count = 1 if are_own and not is_plain else model.n_components
+    if count < model.n_components:
+        warn("only the first component is tested: removing it would mix the rows, so use blocks= for the others")
+    tests = [
+        _plain(model, null, own, enough) if is_plain else _stepwise(model, null, own, sides, enough)
+        for null, own in zip(nulls, draws, strict=True)
+    ]
+    (p, needed), rho, first = np.ones((2, count)), np.asarray(study.fitted.correlations, float)[:count], np.zeros(0)
+    with counter(progress, count, "components tested") as advance:
+        for step, *under_each in zip(range(count), *tests, strict=False):
+            values, correlations = max(under_each, key=lambda own: statistics.p_value(own[0], enough))
             first = first if step else np.asarray(correlations[1:])
             p[step] = max([statistics.p_value(values, enough), *p[:step]])
             needed[step] = _needed(rho[step], values, is_plain)
@@ -142,81 +159,30 @@ def permutation_test(
             if p[step] == 1 and not is_plain:
                 break
     test = Permutations(
-        pd.DataFrame({"correlation": rho, "p": p}, pd.RangeIndex(1, steps + 1, name="component")), first
+        pd.DataFrame({"correlation": rho, "p": p}, pd.RangeIndex(1, count + 1, name="component")), first
     )
     test.needed, test.fitted = needed, study.fitted
-    test.method = " of the labels" * any(labels) + _method(model, design)
-    test.method += f"; {study.describe(units)}" * (not are_own and "whole" not in np.ravel(exchange))
+    test.method = _method(model, nulls, any(labels)) + f"; {study.describe()}" * (not are_own)
     return test
 
 
-def _design(study: Study, first_view: Any, blocks: Any, exchange: Any, are_own: bool) -> tuple[Design, Dependence]:
-    """What the user states comes before what the rows show."""
-    n_given = 0 if study.rows.given is None else study.rows.given.shape[1]
-    if blocks is None:
-        if exchange == "whole":
-            raise InputError('exchange="whole" needs blocks=; give a label for each row')
-        dependence = Dependence(study.rows.size) if are_own else study.dependence()
-        return Design.of_dependence(dependence, n_given), dependence
-    if study.inputs.dependence == "series":
-        raise InputError('dependence="series" cannot go with blocks; for a series within each, pass them as groups')
-    design = Design.of(levels(blocks, "blocks", first_view, study.inputs.kept), exchange)
-    dependence = study.dependence(design.fixed)
-    return design if "whole" in np.ravel(exchange) else Design.of_dependence(dependence, n_given), dependence
+def _check_groups(dependence: Dependence) -> None:
+    if dependence.groups is not None and (count := dependence.groups.max() + 1) <= _FEW_GROUPS:
+        hint = "; if their labels start again in each block, give each group its own" * (dependence.blocks is not None)
+        warn(f"{count} groups allow so few sign flips that no p-value can be small; check groups= (--groups){hint}")
 
 
-def _exchangeable(rows: Rows, design: Design, dependence: Dependence) -> Rows:
-    """Less the blocks' means, of one spread, and less what a row of a series repeats. Columns have length 1."""
-    rows = rows.map(lambda x: _rescaled(centred(standardizer(x)(x) / np.sqrt(len(x) - 1), design.fixed)))
-    if dependence.spread is None and not dependence.series:
-        return rows
-    means = indicators(design.fixed * (design.fixed.max() < 50)).toarray()  # once evened, they are not constant
-    z = _rescaled(means if rows.given is None else np.hstack([rows.given, means]))
-
-    def evened(x: np.ndarray, by: Dependence = dependence) -> np.ndarray:
-        x = by.evened(x)
-        return _rescaled(centred(x * inverse_sqrt(np.square(x).sum(0)), design.fixed))
-
-    if not dependence.series:
-        return rows._replace(given=z).map(evened)
-    each = [dependence if rows.given is None else refitted(dependence, x, z) for x in rows.views]
-    innovations = [_less(evened(x, own), evened(z, own)) for x, own in zip(rows.views, each, strict=True)]
-    return Rows(_of_one_size(innovations, dependence.spread is not None), evened(z))
-
-
-def _of_one_size(views: list[np.ndarray], is_due: bool) -> tuple[np.ndarray, ...]:
-    """Rows of like size, if calm and wild times coincide in two views. Those would stand out against every shift."""
-    squares = [np.square(_rescaled(x)).sum(1, keepdims=True) for x in views]
-    sizes = [np.sqrt(nonzero(s + 0.05 * s.mean() / x.shape[1])) for s, x in zip(squares, views, strict=True)]
-    together = max(correlation(*pair)[0] for pair in itertools.combinations(np.log(sizes), 2))
-    if is_due or together * len(sizes[0]) ** 0.5 > _SURE:
-        return tuple(_rescaled(x / size) for x, size in zip(views, sizes, strict=True))
-    return tuple(views)
-
-
-def _random(count: Any, size: int, seed: int) -> Orders:
-    require_count("permutations", count, most=MOST_PERMUTATIONS)
-    require_memory(16 * count * size, f"{count:,} permutations of {size:,} rows", "ask for fewer")
-    checked: list[bool] = []
-
-    def orders(design: Design, sides: int) -> np.ndarray:
-        rng = np.random.default_rng(seed)
-        each = [design.orders(count, rng) for _ in range(1, sides)]
-        if not checked and (each[0][1:] == each[0][0]).all(1).mean() > 0.05:
-            warn("the blocks allow so few permutations that no p-value can be small; check blocks= and groups=")
-        checked.append(True)
-        return np.stack([np.broadcast_to(each[0][0], each[0].shape), *each], 1)
-
-    return orders
-
-
-def _own(permutations: Any, rows: Rows, blocks: Any, groups: Any) -> Orders:
-    if blocks is not None or groups is not None:
-        raise InputError("your own permutations already say which rows move; leave out blocks= and groups=")
+def _own(permutations: Any, source: Source, rows: Rows, sides: int) -> np.ndarray:
+    """Return the user's permutations as draws."""
+    if any(part is not None for part in (source.weights, source.groups, source.blocks, source.coordinates)):
+        raise InputError(
+            "your own permutations already say which rows move; "
+            "leave out sample_weight=, groups=, blocks= and coordinates="
+        )
     if rows.given is not None:
         raise InputError(
             "no valid test exists for arbitrary permutations with a Z, since removing it mixes the rows; "
-            "describe the design with blocks= and exchange="
+            "describe the design with groups= and blocks="
         )
     own, identity = np.asarray(permutations), np.arange(rows.size)
     own = own.T if own.ndim == 2 and own.shape[1] != rows.size else own
@@ -224,50 +190,40 @@ def _own(permutations: Any, rows: Rows, blocks: Any, groups: Any) -> Orders:
     if own.ndim != 2 or own.shape[1] != rows.size or not len(own) or (np.sort(own) != identity).any():
         raise InputError(f"each of the permutations must hold every row number once, from 0 to {rows.size - 1}")
     own = own[int(len(own) > 1 and (own[0] == identity).all()) :].astype(np.int32)
-
-    def orders(_: Design, sides: int) -> np.ndarray:
-        each = [np.broadcast_to(identity, own.shape), *(np.roll(own, side, 0) for side in range(sides - 1))]
-        return np.concatenate([np.tile(identity, (1, sides, 1)), np.stack(each, 1)], dtype=np.int32)
-
-    return orders
+    draws = np.stack([np.roll(own, side, 0) for side in range(sides)], 1)
+    return np.concatenate([np.tile(identity, (1, sides, 1)), draws], dtype=np.int32)
 
 
-def _plain(
-    model: PenalizedModel, views: list[Any], z: Any, design: Design, orders: Orders, enough: int | None
-) -> Iterator[Any]:
-    """Every step at once: step k leaves out each view's earlier canonical variates."""
-    most = model.penalty([1, 1]).pca
-    f, g = (_whitened(*_principal(_rescaled(x)), 0, own) for x, own in zip(views, most, strict=True))
-    f, g = f[:, f.any(0)], g[:, g.any(0)]
+def _plain(model: PenalizedModel, null: Null, draws: np.ndarray, enough: int | None) -> Iterator[Step]:
+    """Test every step at once. Step k leaves out each view's earlier canonical variates."""
+    views, dof = null.residuals(null.rows.views)
+    axes = (
+        _whitened(*_principal(unit_columns(x, NULL)), 0, most)
+        for x, most in zip(views, model.penalty([1, 1]).pca, strict=True)
+    )
+    f, g = (x[:, x.any(0)] for x in axes)
+    _require_free([f.shape[1], g.shape[1]], null, dof, 0)
     u, _, vt = np.linalg.svd(f.T @ g)
-    design, pair = design.without(z, [f @ u, g @ vt.T])
-    _require_free([f.shape[1], g.shape[1]], design, 0)
-    pair = [np.linalg.qr(x[:, ::-1])[0][:, ::-1] for x in pair]
-    measure = statistics.measurer(statistics.wilks, max(f.size, g.size) // 16 + 1, pair)
     # No later component can have a lower p-value, so the first says when to stop.
-    values, first = statistics.until(measure, orders(design, 2), enough, lambda values: values[:, 0])
+    values, first = statistics.until(statistics.wilks(f @ u, g @ vt.T), draws, enough, lambda values: values[:, 0])
     return ((column, first) for column in values.T)
 
 
 def _stepwise(
-    model: PenalizedModel,
-    views: list[Any],
-    z: Any,
-    scores: list[Any],
-    whole: Design,
-    orders: Orders,
-    sides: tuple[int, ...],
-    enough: int | None,
-) -> Iterator[Any]:
+    model: PenalizedModel, null: Null, draws: np.ndarray, sides: tuple[int, ...], enough: int | None
+) -> Iterator[Step]:
     """Later scores are not orthogonal to earlier ones here, so all views' earlier scores come off, as if in Z."""
+    views = null.rows.views
     family, widths = candidates(model), [x.shape[1] for x in views]
     penalties = [candidate.penalty(widths) for candidate in family]
     most = Penalty.stack(penalties).most
+    scores: list[np.ndarray] = []
     for step in range(model.n_components):
-        design, rests = whole.without(np.hstack([z, *(own[:, :step] for own in scores)]), views)
-        if design.dof < 2:
+        scores = _scores(model, null) if step == 1 else scores
+        rests, dof = null.residuals(views, [own[:, :step] for own in scores])
+        if step and dof < 2:
             return
-        rests, moves = list(map(_rescaled, rests)), orders(design, max(sides) + 1)
+        rests = [unit_columns(x, NULL) for x in rests]
         principal = list(map(_principal, rests))
         measures: list[Any] = []
         for candidate, penalty in zip(family, penalties, strict=True):
@@ -275,15 +231,26 @@ def _stepwise(
                 _whitened(*own, *limits) for own, *limits in zip(principal, penalty.ridge, penalty.pca, strict=True)
             ]
             if not step and not measures:
-                _require_free([x.any(0).sum() for x in axes], design, penalty.ridge)
+                _require_free([x.any(0).sum() for x in axes], null, dof, penalty.ridge)
             selection = (rests, penalty.limit, penalty.keep[:, step]) if model.selects else None
             links = np.multiply(candidate.links(len(views)), np.not_equal.outer(sides, sides))
             static = {"links": tuple(map(tuple, links.tolist())), "scheme": settings(candidate).get("scheme", "horst")}
-            cost = len(z) + max(widths) * model.selects
-            measures.append(
-                statistics.measurer(statistics.strength, cost, (axes, selection), sides=sides, most=most, **static)
-            )
-        yield statistics.best_of(measures, moves, enough)
+            cost = null.rows.size + max(widths) * model.selects
+            measures.append(statistics.strengths(cost, (axes, selection), sides=sides, most=most, **static))
+        yield statistics.best_of(measures, draws, enough)
+
+
+def _scores(model: PenalizedModel, null: Null) -> list[np.ndarray]:
+    """Return each view's scores on the rows of this null."""
+    rows = null.rows
+    counts = np.isin(np.arange(rows.size), np.concatenate(null.parts))[:, None]
+    basis = orthonormal(rows.given * counts)
+    rests = [beside(x * counts, basis) for x in rows.views]
+    # The model centres its rows, and these are centred already, in another basis. With their negatives they are in any.
+    mirrored = Rows(tuple(np.vstack([x, -x]) for x in rests))
+    with warnings.catch_warnings(action="ignore", category=JaxccaWarning):  # the study has given them
+        projections = model.solve(mirrored).projections
+    return [unit_columns(project(x)) for project, x in zip(projections, rests, strict=True)]
 
 
 def _sides(family: Sequence[PenalizedModel], labels: Sequence[bool]) -> tuple[int, ...]:
@@ -302,22 +269,17 @@ def _sides(family: Sequence[PenalizedModel], labels: Sequence[bool]) -> tuple[in
     return tuple(sides.tolist())
 
 
-def _require_free(ranks: Sequence[int], design: Design, ridges: Any) -> None:
-    if forced(ranks, design.dof, ridges):
+def _require_free(ranks: Sequence[int], null: Null, dof: int, ridges: Any) -> None:
+    if dof < 2 or not min(ranks):
         raise InputError(
-            f"with {len(design.fixed)} rows, and {design.dof} degrees of freedom, correlations of 1 are forced in "
-            "every permutation; set a ridge"
+            "no valid test exists: once Z and the blocks' means are removed, nothing of a view is left to flip; "
+            "check groups= and blocks=, since each column of Z uses up one group's mean"
         )
-
-
-def _less(x: np.ndarray, z: np.ndarray) -> np.ndarray:
-    basis = _whitened(*_principal(z), 0, np.inf)
-    return x - basis @ (basis.T @ x)
-
-
-def _rescaled(x: np.ndarray) -> np.ndarray:
-    """Columns of length 1. They had that once, so what is far shorter is rounding error."""
-    return x * inverse_sqrt(np.einsum("ij,ij->j", x, x), NULL)
+    if forced(ranks, dof, ridges):
+        raise InputError(
+            f"with {null.rows.size} rows, and {dof} degrees of freedom, correlations of 1 are forced in every draw; "
+            "set a ridge"
+        )
 
 
 def _principal(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -341,8 +303,10 @@ def _needed(rho: float, values: np.ndarray, is_wilks: bool) -> float:
     return np.sqrt(1 - max(1 - rho**2, 1e-12) ** ratio) if is_wilks else min(1, rho * ratio)
 
 
-def _method(model: PenalizedModel, design: Design) -> str:
-    text = " of whole blocks" * (max(own.members.shape[1] for own in design.shapes) > 1)
-    text = " by shifts in time" if design.is_series else text
-    text += f" within {design.fixed.max() + 1:,} blocks, whose means are removed" * bool(design.fixed.any())
-    return text + f", allowing for the choice among {len(candidates(model))} settings" * (len(candidates(model)) > 1)
+def _method(model: PenalizedModel, nulls: Sequence[Null], has_labels: bool) -> str:
+    text = nulls[0].name + " of the labels" * has_labels
+    if len(nulls) > 1:
+        text += f", and as many {' and '.join(null.name for null in nulls[1:])}, whichever gave the largest p-value"
+    if len(candidates(model)) > 1:
+        text += f", allowing for the choice among {len(candidates(model))} settings"
+    return text

@@ -14,7 +14,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs import cells, missing
 from jaxcca._resampling.folds import MARKED, Folds, Held, sums_of
 from jaxcca._resampling.held import MOST_REFITS, require_fold_count
-from jaxcca.inference.labels import confusion
+from jaxcca.inference.labels import counted
 
 
 class Refit(NamedTuple):
@@ -24,10 +24,11 @@ class Refit(NamedTuple):
     views: Sequence[Any]
     given: Any
     rows: RowNumbers
+    weights: np.ndarray | None
 
 
 def _refits(
-    models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, sample_weight: Any, **options: Any
+    models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, by_row: dict[str, Any], **options: Any
 ) -> Iterator[Iterator[Refit]]:
     """For each fold, and in it for each model. `parts` are the views and any Z."""
     require_fold_count(folds.size, MOST_REFITS)
@@ -35,39 +36,55 @@ def _refits(
     def of_fold(seen_rows: RowNumbers, new_rows: RowNumbers) -> Iterator[Refit]:
         each = ([cells.take(x, rows) for x in parts] for rows in (seen_rows, new_rows))
         seen, new = (PerInput[Any].split(part, n_views) for part in each)
-        weights = None if sample_weight is None else sample_weight[seen_rows]
+        design = {name: values[seen_rows] for name, values in by_row.items() if values is not None}
+        weights = None if by_row["sample_weight"] is None else by_row["sample_weight"][new_rows]
         for model in models:
             views, given = (new.views, new.given) if model.needs_given else (new.flat, None)
-            yield Refit(fit(model, *seen, sample_weight=weights, **options), views, given, new_rows)
+            yield Refit(fit(model, seen.views, seen.given, **design, **options), views, given, new_rows, weights)
 
     return (of_fold(*map(np.flatnonzero, masks)) for masks in folds.masks())
 
 
-def one_by_one(models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, **options: Any) -> Iterator[Held]:
+def one_by_one(
+    models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, by_row: dict[str, Any], **options: Any
+) -> Iterator[Held]:
     marked = cells.take(parts[0], np.flatnonzero(_present(models[0], parts[0]))[:MARKED])
 
-    def held(fitted: Fitted, views: Sequence[Any], given: Any, numbers: RowNumbers) -> Held:
-        rows = _scores(fitted, views, given) if len(numbers) else None
-        if rows and options["sample_weight"] is not None:
-            rows = rows._replace(weights=options["sample_weight"][numbers])
+    def held(fitted: Fitted, views: Sequence[Any], given: Any, numbers: RowNumbers, weights: Any) -> Held:
+        rows = _scores(fitted, views, given)._replace(weights=weights) if len(numbers) else None
         pairs, count = fitted.model.pairs(fitted.n_views), len(fitted.correlations)
         marks = np.asarray(fitted.transform(marked, raw=True)) if folds.are_small else np.zeros((0, count))
         return Held(sums_of(rows, pairs) if rows else np.zeros((len(pairs), 6, count)), marks, 0)
 
-    return (Held.stack(itertools.starmap(held, fold)) for fold in _refits(models, parts, n_views, folds, **options))
+    return (
+        Held.stack(itertools.starmap(held, fold)) for fold in _refits(models, parts, n_views, folds, by_row, **options)
+    )
 
 
 def confusions(
-    models: Sequence[Model], parts: list[Any], n_views: int, folds: Folds, levels: list[str], **options: Any
+    models: Sequence[Model],
+    parts: list[Any],
+    n_views: int,
+    folds: Folds,
+    by_row: dict[str, Any],
+    levels: list[str],
+    **options: Any,
 ) -> Iterator[np.ndarray]:
     """For each fold, models × true × predicted `levels`."""
 
-    def counts(fitted: Fitted, views: Sequence[Any], given: Any, numbers: RowNumbers) -> np.ndarray:
+    def counts(fitted: Fitted, views: Sequence[Any], given: Any, numbers: RowNumbers, weights: Any) -> np.ndarray:
         if not len(numbers):
             return np.zeros((len(levels),) * 2)
-        return confusion(fitted, views, given).reindex(index=levels, columns=levels, fill_value=0).to_numpy()
+        if weights is not None:  # so that they add up to what they are worth in equal rows (Kish 1965)
+            weights = weights * by_row["sample_weight"].sum() / np.square(by_row["sample_weight"]).sum()
+        return (
+            counted(fitted, views, given, None, weights).reindex(index=levels, columns=levels, fill_value=0).to_numpy()
+        )
 
-    return (np.stack([counts(*refit) for refit in fold]) for fold in _refits(models, parts, n_views, folds, **options))
+    return (
+        np.stack([counts(*refit) for refit in fold])
+        for fold in _refits(models, parts, n_views, folds, by_row, **options)
+    )
 
 
 def _scores(fitted: Fitted, views: Sequence[Any], given: Any) -> Rows:

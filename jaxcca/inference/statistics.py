@@ -1,4 +1,7 @@
-"""The statistics of a permutation test, for many permutations at once on the device."""
+"""The statistics of the test, for many draws at once.
+
+A draw is an array of sides × rows. It holds signs as int8, or else the row numbers of a new order.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,10 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcca._core.types import Dense
 from jaxcca._formulas.moments import nonzero
 from jaxcca._formulas.selection import View, shrunk, sweep, unit
-from jaxcca._runtime import platforms
-from jaxcca._runtime.arrays import precise
+from jaxcca._runtime import devices, platforms
+from jaxcca._runtime.arrays import formula, namespace, on_device, precise
 from jaxcca._runtime.blocks import THREADS, in_blocks
 from jaxcca._runtime.compiling import compiled
 from jaxcca.linalg import unbatched
@@ -19,21 +23,34 @@ from jaxcca.linalg import unbatched
 # Any function of the rows gives a valid test, so the ascent need not converge.
 _STEPS, _SPARSE_STEPS = 16, 5
 _FIRST_ROUND = 64
+_SQUARINGS = 12
+_JITTER = 1e-5  # keeps a correlation of 1, in float32, from a singular matrix
 
-Measure = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from orders to their statistics and correlations
+Measure = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from draws to their statistics and correlations
 
 
-def measurer(function: Callable[..., Any], cost: int, arrays: Any, **static: Any) -> Measure:
-    """The function of the arrays under each order. One order takes `cost` numbers of memory."""
-    platform, run = platforms.current(), compiled(_mapped, "function", "static")
-    size = int(np.clip(platform.batched_numbers // cost, 1, platform.batched_draws))
-    threads = 1 if platform.is_accelerator else THREADS
+def strengths(cost: int, arrays: Any, **static: Any) -> Measure:
+    """Measure the `strength` of the arrays in each draw. One draw takes `cost` numbers of memory."""
+    run = compiled(_mapped, "static")
+    threads = 1 if platforms.current().is_accelerator else THREADS
 
-    def measure(orders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def measure(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         placed = jax.device_put(jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, arrays))
-        return in_blocks(lambda block: run(function, block, placed, tuple(static.items())), size, orders, threads)
+        return in_blocks(lambda block: run(block, placed, tuple(static.items())), _at_once(cost), draws, threads)
 
     return measure
+
+
+def wilks(f: np.ndarray, g: np.ndarray) -> Measure:
+    """Measure -log Λ of each pair of orthonormal variates and all later ones, in each draw."""
+    pair = devices.place((f.astype(np.float32), g.astype(np.float32)))
+    size = _at_once(max(f.size, g.size) // 4 + (f.shape[1] + g.shape[1]) ** 2)
+    return lambda draws: in_blocks(lambda block: _wilks(block[:, 0], *pair), min(size, len(draws)), draws)
+
+
+def _at_once(cost: int) -> int:
+    platform = platforms.current()
+    return int(np.clip(platform.batched_numbers // cost, 1, platform.batched_draws))
 
 
 def p_value(values: np.ndarray, enough: int | None) -> float:
@@ -46,21 +63,21 @@ def _reaching(values: np.ndarray) -> np.ndarray:
     return 1 + np.flatnonzero(values[1:] >= values[0] - 1e-5 * abs(values[0]))
 
 
-def until(measure: Measure, orders: np.ndarray, enough: int | None, statistic: Callable[[Any], Any]) -> tuple[Any, Any]:
-    """Measure the orders, in rounds that double, until `enough` have reached the `statistic` of the first."""
-    values, correlations = measure(orders[: _FIRST_ROUND if enough else None])
-    while enough and (done := len(values)) < len(orders) and len(_reaching(statistic(values))) < enough:
+def until(measure: Measure, draws: np.ndarray, enough: int | None, statistic: Callable[[Any], Any]) -> tuple[Any, Any]:
+    """Measure the draws, in rounds that double, until `enough` have reached the `statistic` of the first."""
+    values, correlations = measure(draws[: _FIRST_ROUND if enough else None])
+    while enough and (done := len(values)) < len(draws) and len(_reaching(statistic(values))) < enough:
         values, correlations = map(
-            np.concatenate, zip((values, correlations), measure(orders[done : 2 * done]), strict=True)
+            np.concatenate, zip((values, correlations), measure(draws[done : 2 * done]), strict=True)
         )
     return values, correlations
 
 
-def best_of(measures: Sequence[Measure], orders: np.ndarray, enough: int | None) -> tuple[np.ndarray, np.ndarray]:
+def best_of(measures: Sequence[Measure], draws: np.ndarray, enough: int | None) -> tuple[np.ndarray, np.ndarray]:
     """The best of some settings, each measured against its own null, in the first's units; and its correlations."""
 
-    def measure(orders: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        values, correlations = zip(*(each(orders) for each in measures), strict=True)
+    def measure(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        values, correlations = zip(*(each(draws) for each in measures), strict=True)
         return np.array(values, float).T, correlations[0]
 
     def best(values: np.ndarray) -> np.ndarray:
@@ -68,44 +85,51 @@ def best_of(measures: Sequence[Measure], orders: np.ndarray, enough: int | None)
         mean, spread = null.mean(0), np.maximum(null.std(0), 1e-4 * abs(null.mean(0)) + 1e-30)
         return mean[0] + spread[0] * ((values - mean) / spread).max(1)
 
-    values, correlations = until(measure, orders, enough, best)
+    values, correlations = until(measure, draws, enough, best)
     return best(values), correlations
 
 
 @precise
-def _mapped(function: Callable[..., Any], orders: Array, arrays: Any, static: Any) -> Any:
-    return jax.vmap(lambda own: function(own, *arrays, **dict(static)))(orders)
+def _mapped(draws: Array, arrays: Any, static: Any) -> Any:
+    return jax.vmap(lambda draw: strength(draw, *arrays, **dict(static)))(draws)
 
 
-def wilks(orders: Array, f: Array, g: Array) -> tuple[Array, Array]:
-    """For orthonormal variates: -log Λ of each component and all later ones, and the first correlation."""
-    p, q, cross = f.shape[1], g.shape[1], f[orders[1]].T @ g
+@formula()
+def _wilks(draws: Dense, f: Dense, g: Dense) -> tuple[Dense, Dense]:
+    xp, (p, q) = namespace(f, g), (f.shape[1], g.shape[1])
+    if draws.dtype != np.int8:
+        cross = f.take(draws, axis=0).mT @ g
+    else:  # the narrower view takes the signs, and one product serves all the draws
+        narrow, wide = (f, g) if p <= q else (g, f)
+        flipped = xp.array(narrow.T, order="C" if xp is np else None) * draws.astype(f.dtype)[:, None]
+        cross = (flipped.reshape(-1, len(f)) @ wide).reshape(len(draws), min(p, q), -1)
+        cross = cross if p <= q else cross.mT
+    identities = [xp.broadcast_to(xp.eye(width), (len(draws), width, width)) for width in (p, q)]
+    joint = xp.block([[identities[0], cross], [cross.mT, identities[1]]]) + _JITTER * xp.eye(p + q)
+    # With the last components first, one Cholesky factor holds the determinant of every step.
     component = np.r_[np.arange(p), np.arange(q)]
     backwards = np.argsort(-component, kind="stable")
-    later = (component[backwards, None] >= np.arange(min(p, q))).astype(np.float32)
-    # With the last components first, one Cholesky factor holds the determinant of every step.
-    joint = jnp.block([[jnp.eye(p), cross], [cross.T, jnp.eye(q)]])[backwards][:, backwards]
-    pivots = jnp.diagonal(unbatched(jnp.linalg.cholesky)(joint + 1e-6 * jnp.eye(p + q)))
-    logs = jnp.nan_to_num(-2 * jnp.log(pivots / jnp.sqrt(1 + 1e-6)), nan=1e30)  # NaN where a correlation is 1
-    cross = cross if p <= q else cross.T
-    return logs @ later, jnp.linalg.norm(unit(_leading(cross @ cross.T)) @ cross)
+    cholesky = jax.vmap(unbatched(jnp.linalg.cholesky)) if on_device(joint) else np.linalg.cholesky
+    pivots = cholesky(joint[:, backwards][:, :, backwards]).diagonal(axis1=1, axis2=2)
+    logs = -xp.log(pivots**2 / (1 + _JITTER))
+    is_later = component[backwards, None] >= np.arange(min(p, q))
+    return logs @ is_later.astype(float), _largest_singular_values(cross if p <= q else cross.mT)
 
 
-def _leading(matrix: Array) -> Array:
-    """The top eigenvector, up to scale, by repeated squaring. For many small matrices that beats eigh."""
-
-    def square(_: int, power: Array) -> Array:
-        power /= jnp.maximum(jnp.trace(power), 1e-30)
-        return power @ power
-
-    power = jax.lax.fori_loop(0, 12, square, matrix)
-    return power[jnp.diagonal(power).argmax()]
+def _largest_singular_values(matrices: Dense) -> Dense:
+    """Find them by repeated squaring, which for many small matrices beats a decomposition."""
+    xp = namespace(matrices)
+    power = squares = matrices @ matrices.mT
+    for _ in range(_SQUARINGS):
+        power = power / nonzero(xp.linalg.trace(power))[:, None, None]
+        power = power @ power
+    return xp.sqrt((power * squares).sum((1, 2)) / nonzero(xp.linalg.trace(power)))
 
 
 def strength(
-    orders: Array, axes: Sequence[Array], selection: Any, *, sides: Sequence[int], links: Any, scheme: str, most: int
+    draw: Array, axes: Sequence[Array], selection: Any, *, sides: Sequence[int], links: Any, scheme: str, most: int
 ) -> tuple[Array, Array]:
-    """The objective of one component, and its correlation. Views on one of the `sides` share an order.
+    """The objective of one component, and its correlation. Views on one of the `sides` move together.
 
     `axes` are each view's whitened principal components. A sparse model goes on from there with its `selection`:
     the views' columns, and each one's limit and count.
@@ -114,7 +138,10 @@ def strength(
     def view(i: int, x: Array, choose: Callable[[Array], Array]) -> View:
         if not sides[i]:
             return View(lambda w: x @ w, lambda target: choose(target @ x))
-        order = orders[sides[i]]
+        if draw.dtype == np.int8:
+            signs = draw[sides[i] - 1].astype(x.dtype)
+            return View(lambda w: (x @ w) * signs, lambda target: choose((target * signs) @ x))
+        order = draw[sides[i] - 1]
         back = jnp.zeros_like(order).at[order].set(jnp.arange(len(order), dtype=order.dtype), unique_indices=True)
         return View(lambda w: (x @ w)[order], lambda target: choose(target[back] @ x))
 

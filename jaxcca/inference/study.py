@@ -1,20 +1,19 @@
 """A model and its rows, read once for all the refits of a test."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError, JaxccaWarning
+from jaxcca._core.errors import InputError, JaxccaWarning, require_choice
 from jaxcca._fit.adjusting import dependence_of
 from jaxcca._fit.fit import require_model, solve
 from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
-from jaxcca._fit.scoring import features_of
-from jaxcca._inputs.inputs import Inputs
-from jaxcca._inputs.schema import paired
+from jaxcca._fit.scoring import with_features
+from jaxcca._inputs.inputs import Inputs, crossed, read_levels
 from jaxcca._resampling.dependence import Dependence
 from jaxcca.linear._penalized import PenalizedModel, for_given
 from jaxcca.train.schedule import Options
@@ -27,6 +26,7 @@ class Study(NamedTuple):
     fitted: Fitted
     inputs: Inputs
     rows: Rows
+    dependence: Dependence
 
     @classmethod
     def of(cls, model: Any, source: Source, purpose: str) -> "Study":
@@ -44,24 +44,29 @@ class Study(NamedTuple):
     def of_inputs(cls, model: PenalizedModel, inputs: Inputs) -> "Study":
         with warnings.catch_warnings():  # each function judges that for itself
             warnings.filterwarnings("ignore", ".*are forced", JaxccaWarning)
-            fitted, rows = solve(model, inputs, Options()), inputs.rows
+            fitted = solve(model, inputs, Options())
         assert isinstance(fitted.model, PenalizedModel)
-        rows = rows if rows.given is None else rows._replace(given=features_of(fitted, rows.given))
-        return cls(fitted.model, fitted, inputs, rows)
+        return cls(fitted.model, fitted, inputs, with_features(fitted, inputs.rows), dependence_of(fitted, inputs))
 
-    def dependence(self, blocks: np.ndarray | None = None) -> Dependence:
-        return dependence_of(self.fitted, self.inputs, blocks)
-
-    def describe(self, dependence: Dependence) -> str:
+    def describe(self) -> str:
         added = self.fitted.diagnostics.added
-        return dependence.describe() + f"; Z also has {', '.join(added)}" * bool(added)
+        return self.dependence.describe() + f"; Z also has {' + '.join(added)}" * bool(added)
 
 
-def levels(values: Any, name: str, first_view: Any, kept: np.ndarray | None = None) -> np.ndarray:
-    """Rows × columns of labels, as numbers from 0. A series or frame is matched to the views by index."""
-    values = paired({"view 0": first_view, name: values})[1]
-    frame = pd.DataFrame(values) if np.ndim(values) <= 2 else pd.DataFrame()
-    frame = frame if kept is None or frame.empty else frame.iloc[kept]
-    if frame.empty or frame.isna().any(axis=None):
-        raise InputError(f"{name} is not one label for each row; give a list with no missing values")
-    return np.column_stack([pd.factorize(column)[0] for _, column in frame.items()])
+def blocks_and_groups(blocks: Any, exchange: str | Sequence[str], groups: Any, first_view: Any) -> tuple[Any, Any]:
+    """Read nested blocks as PALM has them. The first level that moves whole gives the groups."""
+    if blocks is None:
+        if "whole" in np.ravel(exchange):
+            raise InputError('exchange="whole" needs blocks=; give a label for each row')
+        return None, groups
+    levels = read_levels(blocks, "blocks", first_view)
+    depth = levels.shape[1]
+    ways = list(exchange) if isinstance(exchange, tuple | list) else ["within"] * (depth - 1) + [exchange]
+    for way in ways:
+        require_choice("exchange", way, ("within", "whole"))
+    if len(ways) != depth:
+        raise InputError(f"exchange has {len(ways)} entries and blocks has {depth} column(s); give one for each")
+    if "whole" not in ways:
+        return levels, groups
+    outer = ways.index("whole")
+    return levels[:, :outer] if outer else None, crossed(levels[:, : outer + 1])

@@ -10,17 +10,20 @@ from scipy.special import stdtrit
 
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
 from jaxcca._core.model import Model, require_inputs, settings
+from jaxcca._fit.adjusting import with_terms_of
 from jaxcca._fit.fit import require_model
+from jaxcca._fit.fold_terms import held_out_scores
 from jaxcca._fit.reading import Source
+from jaxcca._fit.result import Fitted
 from jaxcca._fit.ridges import RIDGES, lacks_ridge, tuning_scores
+from jaxcca._fit.scoring import with_features
 from jaxcca._fit.sweep import Grid, expand
 from jaxcca._inputs import categories, cells
 from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order, read_weights
+from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order
 from jaxcca._inputs.schema import paired
-from jaxcca._resampling.dependence import Dependence, label_codes
+from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import Folds, Held
-from jaxcca._resampling.held import held_out
 from jaxcca.inference.labels import balanced_error, label_view
 from jaxcca.inference.refitting import confusions, one_by_one
 from jaxcca.inference.study import Study
@@ -40,7 +43,10 @@ def cross_validate(
     given: Any = None,
     *,
     folds: Any = 5,
+    sample_weight: Any = None,
     groups: Any = None,
+    blocks: Any = None,
+    coordinates: Any = None,
     dependence: Stated = None,
     seed: int = 0,
     **options: Any,
@@ -53,17 +59,21 @@ def cross_validate(
         given: As in `fit`.
         folds: How many parts the rows are split into; or "loo", to leave out one row or group at a time. Or a splitter
             of scikit-learn, or a list with each fold's held-out row numbers, or its (training, held-out) ones.
+        sample_weight: As in `fit`. It is split with the rows, and weighs the held-out ones too.
         groups: As in `fit`. A group stays in one fold.
+        blocks: As in `fit`. Each is spread over the folds.
+        coordinates: As in `fit`. The folds are regions of the map.
         dependence: As in `fit`. The folds of a series are runs, with a gap between each and its training rows.
         seed: Fixes the folds, and each fit.
-        options: For `fit`. A `sample_weight` is split with the rows, and weighs the held-out ones too.
+        options: For `fit`.
 
     Returns:
         A data frame of folds × components. If a fold has under three rows, its one row is "pooled": the correlation
         of all the held-out scores together. Its `attrs["method"]` says how the rows depend on each other.
     """
     require_model(model)
-    options |= {"folds": folds, "groups": groups, "dependence": dependence, "seed": seed}
+    options |= {"folds": folds, "sample_weight": sample_weight, "groups": groups, "blocks": blocks}
+    options |= {"coordinates": coordinates, "dependence": dependence, "seed": seed}
     return _tables(_Problem.of([model], views, given, **options))[0]
 
 
@@ -155,6 +165,7 @@ class _Problem(NamedTuple):
     folds: Any
     progress: bool | None
     options: dict[str, Any]  # for `fit`
+    by_row: dict[str, Any]  # those of its arguments that are split with the rows
 
     @classmethod
     def of(
@@ -165,6 +176,8 @@ class _Problem(NamedTuple):
         *,
         folds: Any = 5,
         groups: Any = None,
+        blocks: Any = None,
+        coordinates: Any = None,
         dependence: Stated = None,
         seed: int = 0,
         missing: Missing = "error",
@@ -179,21 +192,22 @@ class _Problem(NamedTuple):
             model.validate()
             is_view = given is not None and model.traits.given_as == "view"
             require_inputs(model, len(views) + is_view, given is not None and not is_view)
-        inputs = Source(views, given, options.get("text"), None, groups, missing, dependence=dependence).read(models[0])
+        source = Source(views, given, options.get("text"), sample_weight, groups, missing, dependence=dependence)
+        inputs = source._replace(blocks=blocks, coordinates=coordinates).read(models[0])
         parts = paired({f"view {i}": x for i, x in enumerate(views)} | ({} if given is None else {"Z": given}))
-        weights = None if sample_weight is None else read_weights(sample_weight, parts[0])
-        if (kept := inputs.kept) is not None:
-            parts, weights = [cells.take(x, kept) for x in parts], None if weights is None else weights[kept]
+        if inputs.kept is not None:
+            parts = [cells.take(x, inputs.kept) for x in parts]
         for i, schema in enumerate(inputs.schemas.flat):
             parts[i] = categories.declared(parts[i], schema.levels) if schema.levels else parts[i]
         options |= {"missing": missing} if missing == "mean" else {}
-        options |= {"seed": seed, "sample_weight": weights, "dependence": dependence}
+        options |= {"seed": seed, "dependence": dependence}
+        by_row = {"sample_weight": inputs.rows.weights, "blocks": inputs.blocks, "coordinates": inputs.coordinates}
+        by_row["groups"] = None if groups is None else inputs.units
         models = [for_labels(model, [schema.is_labels for schema in inputs.schemas.views]) for model in models]
-        return cls(models, inputs, parts, len(views), folds, progress, options)
+        return cls(models, inputs, parts, len(views), folds, progress, options, by_row)
 
     def split(self, dependence: Dependence) -> Folds:
-        codes = label_codes(self.inputs.rows.given, self.inputs.schemas.given)
-        split = _folds(self.folds, self.inputs, dependence, self.options["seed"]).scorable(codes)
+        split = _folds(self.folds, self.inputs, dependence, self.options["seed"]).scorable(self.inputs.label_codes())
         if split.unscored:
             warn(f"{split.unscored} row(s) were not scored, since their label in Z is rare, and in no other fold")
         return split
@@ -210,22 +224,32 @@ class _Problem(NamedTuple):
         return dependence.describe() if isinstance(self.folds, str | Integral) else "the folds are yours"
 
 
+def _searched(problem: _Problem) -> tuple[_Problem, Fitted | None, Dependence]:
+    """Search Z once for all the folds of a linear model. Return its fit too, if there was one, and how rows depend."""
+    models, inputs = problem.models, problem.inputs
+    if inputs.rows.given is None or not all(isinstance(model, PenalizedModel) for model in models):
+        return problem, None, Dependence.of(inputs)
+    study = Study.of_inputs(models[-1], inputs)  # the most regularised scores show best what Z still predicts
+    return (
+        problem._replace(models=[with_terms_of(study.fitted, model) for model in models]),
+        study.fitted,
+        study.dependence,
+    )
+
+
 def _tables(problem: _Problem) -> list[pd.DataFrame]:
-    models, inputs, parts, n_views, _, _, options = problem
-    rows, units = None, None
-    if options.keys() == {"seed", "sample_weight", "dependence"} and _share_moments(models, inputs):
-        rows = inputs.rows
-        if rows.given is not None:  # the most regularised scores show best what Z still predicts
-            study = Study.of_inputs(models[-1], inputs)
-            rows, units = study.rows, study.dependence()
-        is_forced = any(lacks_ridge(model, inputs, rows) for model in models)
-        rows = None if is_forced else rows._replace(weights=options["sample_weight"])
-    split = problem.split(units := units or Dependence.of(inputs))
-    each = one_by_one(models, parts, n_views, split, **options) if rows is None else held_out(models, rows, split)
+    problem, fitted, dependence = _searched(problem)
+    models, inputs, parts, n_views, _, _, options, by_row = problem
+    split, rows = problem.split(dependence), with_features(fitted, inputs.rows)
+    at_once = options.keys() == {"seed", "dependence"} and _share_moments(models, inputs)
+    if at_once and not any(lacks_ridge(model, inputs, rows) for model in models):
+        each = held_out_scores(models, fitted, inputs, split)
+    else:
+        each = one_by_one(models, parts, n_views, split, by_row, **options)
     rho = Held.stack(problem.run(each, split.size)).by_fold(split)
     index = pd.Index(["pooled"] if split.are_small else range(split.size), name="fold")
     tables = [pd.DataFrame(x, index, pd.RangeIndex(1, x.shape[1] + 1, name="component")) for x in rho.swapaxes(0, 1)]
-    tables[0].attrs["method"] = problem.describe(units)
+    tables[0].attrs["method"] = problem.describe(dependence)
     return tables
 
 
@@ -241,15 +265,14 @@ def _by_correlation(problem: _Problem) -> pd.DataFrame:
 
 
 def _by_error(problem: _Problem) -> pd.DataFrame:
-    models, inputs, parts, n_views, _, _, options = problem
-    if options["sample_weight"] is not None:
-        raise InputError("the balanced error counts rows; leave out sample_weight, or repeat the rows as groups")
-    labels, units = label_view(inputs.schemas), Dependence.of(inputs)
-    split = problem.split(units._replace(blocks=np.asarray(inputs.rows.views[labels]).argmax(1)))
-    each = confusions(models, parts, n_views, split, inputs.schemas.views[labels].names, **options)
+    problem, _, dependence = _searched(problem)
+    models, inputs, parts, n_views, _, _, options, by_row = problem
+    levels = inputs.schemas.views[label_view(inputs.schemas)].names
+    split = problem.split(dependence)
+    each = confusions(models, parts, n_views, split, by_row, levels, **options)
     errors, spreads = np.transpose(list(map(balanced_error, np.sum(problem.run(each, split.size), 0))))
     table = pd.DataFrame({ERROR: errors})
-    table.attrs = {"method": problem.describe(units), "reach": (1.96 * spreads[:, None]).tolist()}
+    table.attrs = {"method": problem.describe(dependence), "reach": (1.96 * spreads[:, None]).tolist()}
     return table
 
 
@@ -263,9 +286,9 @@ def _share_moments(models: Sequence[Any], inputs: Inputs) -> bool:
 
 def _folds(folds: Any, inputs: Inputs, dependence: Dependence, seed: int) -> Folds:
     size = inputs.rows.size
-    if hasattr(folds, "get_n_splits"):  # one that stratifies gets a view of labels, or else Z's
-        each = zip(inputs.rows.views, inputs.schemas.views, strict=True)
-        labels = next((np.asarray(x).argmax(1) for x, schema in each if schema.is_labels), dependence.blocks)
+    if hasattr(folds, "get_n_splits"):  # one that stratifies gets a view of labels, or else the blocks or Z's labels
+        each = [*inputs.view_labels(), inputs.blocks, *inputs.label_codes()]
+        labels = next((own for own in each if own is not None), None)
         try:
             return Folds.listed(folds.split(np.zeros((size, 1)), labels, inputs.units), size)
         except (TypeError, ValueError) as error:
@@ -273,4 +296,4 @@ def _folds(folds: Any, inputs: Inputs, dependence: Dependence, seed: int) -> Fol
             raise InputError(f"{type(folds).__name__} cannot split these rows ({error}); {way_out}") from error
     if isinstance(folds, Iterable) and not isinstance(folds, str):
         return Folds.listed(folds, size, inputs.kept)
-    return Folds.of(dependence, folds, seed)
+    return Folds.of(dependence, folds, seed, inputs.label_codes(), inputs.view_labels())

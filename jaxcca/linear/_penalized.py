@@ -37,6 +37,7 @@ class PenalizedModel(LinearModel):
 
     partial: bool | None = static(default=None, kw_only=True)
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
+    terms: str | None = static(default=None, kw_only=True)
     spline_dof: Annotated[int, Within(1, 101)] = static(default=5, kw_only=True)
     tuned: tuple[Any, ...] | None = static(default=None, kw_only=True, repr=False, compare=False)
 

@@ -17,6 +17,7 @@ class CCA(SpectralModel):
             share of its variance. A pair gives each view its own, with None for all.
         partial: True makes it `PCCA`.
         splines: As in `PCCA`.
+        terms: As in `PCCA`.
         spline_dof: As in `PCCA`.
         tuned: The settings that this model was chosen from. `inference.tune` fills it in, so that
             `inference.permutation_test` can allow for the choice.

@@ -34,6 +34,7 @@ class GCCA(SpectralModel):
         pca: As in `CCA`.
         partial: As in `PLS`. False takes Z as one more view.
         splines: As in `PCCA`.
+        terms: As in `PCCA`.
         spline_dof: As in `PCCA`.
         tuned: As in `CCA`.
 

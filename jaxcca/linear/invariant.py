@@ -41,6 +41,7 @@ class InvariantCCA(LinearModel):
         n_components: At most the smaller rank.
         invariance: How hard the scores are kept free of Z, so that `transform` needs no Z. At 0 this is partial CCA.
         splines: As in `PCCA`.
+        terms: As in `PCCA`.
         distinct: Whether a component that the earlier scores predict is solved again, given curves and products of
             those. By default it is, for up to 10 components.
 
@@ -52,6 +53,7 @@ class InvariantCCA(LinearModel):
 
     invariance: NonNegative = INVARIANCE
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
+    terms: str | None = static(default=None, kw_only=True)
     distinct: bool | None = static(default=None, kw_only=True)
 
     needs_given: ClassVar[bool] = True

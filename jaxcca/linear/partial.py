@@ -17,6 +17,8 @@ class PCCA(CCA):
         ridge: As in `CCA`. It does not apply to Z, whose linear effect is removed in full.
         splines: Columns of Z, by name or by position from 0, whose curved effect is removed too. `fit` adds any
             other curves, interactions and offsets by which Z still predicts both views. () asks for none at all.
+        terms: The terms of Z to remove, and no others, as in "s(age) + sex*age + site". A formula has columns,
+            `s(x)` or `s(x, dof)`, `step(x, value)` and `C(x)`, joined by `+`, `*` and `:`.
         spline_dof: The degrees of freedom of each natural cubic spline. Its knots are at quantiles, as with R's `ns`.
 
     >>> import jaxcca

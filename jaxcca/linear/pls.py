@@ -17,6 +17,7 @@ class PLS(SpectralModel):
         partial: Whether Z's effect comes off both views. By default it does if there is a Z. A `Stream`
             whose chunks end with Z needs True.
         splines: As in `PCCA`.
+        terms: As in `PCCA`.
         spline_dof: As in `PCCA`.
         tuned: As in `CCA`.
 

@@ -39,6 +39,7 @@ class PPCCA(LinearModel):
             B and of W, on standardised columns. The default shares one between whitened views, and removes Z by least
             squares, which is far faster.
         splines: As in `PCCA`.
+        terms: As in `PCCA`.
 
     >>> import jaxcca
     >>> left, right, digit = jaxcca.data.digit_halves()
@@ -50,6 +51,7 @@ class PPCCA(LinearModel):
     bayesian: bool = static(default=False)
     like_authors: bool = static(default=False, kw_only=True)
     splines: tuple[str | int, ...] | None = static(default=None, kw_only=True)
+    terms: str | None = static(default=None, kw_only=True)
 
     needs_given: ClassVar[bool] = True
     paper: ClassVar[dict[str, Any]] = {"bayesian": True, "like_authors": True}

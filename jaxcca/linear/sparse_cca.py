@@ -33,6 +33,7 @@ class SparseCCA(PenalizedModel):
             for each component, or None for all columns.
         partial: As in `PLS`.
         splines: As in `PCCA`.
+        terms: As in `PCCA`.
         spline_dof: As in `PCCA`.
         tuned: As in `CCA`.
 

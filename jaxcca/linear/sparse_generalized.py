@@ -35,6 +35,7 @@ class SGCCA(PenalizedModel):
         scheme: g is the covariance itself for "horst", its square for "factorial", and its size for "centroid".
         partial: As in `PLS`.
         splines: As in `PCCA`.
+        terms: As in `PCCA`.
         spline_dof: As in `PCCA`.
         tuned: As in `CCA`.
 

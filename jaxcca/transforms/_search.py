@@ -1,198 +1,184 @@
-"""How the views depend on Z: a forward search over splines of its columns, of pairs, and of a few sums of them.
+"""The search for the terms of Z that a linear regression leaves in the views.
 
-A network that is given fifty columns seldom finds the two that matter. This does, from a few thousand rows.
+It goes forward a term at a time, over curves, steps and levels of one column, products of two, and curves of a sum.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import chdtri
+from scipy import special
 
-from jaxcca.transforms._splines import Factor, Spline, Terms, design
+from jaxcca._formulas.bases import beside, indicators, principal_scores, unit_columns
+from jaxcca._formulas.moments import inverse_sqrt
+from jaxcca.transforms._candidates import Candidates, refines
+from jaxcca.transforms._splines import products
+from jaxcca.transforms._terms import Covariates, Part, Term, least_squares_of, with_margins
 
-FEW_NUMBERS = 3  # columns of Z. With no more, the search covers nearly any smooth function of them
-_MOST_NUMBERS, _MOST_LEVELS, _MOST_FUNCTIONS, _MOST_FEATURES = 256, 64, 600, 32
-_INTERVALS = {1: (4, 8, 16, 32), 2: (2, 4, 8)}  # of the splines of one variable, and of a pair
-_CHANCE = 1e-3  # that noise lets some term in
-
-
-class _Variable(NamedTuple):
-    """Z @ `weights`: a column of numbers, a label's indicators, or a sum whose weights were `fitted` to these rows."""
-
-    weights: np.ndarray
-    fitted: int = 0
-
-    def factor(self, z: np.ndarray, intervals: int) -> Factor:
-        x = z @ self.weights
-        if x.shape[1] == 1:
-            return Factor(self.weights, np.zeros(1), Spline.at_quantiles(x[:, 0], intervals))
-        span = np.where(np.ptp(x, axis=0) > 0, np.ptp(x, axis=0), 1)
-        return Factor(self.weights / span, -x.min(0) / span)
+# The chance that noise passes the F test: for the first term, and for later ones, when Z is known not to be linear.
+_FIRST, _LATER = 0.004, 0.05
+_MOST_TERMS, _MOST_FUNCTIONS, _MOST_TRIED = 30, 800, 5
+_MOST_SHARE = 0.6  # of the rows, that the functions of Z may use up
+_AXES, _TARGETS, _FOLDS = 32, 16, 10
+_OUTLYING = 4.0  # standard deviations. Residuals are clipped there, or one row would pick the terms
+_RIDGE = 0.01  # on a held-out fit, so that a function that only the held-out rows have predicts nothing
 
 
-def find_terms(z: np.ndarray, labels: Sequence[range], views: Sequence[np.ndarray]) -> Terms | None:
-    """The map from Z to its columns that matter, and to the leading predictions of the views that it allows.
+class _Targets(NamedTuple):
+    """The views' canonical variates, given the terms so far. A confound that is left is among them."""
 
-    `z` is standardised, and `labels` are the spans of its indicators. The views are on their principal axes.
+    shared: np.ndarray  # rows × components: their sum over the views, with length 1
+    by_view: list[np.ndarray]
+    unadjusted: np.ndarray  # `shared`, with Z's effect still in it
+
+
+class _Trial(NamedTuple):
+    """How well a term predicts the component that it predicts best."""
+
+    term: Term
+    weights: np.ndarray  # from its functions' residuals to an orthonormal basis of them
+    component: int
+    share: float  # of that component's variance
+    dof: int
+    free: int  # the degrees of freedom that are left
+    level: float  # of its test, once its rivals have had their part
+
+    def is_significant(self, inflation: float = 1.0) -> bool:
+        ratio = (self.share / self.dof) / ((1 - self.share) / self.free)
+        return special.fdtrc(self.dof, self.free, ratio / inflation) < self.level
+
+    @property
+    def gain(self) -> float:
+        """By the Bayesian information criterion."""
+        return -self.free * np.log1p(-self.share) - self.dof * np.log(self.free)
+
+
+def find_terms(
+    covariates: Covariates,
+    views: Sequence[np.ndarray],
+    basis: np.ndarray,
+    units: np.ndarray,
+    known: Sequence[Term] = (),
+    needed: int = 2,
+) -> Iterator[Term]:
+    """Yield each term that passes an F test among its rivals, and predicts held-out rows better.
+
+    Args:
+        covariates: Z.
+        views: A few columns for each view, from `leading_axes`.
+        basis: Orthonormal columns that span a constant and the features of Z so far.
+        units: A number for each row. Those with one number are held out together, and count as one in the test.
+        known: The terms that the basis has already, beyond Z's columns.
+        needed: How many of the views a term must predict better.
     """
-    indicators = {j for span in labels for j in span}
-    numbers = [j for j in range(z.shape[1]) if j not in indicators and np.ptp(z[:, j])]
-    if len(numbers) > _MOST_NUMBERS or 3 * z.shape[1] > len(z):
-        return None
-    eye, targets = np.eye(z.shape[1]), _targets(views)
-    variables = [_Variable(eye[:, [j]]) for j in numbers]
-    variables += [_Variable(eye[:, span]) for span in labels if 1 < len(span) <= _MOST_LEVELS]
-    search = _Search(z, targets)
-    if len(numbers) > 2:
-        variables += [_Variable(eye[:, numbers] @ w[:, None], len(numbers)) for w in search.sums(z[:, numbers])]
-    chosen, idle = search.run(variables), []
-    if len(numbers) > FEW_NUMBERS:
-        chosen = search.together(variables[: len(numbers)]) | chosen
-        used = {numbers[v] for key in chosen for v in key if v < len(numbers)}
-        slopes = np.square(z[:, numbers].T @ _orthonormal(targets)).sum(1) / z[:, numbers].var(0)
-        bar = min(chdtri(targets.shape[1], _CHANCE / len(numbers)), slopes.max())
-        idle = [j for j, slope in zip(numbers, slopes, strict=True) if slope < bar and j not in used]
-    terms = [tuple(variables[v].factor(z, size) for v in key) for key, size in chosen.items()]
-    # Slopes that are each too small to see may add up.
-    terms += [(Factor(eye[:, idle], np.zeros(len(idle))),)] if idle else []
-    if not terms:
-        return None
-    kept = tuple(sorted(set(range(z.shape[1])) - set(idle)))
-    designs = [design(term, z) for term in terms]
-    wide = np.hstack([x[:, : max(len(z) // 8, 1)] for x in views] + [targets[:, -len(views) :]])
-    values = _leading_predictions(functions := np.hstack(designs), z[:, kept], wide)
-    parts = np.split(values, np.cumsum([columns.shape[1] for columns in designs])[:-1])
-    return Terms(kept, tuple(terms), tuple(parts), functions.mean(0) @ values)
-
-
-def _targets(views: Sequence[np.ndarray]) -> np.ndarray:
-    """Each view's main axes, what the views share, and last the size of each row, since Z may set the spread too."""
-    x, y = (_orthonormal(view[:, : max(len(view) // 8, 1)]) for view in views)
-    u, _, vt = np.linalg.svd(x.T @ y, full_matrices=False)
-    shared = (x @ u + y @ vt.T)[:, :8] * (len(x) / 2) ** 0.5
-    sizes = np.column_stack([np.log(np.square(view).mean(1) + 0.1) for view in views])
-    targets = np.hstack([*(view[:, : min(16, max(len(view) // 16, 1))] for view in views), shared, sizes])
-    return targets - targets.mean(0)
-
-
-def _orthonormal(x: np.ndarray, beside: np.ndarray | None = None, least: float = 1e-3) -> np.ndarray:
-    """A basis of the centred x, or of what the orthonormal columns `beside` leave of it."""
-    x = x - x.mean(0) if beside is None else x - beside @ (beside.T @ x)
-    return x @ _axes(x, least)
-
-
-def _axes(x: np.ndarray, least: float) -> np.ndarray:
-    values, vectors = np.linalg.eigh(x.T @ x)
-    return vectors[:, values > least] / np.sqrt(values[values > least])
-
-
-def _with_constant(z: np.ndarray) -> np.ndarray:
-    return np.column_stack([np.full(len(z), len(z) ** -0.5), _orthonormal(z)])
+    search = _Search(Candidates(covariates), basis, list(known))
+    while len(search.chosen) < _MOST_TERMS and (targets := _targets(views, search.basis, needed)).shared.size:
+        each = search.candidates.likely(targets.shared, targets.unadjusted, search.basis, search.chosen)
+        trials = filter(None, (search.trial(term, rivals, targets) for term, rivals in each))
+        ranked = sorted(filter(_Trial.is_significant, trials), key=lambda trial: -trial.gain)[:_MOST_TRIED]
+        best = next((own for own in ranked if _holds_up(own, search, targets, units, needed)), None)
+        if best is None:
+            return
+        if search.candidates.fitted_weights(best.term, search.chosen):
+            turned = search.candidates.turned(best.term, targets.shared[:, best.component], search.basis)
+            best = search.trial(turned, 1, targets) or best
+        search.basis = np.hstack([search.basis, search.added(best)])
+        search.chosen.append(best.term)
+        yield best.term
 
 
 class _Search:
-    """`basis` spans Z and the terms so far. `rest` is what that leaves of the targets, with unit covariance."""
+    """The terms so far, and an orthonormal basis of them and of Z."""
 
-    def __init__(self, z: np.ndarray, targets: np.ndarray) -> None:
-        self.z, self.targets = z, targets
-        self._extend(_with_constant(z))
+    def __init__(self, candidates: Candidates, basis: np.ndarray, chosen: list[Term]) -> None:
+        self.candidates, self.basis, self.chosen = candidates, basis, chosen
+        self._most = min(_MOST_SHARE * len(basis), basis.shape[1] + _MOST_FUNCTIONS)
+        self._spent: set[Term] = set()  # those with nothing more to add, or no room
+        self._values: dict[Part, np.ndarray] = {}
+        self._grams: dict[Term, tuple[np.ndarray, int]] = {}  # of a term's residuals from this much of the basis
 
-    def _extend(self, basis: np.ndarray) -> None:
-        self.basis, scale = basis, max(len(basis) - basis.shape[1], 1) ** 0.5
-        clipped = (scale * _orthonormal(self.targets, basis)).clip(-3, 3)  # or an outlier would pick the terms
-        self.rest = scale * _orthonormal(clipped, basis)
+    def functions(self, term: Term) -> np.ndarray:
+        for part in set(term) - self._values.keys():
+            self._values[part] = self.candidates.covariates.factor(part)(self.candidates.standardized)
+        return np.hstack([products(self._values[part] for part in own) for own in with_margins(term)])
 
-    def sums(self, numbers: np.ndarray) -> list[np.ndarray]:
-        """Weights on which the targets slope most, and bend most (principal Hessian directions; Li 1992)."""
-        axes = _axes(centred := numbers.clip(-4, 4) - numbers.clip(-4, 4).mean(0), 1e-3)
-        white = centred @ axes
-        directions = list(np.linalg.svd(white.T @ self.targets, full_matrices=False)[0].T[:2])
-        bends = np.array([(white * column[:, None]).T @ white for column in self.rest.T])
-        for _ in range(2 if len(bends) else 0):
-            weights = np.linalg.eigh((bends @ bends).sum(0))[1][:, -1]
-            for _ in range(5):
-                values, vectors = np.linalg.eigh(np.tensordot(bends @ weights @ weights, bends, 1))
-                weights = vectors[:, np.abs(values).argmax()]
-            directions.append(weights)
-            others = np.eye(len(weights)) - np.outer(weights, weights)
-            bends = others @ bends @ others
-        return [axes @ weights for weights in directions]
+    def trial(self, term: Term, rivals: float, targets: _Targets) -> _Trial | None:
+        if term in self._spent:
+            return None
+        functions = self.functions(term)
+        gram, done = self._grams.get(term) or (functions.T @ functions, 0)
+        spanned = self.basis[:, done:].T @ functions
+        self._grams[term] = gram - spanned.T @ spanned, self.basis.shape[1]
+        values, vectors = np.linalg.eigh(self._grams[term][0])
+        is_new = values > least_squares_of(term)
+        if not is_new.any() or self.basis.shape[1] + is_new.sum() > self._most:
+            self._spent.add(term)
+            return None
+        weights = vectors[:, is_new] / np.sqrt(values[is_new])
+        shares = np.square(weights.T @ (functions.T @ targets.shared)).sum(0).clip(max=1 - 1e-12)
+        dof = int(is_new.sum()) + self.candidates.fitted_weights(term, self.chosen)
+        free = max(len(functions) - self.basis.shape[1] - dof, 1)
+        level = (_LATER if self.chosen else _FIRST) / rivals / len(shares)
+        return _Trial(term, weights, int(shares.argmax()), shares.max(), dof, free, level)
 
-    def run(self, variables: list[_Variable]) -> dict[tuple[int, ...], int]:
-        """The number of intervals for each variable or pair that was chosen."""
-        chosen: dict[tuple[int, ...], int] = {}
-
-        def gain(key: tuple[int, ...], size: int) -> tuple[float, np.ndarray]:
-            """How far a term's χ² is above that of noise, and the functions that it adds."""
-            new = _orthonormal(design(tuple(variables[v].factor(self.z, size) for v in key), self.z), self.basis)
-            if size <= chosen.get(key, 0) or not (dof := new.shape[1] * self.rest.shape[1]) or not self._has_room(new):
-                return 0, new
-            bar = 1.1 * chdtri(dof, _CHANCE / len(variables) ** len(key))
-            bar += 6 * sum(variables[v].fitted for v in key if (v,) not in chosen)
-            return (np.square(new.T @ self.rest).sum() - bar) / dof**0.5, new
-
-        for _ in range(8 if variables and self.rest.size else 0):
-            keys = dict.fromkeys([*chosen, *self._likely(variables)])
-            tries = [(key, size) for key in keys for size in _INTERVALS[len(key)] if size > chosen.get(key, 0)]
-            ranked, before = sorted(((gain(*term)[0], term) for term in tries), reverse=True), dict(chosen)
-            for key, size in (term for first, term in ranked if first > 0):
-                still, new = gain(key, size)
-                if still > 0:
-                    chosen[key] = size
-                    self._extend(np.hstack([self.basis, new]))
-            if chosen == before:
-                break
-        return chosen
-
-    def together(self, variables: list[_Variable]) -> dict[tuple[int, ...], int]:
-        """A coarse spline of every variable, if their curves are too slight to be chosen alone but add up."""
-        for size in (5, 2):
-            new = _orthonormal(np.hstack([v.factor(self.z, size)(self.z) for v in variables]), self.basis)
-            if self._has_room(new) and new.size and self.rest.size:
-                rows = len(new) - self.basis.shape[1]
-                if np.linalg.norm(new.T @ self.rest, 2) / rows**0.5 > _noise(new.shape[1], self.rest.shape[1], rows):
-                    return {(v,): size for v in range(len(variables))}
-        return {}
-
-    def _has_room(self, new: np.ndarray) -> bool:
-        return self.basis.shape[1] + new.shape[1] <= min(len(new) / 2, _MOST_FUNCTIONS + self.z.shape[1])
-
-    def _likely(self, variables: list[_Variable]) -> list[tuple[int, ...]]:
-        """The variables and the pairs that a rough χ² ranks first. It takes a few products for all of them."""
-
-        def functions(size: int) -> tuple[np.ndarray, np.ndarray]:
-            parts = [_orthonormal(v.factor(self.z, size)(self.z)).astype(np.float32) for v in variables]
-            owners = np.repeat(np.eye(len(parts), dtype=np.float32), [part.shape[1] for part in parts], axis=0)
-            return np.hstack(parts), owners
-
-        def excess(squares: np.ndarray, counts: np.ndarray) -> np.ndarray:
-            return (squares - counts * rest.shape[1]) / np.sqrt(np.maximum(counts, 1))
-
-        (x, owners), rest = functions(16), self.rest.astype(np.float32)
-        alone = excess(np.square(x.T @ rest).sum(1) @ owners, owners.sum(0))
-        x, owners = functions(3)
-        squares = sum(np.square((x * column[:, None]).T @ x) for column in rest.T) / ((x * x).T @ (x * x) + 1e-9)
-        paired = excess(owners.T @ squares @ owners, np.outer(owners.sum(0), owners.sum(0)))
-        pairs = np.transpose(upper := np.triu_indices(len(variables), 1))[np.argsort(-paired[upper])[:6]]
-        return [*((int(v),) for v in np.argsort(-alone)[:10]), *map(tuple, pairs.tolist())]
+    def added(self, trial: _Trial) -> np.ndarray:
+        """Return an orthonormal basis of what the term adds."""
+        return beside(self.functions(trial.term) @ trial.weights, self.basis)
 
 
-def _leading_predictions(functions: np.ndarray, z: np.ndarray, targets: np.ndarray) -> np.ndarray:
-    """Weights on the functions: their canonical variates with the targets, given z, that stand above noise."""
-    basis = _with_constant(z)
-    rest = functions - basis @ (basis.T @ functions)
-    values, vectors = np.linalg.eigh(rest.T @ rest)
-    # The ridge is worth half a row. It tames a function that few rows reach, and a new row may.
-    root, white = vectors / np.sqrt(values.clip(0) + 0.5), _orthonormal(targets, basis)
-    u, rho, _ = np.linalg.svd((rest @ root).T @ white, full_matrices=False)
-    count = (rho > _noise((values > 0.5).sum(), white.shape[1], len(z) - basis.shape[1])).sum()
-    weights = root @ u[:, : min(count, _MOST_FEATURES)]
-    spread = (functions @ weights).std(0)
-    return weights / np.where(spread > 1e-12, spread, 1)
+def leading_axes(x: np.ndarray, basis: np.ndarray) -> np.ndarray:
+    """Return as many of a view's principal components as the rows can support."""
+    return principal_scores(x, basis, int(np.clip((len(basis) - basis.shape[1]) // 8, 1, _AXES)))
 
 
-def _noise(p: int, q: int, rows: int) -> float:
-    """A little over the largest canonical correlation of p and q columns of noise: the edge of Wachter's law."""
-    a, b = (min(size / max(rows, 1), 0.5) for size in (p, q))
-    return 1.05 * ((a * (1 - b)) ** 0.5 + (b * (1 - a)) ** 0.5)
+def simplified(found: Sequence[Term]) -> list[Term]:
+    """Return the terms with their margins, and without Z's own columns or what a finer term holds."""
+    terms = list(dict.fromkeys(part for term in found for part in with_margins(term)))
+    terms = [term for term in terms if len(term) > 1 or term[0].kind != "plain"]
+    return [term for term in terms if not any(other != term and refines(other, term) for other in terms)]
+
+
+def _targets(views: Sequence[np.ndarray], basis: np.ndarray, needed: int) -> _Targets:
+    """Find them by Carroll's (1968) generalised CCA, which takes any number of views."""
+    white, unadjusted = [], []
+    for x in map(unit_columns, views):
+        rest = beside(x, basis)
+        values, vectors = np.linalg.eigh(rest.T @ rest)
+        whitener = (vectors * inverse_sqrt(values, 1e-9))[:, values > 1e-9]
+        white.append(rest @ whitener)
+        unadjusted.append(x @ whitener)
+    widths, both = [x.shape[1] for x in white], np.hstack(white)
+    count = min(sorted(widths)[-2], _TARGETS) if needed > 1 else _AXES
+    values, vectors = np.linalg.eigh(both.T @ both)
+    weights = vectors[:, values > 1e-6][:, ::-1][:, :count]
+
+    def clipped(x: np.ndarray) -> np.ndarray:
+        limit = _OUTLYING / np.sqrt(len(x))
+        return unit_columns(beside(unit_columns(x).clip(-limit, limit), basis))
+
+    by_view = [clipped(x @ own) for x, own in zip(white, np.vsplit(weights, np.cumsum(widths)[:-1]), strict=True)]
+    return _Targets(clipped(both @ weights), by_view, np.hstack(unadjusted) @ weights)
+
+
+def _holds_up(trial: _Trial, search: _Search, targets: _Targets, units: np.ndarray, needed: int) -> bool:
+    """Whether the term predicts the views better where it was not fitted, and is significant by its errors there."""
+    variates = np.column_stack([x[:, trial.component] for x in (targets.shared, *targets.by_view)])
+    folds = np.random.default_rng(0).permutation(units.max() + 1)[units] % _FOLDS
+    are_groups, added = units.max() + 1 < len(units), search.added(trial)
+    # The earlier terms have seen the held-out rows. That tells little of one row, but much of a whole group.
+    earlier = search.basis if are_groups else search.basis[:, :0]
+    before, after = (_held_out_errors(x, variates, folds) for x in (earlier, np.hstack([earlier, added])))
+    is_better = np.square(after).sum(0) < np.square(before).sum(0)
+    # Groups and unequal spread make the slopes vary more than the F test supposes (Rao and Scott 1984).
+    variance = np.square(indicators(units).T @ (added * after[:, :1])).sum() / added.shape[1]
+    supposed = (1 - trial.share) / trial.free if are_groups else np.square(after[:, 0]).mean()
+    return is_better[1:].sum() >= needed and trial.is_significant(max(variance / supposed, 1))
+
+
+def _held_out_errors(basis: np.ndarray, y: np.ndarray, folds: np.ndarray) -> np.ndarray:
+    """Return the errors of a regression on an orthonormal basis, with each fold fitted to the others."""
+    errors, slopes = y.copy(), basis.T @ y
+    for fold in np.unique(folds):
+        held, x = folds == fold, basis[folds == fold]
+        errors[held] -= x @ np.linalg.solve((1 + _RIDGE) * np.eye(x.shape[1]) - x.T @ x, slopes - x.T @ y[held])
+    return errors
