@@ -127,7 +127,7 @@ def test_adapting_and_the_check_read_back_only_a_sample(read_back, monkeypatch):
     monkeypatch.setattr("jaxcca._fit.trial._ROWS", 60)
     monkeypatch.setattr("jaxcca._resampling.order._RUN_LENGTH", 4)
     monkeypatch.setattr("jaxcca._fit.adjusting._rows_for_a_look", lambda _: 64)
-    monkeypatch.setattr("jaxcca._fit.adjusting._FIRST_LOOK", 64)
+    monkeypatch.setattr("jaxcca._fit.adjusting._FIRST_LOOK", 32)
     monkeypatch.setattr(devices, "SMALL_TABLE", 100)
     x, y, z = (v.astype(np.float32) for v in reference.views(1200, (6, 5, 1)))
     host = fit(DPCCA(2), (x, y), z)

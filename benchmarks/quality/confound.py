@@ -129,7 +129,9 @@ def generators(name: str) -> list[str]:
             seen, new = generator.draw(seed)
             scores, warned, has_networks = fit(name, 2, seen, seed)
             networks.append(has_networks)
-            null.append((np.abs(correlations(*scores(new, True))).max(), warned))
+            with warnings.catch_warnings(record=True, action="always") as caught:
+                rho = np.abs(correlations(*scores(new, True))).max()
+            null.append((rho, warned or any("far outside" in str(warning.message) for warning in caught)))
             if generator.rows >= 2000:
                 seen, new = generator._replace(signal="linear").draw(seed)
                 scores, warned, has_networks = fit(name, 2, seen, seed)

@@ -28,7 +28,8 @@ from jaxcca.transforms._transform import Transform
 
 Refit = Callable[[Transform], Fitted]  # it takes further features of Z, and regresses on those too
 
-_FIRST_LOOK, _CHECKED = 2048, 8192  # rows
+_FIRST_LOOK, _CHECKED = 1024, 8192  # rows
+_WIDE = 32  # columns of Z. Among more, further rows bring hardly any nearer neighbour
 _AT_THE_EDGES = 0.1  # the correlation that may come of guessing there
 _COMPONENTS, _REFITS, _SPACES = 16, 3, 4
 
@@ -140,9 +141,11 @@ def _views_and_basis(fitted: Fitted, rows: Rows) -> tuple[list[np.ndarray], np.n
 
 def _leak(fitted: Fitted, inputs: Inputs) -> str | None:
     """Say what correlation Z still gives a component, if it gives any."""
+    size = 2 * _FIRST_LOOK if inputs.rows.given.shape[1] <= _WIDE else _FIRST_LOOK
+    size = _CHECKED if fitted.diagnostics.added else size
 
     def shares(dependence: Dependence) -> np.ndarray:
-        rows, units = _sample(inputs, dependence, _CHECKED if fitted.diagnostics.added else _FIRST_LOOK)
+        rows, units = _sample(inputs, dependence, size)
         scores = _where_present(rows, list(score_rows(fitted, rows).views))
         return leaks.leaks(scores, fitted.model.pairs(fitted.n_views), spaces_of(fitted, dense(rows.given)), units).max(
             0

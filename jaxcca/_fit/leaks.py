@@ -75,7 +75,7 @@ def at_the_edges(views: Sequence[np.ndarray], basis: np.ndarray, spaces: Sequenc
 def _neighbours(z: np.ndarray, units: np.ndarray) -> np.ndarray:
     """Deal the rows into random hands, and return each row's nearest in every hand. That needs no sorting."""
     rng = np.random.default_rng(2**61 - 1)  # a common seed could repeat the very numbers of a user's simulation
-    z = standard(z).astype(np.float32) * np.float32(len(z) ** 0.5)
+    z = (standard(z) * len(z) ** 0.5).astype(np.float32)
     z = np.hstack([z, _JITTER * rng.standard_normal((len(z), 2), np.float32)])
     hands = rng.permutation(len(z))[: len(z) // _NEIGHBOURS * _NEIGHBOURS]
     # Beside a column of ones, one product gives each squared distance less the row's own square.

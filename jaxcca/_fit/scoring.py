@@ -71,7 +71,8 @@ def read_given(fitted: Parts, given: Any) -> tuple[Matrix, np.ndarray]:
 def given_with_new_levels(fitted: Parts, given: Any) -> tuple[Matrix, dict[str, np.ndarray]]:
     schema = fitted.schemas.flat[-1]
     z, used = schema.read(given, allows_new=True), new_levels.used_columns(fitted.transforms.given, schema.width)
-    if not is_traced(z, fitted.transforms, fitted.curves):
+    needs_curves = not fitted.diagnostics.is_free or fitted.heads[0].direct is not None
+    if needs_curves and not is_traced(z, fitted.transforms, fitted.curves):
         new_levels.warn_if_far_out(z, fitted.transforms.given, fitted.curves)
     return z, new_levels.new_levels(schema, given, z, used, fitted.diagnostics.codes)
 

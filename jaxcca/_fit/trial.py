@@ -40,6 +40,8 @@ class Trial:
     @property
     def repeated(self) -> np.ndarray:
         """The share of each score that the earlier ones predict."""
+        if self.given[0].shape[1] == 1:
+            return np.zeros(1)
         return np.max([repeated_shares(x) for x in self.given], 0)
 
     @functools.cached_property

@@ -41,8 +41,10 @@ def regressors(z: np.ndarray | None, rows: int) -> np.ndarray:
 def standard(x: np.ndarray) -> np.ndarray:
     """Centre each column and scale it to length 1. Measuring from a row makes a constant column exactly 0."""
     shifted = x - x[0].astype(float)
-    shifted /= np.maximum(abs(shifted).max(0), np.finfo(float).tiny)  # or the squares could overflow
-    return unit_columns(shifted - shifted.mean(0))
+    largest = np.maximum(shifted.max(0), -shifted.min(0))
+    shifted /= np.maximum(largest, np.finfo(float).tiny)  # or the squares could overflow
+    shifted -= shifted.mean(0)
+    return unit_columns(shifted)
 
 
 def principal_scores(x: np.ndarray, basis: np.ndarray, count: int) -> np.ndarray:

@@ -193,7 +193,8 @@ class _Problem(NamedTuple):
             is_view = given is not None and model.traits.given_as == "view"
             require_inputs(model, len(views) + is_view, given is not None and not is_view)
         source = Source(views, given, options.get("text"), sample_weight, groups, missing, dependence=dependence)
-        inputs = source._replace(blocks=blocks, coordinates=coordinates).read(models[0])
+        # No fit of all these rows is kept, and the folds tell of any that a rare level keeps from being scored.
+        inputs = source._replace(blocks=blocks, coordinates=coordinates, keeps_rare=True).read(models[0])
         parts = paired({f"view {i}": x for i, x in enumerate(views)} | ({} if given is None else {"Z": given}))
         if inputs.kept is not None:
             parts = [cells.take(x, inputs.kept) for x in parts]

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from scipy import sparse, special
 
 from jaxcca._formulas.bases import beside, indicators, standard
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
@@ -12,13 +13,16 @@ from jaxcca.transforms._terms import Covariates, Part, Term
 
 _LIKELY = 3  # columns, and pairs, that get a trial in each round
 _BINS = 16
+_FEW_ROWS = 300  # with no more, every likely term gets a trial
+_PROMISING = 0.5  # how many of the rivals would look as good by chance
 _FIRST_CURVES, _FINER_CURVES = (2, 4, 16), (2, 4, 8, 16, 32, 64)  # degrees of freedom; 1 is a line
+_FIRST_OF_SUMS = (6,)
 _PRODUCTS = (1, 2, 4, 8, 16)
 _STEP_PLACES = 50  # the best place for a step is worth about this many independent tries
 _LEAST_BEYOND = 5  # rows on each side of a step
 _ROWS_A_FUNCTION, _MOST_LEVELS, _MOST_IN_PRODUCT = 3, 500, 300
 _MOST_SUMS, _MOST_SUMMED, _TURNS = 3, 64, 8
-_PAIR_WORK = 2e8  # multiplications, for ranking the pairs of columns
+_PAIR_WORK = 5e7  # multiplications, for ranking the pairs of columns
 
 
 class Candidates:
@@ -26,12 +30,18 @@ class Candidates:
         self.covariates, self.standardized = covariates, covariates.scaling(covariates.z)
         self.size, spans = len(covariates.z), covariates.spans
         numbers = [column for column in range(len(spans)) if not covariates.is_label(column)]
-        ranked = {j: np.unique(covariates.z[:, spans[j].start], return_inverse=True) for j in numbers}
-        self.ranked = {j: pair for j, pair in ranked.items() if len(pair[0]) > 2}  # a line goes through any two values
+        columns = np.ascontiguousarray(covariates.z[:, [spans[j].start for j in numbers]].T)
+        ordered = np.sort(columns)
+        distinct = 1 + (ordered[:, 1:] > ordered[:, :-1]).sum(1)
+        can_bend = distinct > 2  # a line goes through any two values
+        self.n_values = dict(itertools.compress(zip(numbers, distinct.tolist(), strict=True), can_bend))
+        self._columns, self._bins = columns[can_bend], np.zeros((can_bend.sum(), self.size), np.int8)
+        for edge in ordered[can_bend][:, np.arange(1, _BINS) * self.size // _BINS].T:
+            self._bins += self._columns > edge[:, None]
         self.paired = [j for j, span in enumerate(spans) if len(span) <= _MOST_SUMMED]
         self.whitener = np.zeros((0, 0))
-        if 2 < len(self.ranked) <= min(_MOST_SUMMED, self.size / 8):
-            numbers = covariates.z[:, [spans[j].start for j in self.ranked]]
+        if 2 < len(self.n_values) <= min(_MOST_SUMMED, self.size / 8):
+            numbers = covariates.z[:, [spans[j].start for j in self.n_values]]
             scaled = standard(numbers)
             values, vectors = np.linalg.eigh(scaled.T @ scaled)
             self.whitener = (vectors * inverse_sqrt(values, 1e-6)) / numbers.std(0, dtype=float)[:, None]
@@ -45,8 +55,9 @@ class Candidates:
         columns = (Part("plain", (column,)) for column in self._bent_columns(targets))
         sums = self._sums(targets, unadjusted) if sum(len(x.columns) > 1 for x in used) < _MOST_SUMS else ()
         for x in dict.fromkeys([*used, *columns, *sums]):
-            rivals = 1 if x in used else len(self.ranked)
-            yield from self._of_one(x, _FINER_CURVES if x in used else _FIRST_CURVES, rivals, targets, basis)
+            rivals = 1 if x in used else len(self.n_values)
+            first = _FIRST_CURVES if len(x.columns) == 1 else _FIRST_OF_SUMS
+            yield from self._of_one(x, _FINER_CURVES if x in used else first, rivals, targets, basis)
         coded = {part.columns[0] for term in chosen for part in term if part.kind == "C"}
         leading = [x.columns[0] for x in used if len(x.columns) == 1 and x.columns[0] in self.paired]
         among_used = list(itertools.combinations(sorted(leading[:4]), 2))
@@ -64,7 +75,7 @@ class Candidates:
         self, x: Part, sizes: Sequence[int], rivals: int, targets: np.ndarray, basis: np.ndarray
     ) -> Iterator[tuple[Term, float]]:
         is_sum = len(x.columns) > 1
-        if not is_sum and x.columns[0] not in self.ranked:
+        if not is_sum and x.columns[0] not in self.n_values:
             return
         values, ranks = np.unique(self.covariates.values(x), return_inverse=True)
         for dof in sizes:
@@ -86,49 +97,57 @@ class Candidates:
     def _in_product(self, column: int, dof: int, is_coded: bool) -> tuple[Part, int]:
         """Return the column's part in a product, and its number of functions."""
         if is_coded:
-            return Part("C", (column,)), len(self.ranked[column][0])
-        if dof == 1 or column not in self.ranked:
+            return Part("C", (column,)), self.n_values[column]
+        if dof == 1 or column not in self.n_values:
             return Part("plain", (column,)), len(self.covariates.spans[column])
-        return Part("s", (column,), dof), min(dof + 1, len(self.ranked[column][0]))
+        return Part("s", (column,), dof), min(dof + 1, self.n_values[column])
+
+    def _worth_trying(self, log_p: np.ndarray, rivals: int) -> np.ndarray:
+        """Return the places of the least p-values. With many rows, a trial that has no promise is spared."""
+        best = np.argpartition(log_p, min(_LIKELY, len(log_p) - 1))[:_LIKELY]
+        return best if self.size <= _FEW_ROWS else best[log_p[best] < np.log(_PROMISING / rivals)]
 
     def _bent_columns(self, targets: np.ndarray) -> list[int]:
         """Rank the columns by how far the targets' means differ between their bins, or between their values."""
 
-        def excess(bins: np.ndarray) -> float:
-            members = indicators(bins).T
-            squares = np.square(members @ targets).T @ (self.size / nonzero(np.bincount(bins)))
-            return (squares.max() - members.shape[0]) / members.shape[0] ** 0.5
+        def p_values(bins: np.ndarray, count: int) -> np.ndarray:
+            cells = (bins + count * np.arange(len(bins))[:, None]).T.ravel()
+            rows = np.arange(0, bins.size + 1, len(bins))
+            members = sparse.csc_array((np.ones(bins.size), cells, rows), (count * len(bins), self.size))
+            sizes = np.bincount(cells, minlength=members.shape[0]).reshape(len(bins), count, 1)
+            squares = np.square(members @ targets).reshape(len(bins), count, -1) * self.size / nonzero(sizes)
+            return _log_tail(squares.sum(1).max(1), (sizes > 0).sum((1, 2)) - 1)
 
-        def evidence(column: int) -> float:
-            values, ranks = self.ranked[column]
-            coarse = excess(ranks * min(_BINS, len(values)) // len(values))
-            return max(coarse, excess(ranks)) if _BINS < len(values) <= self.size / 2 else coarse
-
-        return (
-            sorted(self.ranked, key=evidence, reverse=True)[:_LIKELY] if len(self.ranked) > _LIKELY else [*self.ranked]
-        )
+        if not self.n_values:
+            return []
+        p = p_values(self._bins, _BINS)
+        for place, count in enumerate(self.n_values.values()):
+            if count <= self.size / 2:
+                ranks = np.unique(self._columns[place], return_inverse=True)[1]
+                p[place] = min(p[place], p_values(ranks[None], count)[0])
+        return [list(self.n_values)[place] for place in self._worth_trying(p, len(p) * targets.shape[1])]
 
     def _interacting_pairs(self, targets: np.ndarray) -> list[tuple[int, int]]:
         """Rank the pairs of columns by how far the targets go with products of them, or of their sizes."""
-        if len(self.paired) <= _LIKELY:
-            return list(itertools.combinations(self.paired, 2))
+        if len(self.paired) < 2:
+            return []
         spans = self.covariates.spans
         owners = [number for number, column in enumerate(self.paired) for _ in spans[column]]
         x = self.standardized[:, [j for column in self.paired for j in spans[column]]]
-        x = (standard(x) * self.size**0.5).clip(-3, 3).astype(np.float32)
+        x = x.astype(np.float32)
+        x = (x / nonzero(x.std(0))).clip(-3, 3)
         if len(owners) <= _MOST_SUMMED:
-            can_bend = [self.paired[owner] in self.ranked for owner in owners]
+            can_bend = [self.paired[owner] in self.n_values for owner in owners]
             x = np.hstack([x, abs(x[:, can_bend]) - abs(x[:, can_bend]).mean(0)])
             owners += itertools.compress(owners.copy(), can_bend)
         members = indicators(np.array(owners))
-        chance = np.square(x).T @ np.square(x) / self.size + 1e-3
-        counts = np.outer(members.sum(0), members.sum(0))
-        count = max(int(_PAIR_WORK / self.size / len(owners) ** 2), 2)
-        squares = (np.square((x * t[:, None]).T @ x) / chance for t in targets.T[:count].astype(np.float32))
-        excess = np.max([(members.T @ own @ members - counts) / np.sqrt(counts) for own in squares], 0)
         first, second = np.triu_indices(len(self.paired), 1)
-        best = np.argpartition(-excess[first, second], _LIKELY)[:_LIKELY]
-        return [(self.paired[first[i]], self.paired[second[i]]) for i in best]
+        chance = np.square(x).T @ np.square(x) / self.size + 1e-3
+        leading = targets.T[: max(int(_PAIR_WORK / self.size / len(owners) ** 2), 2)].astype(np.float32)
+        squares = (members.T @ (np.square((x * target[:, None]).T @ x) / chance) @ members for target in leading)
+        dof = members.sum(0)[first] * members.sum(0)[second]
+        p = _log_tail(np.max([own[first, second] for own in squares], 0), dof)
+        return [(self.paired[first[i]], self.paired[second[i]]) for i in self._worth_trying(p, len(p) * len(leading))]
 
     def _sums(self, targets: np.ndarray, unadjusted: np.ndarray) -> Iterator[Part]:
         """Yield the directions of Z in which the leading targets slope most, and bend most (Li 1992)."""
@@ -142,7 +161,7 @@ class Candidates:
 
     def _sum(self, direction: np.ndarray) -> Part:
         weights = self.whitener @ direction / nonzero(np.linalg.norm(direction))
-        return Part("plain", tuple(self.ranked), 0, tuple(float(f"{weight:.4g}") for weight in weights))
+        return Part("plain", tuple(self.n_values), 0, tuple(float(f"{weight:.4g}") for weight in weights))
 
     def fitted_weights(self, term: Term, chosen: Sequence[Term]) -> int:
         """Return the degrees of freedom that a new sum has spent on its weights. Choosing them costs as much again."""
@@ -174,6 +193,12 @@ def refines(fine: Term, coarse: Term) -> bool:
         return is_finer and (a.columns, a.weights) == (b.columns, b.weights)
 
     return len(fine) == len(coarse) and all(map(holds, fine, coarse))
+
+
+def _log_tail(squares: np.ndarray, dof: np.ndarray) -> np.ndarray:
+    """Return the logarithm of χ²'s upper tail, by Wilson and Hilferty's cube root. It ranks strong effects too."""
+    variance = 2 / (9 * np.maximum(dof, 1))
+    return special.log_ndtr((1 - variance - np.cbrt(squares / np.maximum(dof, 1))) / np.sqrt(variance))
 
 
 def _between(low: float, high: float) -> float:

@@ -94,7 +94,8 @@ class Covariates:
 
     def features(self, terms: Sequence[Term]) -> Transform:
         """Return the map from Z to the columns that the terms name as they are, and then to what the others add."""
-        terms = sorted(dict.fromkeys(terms), key=len)
+        # Lines go first, so that a curve adds only what they lack, and they alone run on past the training rows.
+        terms = sorted(dict.fromkeys(terms), key=lambda term: (sum(part.kind != "plain" for part in term), len(term)))
         are_linear = [len(term) == 1 and term[0].kind == "plain" for term in terms]
         kept = sorted(j for (part,) in itertools.compress(terms, are_linear) for j in self.spans[part.columns[0]])
         others = [term for term, is_linear in zip(terms, are_linear, strict=True) if not is_linear]
