@@ -24,7 +24,7 @@ CHECKPOINTS |= {f"v2/checkpoints/{name}": case for name, case in cases.CHECKPOIN
 CHECKPOINTS |= {f"v2/checkpoints/{name}": (*case[:3], {}) for name, case in cases.OLD_DEFAULTS.items()}
 CHECKPOINTS |= {f"v3/checkpoints/{name}": case for name, case in cases.CHECKPOINTS_3.items()}
 # Their training is that of the release. The terms of Z in their last linear stage are those of today's search.
-SEARCHED_AFTER = [f"v3/checkpoints/{name}" for name in ("dpcca-b", "dpcca-curved", "dpcca-online")]
+SEARCHED_AFTER = [f"v3/checkpoints/{name}" for name in ("dpcca-b", "dpcca-online")]
 # Where a default has improved since format 1.
 FIRST_DEFAULTS = {"dcca-sdl": {"penalty": "absolute"}, "ncca": {"kernel": "local"}}
 FIRST_DEFAULTS |= dict.fromkeys(("img-pivot", "img-pivot-asym"), {"like_authors": True})  # noqa: RUF024

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator
 
+import jax
 import numpy as np
 from scipy import sparse
 
@@ -14,12 +15,13 @@ from jaxcca._fit import leaks
 from jaxcca._fit.assembling import with_diagnostics
 from jaxcca._fit.new_levels import codes_of, first_lone_code, terms_of, used_columns
 from jaxcca._fit.result import Fitted
-from jaxcca._fit.scoring import features_of, score_rows, scores_of
+from jaxcca._fit.scoring import features_of, head_inputs, score_rows
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.bases import regressors
 from jaxcca._inputs.inputs import Inputs, renumbered
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime.arrays import to_host
+from jaxcca._runtime.devices import peek
 from jaxcca.transforms._formula import with_every_column, written
 from jaxcca.transforms._given import with_terms
 from jaxcca.transforms._search import find_terms, leading_axes, simplified
@@ -34,8 +36,11 @@ _AT_THE_EDGES = 0.1  # the correlation that may come of guessing there
 _COMPONENTS, _REFITS, _SPACES = 16, 3, 4
 
 
-def adjusted(fitted: Fitted, refit: Refit, inputs: Inputs) -> Fitted:
-    """Search Z unless the user stated its terms, and check that it has gone."""
+def adjusted(fitted: Fitted, refit: Refit, inputs: Inputs, had_search: bool = False) -> Fitted:
+    """Search Z unless the user stated its terms, and check that it has gone.
+
+    Networks that `had_search` before their training get another only if they fail the check.
+    """
     traits = fitted.model.traits
     if inputs.schemas.given is None:
         return fitted
@@ -43,7 +48,12 @@ def adjusted(fitted: Fitted, refit: Refit, inputs: Inputs) -> Fitted:
         return with_diagnostics(_with_names(fitted, inputs), caveat=f"Z was not searched or checked, since {reason}")
     if inputs.schemas.given.is_labels:  # each level has its offset, and there is no other shape
         return fitted
-    if traits.is_searched and next(_found(fitted, inputs, Dependence.stated(inputs), _rows_for_a_look(inputs)), None):
+    if had_search and not _leak(fitted := _with_names(fitted, inputs), inputs):
+        return fitted
+    first_look = (
+        _found(fitted, inputs, Dependence.stated(inputs), _rows_for_a_look(inputs)) if traits.is_searched else ()
+    )
+    if any(first_look):
         fitted = _searched(fitted, refit, inputs)
     fitted = _with_names(fitted, inputs)
     if not (finding := _leak(fitted, inputs) or _guess_at_the_edges(fitted, inputs)):
@@ -62,7 +72,9 @@ def dependence_of(fitted: Fitted, inputs: Inputs) -> Dependence:
 
 def with_terms_of(fitted: Fitted, model: M) -> M:
     """Return a model that regresses on what this fit did, so that its refits need no search of their own."""
-    if not model.traits.is_searched or model.traits.closed_form or fitted.schemas.given is None:
+    ours, theirs = model.traits, fitted.model.traits
+    is_alike = (ours.splines, ours.spline_dof, ours.terms) == (theirs.splines, theirs.spline_dof, theirs.terms)
+    if not ours.is_searched or not is_alike or ours.closed_form or fitted.schemas.given is None:
         return model
     if not fitted.diagnostics.added:
         return model if model.traits.splines else model.replace(splines=())
@@ -131,8 +143,9 @@ def _found(
 
 def _views_and_basis(fitted: Fitted, rows: Rows) -> tuple[list[np.ndarray], np.ndarray]:
     """The scores of few rows are partly chance, so each dense view's leading axes go beside them."""
-    basis = regressors(np.asarray(features_of(fitted, rows.given)), rows.size)
-    views = _where_present(rows, scores_of(fitted, rows)[0])
+    outputs = to_host(head_inputs(fitted, rows))
+    basis = regressors(outputs.given, rows.size)
+    views = _where_present(rows, [head.scores(x) for head, x in zip(fitted.heads, outputs.views, strict=True)])
     for view, x in enumerate(rows.views):
         if not sparse.issparse(x) and rows.present is None:
             views[view] = np.hstack([views[view], leading_axes(x, basis)])
@@ -174,7 +187,9 @@ def _sample(inputs: Inputs, dependence: Dependence, size: int) -> tuple[Rows, np
     if inputs.rows.size <= size:
         return to_host(inputs.rows), dependence.units
     picked = np.sort(np.random.default_rng(0).choice(inputs.rows.size, size, replace=False))
-    return to_host(inputs.rows.take(picked)), renumbered(dependence.units[picked])
+    # A small array goes to the host whole, which spares a device a program for each size of sample.
+    rows = jax.tree.map(lambda x: peek(x, picked) if isinstance(x, jax.Array) else x[picked], inputs.rows)
+    return rows, renumbered(dependence.units[picked])
 
 
 def _where_present(rows: Rows, scores: list[np.ndarray]) -> list[np.ndarray]:

@@ -77,7 +77,8 @@ def conclude(recipe: Recipe, transforms: Transforms, run: Run | None) -> tuple[F
 
     fitted = choose(None)
     if recipe.split.everything.rows.groups is None and recipe.options.monitor != "retrieval":  # or Z is no confound
-        fitted = adjusted(fitted, choose, recipe.split.everything)
+        had_search = bool(run and recipe.model.traits.closed_form and not fitted.diagnostics.fallback)
+        fitted = adjusted(fitted, choose, recipe.split.everything, had_search)
     if (trial := trials[-1]) is not None and fitted.diagnostics.is_free:
         fitted = with_diagnostics(fitted, is_free=bool(trial.leaks[0].max() <= _FREE))
     return fitted, trial

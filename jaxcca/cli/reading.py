@@ -96,7 +96,7 @@ class Reader:
         categorical: str | None,
         splines: str | None,
         labels: Mapping[str, str | None],
-        numbers: Mapping[str, str | None],
+        numbers: Mapping[str, str | None] | None = None,
     ) -> tuple[list[Any], dict[str, Any], tuple[str, ...]]:
         """Return each file as sentences or a table, with any Z last; the `labels` and `numbers`; and the splines."""
         import numpy as np
@@ -113,6 +113,7 @@ class Reader:
         rest = [path for i, path in enumerate(paths) if i not in files]
         sentences = parallel(rest, list(map(self.lines, rest))) if rest else []
         size = len(sentences[0]) if rest else len(tables[0].frame)
+        labels, numbers = dict(labels), numbers or {}
         marks = {name: self._labels(source, tables, size) for name, source in labels.items() if source}
         marks |= {name: self._numbers(source, tables) for name, source in numbers.items() if source}
         declared = categorical and _find(tables, categorical)
