@@ -14,7 +14,8 @@ from jaxcca._runtime.devices import peek
 Features = Callable[[Matrix], Dense]  # from Z to what a model regresses on
 
 _SHUFFLES, _REACHED = 199, 2  # if fewer shuffles reach the statistic, p ≤ 0.01
-_RUNS, _RUN_LENGTH = 16, 1024  # of a longer series, these rows are read
+_RUNS, _RUN_LENGTH, _SHORTEST_RUN = 16, 1024, 128  # of a longer series, these rows are read
+_NUMBERS = 2**21  # the runs of wide views are shorter, so that they hold about these many
 _AXES = 32
 _LEAST_ROWS = 10
 
@@ -63,8 +64,10 @@ def _axes(
     """
     size = inputs.rows.size
     rows = np.arange(size)
-    if size > _RUNS * _RUN_LENGTH:
-        rows = (spaced(size - _RUN_LENGTH + 1, _RUNS)[:, None] + np.arange(_RUN_LENGTH)).ravel()
+    width = sum(x.shape[1] for x in inputs.rows.views)
+    length = min(max(_NUMBERS // _RUNS // width, _SHORTEST_RUN), _RUN_LENGTH)
+    if size > _RUNS * length:
+        rows = (spaced(size - length + 1, _RUNS)[:, None] + np.arange(length)).ravel()
 
     def by_unit(x: np.ndarray) -> np.ndarray:
         if groups is None:
