@@ -50,10 +50,7 @@ def adjusted(fitted: Fitted, refit: Refit, inputs: Inputs, had_search: bool = Fa
         return fitted
     if had_search and not _leak(fitted := _with_names(fitted, inputs), inputs):
         return fitted
-    first_look = (
-        _found(fitted, inputs, Dependence.stated(inputs), _rows_for_a_look(inputs)) if traits.is_searched else ()
-    )
-    if any(first_look):
+    if traits.is_searched and any(_found(fitted, inputs, Dependence.stated(inputs), _rows_for_a_look(inputs))):
         fitted = _searched(fitted, refit, inputs)
     fitted = _with_names(fitted, inputs)
     if not (finding := _leak(fitted, inputs) or _guess_at_the_edges(fitted, inputs)):

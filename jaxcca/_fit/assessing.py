@@ -78,9 +78,7 @@ def by_folds(
         dependence = dependence_of(copy, inputs)
         is_classical = dependence.is_by_row and dependence.blocks is None
         assessment = _or_why_not(functools.partial(correlations, dependence))
-        return assessment.replace(
-            withheld=None if is_classical else dependence.describe(), repeated=trial.repeated if trial else None
-        )
+        return assessment.replace(withheld=None if is_classical else dependence.describe(), repeated=_repeated(trial))
 
     return with_findings(fitted, Findings(assess, trial.evidence if trial else None))
 
@@ -101,9 +99,7 @@ def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit,
     copy = with_diagnostics(fitted, sketch=sketch, total_weight=everything.rows.total_weight)
     fitted = copy.replace()
     if held is None or dependence is None:
-        unknown = Assessment(
-            None, "no rows were held out, and refits would take long", repeated=trial.repeated if trial else None
-        )
+        unknown = Assessment(None, "no rows were held out, and refits would take long", repeated=_repeated(trial))
         return with_findings(fitted, Findings(unknown, evidence))
     has_chosen = bool(history and history.loss and not fitted.diagnostics.fallback)
     method = f"on {count:,} rows that fit held out{', and chose the epoch by' * has_chosen}; {dependence.describe()}"
@@ -119,12 +115,15 @@ def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit,
         pairs = copy.model.pairs(copy.n_views)
         among = Dependence(scores.size, None if scores.groups is None else renumbered(scores.groups))
         rho = Held(sums_of(scores, pairs), None, None).correlations()
-        assessment = Assessment.of(rho, influence.reach(scores, pairs, among), method).replace(
-            repeated=trial.repeated if trial else None
-        )
+        reach = influence.reach(scores, pairs, among)
+        assessment = Assessment.of(rho, reach, method).replace(repeated=_repeated(trial))
         return _with_influential_rows(assessment, copy, training) if training else assessment
 
     return with_findings(fitted, Findings(functools.partial(_or_why_not, assess), evidence))
+
+
+def _repeated(trial: Trial | None) -> np.ndarray | None:
+    return None if trial is None else trial.repeated
 
 
 def _from_moments(
