@@ -129,9 +129,7 @@ def generators(name: str) -> list[str]:
             seen, new = generator.draw(seed)
             scores, warned, has_networks = fit(name, 2, seen, seed)
             networks.append(has_networks)
-            with warnings.catch_warnings(record=True, action="always") as caught:
-                rho = np.abs(correlations(*scores(new, True))).max()
-            null.append((rho, warned or any("far outside" in str(warning.message) for warning in caught)))
+            null.append((np.abs(correlations(*scores(new, True))).max(), warned))
             if generator.rows >= 2000:
                 seen, new = generator._replace(signal="linear").draw(seed)
                 scores, warned, has_networks = fit(name, 2, seen, seed)
