@@ -136,9 +136,18 @@ def test_found_terms_remove_the_effect_and_can_be_pasted_back(name):
 def test_a_curve_is_level_past_the_training_rows():
     fitted = fit(PCCA(1, terms="s(age)"), moved_by(EFFECTS["curve"]), Z)
     rows = np.zeros((2, 4))
-    with pytest.warns(JaxccaWarning, match="far outside the training rows in 1 row"):
-        at_the_end, far_out = fitted.transform(rows, 0, Z[:2].assign(age=[AGE.max(), 800]))
+    at_the_end, far_out = fitted.transform(rows, 0, Z[:2].assign(age=[AGE.max(), 800]))
     assert_allclose(far_out, at_the_end, atol=1e-6)
+
+
+def test_a_new_row_whose_confound_runs_on_past_the_curve_stops():
+    rng = np.random.default_rng(0)
+    z = np.r_[rng.uniform(-2, 2, 600), 2.05, 7][:, None]
+    x, y = z**2 + 0.3 * rng.normal(size=(2, len(z), 1))
+    fitted = fit(PCCA(1), (x[:600], y[:600]), z[:600])
+    assert abs(fitted.transform(x[:601], 0, z[:601])).max() < 5
+    with pytest.raises(InputError, match=r"past the training rows in row\(s\) \[601\]"):
+        fitted.transform(x, 0, z)
 
 
 @pytest.mark.parametrize("terms", [None, "site*dose"])

@@ -1,12 +1,12 @@
 """Levels of Z that a fit has not seen, such as a new site. Each gets an offset from its own rows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from jaxcca._core.batch import MIN_NEW_ROWS
-from jaxcca._core.errors import InputError, warn
+from jaxcca._core.errors import InputError, brief
 from jaxcca._core.types import Dense, Matrix
 from jaxcca._formulas.affine import Affine, dense
 from jaxcca._inputs.inputs import Inputs
@@ -16,7 +16,7 @@ from jaxcca.transforms._splines import Levels, Spline, Terms
 from jaxcca.transforms._transform import Transform, step_of
 
 _MOST_NAMED = 1000
-_FAR = 0.75  # from the middle of the training rows, as a share of their range
+_OUTLYING = 5.0  # standard deviations of a score
 
 
 def terms_of(*transforms: Transform | None) -> Iterator[tuple[Affine, Terms]]:
@@ -34,19 +34,26 @@ def used_columns(transform: Transform | None, width: int) -> np.ndarray:
     return np.any([np.isin(np.arange(width), terms.kept), *in_terms], 0)
 
 
-def warn_if_far_out(z: Matrix, *transforms: Transform | None) -> None:
-    """A curve stays level past the training rows, and far past them that is a guess."""
+def require_within_curves(
+    z: Matrix, scores: np.ndarray, raw_scores: Callable[[], Dense], *transforms: Transform | None
+) -> None:
+    """Stop at a row past the end of a curve whose view has gone on. The curve stays level, so Z is in its scores."""
+    if not (is_outlying := abs(scores) > _OUTLYING).any():
+        return
+    is_past = np.zeros(len(scores), bool)
     for scaling, terms in terms_of(*transforms):
         for factor in (factor for term in terms.terms for factor in term):
-            if isinstance(factor.spline, Spline) and not factor.spline.runs_on:
-                low, high = factor.spline.knots[[0, -1]]
-                is_far = abs(scaling(to_host(z)) @ factor.weights[:, 0] - (low + high) / 2) > _FAR * (high - low)
-                if is_far.any():
-                    warn(
-                        f"Z is far outside the training rows in {is_far.sum()} row(s), first in row {is_far.argmax()}, "
-                        "so its curved effect is not known there and may stay in their scores; check the units"
-                    )
-                    return
+            if isinstance(factor.spline, Spline) and factor.spline.bends is not None and not factor.spline.runs_on:
+                x = scaling(to_host(z)) @ factor.weights[:, 0]
+                is_past |= (x < factor.spline.knots[0]) | (x > factor.spline.knots[-1])
+    if not is_past.any():
+        return
+    has_gone_on = (is_outlying & (abs(scores) < abs(np.asarray(raw_scores())))).any(1)
+    if len(rows := np.flatnonzero(is_past & has_gone_on)):
+        raise InputError(
+            f"Z lies past the training rows in row(s) {brief(rows.tolist())}, where its curved effect is not known "
+            "and stays in the scores; leave those rows out, or fit on rows that reach as far"
+        )
 
 
 def codes_of(each: Sequence[Terms]) -> np.ndarray | None:

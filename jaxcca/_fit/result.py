@@ -17,7 +17,7 @@ from jaxcca._core.types import Dense, Params
 from jaxcca._fit.blocks import Known
 from jaxcca._fit.diagnostics import Diagnostics, Findings
 from jaxcca._fit.heads import Head
-from jaxcca._fit.new_levels import without_offsets
+from jaxcca._fit.new_levels import require_within_curves, without_offsets
 from jaxcca._fit.scoring import embedding, given_with_new_levels, prediction, read_given, view_scores
 from jaxcca._formulas.affine import Affine, dense, require_float32_suffices
 from jaxcca._inputs.schemas import Schemas
@@ -313,6 +313,9 @@ class Fitted:
                 values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
                 values = without_offsets(values, new)
                 _require_finite(values := jax.device_put(values) if stays else np.asarray(values))
+                if stage is view_scores and z is not None:
+                    raw = functools.partial(view_scores, fitted, x, None, view, None, dtype)
+                    require_within_curves(z, np.asarray(values), raw, self.transforms.given, self.curves)
         if unknown is not None:
             values = values * unknown.astype(values.dtype)
         values = values if to is None else self.schemas.views[to].unflatten(values)

@@ -18,7 +18,6 @@ from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime.arrays import (
     astype,
     hstack,
-    is_traced,
     to_host,
     working_dtype,
 )
@@ -71,9 +70,6 @@ def read_given(fitted: Parts, given: Any) -> tuple[Matrix, np.ndarray]:
 def given_with_new_levels(fitted: Parts, given: Any) -> tuple[Matrix, dict[str, np.ndarray]]:
     schema = fitted.schemas.flat[-1]
     z, used = schema.read(given, allows_new=True), new_levels.used_columns(fitted.transforms.given, schema.width)
-    needs_curves = not fitted.diagnostics.is_free or fitted.heads[0].direct is not None
-    if needs_curves and not is_traced(z, fitted.transforms, fitted.curves):
-        new_levels.warn_if_far_out(z, fitted.transforms.given, fitted.curves)
     return z, new_levels.new_levels(schema, given, z, used, fitted.diagnostics.codes)
 
 
