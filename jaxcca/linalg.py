@@ -81,6 +81,14 @@ def leading_eigenvectors(matrix: Any, count: int) -> Any:
     return (svd(matrix)[0] if isinstance(matrix, Array) else eigh(matrix)[1][:, ::-1])[:, :count]
 
 
+def thin_svd(matrix: Any) -> tuple[Any, Any, Any]:
+    """Return U, s and V, with even the small singular values accurate."""
+    if isinstance(matrix, Array):
+        return svd(matrix)
+    u, values, vt = np.linalg.svd(matrix, full_matrices=False)
+    return u, values, vt.T
+
+
 def leading_svd(matrix: Any, count: int) -> tuple[Any, Any, Any]:
     """The first left vectors, all the singular values, and the first right vectors."""
     if isinstance(matrix, Array):
@@ -92,8 +100,8 @@ def leading_svd(matrix: Any, count: int) -> tuple[Any, Any, Any]:
     if squares[:count][-1] > 1e-6 * squares[0]:
         u, roots = u[:, :count].copy(), np.sqrt(np.maximum(squares, 0))
         return u, roots, matrix.T @ u / roots[:count]
-    left, roots, right = np.linalg.svd(matrix, full_matrices=False)
-    return left[:, :count], roots, right[:count].T
+    left, roots, right = thin_svd(matrix)
+    return left[:, :count], roots, right[:, :count]
 
 
 def is_positive_definite(matrix: Any) -> Any:

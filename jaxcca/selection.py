@@ -7,19 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxcca import retrieval
+from jaxcca import linalg, retrieval
 from jaxcca._core.batch import MIN_PAIRED, Batch, Rows
 from jaxcca._core.errors import InputError, RankError, require_choice, require_count, require_range
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Pair, RowNumbers, Scalar, Vector
-from jaxcca._formulas.moments import correlation, mean_correlations, standardizer
+from jaxcca._formulas.moments import center, correlation, inverse_sqrt, mean_correlations, standardizer, weighted
 from jaxcca._formulas.repeats import unrepeated
-from jaxcca._formulas.scatter import Scatter
-from jaxcca._formulas.whitening import regression, residuals
+from jaxcca._formulas.whitening import NULL, regression, residuals, whitener
 from jaxcca._runtime.arrays import astype, formula, namespace, pure
 from jaxcca.linear._base import LinearModel, Solution
-from jaxcca.linear._joint import Joint
-from jaxcca.linear._outputs import of_joint, of_outputs, require_rank
+from jaxcca.linear._outputs import of_outputs, require_rank
 from jaxcca.linear.invariant import WORTHWHILE
 from jaxcca.transforms._transform import Rescale, Transform, Transforms, apply, as_matrix
 from jaxcca.transforms._whitening import SAMPLE, WIDTH, default_ridge, whiten
@@ -88,7 +86,7 @@ def _group_numbers(labels: Any, rows: int) -> np.ndarray:
 def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor = "correlation") -> float:
     """The validation score of `fit`: fit a head to some outputs, and see how well others agree under it.
 
-    It is worked out where the arrays are, and two numbers come back from a device.
+    It is worked out where the arrays are.
 
     Args:
         model: It says how many components there are, and which views are tied together.
@@ -103,15 +101,19 @@ def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor
     """
     require_choice("monitor", monitor, ("correlation", "retrieval"))
     seen, held = Rows.of(seen), Rows.of(held)
-    pairs = tuple(model.pairs(len(seen.views)))
-    if monitor == "correlation":
-        scored = _scored_pairs(model, held)
-        value, rank = _with_own_head(seen, held, model.n_components, pairs, scored, model.traits.distinct)
-        require_rank(model.n_components, rank, seen)
-        return float(value)
-    if model.traits.similarity:  # the outputs themselves are searched
+    if monitor == "correlation" or not model.traits.similarity:
+        checked_head(model, seen)
+    return float(unchecked_score(model, seen, held, monitor))
+
+
+def unchecked_score(model: Model, seen: Rows, held: Rows, monitor: Monitor) -> Scalar:
+    """Return `score`, without checking the outputs' rank. It can be traced if no row lacks a view."""
+    count, pairs, distinct = model.n_components, tuple(model.pairs(len(seen.views))), model.traits.distinct
+    if monitor == "retrieval" and model.traits.similarity:  # the outputs themselves are searched
         return _retrieval(model, seen, held)
-    return score_of(checked_head(model, seen), model, seen, held, monitor)
+    if monitor == "correlation" and len(seen.views) == 2 and seen.present is None and held.present is None:
+        return _of_two_views(seen, held, count, distinct)
+    return _score_of(_head(seen, count, pairs, distinct)[0], model, seen, held, monitor)
 
 
 def checked_head(model: Model, outputs: Rows) -> Solution:
@@ -127,25 +129,54 @@ def _head(outputs: Rows, count: int, pairs: tuple[Pair, ...], distinct: bool = F
     return solution, namespace(solution).array(solution.ranks).min()
 
 
-@formula("count", "pairs", "scored", "distinct")
-def _with_own_head(
-    seen: Rows, held: Rows, count: int, pairs: tuple[Pair, ...], scored: tuple[Pair, ...], distinct: bool
-) -> tuple[Scalar, Scalar]:
-    if distinct or seen.given is None or seen.present is not None:
-        solution, rank = _head(seen, count, pairs)  # the order of its components matters little here
-        return _correlation(solution, seen, held, scored, distinct), rank
-    scatter, xp = Scatter.of(seen), namespace(seen, held)  # one pass gives the head, and the regression on Z too
-    moments, columns = scatter.standardized(), scatter.columns
-    solution = of_joint(Joint.from_moments(moments, columns, scatter.size), count, pairs)
-    rest = xp.hstack(held.views) - moments.regression(columns.given.start)(held.given)
-    held = held._replace(views=tuple(xp.hsplit(rest, [span.start for span in columns.views[1:]])))
-    return _correlation(solution, seen._replace(given=None), held, scored), xp.array(solution.ranks).min()
+@formula("count", "distinct")
+def _of_two_views(seen: Rows, held: Rows, count: int, distinct: bool) -> Scalar:
+    """It takes few operations, since a training program must compile each, and it is accurate in float32."""
+    xp, size, width = namespace(seen, held), seen.size, seen.views[0].shape[1]
+    outputs = width + seen.views[1].shape[1]
+    rows = xp.vstack([xp.hstack(part.matrices, dtype=float) for part in (seen, held)])
+    shares = xp.ones((size, 1)) / size if seen.weights is None else seen.weights[:, None] / seen.weights.sum()
+    rows -= rows[0].copy()  # which makes a constant column exactly 0
+    rows -= (shares * rows[:size]).sum(0)
+    rows *= inverse_sqrt((shares * xp.square(rows[:size])).sum(0))
+    rest, given = rows[:, :outputs], rows[:, outputs:]
+    if seen.given is not None:  # an SVD of the rows resolves features of Z that their covariance would not
+        basis, spreads, axes = linalg.thin_svd(xp.sqrt(shares) * given[:size])
+        slopes = (axes * inverse_sqrt(spreads**2, NULL)) @ (basis.T @ (xp.sqrt(shares) * rest[:size]))
+        rest = rest - given @ slopes
+
+    covariance = rest[:size].T @ (shares * rest[:size])
+    a, b = whitener(covariance[:width, :width]).matrix, whitener(covariance[width:, width:]).matrix
+    u, _, v = linalg.thin_svd(a.T @ covariance[:width, width:] @ b)
+    scores = rest[:, :width] @ (a @ u[:, :count]), rest[:, width:] @ (b @ v[:, :count])
+    if distinct:
+        return _what_is_new([x[:size] for x in scores], [x[size:] for x in scores], held.weights)
+    f, g = (center(x[size:], held.weights)[1] for x in scores)
+    return _cosines(f, g, held.weights).mean()
+
+
+def _what_is_new(seen: Sequence[Dense], held: Sequence[Dense], weights: Vector | None) -> Scalar:
+    """Return the root mean square of two views' correlations, each counted for as much as is new in its component."""
+    xp = namespace(seen, held)
+    f, g = (center(x, weights)[1] for x in map(unrepeated, seen, held))
+    rho = _cosines(f, g, weights) * xp.sqrt(xp.square(f).mean(0) * xp.square(g).mean(0)).clip(max=1)
+    square = (rho * abs(rho)).mean()  # or a component of noise would pick the epoch
+    return xp.sign(square) * xp.sqrt(abs(square))
+
+
+def _cosines(f: Dense, g: Dense, weights: Vector | None) -> Vector:
+    ff, fg, gg = (weighted(product, weights).sum(0) for product in (f * f, f * g, g * g))
+    return fg * inverse_sqrt(ff * gg)
 
 
 def score_of(solution: Solution, model: Model, seen: Rows, held: Rows, monitor: Monitor) -> float:
     """`score`, for a linear solution that is at hand."""
+    return float(_score_of(solution, model, seen, held, monitor))
+
+
+def _score_of(solution: Solution, model: Model, seen: Rows, held: Rows, monitor: Monitor) -> Scalar:
     if monitor == "correlation":
-        return float(_correlation(solution, seen, held, _scored_pairs(model, held), model.traits.distinct))
+        return _correlation(solution, seen, held, _scored_pairs(model, held), model.traits.distinct)
     seen = seen.sample(HEAD_ROWS)
     return _retrieval(model, *(rows._replace(views=_embedded(solution, rows.views)) for rows in (seen, held)))
 
@@ -170,10 +201,7 @@ def _correlation(solution: Solution, seen: Rows, held: Rows, pairs: tuple[Pair, 
     views = xp.hsplit(scores, len(held.views))
     if not distinct:
         return mean_correlations(held._replace(views=tuple(views)), pairs).mean()
-    f, g = map(unrepeated, xp.hsplit(known, 2), views)  # a component counts for as much as is new in it
-    rho = correlation(f, g, held.weights) * (f.std(0) * g.std(0)).clip(max=1)
-    square = (rho * abs(rho)).mean()  # or a component of noise would pick the epoch
-    return xp.sign(square) * xp.sqrt(abs(square))
+    return _what_is_new(xp.hsplit(known, 2), views, held.weights)
 
 
 @formula()
@@ -182,7 +210,7 @@ def _embedded(solution: Solution, views: tuple[Dense, ...]) -> tuple[Dense, ...]
     return tuple(astype(p(x) * weights, np.float32) for p, x in zip(solution.projections, views, strict=True))
 
 
-def _retrieval(model: Model, seen: Rows, held: Rows) -> float:
+def _retrieval(model: Model, seen: Rows, held: Rows) -> Scalar:
     if model.traits.similarity and model.traits.centres_outputs:
         means = [x.mean(0, keepdims=True) for x in seen.views]
         seen = seen._replace(views=tuple(x - mean for x, mean in zip(seen.views, means, strict=True)))
@@ -192,7 +220,7 @@ def _retrieval(model: Model, seen: Rows, held: Rows) -> float:
         rows, distractors = held.take(held.paired(view, to)), seen.views[to][seen.paired(to, to)]
         method = retrieval_method(model, len(held.views), view, to)
         each.append(_reciprocal_rank(rows.views[view], rows.views[to], distractors, rows.weights, rows.groups, method))
-    return float(sum(each) / len(each))
+    return sum(each) / len(each)
 
 
 def retrieval_method(model: Model, n_views: int, view: int, to: int) -> retrieval.Method:

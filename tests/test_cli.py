@@ -102,13 +102,13 @@ def test_divergence_saves_the_last_good_model_apart(run):
 
 
 def test_demo(run):
-    digits, captions = run("demo").out.split("synthetic scenes")
+    study, captions = run("demo").out.split("synthetic scenes")
     assert " is " in captions.splitlines()[-1]
-    rows = {cells[0]: cells[1:] for cells in map(str.split, digits.splitlines()) if cells}
+    rows = {cells[0]: cells[1:] for cells in map(str.split, study.splitlines()) if cells}
     cca, pcca, deep, partial = (np.array(rows[name], float) for name in ("cca", "pcca", "dcca-noi", "dpcca"))
     assert deep[0] > cca[0] + 0.1
     assert cca[1] < cca[0] - 0.15
-    assert partial[1] > pcca[1]
+    assert partial[1] > max(pcca[1], float(rows["invariant-cca"][1])) + 0.2
     assert partial[2] < 0.1 < 0.3 < min(cca[2], pcca[2], deep[2])
 
 

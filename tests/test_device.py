@@ -115,7 +115,7 @@ def test_a_deep_fit_reads_back_a_few_scalars_an_epoch(monitor, no_host_factorisa
     no_host_factorisation()
     read_back.clear()
     device = fit(DEEP, *jax.device_put(((X, Y), Z)), callback=note, **options)
-    assert all(3 <= len(sizes) <= 5 and set(sizes) == {1} for sizes in epochs[1:])
+    assert all(sorted(sizes) == [1] * 5 + [64] * 2 for sizes in epochs[1:])  # counts, and room for 64 epochs' figures
     assert max(epochs[0] + read_back) < len(X)  # at the start and the end, only the fitted maps
     assert_allclose(device.history.score, host.history.score, atol=1e-3)
     assert_allclose(device.predict(X, given=Z), host.predict(X, given=Z), atol=1e-2)

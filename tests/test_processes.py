@@ -38,10 +38,10 @@ from jaxcca.train import loop
 
 train = loop._train
 
-def fatal(runs, feed):
+def fatal(runs, feed, most):
     if fate and me == 1 and len(runs[0].progress.history.loss) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
-    return train(runs, feed)
+    return train(runs, feed, most)
 
 loop._train = fatal
 mesh = jax.make_mesh((jax.device_count(),), ("rows",))

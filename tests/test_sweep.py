@@ -23,7 +23,7 @@ def test_each_setting_gets_the_result_that_it_gets_alone(mapped, monkeypatch, un
     mesh = jax.make_mesh((1,), ("settings",)) if mapped else None
     exact = not mapped and jax.default_backend() == "cpu"
     widths, train = [], loop._train
-    monkeypatch.setattr(loop, "_train", lambda runs, data: widths.append(len(runs)) or train(runs, data))
+    monkeypatch.setattr(loop, "_train", lambda runs, *rest: widths.append(len(runs)) or train(runs, *rest))
     model, options = DPCCA(2, hidden=(16,)), OPTIONS | {"validation": (*HELD, Z[300:]), "patience": 2}
     grid = [{"learning_rate": [1e-3, 1e-2], "rho": [0.5, 0.9], "seed": [0, 1]}]
     result = sweep(model, VIEWS, Z[:300], grid=grid, mesh=mesh, **options)
@@ -49,11 +49,11 @@ def test_settings_that_fail_do_not_stop_the_rest():
 def test_an_interrupted_sweep_resumes(tmp_path, monkeypatch):
     grid, calls, train = {"learning_rate": [1e-3, 1e-2]}, [], loop._train
 
-    def counted(runs, data):
+    def counted(runs, *rest):
         calls.append(len(runs))
         if len(calls) == 4:
             raise KeyboardInterrupt
-        return train(runs, data)
+        return train(runs, *rest)
 
     whole = sweep(SMALL, VIEWS, grid=grid, **OPTIONS)
     monkeypatch.setattr(loop, "_train", counted)

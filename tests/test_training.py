@@ -4,10 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, DivergenceError, InputError, fit
+from jaxcca.train import loop
+from jaxcca.train.step import final_params
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -141,3 +144,78 @@ def test_divergence_names_the_step_and_keeps_the_last_good_state():
 def test_bad_settings(model, options, message):
     with pytest.raises(InputError, match=message):
         fit(model, (X, Y), **options)
+
+
+def test_a_network_that_cannot_beat_ridge_cca_computes_it():
+    x, y, _ = reference.views(600, (40, 40, 3))
+    held = x[300:], y[300:]
+    fitted = fit(DCCANOI(3), (x[:300], y[:300]), validation=held, epochs=1, learning_rate=1e-6)
+    scores = fitted.transform(held[0])
+    with_constant = np.c_[held[0], np.ones(300)]
+    assert fitted.history.best_epoch == 0
+    assert_allclose(with_constant @ np.linalg.lstsq(with_constant, scores)[0], scores, atol=1e-4)
+    linear = fit(CCA(3, ridge=0.03), (x[:300], y[:300]))
+    wanted = jaxcca.stats.correlation(linear.transform(held[0]), linear.transform(held[1], 1)).mean()
+    assert jaxcca.stats.correlation(scores, fitted.transform(held[1], 1)).mean() > wanted - 1e-4
+
+
+@pytest.mark.parametrize("model", [SMALL, DPCCA(2, hidden=(8,))], ids=["plain", "partial"])
+def test_watching_each_epoch_changes_neither_the_stop_nor_the_result(model, tmp_path, monkeypatch):
+    z, calls, train = Z if model.needs_given else None, [], loop._train
+    monkeypatch.setattr(loop, "_train", lambda *arguments: calls.append(1) or train(*arguments))
+    monkeypatch.setattr(loop, "_STRETCH_SECONDS", np.inf)
+    alone = fit(model, (X, Y), z, batch_size=40)
+    assert len(calls) < len(alone.history.loss) / 4 < 300 / 4
+
+    fit(model, (X, Y), z, batch_size=40, checkpoint=tmp_path, callback=lambda record: record.epoch == 20)
+    resumed = fit(model, (X, Y), z, batch_size=40, checkpoint=tmp_path, progress=True)
+    assert resumed.history == alone.history
+    assert_array_equal(resumed.transform(X, given=z), alone.transform(X, given=z))
+
+
+def test_the_score_inside_the_program_is_that_of_the_host():
+    model, records = DPCCA(2, hidden=(8,), adapt=False, distinct=True, standardize=False), []
+    seen, held = (tuple(np.float32(x[rows]) for x in (X, Y, Z)) for rows in (slice(300), slice(300, None)))
+    fit(model, seen[:2], seen[2], validation=held, epochs=3, callback=records.append)
+    params = final_params(records[-1].state)
+    outputs = [
+        jaxcca.Batch(model.outputs(params, jaxcca.Batch(part[:2])), model.condition(params, part[2]))
+        for part in (seen, held)
+    ]
+    assert records[-1].score == pytest.approx(jaxcca.selection.score(model, *jax.device_get(outputs)), abs=2e-3)
+
+
+def test_gains_within_the_noise_of_the_score_do_not_prolong_training():
+    options = {"validation": 0.25, "batch_size": 30, "learning_rate": 1e-6, "seed": 1}  # the score creeps up
+    model = SMALL.replace(linear_start=False)
+    by_default, by_any_gain = (fit(model, (X, Y), patience=own, **options).history for own in (None, 25))
+    assert len(by_default.loss) == 25
+    assert len(by_any_gain.loss) > 50
+
+
+def test_a_pixel_that_is_seldom_lit_is_not_inflated():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(100, 255, (2000, 3)) * (rng.random((2000, 3)) < [1, 0.5, 0.01])
+    scaled = jaxcca.transforms.standardize(x, by_use=True)(x)
+    assert_allclose(scaled.std(0, ddof=1), (x > 0).mean(0))
+    assert_allclose(jaxcca.transforms.standardize(1 - x / 255, by_use=True)(1 - x / 255), -scaled, atol=1e-9)
+
+
+def test_the_first_example_keeps_networks_that_beat_the_closed_form():
+    (*views, age), (*new, _) = jaxcca.data.simulated_study(), jaxcca.data.simulated_study(2000, seed=1)
+    deep, linear = (fit(model, views, age) for model in (DPCCA(2), jaxcca.InvariantCCA(2)))
+    ours, theirs = (jaxcca.stats.correlation(own.transform(new[0]), own.transform(new[1], 1)) for own in (deep, linear))
+    assert deep.history.best_epoch > 0
+    assert ours.mean() > theirs.mean() + 0.3
+
+
+def test_a_small_fit_has_one_blas_thread_and_gives_the_others_back(monkeypatch):
+    def threads():
+        return {library["num_threads"] for library in threadpoolctl.threadpool_info() if library["user_api"] == "blas"}
+
+    during, eigh = set(), np.linalg.eigh
+    monkeypatch.setattr(np.linalg, "eigh", lambda matrix: during.update(threads()) or eigh(matrix))
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threads()
+        fit(jaxcca.PCCA(2), (X, Y), Z)
+        assert (during, threads()) == ({1}, before)

@@ -17,7 +17,7 @@ import numpy as np
 ROUNDS, STARTS = 7, 3
 STEPS = "dcca-noi", "dcca", "dpcca-a", "dpcca-b", "dpcca", "dpcca-online"
 JOBS = [*STEPS, "linear fit", "top_k", "text fit", "decoder", "sweep", "permutations", "bootstrap"]
-JOBS += ["folds", "ridges"]
+JOBS += ["folds", "ridges", "default dpcca"]
 
 
 def job(name: str):
@@ -33,6 +33,11 @@ def job(name: str):
         # As for retrieval, so that there is no check for a leak, and the steps take most of the time.
         options = {"epochs": 4, "validation": 0.05, "monitor": "retrieval", "batch_size": 256}
         return functools.partial(fit, model, (x, x + y), z if model.needs_given else None, **options)
+    if name == "default dpcca":
+        from benchmarks.quality import confounded
+
+        seen = confounded.nhanes(0, 16_000)[0]
+        return functools.partial(fit, jaxcca.DPCCA(4), seen[:2], seen.z)
     if name == "linear fit":
         return functools.partial(fit, jaxcca.CCA(10), list(rng.normal(size=(2, 29_000, 500))))
     if name in ("folds", "ridges"):

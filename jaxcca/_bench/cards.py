@@ -94,9 +94,12 @@ def mesh_of(card: str, count: int = 1) -> Mesh:
 
 
 def inspect(
-    job: str, mesh: Mesh, function: Callable[..., Any], *arguments: Any, looped: bool = True, donated: int | None = None
+    job: str, mesh: Mesh, function: Callable[..., Any], *arguments: Any, loops: int = 1, donated: int | None = None
 ) -> Facts:
-    """Compile a function of arrays or their shapes, with a copy of each on every card."""
+    """Compile a function of arrays or their shapes, with a copy of each on every card.
+
+    What is counted is one turn of the largest loop that lies this many `loops` deep, or with 0 the whole program.
+    """
     everywhere = NamedSharding(mesh, PartitionSpec())
     shapes = jax.eval_shape(lambda *each: each, *arguments)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), shapes)
@@ -104,8 +107,9 @@ def inspect(
         options = {**platforms.GPU.options["steps"], **_WITHOUT_A_CARD, "xla_dump_to": folder}
         program = jax.jit(function, donate_argnums=donated).lower(*shapes).compile(options)
         whole = _read_thunks(max(Path(folder).glob("*thunk_sequence*.txt")).read_text())  # the last is after all passes
-    loops = [thunk for thunk in whole.parts if thunk.kind == "While"]
-    turn = max(loops, key=lambda loop: len(loop.within())) if looped else whole
+    turn = whole
+    for _ in range(loops):
+        turn = max((thunk for thunk in turn.within() if thunk.kind == "While"), key=lambda loop: len(loop.within()))
     by_host = [thunk.kind for thunk in turn.within(graphs=False)]
     open_loops = re.findall(r" while\((?!.*known_trip_count)", str(program.as_text()))
     memory = program.memory_analysis()
@@ -115,7 +119,7 @@ def inspect(
         job,
         launches=sum(not re.match("While|Conditional|Sequential|.*Done|Async", kind) for kind in by_host),
         kernels=sum(not thunk.parts for thunk in turn.within()),
-        waits=by_host.count("Conditional") + len(open_loops),
+        waits=by_host.count("Conditional") + len(open_loops) * (loops < 2),  # an outer loop's wait is not the step's
         collectives=sum(bool(re.match("(All|Collective|Reduce)(?!.*Done)", thunk.kind)) for thunk in turn.within()),
         memory_gb=(size - memory.alias_size_in_bytes) / 1e9,
     )

@@ -18,13 +18,16 @@ from jaxcca._formulas.scatter import Scatter
 from jaxcca._runtime import devices, platforms
 from jaxcca._runtime.arrays import precise
 from jaxcca.caption.search import search
-from jaxcca.deep.base import DeepModel
+from jaxcca.deep.base import DeepModel, Task
+from jaxcca.deep.dpcca import DPCCA
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import of_pair
 from jaxcca.linear._joint import Joint
 from jaxcca.train.epoch import run_epoch
 from jaxcca.train.optimizer import Optimizer, default_optimizer
+from jaxcca.train.program import Stretch, run_epochs
 from jaxcca.train.step import State
+from jaxcca.train.validation import Tally, Validation
 
 _STEPS = 2  # the fewest that make a loop, so that the rows add little to the memory
 
@@ -48,11 +51,28 @@ def _epoch(job: str, mesh: Mesh, model: DeepModel, optimizer: Optimizer, state: 
     return inspect(job, mesh, epoch, model, state, data, rows, donated=1)
 
 
+def training(mesh: Mesh) -> Iterator[Facts]:
+    """Compile the whole program of a default `DPCCA(4)` of tables, and count one of its epochs and one of its steps."""
+    model, optimizer = DPCCA(4).settle(Task()), default_optimizer(partial=True)
+    sizes = Sizes(columns=32)
+    state, data = jobs.shapes_of(model, optimizer, sizes, steps=8)
+    validation = Validation(Rows.of(data), Rows.of(data), None, "correlation")
+    batches, limit = np.zeros((_STEPS, 8, sizes.batch), np.int32), np.int32(_STEPS)
+
+    def epochs(model: DeepModel, *arguments: Any) -> Stretch:
+        return run_epochs(model, optimizer, *arguments)
+
+    arguments = model, (state, state.params, Tally().for_program()), data, validation, batches, limit, limit
+    yield inspect("default fit, an epoch", mesh, epochs, *arguments)
+    yield inspect("default fit, a step", mesh, epochs, *arguments, loops=2)
+
+
 def other_jobs(mesh: Mesh) -> Iterator[Facts]:
     for job in (_sparse_step, _linear_fit, _search, _decoder):
         with platforms.assumed(platforms.GPU):
             facts = job(mesh)
         yield facts
+    yield from training(mesh)
 
 
 def _sparse_step(mesh: Mesh) -> Facts:
@@ -70,13 +90,13 @@ def _linear_fit(mesh: Mesh) -> Facts:
 
     with jax.enable_x64(True):
         rows = jax.ShapeDtypeStruct((1_000_000, 500), np.float32)
-        return inspect("linear fit", mesh, solve, rows, rows, looped=False)
+        return inspect("linear fit", mesh, solve, rows, rows, loops=0)
 
 
 def _search(mesh: Mesh) -> Facts:
     vectors = (jax.ShapeDtypeStruct((count, 128), np.float32) for count in (1024, 1_000_000))
     top_ten = functools.partial(retrieval.best, penalty=None, k=10, method="cosine")
-    return inspect("retrieval", mesh, top_ten, *vectors, looped=False)
+    return inspect("retrieval", mesh, top_ten, *vectors, loops=0)
 
 
 def _decoder(mesh: Mesh) -> Facts:

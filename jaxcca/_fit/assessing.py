@@ -31,6 +31,7 @@ from jaxcca._inputs.inputs import Inputs, renumbered
 from jaxcca._resampling import influence
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import MARKED, Folds, Held, sums_of
+from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.device_memory import size_of
 from jaxcca.linear._penalized import PenalizedModel, candidates, unpenalized
@@ -75,9 +76,10 @@ def by_folds(
         return assessment if whole else _with_influential_rows(assessment, copy, inputs)
 
     def assess() -> Assessment:
-        dependence = dependence_of(copy, inputs)
+        with blas.threads_for(inputs.rows):
+            dependence = dependence_of(copy, inputs)
+            assessment = _or_why_not(functools.partial(correlations, dependence))
         is_classical = dependence.is_by_row and dependence.blocks is None
-        assessment = _or_why_not(functools.partial(correlations, dependence))
         return assessment.replace(withheld=None if is_classical else dependence.describe(), repeated=_repeated(trial))
 
     return with_findings(fitted, Findings(assess, trial.evidence if trial else None))

@@ -93,7 +93,7 @@ def _chosen(
     if not recipe.is_checked:
         return (networks or free)(recipe.split.everything), None
 
-    tries = 2 * (run.schedule.epochs + 1) if run else 1  # two starts, and any of their epochs
+    tries = run.schedule.epochs + 1 if run else 1  # any of its epochs may have been kept
     has_held = recipe.split.held is not None and recipe.split.held.rows.size >= MIN_ROWS
     if networks and not (has_held and _may_fall_back(recipe, transforms)):
         fitted, trial = _best(recipe, networks, [], level=1 / tries, rival_level=0)

@@ -22,8 +22,8 @@ from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Inputs, Stated, Views
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
-from jaxcca._runtime import devices
-from jaxcca._storage.checkpoint import Checkpoint, as_begun
+from jaxcca._runtime import blas, devices
+from jaxcca._storage.checkpoint import Checkpoint, as_begun, options_as_begun
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import for_given
@@ -76,10 +76,11 @@ def fit(
         batch_size: 256 by default for most models and up to 2,048 with tables, or all rows if there are fewer.
         seed: Fixes the first parameters, the order of the batches and the held-out rows.
         optimizer: Any optax optimiser. By default `jaxcca.default_optimizer`.
-        learning_rate: That of the default optimiser; 2e-3 by default, and 7e-4 for `DVCCA`.
+        learning_rate: That of the default optimiser; 2e-3 for most models.
         validation: Held-out (x, y), or (x, y, z) for a partial model; or a share of the rows to hold out.
         monitor: The validation score: "retrieval" by default for text and sparse views, else "correlation".
-        patience: Stop after this many epochs with no better score. By default about 500 steps' worth.
+        patience: Stop after this many epochs with no better score. By default, after about 250 steps with no
+            gain over the noise of the score.
         checkpoint: A folder to save to after each epoch. A run that finds its checkpoint there resumes.
         text: How sentences become features.
         progress: Report each epoch on standard error. By default, only in a terminal or notebook.
@@ -120,13 +121,16 @@ def fit(
         require_no_training(model, options.of_training | unused)
         if stream := source.as_stream(model):
             return assessing.of_stream(*closed_form.solve_stream(model, stream, source.shared, dependence), seed)
-        return solve(model, source.read(model), options)
+        inputs = source.read(model)
+        with blas.threads_for(inputs.rows):
+            return solve(model, inputs, options)
     if callback is not None and not callable(callback):
         raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
     if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):
         raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
     model, source = as_begun(model, checkpoint), source.as_begun(checkpoint)
-    with source.opened(model, start.schemas if start else None) as inputs:
+    options = options_as_begun(options, checkpoint)
+    with source.opened(model, start.schemas if start else None) as inputs, blas.threads_for(inputs.rows):
         recipe = with_split_as_begun(plan(model, inputs, options, start), checkpoint)
         folder = None if checkpoint is None else open_checkpoint(checkpoint, recipe)
         transforms = transforms_of(recipe, folder)

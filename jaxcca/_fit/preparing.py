@@ -22,7 +22,6 @@ from jaxcca.deep.base import DeepModel
 from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._variates import SATURATION_GAIN, variates
-from jaxcca.train.runs import starts
 from jaxcca.transforms._given import found_features, stated_features
 from jaxcca.transforms._scaling import scale_sparse, standardize_or_reduce, standardize_view
 from jaxcca.transforms._terms import Covariates
@@ -49,7 +48,7 @@ def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
     reduced = conditioned.views
     if model.tables:
         reduced = tuple(scale_sparse(x) if sparse.issparse(x) else Transform() for x in rows.views)
-    elif starts(model, rows)[0].linear_start and any(map(sparse.issparse, rows.views)):
+    elif model.linear_start is not False and any(map(sparse.issparse, rows.views)):
         reduced = variates(model, apply(conditioned, rows), SATURATION_GAIN)
     views = (t if t.steps or unchanged[view] else standardize_view(rows, view) for view, t in enumerate(reduced))
     return Transforms(tuple(views), given)
@@ -67,7 +66,7 @@ def _tied_transform(model: DeepModel, inputs: Inputs, is_unchanged: bool) -> Tra
         raise InputError("tied views need the same columns in the same order, or all to be text; leave out tied")
     parts = [rows.take(rows.paired(view, view)).views[view] for view in range(len(rows.views))]
     pooled = sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else vstack(parts)
-    return scale_sparse(pooled) if model.tables else standardize_or_reduce(pooled)
+    return scale_sparse(pooled) if model.tables else standardize_or_reduce(pooled, by_use=True)
 
 
 def continued_transforms(model: Model, inputs: Inputs, earlier: Transforms) -> Transforms:

@@ -28,7 +28,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Stated, Views
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime.devices import by_rows
-from jaxcca._storage.checkpoint import Checkpoint, as_begun
+from jaxcca._storage.checkpoint import Checkpoint, as_begun, options_as_begun
 from jaxcca._storage.settings import describe
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import chosen_from, for_given
@@ -128,7 +128,7 @@ def sweep(
         raise InputError(f"sweep has no option {unknown[0]}; put the model's settings in the model or the grid")
     models = [model.replace(**{k: v for k, v in point.items() if k not in _OPTIONS}) for point in points]
     models = [chosen_from(candidate, points) for candidate in models]
-    common = Options(validation, monitor, **options)
+    common = options_as_begun(Options(validation, monitor, **options), checkpoint)
     each = [dataclasses.replace(common, **{k: v for k, v in point.items() if k in _OPTIONS}) for point in points]
     # All settings share their features, so these must suit any that has no embedding table.
     plainest = min(models, key=lambda candidate: candidate.traits.embeds_sparse)
@@ -240,7 +240,7 @@ def _train_group(
     outcomes = []
     for recipe, run in zip(recipes, runs, strict=True):
         build = functools.partial(finished, recipe, transforms, run.ended())
-        ended = Outcome(run.progress.best_score, build, run.progress.history.best_epoch)
+        ended = Outcome(float(run.progress.tally.best_score), build, run.progress.history.best_epoch)
         outcomes.append(Outcome(error=str(run.error)) if run.error else ended)
     return outcomes
 

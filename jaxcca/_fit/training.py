@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import NamedSharding
+from scipy import sparse
 
 from jaxcca._core.errors import InputError
 from jaxcca._fit.finishing import networks_of
@@ -23,7 +24,7 @@ from jaxcca.train.batches import Streamed, in_memory
 from jaxcca.train.history import Epoch
 from jaxcca.train.loop import Run
 from jaxcca.train.reporting import bar, describe
-from jaxcca.train.runs import TrainingData, starts
+from jaxcca.train.runs import TrainingData
 from jaxcca.transforms._transform import Transforms
 
 DISK_SAMPLE = 20_000
@@ -43,21 +44,22 @@ def epochs(
     transforms: Transforms,
     data: TrainingData,
     save_seconds: float = 0,
+    one_by_one: bool = False,
 ) -> Iterator[list[Run]]:
-    """Yield the runs as they begin or resume, and then after each epoch."""
+    """Yield the runs as they begin or resume, and then after each stretch of epochs."""
     runs = []
     for recipe, checkpoint in zip(recipes, checkpoints, strict=True):
         assert isinstance(recipe.model, DeepModel) and recipe.schedule  # noqa: PT018
         if checkpoint and checkpoint.saved:
             runs.append(checkpoint.resume(recipe.model, recipe.schedule, data))
         else:
-            first, *others = starts(recipe.model, recipe.split.seen.rows)  # sparse views are dense once transformed
-            runs.append(
-                data.begin(recipe.model if others else first, recipe.schedule, recipe.start and recipe.start.params)
-            )
+            model = recipe.model
+            if model.linear_start is None and any(map(sparse.issparse, recipe.split.seen.rows.views)):
+                model = model.replace(linear_start=True)  # they have been reduced to their canonical variates
+            runs.append(data.begin(model, recipe.schedule, recipe.start and recipe.start.params))
     yield runs
     writes, last_save = not (devices.spans_processes(data.feed.sharding) and jax.process_index()), time.monotonic()
-    for runs in loop.epochs(runs, data.feed):  # noqa: B020
+    for runs in loop.epochs(runs, data.feed, one_by_one or any(checkpoints)):  # noqa: B020
         if runs[0].model.tables:
             memory.release()
         if writes and (time.monotonic() - last_save >= save_seconds or not any(run.going for run in runs)):
@@ -81,7 +83,8 @@ def train(
     # The last epoch may end finite but too large to use. Without validation to say so, keep the one before too.
     recent: deque[Run] = deque(maxlen=1 if recipe.split.held else 2)
     with bar(progress, recipe.schedule.epochs) as show:
-        for (run,) in epochs([recipe], [checkpoint], transforms, training_data(recipe.split, transforms, sharding)):
+        data, shown = training_data(recipe.split, transforms, sharding), None
+        for (run,) in epochs([recipe], [checkpoint], transforms, data, one_by_one=callback is not None):
             if error := run.error:
                 for good in reversed(recent):
                     with contextlib.suppress(InputError):
@@ -89,7 +92,9 @@ def train(
                 raise error
             is_watched, history = bool(recent), run.progress.history  # the first is not an epoch, but the start
             recent.append(run.ended())
-            show(len(history.loss), describe(history))
+            for epoch in range(len(history.loss) if shown is None else shown + 1, len(history.loss) + 1):
+                show(epoch, describe(history, epoch))
+            shown = len(history.loss)
             if callback and is_watched and _stops(callback(Epoch.last_of(history, run.progress.state)), sharding):
                 break
     return recent[-1]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from jaxcca._core.types import Dense, Vector
-from jaxcca._formulas.moments import standardizer
+from jaxcca._formulas.moments import inverse_sqrt
 from jaxcca._runtime.arrays import formula, namespace
 
 MOST_COMPONENTS = 10  # for which components are distinct by default, and that serve to predict later ones
@@ -12,14 +12,15 @@ _DEGREE = 6
 
 def features(scores: Dense) -> Dense:
     """Of standardised scores. Those of the first j are the first `count_features(j)` columns."""
-    xp, columns = namespace(scores), []
-    bounded = xp.tanh(scores.T[:MOST_COMPONENTS] / 2)
-    for j, x in enumerate(bounded):
-        curves = [x, 2 * x * x - 1]
-        while len(curves) < _DEGREE:  # Chebyshev's polynomials, which are far from repeating each other
-            curves.append(2 * x * curves[-1] - curves[-2])
-        columns += [scores[:, j], *curves, *(bounded[:j] * x)]
-    return xp.stack(columns).T
+    xp, scores = namespace(scores), scores[:, :MOST_COMPONENTS]
+    bounded, count = xp.tanh(scores / 2), scores.shape[1]
+    curves = [bounded, 2 * bounded * bounded - 1]
+    while len(curves) < _DEGREE:  # Chebyshev's polynomials, which are far from repeating each other
+        curves.append(2 * bounded * curves[-1] - curves[-2])
+    later, earlier = np.tril_indices(count, -1)
+    columns = xp.hstack([scores, *curves, bounded[:, later] * bounded[:, earlier]])
+    last_score = np.concatenate([np.tile(np.arange(count), 1 + _DEGREE), later])
+    return columns[:, np.argsort(last_score, stable=True)]
 
 
 def count_features(earlier: Vector) -> Vector:
@@ -33,16 +34,19 @@ def unrepeated(seen: Dense, new: Dense | None = None) -> Dense:
 
     By default they are the same.
     """
-    xp, scale = namespace(seen, new), standardizer(seen)
-    seen = scale(seen)
-    new = seen if new is None else scale(new)
-    known = features(seen[:, :-1])
-    known -= (mean := known.mean(0))
+    xp, size = namespace(seen, new), len(seen)
+    scores = xp.vstack([seen] if new is None else [seen, new], dtype=float)
+    scores = scores - scores[0]  # which makes a constant column exactly 0
+    scores -= scores[:size].mean(0)
+    scores *= inverse_sqrt(xp.square(scores[:size]).sum(0) / (size - 1))
+    predictors = features(scores[:, :-1])
+    predictors -= predictors[:size].mean(0)
+    known = predictors[:size]
     # The features are nested, so one triangular factor whitens them for every regression.
     root = xp.linalg.inv(xp.linalg.cholesky(known.T @ known / len(known) + 1e-4 * xp.eye(known.shape[1]))).T
     is_earlier = np.arange(len(root))[:, None] < count_features(np.arange(seen.shape[1]))
-    slopes = root @ (is_earlier * (root.T @ (known.T @ seen)) / len(seen))
-    return new - (known if new is seen else features(new[:, :-1]) - mean) @ slopes
+    slopes = root @ (is_earlier * (root.T @ (known.T @ scores[:size])) / size)
+    return (scores - predictors @ slopes)[0 if new is None else size :]
 
 
 @formula()

@@ -18,7 +18,7 @@ from jaxcca._formulas.moments import Sums, inverse_sqrt, nonzero
 from jaxcca._formulas.whitening import least_squares
 from jaxcca._runtime import device_memory, devices, memory
 from jaxcca._runtime.arrays import all_finite, fold, formula, is_traced, namespace, on_device
-from jaxcca._runtime.blocks import one_thread_a_task
+from jaxcca._runtime.blas import one_thread_a_task
 
 _QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
 _THREADED_WIDTH = 2048  # with more, a chunk for each core would take too much memory

@@ -17,7 +17,7 @@ from jaxcca._formulas.whitening import least_squares, regression
 from jaxcca._resampling.folds import MARKED, Folds, Held, sums_of
 from jaxcca._resampling.refits import is_solved_from_moments, refits
 from jaxcca._runtime.arrays import formula, namespace, on_device, to_host
-from jaxcca._runtime.blocks import one_thread_a_task
+from jaxcca._runtime.blas import one_thread_a_task
 from jaxcca._runtime.devices import peek
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import require_ranks

@@ -1,21 +1,16 @@
 """Working through rows a block at a time."""
 
-import contextlib
-import functools
 import os
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
 import numpy as np
-import threadpoolctl
 
 from jaxcca._runtime.arrays import is_traced
 
 THREADS = min(8, os.cpu_count() or 1)
-_BLAS_SETTING = threading.RLock()  # it belongs to the whole process
 
 
 def in_blocks(function: Callable[[Any], Any], size: int, arrays: Any, threads: int = 1) -> Any:
@@ -48,20 +43,3 @@ def _scanned(function: Callable[[Any], Any], size: int, arrays: Any) -> Any:
 def in_threads(function: Callable[[Any], Any], items: Any) -> list[Any]:
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(function, items))
-
-
-@contextlib.contextmanager
-def one_thread_a_task(wanted: bool) -> Iterator[Callable[..., Any]]:
-    """A `map` that takes over BLAS's threads. Then NumPy's elementwise work, which has none, is parallel too."""
-    if not wanted:
-        yield map
-        return
-    with _BLAS_SETTING:
-        threads = max((library["num_threads"] for library in _blas().info()), default=1)
-        with _blas().limit(limits=1), ThreadPoolExecutor(threads) as pool:
-            yield pool.map
-
-
-@functools.cache
-def _blas() -> Any:
-    return threadpoolctl.ThreadpoolController().select(user_api="blas")

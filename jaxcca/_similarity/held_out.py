@@ -10,7 +10,7 @@ from jaxcca import linalg
 from jaxcca._core.types import Pair
 from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._formulas.whitening import NULL
-from jaxcca._runtime.blocks import one_thread_a_task
+from jaxcca._runtime.blas import one_thread_a_task
 from jaxcca._similarity.layers import Layers, require_examples
 from jaxcca._similarity.products import Products, Units
 

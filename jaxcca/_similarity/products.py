@@ -9,7 +9,7 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense
 from jaxcca._formulas.moments import nonzero
 from jaxcca._runtime.arrays import namespace, on_device
-from jaxcca._runtime.blocks import one_thread_a_task
+from jaxcca._runtime.blas import one_thread_a_task
 from jaxcca._runtime.memory import require_memory
 from jaxcca._similarity.layers import Layers
 

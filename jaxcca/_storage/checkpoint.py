@@ -1,5 +1,6 @@
 """A training run to and from a folder, with a check that a resumed run is the same run."""
 
+import dataclasses
 import functools
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,8 +25,9 @@ from jaxcca.train.history import History
 from jaxcca.train.loop import Progress, Run
 from jaxcca.train.optimizer import Optimizer, propose
 from jaxcca.train.runs import TrainingData
-from jaxcca.train.schedule import Schedule
+from jaxcca.train.schedule import Options, Schedule, patience_for_any_gain
 from jaxcca.train.step import by_path
+from jaxcca.train.validation import Tally
 from jaxcca.transforms._transform import Transforms
 
 KIND = "checkpoint"
@@ -49,6 +51,15 @@ def earlier_digests(path: StrPath | None) -> set[str]:
     """Return the digests of the data of the runs that began in format 3 or before."""
     earlier = (own for own in _manifests(path) if "rows" in migrations.earlier_defaults(own))
     return {manifest["contents"]["identity"]["data"] for manifest in earlier}
+
+
+def options_as_begun(options: Options, path: StrPath | None) -> Options:
+    """Runs that began in format 3 or before keep the batch size and learning rate that were the defaults then."""
+    identities = [own["contents"]["identity"] for own in _manifests(path) if "rows" in migrations.earlier_defaults(own)]
+    for name in ("batch_size", "learning_rate") if options.optimizer is None else ("batch_size",):
+        if getattr(options, name) is None and len(values := {identity[name] for identity in identities}) == 1:
+            options = dataclasses.replace(options, **{name: values.pop()})
+    return options
 
 
 def data_digest(seen: Inputs, held: Inputs | None) -> str:
@@ -114,7 +125,7 @@ class Checkpoint(NamedTuple):
         return trees.unpack(self.saved.contents["transforms"], self.saved.arrays)
 
     def save(self, run: Run, transforms: Transforms) -> None:
-        state, best, best_score, history = run.progress
+        state, best, tally, history = run.progress
         arrays = by_path({"state": state, "best": best}) | probe(run.model, state.params, self.schemas, transforms)
         contents = {
             "identity": self.identity,
@@ -122,14 +133,16 @@ class Checkpoint(NamedTuple):
             "linear_start": run.model.linear_start,
             "step_size": _step_size(run.schedule.optimizer, state.params),
             "transforms": trees.pack(transforms, "transforms", arrays),
-            "best_score": best_score,
+            "best_score": float(tally.best_score),
+            "level": float(tally.level),
+            "waited": int(tally.waited),
             "history": history._asdict(),
         }
         folder.write(self.path, KIND, contents, arrays)
 
     def resume(self, model: DeepModel, schedule: Schedule, data: TrainingData) -> Run:
         saved: Stored = self.saved
-        model = model.replace(linear_start=saved.contents["linear_start"])  # which a trial may have chosen
+        model = model.replace(linear_start=saved.contents["linear_start"])
         shapes = data.shapes(model, schedule)
         wanted = by_path(template := {"state": shapes, "best": shapes.params})
         stored = {name: x.shape for name, x in saved.arrays.items() if name.startswith(("state/", "best/"))}
@@ -148,8 +161,14 @@ class Checkpoint(NamedTuple):
             raise InputError(
                 f"the checkpoint in {self.path} has run {done} epochs; use epochs >= {done}, or another folder"
             )
-        progress = Progress(restored["state"], restored["best"], saved.contents["best_score"], history)
-        return Run(model, schedule, data.validation(model, schedule.monitor), progress)
+        if "rows" in saved.contents["earlier_defaults"] and schedule.min_gain is None:  # it stops as its release would
+            steps = data.feed.rows.size // schedule.batch_size
+            schedule = schedule._replace(patience=patience_for_any_gain(steps), min_gain=0.0)
+        best_score = saved.contents["best_score"]
+        since_best = done - history.best_epoch  # what earlier formats waited by
+        tally = Tally(best_score, saved.contents.get("level", best_score), saved.contents.get("waited", since_best))
+        progress = Progress(restored["state"], restored["best"], tally, history)
+        return Run(model, schedule, data.validation(model, schedule), progress)
 
     def _another_run(self, what: str) -> InputError:
         return InputError(

@@ -103,7 +103,8 @@ def learn(x: Matrix, present: Matrix, table: PhraseTable, epochs: int, seed: int
     epochs = round(steps / (rows.size // size))
     optimizer = _optimizer(epochs * (rows.size // size))
     schedule = Schedule.of(model, rows, Options(seed=seed, epochs=epochs, batch_size=size, optimizer=optimizer))
-    start = Run(model, schedule, None, Progress.at_start(initial_state(model, schedule, rows), None))
+    state = initial_state(model, schedule, rows)
+    start = Run(model, schedule, None, Progress(state, state.params))
     params = jax.device_get(to_end(start, in_memory(rows)).progress.best)
 
     hidden = scaler.then(params["first"])

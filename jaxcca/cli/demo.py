@@ -5,26 +5,27 @@ import warnings
 import jaxcca
 
 COMPONENTS = 2
-HELD_OUT = 400
+ROWS, NEW_ROWS = 6000, 2000
 SCENES, SHOWN = 600, 5
 
 INTRODUCTION = f"""\
-The left and right halves of 1,797 handwritten digits, with the digit itself as Z.
-Each model finds {COMPONENTS} components. Every figure is from {HELD_OUT} images that it never saw.
+A simulated study of {ROWS:,} people, with age as Z. Two views share age and two factors, one of them not linearly.
+Each model finds {COMPONENTS} components. Every figure is from {NEW_ROWS:,} people that it never saw.
 """
 
 LEGEND = """
-correlation   mean correlation between the two halves' scores
-surviving     what is left of it once the digit's effect is removed: shared handwriting
-leak          the largest share of a score that the digit predicts, by jaxcca.inference.leak
+correlation   mean correlation between the two views' scores
+surviving     what is left of it once the effect of age is removed
+leak          the largest share of a score that age predicts, by jaxcca.inference.leak
 
-CCA's correlations look strong, and the check shows that they are largely the digit's. A deep model finds more
-of the same. PCCA removes the digit only if it is told it. DPCCA's scores are nearly free of it, unaided."""
+CCA's correlations look strong, and the check shows that they are largely age's. PCCA removes age only if it is
+told it. InvariantCCA's scores are free of age unaided, but it finds only the linear factor. DPCCA's networks,
+trained by NOI, find both."""
 
 
 def demo() -> None:
-    """Compare models on bundled data, then write captions. Needs no download."""
-    _digits()
+    """Compare models on simulated data, then write captions. Needs no download."""
+    _study()
     _captions()
 
 
@@ -38,26 +39,23 @@ def _captions() -> None:
         print(f"{', '.join(str(item.name) for item in scene.objects):<28}{' / '.join(captions)}")
 
 
-def _digits() -> None:
-    import numpy as np
-
-    order = np.random.default_rng(0).permutation(1797)
-    data = jaxcca.data.digit_halves()
-    left, right, digit = (x[order[HELD_OUT:]] for x in data)
-    held = [x[order[:HELD_OUT]] for x in data]
+def _study() -> None:
+    *views, age = jaxcca.data.simulated_study(ROWS)
+    *new, new_age = jaxcca.data.simulated_study(NEW_ROWS, seed=1)
     models = {
-        "cca": jaxcca.CCA(COMPONENTS, ridge=0.01),
-        "pcca": jaxcca.PCCA(COMPONENTS, ridge=0.01),
+        "cca": jaxcca.CCA(COMPONENTS),
+        "pcca": jaxcca.PCCA(COMPONENTS),
         "dcca-noi": jaxcca.DCCANOI(COMPONENTS),
+        "invariant-cca": jaxcca.InvariantCCA(COMPONENTS),
         "dpcca": jaxcca.DPCCA(COMPONENTS),
     }
     print(INTRODUCTION)
-    print(f"{'model':<10}{'correlation':>13}{'surviving':>11}{'leak':>7}", flush=True)
+    print(f"{'model':<14}{'correlation':>13}{'surviving':>11}{'leak':>7}", flush=True)
     for name, model in models.items():
         with warnings.catch_warnings(action="ignore", category=jaxcca.JaxccaWarning):  # the table shows any leak
-            fitted = jaxcca.fit(model, (left, right), given=digit if model.needs_given else None)
-        scores = [fitted.transform(held[view], view, raw=True) for view in (0, 1)]
-        check = jaxcca.inference.leak(fitted, held[:2], held[2])
+            fitted = jaxcca.fit(model, views, given=age if model.needs_given else None)
+        scores = [fitted.transform(new[view], view, raw=True) for view in (0, 1)]
+        check = jaxcca.inference.leak(fitted, new, new_age)
         correlation, leak = jaxcca.stats.correlation(*scores).mean(), check[["leak 0", "leak 1"]].max(axis=None)
-        print(f"{name:<10}{correlation:>13.2f}{check['surviving'].mean():>11.2f}{leak:>7.2f}", flush=True)
+        print(f"{name:<14}{correlation:>13.2f}{check['surviving'].mean():>11.2f}{leak:>7.2f}", flush=True)
     print(LEGEND)

@@ -1,5 +1,6 @@
 from .datasets import digit_halves as digit_halves
 from .datasets import load_multi30k as load_multi30k
+from .datasets import simulated_study as simulated_study
 from .frames import read_table as read_table
 from .hdf5 import read_hdf5 as read_hdf5
 from .lines import read_lines as read_lines

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxcca._core.errors import InputError, require_choice
+from jaxcca._core.errors import InputError, require_choice, require_count
 from jaxcca._core.types import StrPath
 from jaxcca.data.lines import parallel, read_lines
 
@@ -56,3 +56,34 @@ def digit_halves() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     digits = load_digits()
     left, right = (half.reshape(len(half), -1) for half in np.split(digits.images, 2, axis=2))
     return left, right, np.eye(10)[digits.target]
+
+
+def simulated_study(rows: int = 6000, seed: int = 0) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Simulate two views that share a confound and two factors, one of which no linear model can find.
+
+    Age moves both views along a curve, and adds to the first factor. The second view has only the size of the second
+    factor, and not its sign. Each view is a fixed rotation of those three sources and five columns of noise.
+
+    Args:
+        rows: How many people to simulate.
+        seed: Fixes the people. Any two seeds give samples of the same population.
+
+    Returns:
+        The two views, each with 8 columns; and age in years, as one column.
+
+    >>> [part.shape for part in simulated_study(100)]
+    [(100, 8), (100, 8), (100, 1)]
+    """
+    require_count("rows", rows)
+    require_count("seed", seed, 0)
+    rng = np.random.default_rng([seed, 1])
+    age, (first, second) = rng.uniform(20, 80, rows), rng.normal(size=(2, rows))
+    ageing = 1.4 * np.sin((age - 40) / 15)
+    rotations = np.linalg.qr(np.random.default_rng(0).normal(size=(2, 8, 8)))[0]
+
+    views = []
+    for own, rotation in zip((second, 1.7 * abs(second)), rotations, strict=True):
+        sources = rng.normal(size=(rows, 8)) * [0.2, 0.8, 0.2, 1, 1, 1, 1, 1]
+        sources[:, :3] += np.column_stack([ageing, first + 1.5 * ageing, own])
+        views.append(sources @ rotation)
+    return views[0], views[1], age[:, None]

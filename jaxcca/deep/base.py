@@ -26,6 +26,8 @@ from jaxcca.encoders._pretrained import require_module
 
 # The DPCCA supplement gives every DCCA variant these networks.
 PAPER_NETWORKS = {"hidden": ("input",) * 3, "activation": "tanh", "linear_start": False}
+_NARROW = 8  # columns
+_RATE_BY_WIDTH = 0.512  # a unit's input moves by the rate times the width of the layer before it
 
 
 class Task(NamedTuple):
@@ -55,7 +57,8 @@ class DeepModel(Model):
             columns. They share a vocabulary and a scaling too, and `encoders` holds one module.
         linear_start: Make each encoder a linear map that starts at the linear CCA solution, plus the network as a
             correction. That wins where the relation is nearly linear, and is a trap where it is not. By default text
-            and sparse views get it, and dense ones get it if they have MLPs and it wins a short trial.
+            and sparse views get it. Other networks train alone, and are set to the linear solution if that scores
+            better on the held-out rows; False keeps them as they were trained.
         standardize: Whether `fit` standardises dense inputs. By default it does for MLPs, and your own modules get
             their input unchanged.
         tables: Whether the first layer of a sparse view is an embedding table, with a row of `n_components` for each
@@ -140,6 +143,8 @@ class DeepModel(Model):
             encoder = encoder_of(self, view, embeds=is_packed(x))
             if not (view and self.tied):
                 params = merged(params, encoder.init(jax.random.fold_in(key, view), x))
+                if type(encoder) is Encoder and isinstance(encoder.network, MLP):
+                    _start_nearly_linear(encoder.network, params[encoder.name]["network"])
             outputs = jax.eval_shape(encoder.apply, params, x)
             if not isinstance(outputs, jax.ShapeDtypeStruct) or outputs.shape != (len(x), self.n_components):
                 raise InputError(
@@ -229,7 +234,7 @@ class DeepModel(Model):
         return super().traits._replace(embeds_sparse=bool(self.tables), tied=self.tied)
 
     def settle(self, task: Task) -> Self:
-        """With the defaults that depend on the data filled in. Only the trial of `linear_start` is left."""
+        """With the defaults that depend on the data filled in. A run settles `linear_start` as it begins."""
         if start := task.start:  # its parameters fix the encoders
             return self.replace(
                 tables=start.tables,
@@ -282,6 +287,17 @@ class DeepModel(Model):
             raise InputError(f"batch_size={batch_size} is too small for {type(self).__name__}; use at least 4")
 
 
+def _start_nearly_linear(network: MLP, weights: Params) -> None:
+    """Shrink the first layer of a wide view, so that the network learns what is linear first.
+
+    Random weights on directions that few rows support would stay as noise. The papers' networks, which do not have
+    GELU, keep the usual start.
+    """
+    first = weights["Dense_0"]
+    if network.hidden and network.activation == "gelu" and len(first["kernel"]) > _NARROW:
+        first["kernel"] *= math.sqrt(_NARROW / len(first["kernel"]))
+
+
 def start_rows(batch: Batch) -> Batch:
     """Enough for a linear start, which takes twice its rows in memory. More would move it less than a few steps do."""
     size, columns = len(batch.views[0]), sum(math.prod(x.shape[1:]) for x in jax.tree.leaves(batch))
@@ -294,6 +310,18 @@ def start_rows(batch: Batch) -> Batch:
 def default_mlp(model: DeepModel, outputs: int) -> MLP:
     width = min(max(64, 8 * model.n_components), max(512, 2 * model.n_components))
     return MLP((width, width) if model.hidden is None else model.hidden, outputs, model.activation, model.dtype)
+
+
+def has_default_networks(model: DeepModel) -> bool:
+    return model.hidden is None and not (model.encoders or model.tables or model.linear_start)
+
+
+def whitened_rate(model: DeepModel) -> float:
+    """Return the learning rate for a loss that whitens the outputs. Narrow default MLPs bear a higher one."""
+    usual = Traits().learning_rate
+    if not has_default_networks(model):
+        return usual
+    return max(usual, _RATE_BY_WIDTH / int(default_mlp(model, 0).hidden[0]))
 
 
 def encoder_name(model: DeepModel, view: int) -> str:

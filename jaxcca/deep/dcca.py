@@ -9,7 +9,7 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, NonNegative
 from jaxcca._core.model import Traits, register
 from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import PAPER_NETWORKS, DeepModel
+from jaxcca.deep.base import PAPER_NETWORKS, DeepModel, has_default_networks, whitened_rate
 
 
 @register("dcca", "Deep CCA, which whitens each large batch")
@@ -17,7 +17,8 @@ class DCCA(DeepModel):
     """Maximise the sum of the canonical correlations of F(X) and G(Y) within each batch.
 
     (Andrew, Arora, Bilmes and Livescu 2013; on batches as in Wang, Arora, Livescu and Bilmes 2015.) Small
-    batches bias the gradient, so the default has 1,024 rows.
+    batches bias the gradient, so a batch has 1,024 rows. The default networks are narrow, and do as well with 16
+    for each component, or at least 256.
 
     It has the settings of `DeepModel`, and these.
 
@@ -36,7 +37,8 @@ class DCCA(DeepModel):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(batch_size=1024)
+        batch_size = min(max(256, 16 * self.n_components), 1024) if has_default_networks(self) else 1024
+        return super().traits._replace(batch_size=batch_size, learning_rate=whitened_rate(self))
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
         if batch_size <= self.n_components:

@@ -5,8 +5,9 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from jaxcca._core.batch import Batch
-from jaxcca._core.model import register
+from jaxcca._core.model import Traits, register
 from jaxcca._core.types import Params
+from jaxcca.deep.base import whitened_rate
 from jaxcca.deep.noi import NOIModel, track
 from jaxcca.stats import Moments, moments
 
@@ -51,6 +52,11 @@ class DCCANOI(NOIModel):
         (f, ff), (g, gg) = track(stats.f, f, rho), track(stats.g, g, rho)  # update the covariances
         stats = stats._replace(f=ff, g=gg)
         return self._noi_loss(params, stats, batch, f, g, ff.covariance, gg.covariance)  # regress each on the other
+
+    @property
+    def traits(self) -> Traits:
+        # A regression on the earlier components could not keep up with a higher rate.
+        return super().traits if self.distinct else super().traits._replace(learning_rate=whitened_rate(self))
 
     @property
     def _suits_tables(self) -> bool:

@@ -14,6 +14,8 @@ from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._dense import of_many, of_pair, of_rows
 from jaxcca.linear._joint import Joint
 
+_REPEAT_ROWS = 4096  # enough to see whether one score repeats another
+
 
 @formula("count", "pairs", "distinct")
 def of_outputs(outputs: Rows, count: int, pairs: tuple[Pair, ...], distinct: bool = False) -> Solution:
@@ -26,9 +28,11 @@ def of_outputs(outputs: Rows, count: int, pairs: tuple[Pair, ...], distinct: boo
     if not distinct:
         return solution
 
+    sample = jax.tree.map(lambda x: x[:: max(outputs.size // _REPEAT_ROWS, 1)], outputs)
+
     def repetition(head: Solution) -> Scalar:
-        scores = (project(x) for project, x in zip(head.projections, outputs.views, strict=True))
-        rests = (x if outputs.given is None else residuals(x, outputs.given, outputs.weights) for x in scores)
+        scores = (project(x) for project, x in zip(head.projections, sample.views, strict=True))
+        rests = (x if sample.given is None else residuals(x, sample.given, sample.weights) for x in scores)
         return sum(repeated_shares(x).clip(min=0).sum() for x in rests)
 
     # CCA may turn or swap components that correlate about equally, and so undo what the training did.

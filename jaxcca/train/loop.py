@@ -3,33 +3,31 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding
 
-from jaxcca._core.batch import Rows
 from jaxcca._core.errors import DivergenceError, InputError
-from jaxcca._core.types import Params
-from jaxcca._runtime import device_memory, devices, platforms
+from jaxcca._core.types import Params, Scalar
+from jaxcca._runtime import blas, device_memory, devices, platforms
 from jaxcca.deep.base import DeepModel
 from jaxcca.train.batches import Feed, InMemory, partners, shuffled
 from jaxcca.train.epoch import compiled_epoch
 from jaxcca.train.history import History
+from jaxcca.train.program import compiled_epochs
 from jaxcca.train.schedule import Schedule
 from jaxcca.train.step import State, final_params
+from jaxcca.train.validation import NO_SCORE, Tally, Validation
 
 _LESS_MEMORY = "use a smaller batch_size, narrower layers, dtype=jnp.bfloat16, or a mesh"
-
-
-class Validation(NamedTuple):
-    """From parameters to the outputs on some training rows and on the held-out rows; and from those to a score."""
-
-    encode: Callable[[Params], list[Rows]]
-    score: Callable[[list[Rows]], float]
+_STRETCH_SECONDS, _MOST_EPOCHS = 1.0, 64
+_MOST_ROW_NUMBERS = 2**20  # that are sent to the device for one stretch
 
 
 class Progress(NamedTuple):
@@ -37,14 +35,8 @@ class Progress(NamedTuple):
 
     state: State
     best: Params
-    best_score: float
-    history: History
-
-    @classmethod
-    def at_start(cls, state: State, validation: Validation | None) -> "Progress":
-        """The start competes too, so training cannot end below it on validation."""
-        scores = (validation.score(validation.encode(state.params)),) if validation else ()
-        return cls(state, state.params, max(scores, default=0.0), History(score=scores))
+    tally: Tally = Tally()
+    history: History = History()
 
 
 class Run(NamedTuple):
@@ -55,36 +47,84 @@ class Run(NamedTuple):
     validation: Validation | None
     progress: Progress
     error: DivergenceError | None = None
-    best_outputs: list[Rows] | None = None  # kept, since a partial model scores them again
+
+    @property
+    def epochs_left(self) -> int:
+        is_over = self.error or self.progress.tally.waited >= self.schedule.patience
+        return 0 if is_over else self.schedule.epochs - len(self.progress.history.loss)
 
     @property
     def going(self) -> bool:
-        loss, score, best_epoch = self.progress.history
-        if self.schedule.min_gain and score:
-            best_epoch = int(np.argmax(np.array(score) >= max(score) - self.schedule.min_gain))
-        return not self.error and len(loss) < self.schedule.epochs and len(loss) - best_epoch < self.schedule.patience
+        return self.epochs_left > 0
 
     def ended(self) -> "Run":
         """With only what a fitted model needs, so that the rest can be freed."""
-        return self._replace(validation=None, best_outputs=None, progress=self.progress._replace(state=None))  # type: ignore[arg-type]
+        return self._replace(validation=None, progress=self.progress._replace(state=None))  # type: ignore[arg-type]
 
-    def batches(self, feed: Feed) -> np.ndarray:
-        """The next epoch's, as steps × rows; and with groups, × views."""
-        seed, epoch, size = self.schedule.seed, len(self.progress.history.loss) + 1, self.schedule.batch_size
+    def batches(self, feed: Feed, ahead: int = 1) -> np.ndarray:
+        """Return those of an epoch to come, as steps × rows; and with groups, × views."""
+        seed, epoch, size = self.schedule.seed, len(self.progress.history.loss) + ahead, self.schedule.batch_size
         order = shuffled(feed.rows, seed, epoch)
         batches = order[: len(order) - len(order) % size].reshape(-1, size)
         return batches if feed.rows.groups is None else partners(feed.rows, seed, epoch)[batches]
 
 
-def epochs(runs: Sequence[Run], feed: Feed) -> Iterator[list[Run]]:
-    """Yield the runs after each epoch, until none is going. They must share their batch size and optimiser."""
+def epochs(runs: Sequence[Run], feed: Feed, one_by_one: bool = False) -> Iterator[list[Run]]:
+    """Yield the runs after each stretch of epochs, until none is going. They must share their batch size and optimiser.
+
+    A stretch grows until it takes a good part of a second, so that progress shows and an interrupt is heard. Its
+    length changes no result.
+    """
+    most = 1
     while any(run.going for run in runs):
-        yield (runs := _train(runs, feed))
+        begun = time.monotonic()
+        with blas.one_thread:  # its threads would go on spinning after each score, and slow the steps
+            runs = _train(runs, feed, most)
+        if not one_by_one and time.monotonic() - begun < _STRETCH_SECONDS / 2:
+            most = min(2 * most, _MOST_EPOCHS)
+        yield runs
 
 
-def _train(runs: Sequence[Run], feed: Feed) -> list[Run]:
+def is_one_program(feed: Feed, validation: Validation | None) -> bool:
+    """Say whether whole epochs can stay on the device. Otherwise the host has batches to make, or rows to pick."""
+    is_whole = validation is None or (validation.seen.present is None and validation.held.present is None)
+    return isinstance(feed, InMemory) and feed.sharding is None and is_whole
+
+
+def program_arguments(run: Run, feed: InMemory, most: int) -> tuple[Any, ...]:
+    """Return the arguments of `run_epochs` for the next stretch. Their shapes do not depend on its length."""
+    first, (state, best, tally, _) = run.batches(feed), run.progress
+    batches = np.zeros((np.clip(_MOST_ROW_NUMBERS // first.size, 1, _MOST_EPOCHS), *first.shape), np.int32)
+    most = min(most, len(batches), run.epochs_left)
+    for number in range(most):
+        batches[number] = run.batches(feed, 1 + number) if number else first
+    start = state, best, tally.for_program()
+    limits = np.int32(most), np.int32(min(run.schedule.patience, np.iinfo(np.int32).max))
+    return run.model, run.schedule.optimizer, start, feed.data, run.validation, batches, *limits
+
+
+def _in_one_program(run: Run, feed: InMemory, most: int) -> Run:
+    with device_memory.naming_exhaustion(f"a step of {run.schedule.batch_size:,} rows", _LESS_MEMORY):
+        stretch = compiled_epochs()(*program_arguments(run, feed, most))
+        tally, count, best_epoch, losses, scores = jax.device_get(stretch[2:])
+    if not np.isfinite(losses).all():  # go back, to end with the last good epoch
+        return _in_one_program(run, feed, 1) if count > 1 else run._replace(error=_divergence(run, feed))
+    before = run.progress.history
+    history = History(
+        loss=(*before.loss, *losses[:count].tolist()),
+        score=(*before.score, *scores[:count].tolist()) if run.validation else (),
+        best_epoch=len(before.loss) + int(best_epoch) if best_epoch else before.best_epoch,
+    )
+    return run._replace(progress=Progress(stretch.state, stretch.best, tally, history))
+
+
+def _train(runs: Sequence[Run], feed: Feed, most: int) -> list[Run]:
     def alone(run: Run) -> Run:
-        return _conclude(run, feed, *_advance(run, run.progress.state, feed, run.batches(feed))) if run.going else run
+        if not run.going:
+            return run
+        if isinstance(feed, InMemory) and is_one_program(feed, run.validation):
+            return _in_one_program(run, feed, most)
+        return _conclude(run, feed, *_advance(run, run.progress.state, feed, run.batches(feed)))
 
     if len(runs) == 1 or not isinstance(feed, InMemory):
         return list(map(alone, runs))
@@ -93,7 +133,7 @@ def _train(runs: Sequence[Run], feed: Feed) -> list[Run]:
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             return list(pool.map(devices.in_this_precision(alone), runs))
     results: dict[int, tuple[State, float]] = {}
-    for start in {run.model.linear_start for run in runs if run.going}:  # trials may have chosen differently
+    for start in {run.model.linear_start for run in runs if run.going}:  # runs of an earlier release may differ
         alike = {number: run for number, run in enumerate(runs) if run.model.linear_start == start}
         results.update(zip(alike, _advance_together(list(alike.values()), feed), strict=True))
     return [_conclude(run, feed, *results[number]) if run.going else run for number, run in enumerate(runs)]
@@ -139,28 +179,26 @@ def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[S
 def _conclude(run: Run, feed: Feed, state: State, loss: float) -> Run:
     if not math.isfinite(loss):
         return run._replace(error=_divergence(run, feed))
-    history = run.progress.history._replace(loss=(*run.progress.history.loss, loss))
-    return _keep_best(run._replace(progress=run.progress._replace(state=state, history=history)))
-
-
-def _keep_best(run: Run) -> Run:
-    (state, best, best_score, history), outputs = run.progress, None
-    params = final_params(state)
-    if validation := run.validation:
-        outputs, score = validation.encode(params), -1.0
-        with contextlib.suppress(InputError):  # outputs that have collapsed or overflowed cannot be the best
-            score = float(np.nan_to_num(validation.score(outputs), nan=score))
-            if run.model.needs_given and score <= best_score:
-                # An early epoch can score well on a confound that the model had yet to learn to remove.
-                run = run._replace(best_outputs=(earlier := run.best_outputs or validation.encode(best)))
-                rescored = [old._replace(given=new.given) for old, new in zip(earlier, outputs, strict=True)]
-                best_score = min(best_score, validation.score(rescored))
+    _, best, tally, history = run.progress
+    params, is_best, history = final_params(state), True, history._replace(loss=(*history.loss, loss))
+    if run.validation:
+        scores: Sequence[Scalar] = NO_SCORE, np.inf
+        with contextlib.suppress(InputError, np.linalg.LinAlgError), np.errstate(all="ignore"):  # outputs overflowed
+            scores = run.validation.scores(run.model, params, best)
+        score, best_again = agreed(scores, feed.sharding)
+        tally, is_better = run.validation.tallied(tally, score, best_again)
+        is_best = bool(is_better)
         history = history._replace(score=(*history.score, score))
-        if score <= best_score:
-            return run._replace(progress=Progress(state, best, best_score, history))
-        best_score = score
-    history = history._replace(best_epoch=len(history.loss))
-    return run._replace(progress=Progress(state, params, best_score, history), best_outputs=outputs)
+    if is_best:
+        best, history = params, history._replace(best_epoch=len(history.loss))
+    return run._replace(progress=Progress(state, best, tally, history))
+
+
+def agreed(scores: Sequence[Scalar], sharding: NamedSharding | None) -> list[float]:
+    """Return the first process's scores. If rounding let one process stop early, the others would wait for ever."""
+    if not devices.spans_processes(sharding):
+        return [float(score) for score in scores]
+    return devices.from_every_process(np.array([scores], float))[0][0].tolist()
 
 
 def _divergence(run: Run, feed: Feed) -> DivergenceError:

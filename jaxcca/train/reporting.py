@@ -24,12 +24,14 @@ def bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]
         yield lambda done, text: display.update(task, completed=done, description=text)
 
 
-def describe(history: History) -> str:
-    parts = [f"epoch {len(history.loss)}"]
-    if history.loss:
-        parts.append(f"loss {history.loss[-1]:.4f}")
+def describe(history: History, epoch: int) -> str:
+    parts = [f"epoch {epoch}"]
+    if epoch:
+        parts.append(f"loss {history.loss[epoch - 1]:.4f}")
     if history.score:
-        parts.append(f"validation {history.score[-1]:.4f} (best: epoch {history.best_epoch})")
+        scores = history.score[: epoch + 1]
+        best = history.best_epoch if history.best_epoch <= epoch else scores.index(max(scores))
+        parts.append(f"validation {scores[-1]:.4f} (best: epoch {best})")
     return "  ".join(parts)
 
 

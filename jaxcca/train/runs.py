@@ -1,14 +1,14 @@
-"""A run from its first step to its last: the trial of starts, the first state, and validation."""
+"""A run from its first step to its last: the first state, and the loop as a public function."""
 
 import contextlib
 import itertools
-import math
 from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.sharding import NamedSharding
 from scipy import sparse
 
 from jaxcca import selection
@@ -16,31 +16,28 @@ from jaxcca._core.batch import Batch, Rows
 from jaxcca._core.errors import InputError, RankError, brief
 from jaxcca._core.types import Params
 from jaxcca._formulas.sparse_rows import pack
-from jaxcca._runtime import device_memory, devices
+from jaxcca._runtime import blas, device_memory, devices
 from jaxcca._runtime.arrays import astype, is_traced, on_device, to_host, working_dtype
-from jaxcca._runtime.blocks import one_thread_a_task
 from jaxcca._runtime.compiling import compiled
 from jaxcca.deep.base import DeepModel, Task, start_rows
-from jaxcca.encoders._modules import MLP
-from jaxcca.linear._base import LinearModel
-from jaxcca.linear.invariant import WORTHWHILE
 from jaxcca.selection import HEAD_ROWS, Monitor
-from jaxcca.train.batches import Feed, in_memory, shuffled
+from jaxcca.train.batches import Feed, InMemory, in_memory, shuffled
 from jaxcca.train.history import History
-from jaxcca.train.loop import Progress, Run, Validation, epochs
+from jaxcca.train.linear_rival import linear_rival
+from jaxcca.train.loop import Progress, Run, agreed, epochs, is_one_program, program_arguments
 from jaxcca.train.optimizer import Optimizer
-from jaxcca.train.outputs import encode, encode_each
+from jaxcca.train.outputs import encode
+from jaxcca.train.program import compiled_epochs
 from jaxcca.train.schedule import Options, Schedule
 from jaxcca.train.step import State, as_matrices, first_state, require_usable
-
-TRIAL_STEPS = 200
+from jaxcca.train.validation import Tally, Validation
 
 
 class Trained(NamedTuple):
     """The result of `run`. Pass `model` and `params` to `finish`.
 
     Attributes:
-        model: With the start that won the trial, and its other defaults filled in.
+        model: With its defaults filled in.
         params: Those of the best epoch.
         history: The loss and validation score of each epoch.
     """
@@ -62,13 +59,13 @@ def run(
     monitor: Monitor = "correlation",
     seed: int = 0,
 ) -> Trained:
-    """Train as `fit` does, on rows as they are: try both starts, shuffle for each epoch, and keep the best epoch.
+    """Train as `fit` does, on rows as they are: shuffle for each epoch, stop early, and keep the best epoch.
 
     Args:
         model: A deep model.
         optimizer: Any optax optimiser, such as `jaxcca.default_optimizer`.
         rows: All the training rows, as dense arrays that have been through any transforms.
-        validation: Held-out rows in the same form. Without them there is no trial, and the last epoch is kept.
+        validation: Held-out rows in the same form. Without them the last epoch is kept.
         epochs: At most this many; by default 300.
         batch_size: As in `fit`.
         patience: As in `fit`.
@@ -111,16 +108,6 @@ def to_end(start: Run, feed: Feed) -> Run:
     return last
 
 
-def starts(model: DeepModel, rows: Rows) -> tuple[DeepModel, ...]:
-    """The forms of a model that a short trial chooses from. The first is the default."""
-    if model.linear_start is not None:
-        return (model,)
-    if any(map(sparse.issparse, rows.views)):
-        return (model.replace(linear_start=True),)
-    has_mlps = all(isinstance(model.network(view), MLP) for view in range(len(rows.views)))
-    return tuple(model.replace(linear_start=choice) for choice in ((False, True) if has_mlps else (False,)))
-
-
 class TrainingData(NamedTuple):
     """Rows as the networks take them. If the training rows stay on disk, `rows` is a sample of them."""
 
@@ -129,60 +116,54 @@ class TrainingData(NamedTuple):
     feed: Feed
 
     def begin(self, model: DeepModel, schedule: Schedule, params: Params = None) -> Run:
-        """A run at its first step, from the better of its starts, or from these parameters."""
-        candidates = starts(model, self.rows)
-        state = self.shapes(candidates[0], schedule)
-        model.require_batch_size(schedule.batch_size, state.stats)
-        size = 2.5 * device_memory.size_of(state)  # the state before and after an epoch, and the gradients
+        """Return a run at its first step, from the model's own start or from these parameters."""
+        has_rival = model.linear_start is None and params is None and not model.traits.falls_back
+        model = model.replace(linear_start=bool(model.linear_start))
+        shapes, validation = self.shapes(model, schedule), self.validation(model, schedule)
+        model.require_batch_size(schedule.batch_size, shapes.stats)
+        size = 2.5 * device_memory.size_of(shapes)  # the state before and after an epoch, and the gradients
         device_memory.require(size, "training these networks", "use narrower layers, or reduce the columns first")
-        return self._first_step(self._best_start(candidates, schedule), schedule, params)
+
+        with blas.one_thread, self._compiling(Run(model, schedule, validation, Progress(shapes, shapes.params))):
+            state = initial_state(model, schedule, self.rows, params)
+            if self.held is None or validation is None:  # too many components should not cost a whole run
+                selection.checked_head(model, encode(model, state.params, self.rows.sample(HEAD_ROWS)))
+                return Run(model, schedule, None, Progress(state, state.params))
+
+            # The start competes too, so training cannot end below it on the held-out rows; nor below its rival.
+            best = state.params
+            level = best_score = self._checked_score(model, best, validation)
+            with contextlib.suppress(RankError):
+                rival = linear_rival(model, best, self.rows, self.held) if has_rival else None
+                if rival is not None and (score := self._checked_score(model, rival, validation)) > best_score:
+                    best, best_score = jax.device_put(rival, devices.home(best)), score
+        progress = Progress(state, best, Tally(best_score, level), History(score=(best_score,)))
+        return Run(model, schedule, validation, progress)
 
     def shapes(self, model: DeepModel, schedule: Schedule) -> State:
         return _compiled_start().eval_shape(model, *_start_arguments(schedule, self.rows), None)
 
-    def validation(self, model: DeepModel, monitor: Monitor) -> Validation | None:
+    def validation(self, model: DeepModel, schedule: Schedule) -> Validation | None:
         if self.held is None:
             return None
-        parts, sharding = [self.rows.sample(HEAD_ROWS), self.held], self.feed.sharding
+        return Validation.of(model, self.rows, self.held, schedule.min_gain, schedule.monitor)
 
-        def score(outputs: list[Rows]) -> float:
-            with one_thread_a_task(True):  # BLAS's threads would go on spinning, and slow the next epoch
-                return _agreed(selection.score(model, outputs[0], outputs[1], monitor), sharding)
+    def _checked_score(self, model: DeepModel, params: Params, validation: Validation) -> float:
+        seen, held = validation.outputs(model, params)
+        if validation.monitor == "retrieval":  # which may need no head, though the fitted model does
+            selection.checked_head(model, seen)
+        return agreed([selection.score(model, seen, held, validation.monitor)], self.feed.sharding)[0]
 
-        return Validation(lambda params: encode_each(model, params, parts), score)
-
-    def _first_step(self, model: DeepModel, schedule: Schedule, params: Params = None) -> Run:
-        state, validation = initial_state(model, schedule, self.rows, params), self.validation(model, schedule.monitor)
-        # Too many components should not cost a whole run. Any other validation fits a head, and so finds them.
-        if not validation or (schedule.monitor == "retrieval" and model.traits.similarity):
-            selection.checked_head(model, encode(model, state.params, self.rows.sample(HEAD_ROWS)))
-        return Run(model, schedule, validation, Progress.at_start(state, validation))
-
-    def _best_start(self, candidates: tuple[DeepModel, ...], schedule: Schedule) -> DeepModel:
-        """Train each briefly. The trial does not depend on `epochs`, so a longer run repeats a shorter one."""
-        if self.held is None or len(candidates) == 1:
-            return candidates[0]
-        short = self._replace(rows=self.rows.sample(TRIAL_STEPS * schedule.batch_size))
-        trial = schedule._replace(epochs=math.ceil(TRIAL_STEPS / (short.rows.size // schedule.batch_size)))
-        feed, linear_score = in_memory(short.rows), self._closed_form_score(candidates[0])
-        scores = [-math.inf] * len(candidates)
-        for number, model in enumerate(candidates):
-            with contextlib.suppress(RankError):  # the real run reports this, if all fail
-                for (run,) in epochs([short._first_step(model, trial)], feed):
-                    scores[number] = run.progress.best_score
-                    if scores[number] > linear_score + WORTHWHILE:  # so the relation is not linear
-                        return model
-        return candidates[int(np.argmax(scores))]
-
-    def _closed_form_score(self, model: DeepModel) -> float:
-        """Infinite if the model has no closed form. Its scores are free of Z, so their plain correlation serves."""
-        closed_form, is_flat = model.traits.closed_form, all(x.ndim == 2 for x in self.rows.matrices)
-        if isinstance(closed_form, LinearModel) and is_flat and self.held:
-            with contextlib.suppress(RankError):
-                seen, held = (rows.host_sample(HEAD_ROWS)._replace(given=None) for rows in (self.rows, self.held))
-                score = selection.score_of(closed_form.solve(self.rows), model, seen, held, "correlation")
-                return _agreed(score, self.feed.sharding)
-        return math.inf
+    @contextlib.contextmanager
+    def _compiling(self, run: Run) -> Iterator[None]:
+        """Compile the run's program on another thread meanwhile. Of its state it needs only the shapes."""
+        if not (run.going and isinstance(self.feed, InMemory) and is_one_program(self.feed, run.validation)):
+            yield
+            return
+        lowered = compiled_epochs().lower(*program_arguments(run, self.feed, most=0))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(devices.in_this_precision(lowered.compile))  # the first call repeats any error
+            yield
 
 
 def initial_state(model: DeepModel, schedule: Schedule, rows: Rows, params: Params = None) -> State:
@@ -211,10 +192,3 @@ def _start(
         return state
     hyperparams = jax.tree.map(lambda default: rate.astype(default.dtype), state.opt_state.hyperparams)
     return state._replace(opt_state=state.opt_state._replace(hyperparams=hyperparams))
-
-
-def _agreed(score: float, sharding: NamedSharding | None) -> float:
-    """The first process's score. If rounding let one process stop early, the others would wait for ever."""
-    if not devices.spans_processes(sharding):
-        return score
-    return float(devices.from_every_process(np.array([[score]]))[0][0, 0])

@@ -60,19 +60,18 @@ class Schedule(NamedTuple):
     epochs: int
     batch_size: int
     patience: int
-    min_gain: float  # a smaller rise in the validation score does not renew the patience
+    min_gain: float | None  # a smaller rise in the validation score does not renew the patience; None is its noise
     seed: int
     monitor: Monitor
 
     @classmethod
     def of(cls, model: DeepModel, rows: Rows, options: Options, monitor: Monitor = "correlation") -> "Schedule":
         traits, optimizer, rate = model.traits, options.optimizer, options.learning_rate
-        usual_size, patient_steps, patient_epochs, min_gain = traits.batch_size, 500, 5, 0.0
+        usual_size, min_gain = traits.batch_size, None if monitor == "correlation" and not options.patience else 0.0
         if model.tables:
-            # Embedding tables learn in far fewer steps, and under Adagrad their score creeps up for ever.
             most = 1024 if rows.groups is None else 2048  # loose pairs gain from more negatives
             usual_size = max(usual_size, min(rows.size // 16, most))
-            patient_steps, patient_epochs, min_gain = 50, 2, traits.min_gain
+            min_gain = traits.min_gain  # under Adagrad their score creeps up for ever
         batch_size = min(int(options.batch_size or usual_size), rows.size)
         steps = rows.size // batch_size
         return cls(
@@ -80,8 +79,24 @@ class Schedule(NamedTuple):
             None if optimizer else float(traits.learning_rate if rate is None else rate),
             MAX_EPOCHS if options.epochs is None else options.epochs,
             batch_size,
-            options.patience or min(max(math.ceil(patient_steps / steps), patient_epochs), 50),
+            options.patience or _patience(model, monitor, batch_size, steps),
             min_gain,
             int(options.seed),
             monitor,
         )
+
+
+def _patience(model: DeepModel, monitor: Monitor, batch_size: int, steps_per_epoch: int) -> int:
+    """Return the epochs that may pass with no gain."""
+    if model.tables:  # they learn in far fewer steps than networks
+        return max(math.ceil(50 / steps_per_epoch), 2)
+    if monitor == "retrieval":
+        return patience_for_any_gain(steps_per_epoch)
+    # A model that also learns a regression, on Z or on its earlier components, gains more slowly.
+    steps = 400 if model.needs_given or model.traits.distinct else 250
+    return max(math.ceil(steps * min(256 / batch_size, 1) / steps_per_epoch), 2)
+
+
+def patience_for_any_gain(steps_per_epoch: int) -> int:
+    """Return enough epochs for 500 steps, but from 5 to 50."""
+    return min(max(math.ceil(500 / steps_per_epoch), 5), 50)
