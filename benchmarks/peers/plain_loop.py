@@ -9,6 +9,7 @@ import numpy as np
 import optax
 
 WIDTH, BATCH, STEPS, PATIENCE = 128, 256, 100, 5
+RIDGE = 1e-2  # the best of the powers of ten from 1e-6, over the first six tasks
 
 
 def network(rng: np.random.Generator, inputs: int, outputs: int) -> list:
@@ -25,7 +26,7 @@ def encode(layers: list, x):
 
 def loss(params: list, x, y):
     f, g = (outputs - outputs.mean(0) for outputs in (encode(params[0], x), encode(params[1], y)))
-    ff, gg = (h.T @ h / len(h) + 1e-3 * jnp.eye(h.shape[1]) for h in (f, g))
+    ff, gg = (h.T @ h / len(h) + RIDGE * jnp.eye(h.shape[1]) for h in (f, g))
     fg = f.T @ g / len(f)
     return -jnp.sqrt(jnp.trace(jnp.linalg.solve(ff, fg) @ jnp.linalg.solve(gg, fg.T)))
 

@@ -56,7 +56,7 @@ def training(mesh: Mesh) -> Iterator[Facts]:
     model, optimizer = DPCCA(4).settle(Task()), default_optimizer(partial=True)
     sizes = Sizes(columns=32)
     state, data = jobs.shapes_of(model, optimizer, sizes, steps=8)
-    validation = Validation(Rows.of(data), Rows.of(data), None, "correlation")
+    validation = Validation(Rows.of(data), Rows.of(data), None, 8 * sizes.batch, "correlation")
     batches, limit = np.zeros((_STEPS, 8, sizes.batch), np.int32), np.int32(_STEPS)
 
     def epochs(model: DeepModel, *arguments: Any) -> Stretch:

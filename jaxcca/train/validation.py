@@ -37,12 +37,14 @@ class Tally(NamedTuple):
 class Validation(struct.PyTreeNode):
     """Some training rows to fit a head to, and the held-out rows that are scored under it.
 
-    A gain counts if it is over `min_gain`, or if that is None, over the standard error of a correlation.
+    A gain counts if it is over `min_gain`, or if that is None, over the standard error of a mean correlation, which
+    averages `n_products` products of two scores.
     """
 
     seen: Rows
     held: Rows
     min_gain: float | None
+    n_products: int = struct.field(pytree_node=False)
     monitor: Monitor = struct.field(pytree_node=False)
 
     @classmethod
@@ -51,7 +53,8 @@ class Validation(struct.PyTreeNode):
         columns = 2 * model.n_components + (0 if rows.given is None else rows.given.shape[1])
         enough = max(_LEAST_HEAD_ROWS, _HEAD_ROWS_A_COLUMN * columns)
         is_enough = monitor == "correlation" and rows.present is None and enough < selection.HEAD_ROWS
-        return cls(rows.sample(enough if is_enough else selection.HEAD_ROWS), held, min_gain, monitor)
+        seen = rows.sample(enough if is_enough else selection.HEAD_ROWS)
+        return cls(seen, held, min_gain, held.size * model.n_components, monitor)
 
     def outputs(self, model: DeepModel, params: Params) -> list[Rows]:
         return encode_each(model, params, [self.seen, self.held])
@@ -85,7 +88,7 @@ class Validation(struct.PyTreeNode):
         xp = namespace(tally, score)
         best_score = xp.minimum(tally.best_score, best_again)
         level = xp.minimum(tally.level, best_score)
-        noise = (1 - score**2) / self.held.size**0.5
+        noise = (1 - score**2) / self.n_products**0.5
         has_gained = score > level + (noise if self.min_gain is None else self.min_gain)
         waited = xp.where(has_gained, 0, tally.waited + 1)
         return Tally(xp.maximum(score, best_score), xp.where(has_gained, score, level), waited), score > best_score
