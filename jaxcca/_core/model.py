@@ -34,6 +34,7 @@ class Traits(NamedTuple):
     given_network: nn.Module | None = None
     similarity: Literal["cosine", "order"] | None = None  # that the outputs are trained for, so `embed` gives them
     centres_outputs: bool = False  # before that similarity
+    needs_unit_variance: bool = False  # in every column, even one that few rows use
     batch_size: int = 256
     learning_rate: float = 2e-3
     min_gain: float = 1e-3  # in the validation score, for embedding tables to go on training

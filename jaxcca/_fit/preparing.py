@@ -50,7 +50,8 @@ def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
         reduced = tuple(scale_sparse(x) if sparse.issparse(x) else Transform() for x in rows.views)
     elif model.linear_start is not False and any(map(sparse.issparse, rows.views)):
         reduced = variates(model, apply(conditioned, rows), SATURATION_GAIN)
-    views = (t if t.steps or unchanged[view] else standardize_view(rows, view) for view, t in enumerate(reduced))
+    by_use = not model.traits.needs_unit_variance
+    views = (t if t.steps or unchanged[i] else standardize_view(rows, i, by_use) for i, t in enumerate(reduced))
     return Transforms(tuple(views), given)
 
 
@@ -66,7 +67,8 @@ def _tied_transform(model: DeepModel, inputs: Inputs, is_unchanged: bool) -> Tra
         raise InputError("tied views need the same columns in the same order, or all to be text; leave out tied")
     parts = [rows.take(rows.paired(view, view)).views[view] for view in range(len(rows.views))]
     pooled = sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else vstack(parts)
-    return scale_sparse(pooled) if model.tables else standardize_or_reduce(pooled, by_use=True)
+    by_use = not model.traits.needs_unit_variance
+    return scale_sparse(pooled) if model.tables else standardize_or_reduce(pooled, by_use=by_use)
 
 
 def continued_transforms(model: Model, inputs: Inputs, earlier: Transforms) -> Transforms:

@@ -28,7 +28,6 @@ class Platform(NamedTuple):
 _CPU_OPTIONS: dict[Use, Mapping[str, Any]] = {
     "once": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
     "steps": {
-        "xla_backend_optimization_level": 1,  # the steps are as fast, and compile in four fifths of the time
         "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
         "xla_cpu_prefer_vector_width": 512,
         "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step

@@ -81,7 +81,8 @@ class DVCCA(DeepModel):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(learning_rate=7e-4)  # chosen on held-out noisy MNIST
+        # The rate was chosen on held-out noisy MNIST. The likelihood's `noise` is in standard deviations.
+        return super().traits._replace(learning_rate=7e-4, needs_unit_variance=True)
 
 
 def _draw(key: Array, mean: Array, log_deviation: Array, used: Any = 1) -> tuple[Array, Array]:

@@ -88,10 +88,10 @@ def standardize_or_reduce(
     return Transform((Affine(column_means(x, weights), directions * standardizer(x @ directions, weights).weights),))
 
 
-def standardize_view(rows: Rows, view: int) -> Transform:
+def standardize_view(rows: Rows, view: int, by_use: bool = False) -> Transform:
     """From the rows that have the view."""
     present = rows._replace(views=(rows.views[view],), given=None).take(rows.paired(view, view))
-    return standardize_or_reduce(present.views[0], present.weights, by_use=True)
+    return standardize_or_reduce(present.views[0], present.weights, by_use=by_use)
 
 
 def scale_sparse(x: Matrix) -> Transform:
