@@ -67,7 +67,7 @@ TUNED_ON = {
     "Fourier and Karhunen features": Task(mfeat("fou", "kar"), 1500, 5),
     "word vectors": Task(word_vectors, 3000, 20),
 }
-# The defaults were settled before these were first run.
+# The start, the scaling and the learning rates were settled before these were first run.
 UNSEEN = {
     "face halves": Task(whole(confounded.faces), 1700, 20, True),
     "hemispheres": Task(whole(confounded.impac), 1000, 2),
