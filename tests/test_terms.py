@@ -15,6 +15,7 @@ from scipy.interpolate import CubicSpline
 import jaxcca
 from jaxcca import DPCCA, PCCA, PLS, InputError, JaxccaWarning, fit, inference
 from jaxcca._fit import adjusting
+from jaxcca.transforms import given_features
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -275,3 +276,12 @@ def test_the_command_takes_terms_and_its_report_states_them(command):
     assert f"adjusted by regression on {found['terms']}, where s(x) is a natural cubic spline" in methods
     assert "We treated the observations as independent." in methods
     assert "against 99 sign flips of rows." in methods
+
+
+def test_rounding_does_not_choose_the_features_of_z_for_views_of_unequal_width():
+    rng = np.random.default_rng(0)
+    z, x, y = rng.uniform(-2, 2, (2000, 1)), rng.normal(size=(2000, 2)), rng.normal(size=(2000, 20))
+    y += 0.15 * np.cos(z * np.arange(1, 21) / 2)
+    first, *others = (given_features(z, (x, y[:, rng.permutation(20)]))(z) for _ in range(4))
+    for other in others:
+        assert_allclose(abs(other), abs(first), atol=1e-4)

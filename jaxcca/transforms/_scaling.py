@@ -67,11 +67,11 @@ def _standardizer(x: Dense, weights: Vector | None, max_range: Scalar, by_use: b
 
 def _share_tied(x: Dense, values: Vector, weights: Vector | None) -> Vector:
     """Return the share of the rows that have each column's value, or 0 if only one row does."""
-    count, share = 0, 0.0
+    count, share = namespace(x, weights).zeros((2, len(values)))
     for rows in row_chunks(x):
         is_equal = x[rows] == values
-        count += is_equal.sum(0)
-        share += weighted(is_equal, None if weights is None else weights[rows]).sum(0) / total(x, weights)
+        count = count + is_equal.sum(0)
+        share = share + weighted(is_equal, None if weights is None else weights[rows]).sum(0) / total(x, weights)
     return (count > 1) * share
 
 

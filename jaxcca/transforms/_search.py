@@ -149,7 +149,8 @@ def _targets(views: Sequence[np.ndarray], basis: np.ndarray, needed: int) -> _Ta
         unadjusted.append(x @ whitener)
     widths, both = [x.shape[1] for x in white], np.hstack(white)
     count = min(sorted(widths)[-2], _TARGETS) if needed > 1 else _AXES
-    values, vectors = np.linalg.eigh(both.T @ both)
+    # The wider view's spare directions tie. Their principal axes order them, or rounding would.
+    values, vectors = np.linalg.eigh(both.T @ both + np.diag(np.linspace(0, 1e-7, both.shape[1])))
     weights = vectors[:, values > 1e-6][:, ::-1][:, :count]
 
     def clipped(x: np.ndarray) -> np.ndarray:
