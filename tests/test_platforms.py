@@ -174,7 +174,7 @@ def test_networks_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90GiB")
 
     monkeypatch.setattr(loop, "compiled_epochs", lambda: exhausted)
-    monkeypatch.setattr(loop, "compiled_epoch", lambda donate: exhausted)
+    monkeypatch.setattr(loop, "compiled_epoch", lambda **_: exhausted)
     for mesh in (None, jax.make_mesh((1,), ("rows",))):
         with pytest.raises(InputError, match=r"step of 256 rows does not fit.*smaller batch_size"):
             fit(DCCANOI(2, **SMALL), (X, Y), epochs=1, mesh=mesh)

@@ -102,7 +102,7 @@ def _epochs(model: DeepModel, optimizer: Optimizer, state: State, feed: Feed, ba
     def train() -> Array:
         nonlocal state
         for data, rows in feed.segments(batches, model.sparse_dropout):
-            state, loss = compiled_epoch()(model, optimizer, state, data, rows)
+            state, loss = compiled_epoch(tables=bool(model.tables))(model, optimizer, state, data, rows)
         return loss
 
     return train

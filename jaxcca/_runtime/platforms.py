@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 
-Use = Literal["often", "once", "steps", "chains"]
+Use = Literal["often", "once", "steps", "table steps", "chains"]
 
 
 class Platform(NamedTuple):
@@ -25,13 +25,16 @@ class Platform(NamedTuple):
         return self.name != "cpu"
 
 
+_STEP_OPTIONS = {
+    "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
+    "xla_cpu_prefer_vector_width": 512,
+    "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step
+}
 _CPU_OPTIONS: dict[Use, Mapping[str, Any]] = {
     "once": {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False},
-    "steps": {
-        "xla_cpu_copy_insertion_use_region_analysis": True,  # spares a copy of the parameters in every step
-        "xla_cpu_prefer_vector_width": 512,
-        "xla_cpu_experimental_ynn_fusion_type": "",  # Eigen's products are faster at the sizes of a step
-    },
+    # At level 1, dense steps are as fast and compile sooner. Embedding tables would be a tenth slower.
+    "steps": _STEP_OPTIONS | {"xla_backend_optimization_level": 1},
+    "table steps": _STEP_OPTIONS,
     "chains": {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},  # each core has a block of chains already
 }
 # Tuning Triton's kernels takes seconds a product.

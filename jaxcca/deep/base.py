@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Self
 
 import flax.linen as nn
 import jax
@@ -94,6 +94,8 @@ class DeepModel(Model):
     tied: bool = static(default=False, kw_only=True)
     layouts: tuple[Layout | None, ...] | None = static(default=None, kw_only=True, repr=False)
 
+    _starts_nearly_linear: ClassVar[bool] = True
+
     # The objective.
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
@@ -143,7 +145,7 @@ class DeepModel(Model):
             encoder = encoder_of(self, view, embeds=is_packed(x))
             if not (view and self.tied):
                 params = merged(params, encoder.init(jax.random.fold_in(key, view), x))
-                if type(encoder) is Encoder and isinstance(encoder.network, MLP):
+                if self._starts_nearly_linear and type(encoder) is Encoder and isinstance(encoder.network, MLP):
                     _start_nearly_linear(encoder.network, params[encoder.name]["network"])
             outputs = jax.eval_shape(encoder.apply, params, x)
             if not isinstance(outputs, jax.ShapeDtypeStruct) or outputs.shape != (len(x), self.n_components):

@@ -45,6 +45,7 @@ class DVCCA(DeepModel):
 
     paper: ClassVar[dict[str, Any]] = {"cross_decoding": False}
     many_views: ClassVar[bool] = True
+    _starts_nearly_linear: ClassVar[bool] = False  # its encoders must start level with the private networks
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         views, keys = [to_rebuild(x) for x in batch.views], jax.random.split(key, 2 + len(batch.views))

@@ -13,6 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxcca._core.batch import Batch
 from jaxcca._formulas.sparse_rows import pick
 from jaxcca._runtime.compiling import compiled
+from jaxcca._runtime.platforms import Use
 from jaxcca.deep.base import DeepModel, encoder_name
 from jaxcca.encoders._encoder import TABLES
 from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
@@ -70,11 +71,12 @@ def _run_each(models: DeepModel, optimizer: Optimizer, states: State, data: Batc
     return jax.vmap(lambda model, state, order: run_epoch(model, optimizer, state, data, order))(models, states, rows)
 
 
-def compiled_epoch(mapped: bool = False, donate: bool = True) -> Any:
+def compiled_epoch(mapped: bool = False, donate: bool = True, tables: bool = False) -> Any:
     """With `donate` it takes over the state's memory. If `mapped`, it takes a stack of models, states and rows."""
     if mapped:
         return compiled(_run_each, "optimizer", use="steps", donate="states" if donate else None)
-    return compiled(run_epoch, "optimizer", "sharding", use="steps", donate="state" if donate else None)
+    use: Use = "table steps" if tables else "steps"
+    return compiled(run_epoch, "optimizer", "sharding", use=use, donate="state" if donate else None)
 
 
 def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array]:

@@ -166,7 +166,8 @@ def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[S
     losses, sharding = [], feed.sharding
     # The run keeps its last good state. On a CPU, one program copies that faster than Python does, leaf by leaf.
     donate = platforms.current().is_accelerator or not isinstance(feed, InMemory)
-    state, train = jax.device_put(state, may_alias=False) if donate else state, compiled_epoch(donate=donate)
+    train = compiled_epoch(donate=donate, tables=bool(run.model.tables))
+    state = jax.device_put(state, may_alias=False) if donate else state
     state = devices.replicate(state, sharding) if sharding else state
     with device_memory.naming_exhaustion(f"a step of {batches.shape[1]:,} rows", _LESS_MEMORY):
         for data, rows in feed.segments(batches, run.model.sparse_dropout):
