@@ -16,7 +16,7 @@ from jax import Array
 from jax.custom_batching import custom_vmap, sequential_vmap
 from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
-from scipy.linalg import get_lapack_funcs
+from scipy.linalg import eigh_tridiagonal, get_lapack_funcs, lapack
 
 from jaxcca._core.errors import InputError
 from jaxcca._runtime.arrays import without_torch
@@ -27,6 +27,8 @@ __all__ = ["add_ridge", "inv_cholesky", "inv_sqrt", "inv_sqrt_newton", "svd", "w
 Whitening = Literal["eigh", "newton", "cholesky"]
 Pair = tuple[Array, Array]
 Factors = tuple[Array, Array, Array]
+
+_LARGE = 128  # columns of a matrix that is worth more than one call of LAPACK
 
 # GPUs otherwise round products to TF32, and TPUs to bfloat16.
 matmul = functools.partial(jnp.matmul, precision="highest")
@@ -78,7 +80,20 @@ def eigh(matrix: Any) -> tuple[Any, Any]:
 
 def leading_eigenvectors(matrix: Any, count: int) -> Any:
     """Of a positive semi-definite matrix. They are its singular vectors, whose derivative is finite at ties."""
-    return (svd(matrix)[0] if isinstance(matrix, Array) else eigh(matrix)[1][:, ::-1])[:, :count]
+    return svd(matrix)[0][:, :count] if isinstance(matrix, Array) else _leading_eigh(matrix, count)[1]
+
+
+def _leading_eigh(matrix: np.ndarray, count: int) -> tuple[Any, Any]:
+    """Return all the eigenvalues in descending order, and the first vectors. The rest would triple the time."""
+    size = len(matrix)
+    if size < max(_LARGE, 8 * count) or matrix.dtype != np.float64 or not np.isfinite(matrix.diagonal()).all():
+        values, vectors = np.linalg.eigh(matrix)
+        return values[::-1], vectors[:, ::-1][:, :count].copy()
+    reflectors, diagonal, beside, factors, _ = lapack.dsytrd(matrix.T, lower=True, lwork=64 * size)
+    values = eigh_tridiagonal(diagonal, beside, eigvals_only=True, lapack_driver="sterf")
+    vectors = eigh_tridiagonal(diagonal, beside, select="i", select_range=(size - count, size - 1))[1]
+    vectors[1:] = lapack.dormqr("L", "N", reflectors[1:, :-1], factors, vectors[1:], 64 * size)[0]
+    return values[::-1], vectors[:, ::-1].copy()
 
 
 def thin_svd(matrix: Any) -> tuple[Any, Any, Any]:
@@ -96,9 +111,9 @@ def leading_svd(matrix: Any, count: int) -> tuple[Any, Any, Any]:
         return u[:, :count], values, v[:, :count]
     if len(matrix) > matrix.shape[1]:
         return leading_svd(matrix.T, count)[::-1]
-    squares, u = (part[..., ::-1] for part in eigh(matrix @ matrix.T))  # a third of the time, but blind to tiny values
+    squares, u = _leading_eigh(matrix @ matrix.T, count)  # a third of the time, but blind to tiny values
     if squares[:count][-1] > 1e-6 * squares[0]:
-        u, roots = u[:, :count].copy(), np.sqrt(np.maximum(squares, 0))
+        roots = np.sqrt(np.maximum(squares, 0))
         return u, roots, matrix.T @ u / roots[:count]
     left, roots, right = thin_svd(matrix)
     return left[:, :count], roots, right[:, :count]

@@ -53,7 +53,8 @@ def test_residuals_of_different_groups_are_uncorrelated_so_that_they_may_flip(se
     covariance = turn @ (np.eye(72) + 4 * np.equal.outer(family, family)) @ turn.T
     assert_allclose(turn @ np.c_[z, family % 2], 0, atol=1e-9)
     assert np.linalg.matrix_rank(turn, 1e-6) == dof > 5
-    for (signs,) in null.draws(5, 1, rng):
+    codes, expand = null.draws(5, 1, rng)
+    for (signs,) in expand(codes):
         assert_allclose(covariance * np.outer(signs, signs), covariance, atol=1e-9)
         assert (pd.Series(signs).groupby(family).nunique() == 1).all()
 

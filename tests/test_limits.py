@@ -25,7 +25,7 @@ def captioner(words, **settings):
 TOO_MUCH = {
     "landmarks": lambda: fit(jaxcca.KCCA(1, landmarks=10_000), (TALL, TALL[::-1])),
     "neighbours": lambda: fit(jaxcca.NCCA(1, neighbours=10_000), (TALL, TALL[::-1])),
-    "covariances": lambda: fit(CCA(1), [sparse.eye_array(19_000, format="csr")] * 2),
+    "4,000 components": lambda: fit(CCA(4000), [sparse.eye_array(19_000, format="csr")] * 2),
     "matches": lambda: jaxcca.retrieval.top_k(TALL, TALL, 20_000),
     "layers": lambda: fit(jaxcca.DCCANOI(1, hidden=(4,) * 101), (X, Y)),
     "spline_dof": lambda: fit(jaxcca.PCCA(1, splines=(0,), spline_dof=101), (X, Y), Z),

@@ -181,11 +181,6 @@ def test_sparse_beside_dense_with_no_ridge():
     assert_allclose(fit(CCA(3, ridge=0), (x, Y + 1e9)).correlations, reference.correlations(X, Y)[:3], atol=1e-4)
 
 
-def test_a_sparse_view_that_is_too_wide_is_refused():
-    with pytest.raises(InputError, match=r"50,000 columns.*10\.0 GB"):
-        fit(CCA(1), (sparse.eye_array(300, 50_000), Y))
-
-
 @pytest.mark.usefixtures("strict")
 @pytest.mark.parametrize("gap", [None, 0, 1e-6, 1e-5, 1e-4, 1e-3])
 def test_gradient_of_the_correlations_however_close_they_are(gap):

@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from scipy import sparse
 
 import jaxcca
 from tests import reference
@@ -50,6 +51,9 @@ deep = jaxcca.fit(MODEL, (x, y), z, mesh=mesh, checkpoint=folder, **OPTIONS)
 own = jaxcca.Stream([(x, y, z)])
 linear = jaxcca.fit(jaxcca.PCCA(2), own, mesh=mesh)
 streamed = jaxcca.fit(MODEL, own, mesh=mesh, checkpoint=f"{folder}/streamed", **STREAMED)
+sparse_rows = jaxcca.Stream([(thinned(x), y, z)])
+wide = jaxcca.fit(jaxcca.PCCA(2, splines=()), sparse_rows, mesh=mesh, prepare=("counts", None))
+np.save(f"{folder}/wide{me}.npy", wide.transform(thinned(X), 0, Z))
 if me == count - 1:
     jaxcca.save(folder, deep)
 np.savez(f"{folder}/results{me}.npz", linear=linear.correlations, streamed=streamed.transform(X, raw=True))
@@ -57,6 +61,10 @@ if count > 1:
     with pytest.raises(jaxcca.InputError, match="categories of Z"):
         jaxcca.fit(jaxcca.PCCA(2), (x, y), np.where(z[:, 0] > 0, "ab"[me], "c"), mesh=mesh)
 """
+
+
+def thinned(x):
+    return sparse.csr_array(x.clip(0))
 
 
 @pytest.fixture
@@ -90,6 +98,8 @@ def test_the_result_is_that_of_one_device(count, launch, expected, tmp_path):
     assert_allclose(jaxcca.load(tmp_path).transform(X, raw=True), expected, atol=1e-4)
     results, whole = np.load(tmp_path / f"results{count - 1}.npz"), jaxcca.Stream([(X, Y, Z)])
     assert_allclose(results["linear"], reference.correlations(X, Y, Z)[:2], atol=1e-6)
+    wide = jaxcca.fit(jaxcca.PCCA(2, splines=()), (thinned(X), Y), Z, prepare=("counts", None))
+    assert_allclose(np.load(tmp_path / f"wide{count - 1}.npy"), wide.transform(thinned(X), 0, Z), atol=1e-3)
     alone = jaxcca.fit(MODEL, whole, **STREAMED)
     assert_allclose(results["streamed"], alone.transform(X, raw=True), atol=1e-4)
     resumed = jaxcca.fit(MODEL, whole, checkpoint=tmp_path / "streamed", **STREAMED)

@@ -65,7 +65,7 @@ def main() -> None:
 
     with (
         remember(text, "learn", lambda sentences, *_: tuple(sentences)),
-        remember(_variates, "solve_sparse", problem),
+        remember(_variates, "ridge_cca", problem),
         remember(preparing, "standardize_or_reduce", lambda z, weights, width: width),
     ):
         columns = {"R@1 EN→DE": ".3f", "R@1 DE→EN": ".3f", "BLEU+1": ".1f", "best epoch": ".0f"}

@@ -40,7 +40,8 @@ def faults(facts: Facts, recorded: list[str] | None) -> list[str]:
     is_one_step = "step" in facts.job and "cards" not in facts.job
     broken = {
         "is not one CUDA graph": (is_one_step or facts.job == "decoder") and facts.launches != 1,
-        "makes the host wait": facts.waits > ("an epoch" in facts.job),  # which must ask whether to go on
+        "makes the host wait": facts.waits
+        > ("an epoch" in facts.job or "a round" in facts.job),  # to ask whether to go on
         "has over three all-reduces": "cards" in facts.job and not 0 < facts.collectives <= 3,
     }
     if recorded:

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.sharding import Mesh
+from scipy import sparse
 
 from jaxcca import retrieval, scenes
 from jaxcca._bench import jobs
@@ -15,6 +16,7 @@ from jaxcca._bench.jobs import Sizes
 from jaxcca._core.batch import Batch, Rows
 from jaxcca._core.errors import InputError
 from jaxcca._formulas.scatter import Scatter
+from jaxcca._formulas.sparse_rows import SparseRows
 from jaxcca._runtime import devices, platforms
 from jaxcca._runtime.arrays import precise
 from jaxcca.caption.search import search
@@ -23,6 +25,7 @@ from jaxcca.deep.dpcca import DPCCA
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import of_pair
 from jaxcca.linear._joint import Joint
+from jaxcca.linear.iterative import iterative_cca
 from jaxcca.train.epoch import run_epoch
 from jaxcca.train.optimizer import Optimizer, default_optimizer
 from jaxcca.train.program import Stretch, run_epochs
@@ -68,7 +71,7 @@ def training(mesh: Mesh) -> Iterator[Facts]:
 
 
 def other_jobs(mesh: Mesh) -> Iterator[Facts]:
-    for job in (_sparse_step, _linear_fit, _search, _decoder):
+    for job in (_sparse_step, _linear_fit, _iterative_solver, _search, _decoder):
         with platforms.assumed(platforms.GPU):
             facts = job(mesh)
         yield facts
@@ -91,6 +94,15 @@ def _linear_fit(mesh: Mesh) -> Facts:
     with jax.enable_x64(True):
         rows = jax.ShapeDtypeStruct((1_000_000, 500), np.float32)
         return inspect("linear fit", mesh, solve, rows, rows, loops=0)
+
+
+def _iterative_solver(mesh: Mesh) -> Facts:
+    """One round of passes over sparse views, with the small problem in float64."""
+    rng, widths = np.random.default_rng(0), (20_000, 200_000)
+    views = [sparse.random_array((10_000, p), density=100 / p, format="csr", dtype=np.float32, rng=rng) for p in widths]
+    packed = [SparseRows.for_training(x, x.nnz, x.shape[1]) for x in views]
+    with jax.enable_x64(True):
+        return inspect("iterative solver, a round", mesh, lambda *views: iterative_cca(views, 10, 1.0), *packed)
 
 
 def _search(mesh: Mesh) -> Facts:

@@ -68,7 +68,8 @@ def by_folds(
         if fingerprint is not None and not np.array_equal(copies.fingerprint(inputs.rows), fingerprint):
             raise InputError("the arrays have been changed since the fit")
         folds = folds_of(inputs, dependence, seed)
-        if isinstance(copy.model, PenalizedModel) and inputs.is_dense and inputs.rows.present is None:
+        has_moments = inputs.is_dense and inputs.rows.present is None and copy.ranks is not None
+        if isinstance(copy.model, PenalizedModel) and has_moments:
             assessment = _from_moments(copy, inputs, folds, dependence, seed, whole)
         else:
             assert refit
@@ -85,8 +86,11 @@ def by_folds(
     return with_findings(fitted, Findings(assess, trial.evidence if trial else None))
 
 
-def of_stream(fitted: Fitted, whole: Scatter, sample: Inputs, seed: int) -> Fitted:
-    return by_folds(fitted, sample, None, seed, whole)
+def of_stream(fitted: Fitted, whole: Scatter | None, sample: Inputs, size: int, seed: int) -> Fitted:
+    if whole:
+        return by_folds(fitted, sample, None, seed, whole)
+    unknown = Assessment(None, "refits of a sparse or very wide stream would take long; score rows of your own")
+    return with_diagnostics(fitted, assessment=unknown, sketch=copies.sketch(sample.rows), total_weight=size)
 
 
 def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit, seed: int) -> Fitted:

@@ -34,7 +34,7 @@ from jaxcca.train.loop import Run
 from jaxcca.transforms._splines import Terms
 from jaxcca.transforms._transform import Transform, Transforms, step_of
 
-Candidate = Callable[[Inputs], Fitted]  # it fits its last linear stage to these rows
+Candidate = Callable[..., Fitted]  # it fits its last linear stage to some inputs, and takes `is_final`
 
 _FEW_NUMBERS = 3  # columns of Z. With no more, the search covers nearly any smooth function of them
 _FREE = 0.1  # the share of a score that Z may predict, for `transform` to do without Z
@@ -115,21 +115,27 @@ def _best(
         fitted = first(everything)
         return fitted, Trial(fitted, everything) if everything.rows.size >= MIN_ROWS else None
 
-    winner, kept, rows = first, first(seen), to_host(held.rows)
+    is_final = seen is everything
+    winner, kept, rows = first, first(seen, is_final=is_final), to_host(held.rows)
     trial = Trial(kept, seen, held, level)
     for rival in rivals:
-        other = rival(seen)
+        other = rival(seen, is_final=is_final)
         if not selection.beats(scores_of(other, rows)[1], scores_of(kept, rows)[1]):
             continue
         challenge = Trial(other, seen, held, rival_level)
         if not challenge.leaks.any() or challenge.leaks.max() < trial.leaks.max():  # or it gained by the confound
             winner, kept, trial = rival, other, challenge
             break
-    return kept if seen is everything else winner(everything), trial
+    return kept if is_final else winner(everything), trial
 
 
 def _closed_form(
-    model: LinearModel, transforms: Transforms, curves: Transform | None, with_given: bool, inputs: Inputs
+    model: LinearModel,
+    transforms: Transforms,
+    curves: Transform | None,
+    with_given: bool,
+    inputs: Inputs,
+    is_final: bool = True,
 ) -> Fitted:
     """If `with_given`, it may have second encoders, for when `transform` gets Z. They need a Z of few numbers."""
     rows, schema = (
@@ -142,7 +148,7 @@ def _closed_form(
         terms = step_of(transforms.given, Terms)
         n_linear = schema.width if terms is None else len(terms.kept)
         solution, direct = for_use_with_given(model, rows, solution, n_linear) or (solution, direct)
-    if are_tables(inputs):
+    if is_final and are_tables(inputs):
         maps, structure = _heads_and_structure(solution.projections, solution.correlations, direct, rows, inputs.rows)
         solution = solution._replace(structure=structure)
     else:

@@ -88,8 +88,11 @@ def finish(
         raise InputError("the state was trained on rows of other shapes; pass the same views, in order") from error
 
 
-def networks_of(run: Run, transforms: Transforms, inputs: Inputs, curves: Transform | None = None) -> Fitted:
-    return _with_head(run.model, run.progress.best, transforms, run.progress.history, inputs, curves)
+def networks_of(
+    run: Run, transforms: Transforms, inputs: Inputs, curves: Transform | None = None, is_final: bool = True
+) -> Fitted:
+    """A model that is only on trial needs no loadings."""
+    return _with_head(run.model, run.progress.best, transforms, run.progress.history, inputs, curves, is_final)
 
 
 def _with_head(
@@ -99,6 +102,7 @@ def _with_head(
     history: History | None,
     inputs: Inputs,
     curves: Transform | None = None,
+    is_final: bool = True,
 ) -> Fitted:
     rows, count, pairs = inputs.rows, model.n_components, tuple(model.pairs(len(inputs.rows.views)))
 
@@ -122,7 +126,8 @@ def _with_head(
         outputs = to_host(outputs) if any(map(sparse.issparse, rows.views)) else outputs
         memory.release()
         seldom = heads.seldom_paired(rows, count)
-        solution, maps = _solved(outputs, rows.views, count, pairs, seldom, model.traits.distinct, are_tables(inputs))
+        has_loadings = is_final and are_tables(inputs)
+        solution, maps = _solved(outputs, rows.views, count, pairs, seldom, model.traits.distinct, has_loadings)
     require_rank(count, min(jax.device_get(solution.ranks)), outputs)
     return assemble(
         model, checked(solution, count)._replace(params=params), inputs.schemas, transforms, maps, curves, history

@@ -17,9 +17,11 @@ from jaxcca._fit.preparing import continued_transforms, fit_transforms
 from jaxcca._fit.reading import Source
 from jaxcca._fit.recipe import Recipe, plan
 from jaxcca._fit.result import Fitted
+from jaxcca._fit.streaming import solve_stream
 from jaxcca._fit.training import train
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Inputs, Stated, Views
+from jaxcca._inputs.preparation import Prepare
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime import blas, devices
@@ -60,15 +62,17 @@ def fit(
     coordinates: Any = None,
     missing: Missing = "error",
     dependence: Stated = None,
+    prepare: Prepare = None,
 ) -> Fitted:
     """Fit a model to paired rows.
 
     Args:
         model: Such as `CCA(n_components=3)`.
-        views: (x, y), or more for a model that takes them. Each is an array, a sparse matrix, a data frame
-            or a list of sentences. JAX arrays stay on their device. A deep model takes rows of any shape, such as
-            images. For more rows than fit in memory, pass a `Stream` or memory-mapped arrays. A dict names the
-            views. A frame's columns of words or categories are labels, with an indicator for each level.
+        views: (x, y), or more for a model that takes them. Each is an array, a sparse matrix, a data frame,
+            an AnnData or a list of sentences. JAX arrays stay on their accelerator. A deep model takes rows of any
+            shape, such as images. For more rows than fit in memory, pass a `Stream`, memory-mapped arrays or backed
+            AnnData. A dict names the views.
+            A frame's columns of words or categories are labels, with an indicator for each level.
         given: Z, in any of those forms, for a partial model.
         epochs: With no `validation`, train this long on all rows. By default, hold out a tenth of the
             rows, at most 1,000, and stop when the score on them stops rising. `DPCCA` of tables holds out a fifth, and
@@ -102,6 +106,9 @@ def fit(
         missing: For a missing cell: "error"; "drop" its row from every input; or fill in its column's "mean", as
             `transform` then does too. Z is never filled in. A view's column with no values is left out, with a warning.
         dependence: "independent", or a "series" in the order of the rows. By default, one test of the rows tells.
+        prepare: What to do to each view first, or one way for all: "counts" scales each row to the median total and
+            takes log(1 + x); "log" only takes that; "ranks" ranks each column, from 0 to 1; None does nothing. The
+            model keeps what it learned for that, so later rows are passed raw. `predict` gives prepared values.
 
     Returns:
         The fitted model.
@@ -114,13 +121,15 @@ def fit(
     model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
     options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience)
     source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding), dependence)
-    source = source._replace(blocks=blocks, coordinates=coordinates, shuffles_pairs=monitor == "retrieval")
+    source = source._replace(
+        blocks=blocks, coordinates=coordinates, prepare=prepare, shuffles_pairs=monitor == "retrieval"
+    )
     if isinstance(model, LinearModel):
         unused: dict[str, Any] = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback}
         unused |= {} if model.traits.closed_form else {"validation": validation}
         require_no_training(model, options.of_training | unused)
         if stream := source.as_stream(model):
-            return assessing.of_stream(*closed_form.solve_stream(model, stream, source.shared, dependence), seed)
+            return assessing.of_stream(*solve_stream(model, stream, source.shared, dependence), seed)
         inputs = source.read(model)
         with blas.threads_for(inputs.rows):
             return solve(model, inputs, options)

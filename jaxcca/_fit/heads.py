@@ -11,12 +11,13 @@ from scipy import sparse
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Dense, Matrix, Pair, Vector
 from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.levels import ManyLevels
 from jaxcca._formulas.moments import column_means, nonzero
 from jaxcca._formulas.scatter import Columns, Scatter, Standardized
-from jaxcca._formulas.whitening import cross_covariance, least_squares
+from jaxcca._formulas.whitening import cross_covariance, least_squares, regression
 from jaxcca._runtime.arrays import astype, formula, hstack, namespace
 from jaxcca._runtime.memory import release
-from jaxcca.linear._base import Solution
+from jaxcca.linear._base import ScoreMoments, Solution
 
 
 class Head(NamedTuple):
@@ -85,6 +86,27 @@ def from_scatter(projections: tuple[Affine, ...], moments: Standardized, columns
     return tuple(itertools.starmap(head, enumerate(projections)))
 
 
+def from_moments(projections: tuple[Affine, ...], moments: ScoreMoments) -> tuple[Head, ...]:
+    """With no further pass over the rows, on the host."""
+    given = moments.given or Standardized(np.zeros(0), np.zeros(0), np.zeros((0, 0)))
+    dtype = np.result_type(*(project.weights for project in projections))  # the slopes are as large as a table
+
+    def head(view: int, project: Affine) -> Head:
+        others, k = [other for other in range(len(projections)) if other != view], project.weights.shape[1]
+        own, with_z = project.weights.T @ moments.with_scores[view][view], project.weights.T @ moments.with_given[view]
+        joint = Standardized(
+            np.concatenate([np.zeros(k), given.mean]),
+            np.concatenate([np.ones(k), given.scale]),
+            np.block([[own, with_z], [with_z.T, given.correlation]]),
+        )
+        cross = np.block([[moments.with_scores[other][view], moments.with_given[other]] for other in others])
+        cross /= nonzero(joint.scale)
+        offset = np.concatenate([projections[other].mean for other in others])
+        return _build(project, joint, lambda sums: (cross @ sums).T.astype(dtype), offset)
+
+    return tuple(itertools.starmap(head, enumerate(projections)))
+
+
 def seldom_paired(rows: Rows, count: int) -> tuple[Pair, ...]:
     """The views that have too few rows in common for a regression on `count` scores."""
     pairs = itertools.permutations(range(len(rows.views)), 2)
@@ -98,11 +120,14 @@ def from_rows(
     """The `targets` are the views as the user passed them. They may be sparse, or too wide to have a covariance."""
     xp, k = namespace(solution, outputs, targets), len(solution.correlations)
     dtype = np.float32 if any(map(sparse.issparse, targets)) else np.float64  # the slopes are as large as a table
+    has_many_levels = xp is np and ManyLevels.of(outputs.given) is not None
 
     def regress(view: int, to: int) -> Head:
         weights, target = outputs.pair_weights(view, to), targets[to]
         target = target if target.dtype.kind == "f" else xp.zeros(target.shape)  # word numbers have no mean
         predictors = solution.projections[view](outputs.views[view], dtype)
+        if has_many_levels and not sparse.issparse(target):
+            return _by_regressions(solution.projections[view], predictors, outputs.given, target, weights)
         predictors = predictors if outputs.given is None else xp.hstack([predictors, outputs.given])
         moments = Scatter.of(Rows((predictors,), weights=weights)).standardized()
 
@@ -132,6 +157,12 @@ def from_rows(
         heads.append(head)
         release()
     return tuple(heads)
+
+
+def _by_regressions(project: Affine, scores: Dense, given: Dense, target: Dense, weights: Vector | None) -> Head:
+    """With no covariance of Z."""
+    other, other_given = (regression(target, x, weights) for x in (scores, np.hstack([scores, given])))
+    return Head(project, other, regression(scores, given, weights), other_given)
 
 
 def _side_by_side(maps: list) -> Affine:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jaxcca._core.batch import MIN_NEW_ROWS
-from jaxcca._core.errors import InputError, brief
+from jaxcca._core.errors import InputError, brief, warn
 from jaxcca._core.types import Dense, Matrix
 from jaxcca._formulas.affine import Affine, dense
 from jaxcca._inputs.inputs import Inputs
@@ -140,3 +140,15 @@ def without_offsets(scores: Dense, indicators: np.ndarray) -> Dense:
 @formula()
 def _less_fit(scores: Dense, indicators: Dense, inverse: Dense) -> Dense:
     return (scores - indicators @ (inverse @ scores)).astype(scores.dtype)
+
+
+def unpredictable(named: dict[str, np.ndarray]) -> np.ndarray | None:
+    """Return a column that is NaN for the rows of a new level, whose offset in another view cannot be known; else 1."""
+    if not named:
+        return None
+    is_new = np.any(list(named.values()), 0)
+    cause = f"Z holds {next(iter(named))}, which was not seen in fit, so its offset in the other view is not known"
+    if is_new.all():
+        raise InputError(f"{cause}; correct the label, or predict without Z")
+    warn(f"{cause}: {is_new.sum()} row(s) are NaN, first row {is_new.argmax()}; predict those without Z")
+    return np.where(is_new, np.nan, 1.0)[:, None]

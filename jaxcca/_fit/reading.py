@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Matrix, StrPath
 from jaxcca._fit.new_levels import without_lone_rows
-from jaxcca._inputs import categories, cells, missing, stream
+from jaxcca._inputs import annotated, categories, cells, missing, stream
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.copies import require_no_shared_column
 from jaxcca._inputs.dead_columns import with_dead_columns
@@ -31,6 +32,7 @@ from jaxcca._inputs.inputs import (
     read_weights,
     renumbered,
 )
+from jaxcca._inputs.preparation import Prepare, kinds_of
 from jaxcca._inputs.schema import Schema, is_pandas, is_strings, learn, paired
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.stream import Stream
@@ -38,6 +40,9 @@ from jaxcca._inputs.text import FOR_TABLES, TextFeatures
 from jaxcca._runtime import devices, memory
 from jaxcca._storage.checkpoint import began_earlier, earlier_digests
 from jaxcca.linear._base import JointModel, LinearModel
+from jaxcca.linear._spectral import SpectralModel
+
+_STREAMED_BYTES = 2**29  # of backed AnnData. A smaller file is read whole, which is quicker
 
 
 class Source(NamedTuple):
@@ -56,6 +61,7 @@ class Source(NamedTuple):
     coordinates: Any = None
     shuffles_pairs: bool = False  # within groups, as is done in any case for text, and for a model of retrieval
     keeps_rare: bool = False  # words and levels of Z that a single row has
+    prepare: Prepare = None
 
     def as_begun(self, checkpoint: StrPath | None) -> "Source":
         """A run of an earlier release keeps its rows, pairs and words. Formats 1 and 2 had no lexicon or series."""
@@ -71,6 +77,8 @@ class Source(NamedTuple):
         views, given = in_order(self.views), self.given
         if any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
             raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
+        if is_linear := isinstance(model, LinearModel):
+            views, given = tuple(map(devices.for_formulas, views)), devices.for_formulas(given)
         if model.traits.given_as == "view" and given is not None:
             views, given = (*views, given), None
         if known and len(known.views) != len(views):
@@ -85,7 +93,7 @@ class Source(NamedTuple):
         require_no_shared_column(schemas.views, rows)
         if rows.present is not None:
             missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
-        if is_linear := isinstance(model, LinearModel):
+        if is_linear:
             schemas.require_flat()
         return (inputs.gathered() if self.shared else inputs).placed(always=not is_linear)
 
@@ -123,6 +131,8 @@ class Source(NamedTuple):
         lists = [traits.reads_labels and not all(are_strings)] * n_views + [not all(are_strings)]
         pivot = model.pairs(n_views)[0][0] if n_views > 2 else None
 
+        kinds = [*kinds_of(self.prepare, n_views), None]
+
         def read(i: int, x: Any) -> tuple[Schema, Matrix]:
             if i < len(known):
                 return known[i], known[i].read(x)
@@ -131,7 +141,8 @@ class Source(NamedTuple):
             schema, matrix = learn(
                 x, names[i], features, self.missing == "mean", lists[i], self.finds_words, self.keeps_rare
             )
-            return schema._replace(title=titles[i] if i < len(titles) else None), matrix
+            schema = schema.with_preparation(kinds[i], matrix)._replace(title=titles[i] if i < len(titles) else None)
+            return schema, schema.prepared(matrix)
 
         if traits.tied and not known and all(map(is_strings, parts[:n_views])):  # one vocabulary
             shared = read(0, [sentence for x in parts[:n_views] for sentence in x])[0]
@@ -181,10 +192,12 @@ class Source(NamedTuple):
                 raise InputError(
                     f"rows on disk cannot be grouped or placed; leave out {name}, or pass arrays in memory"
                 )
-        return source
+        return source and stream.with_preparations(source, model.needs_given, self.prepare, self.shared)
 
     def _mapped(self, model: Model) -> Stream | None:
         arrays = PerInput(in_order(self.views), self.given).flat
+        if self._is_backed(model, arrays):
+            return Stream.from_arrays(*arrays)
         size = sum(x.size for x in arrays if isinstance(x, np.ndarray)) * (1 if isinstance(model, JointModel) else 12)
         if self.shared:  # each process would get the rows of all
             size = np.sum(devices.from_every_process(np.array([[size]], np.float64)))
@@ -193,6 +206,14 @@ class Source(NamedTuple):
             return Stream.from_arrays(*arrays)
         memory.require_memory(size, "working on these rows in memory", "pass memory-mapped arrays, or a jaxcca.Stream")
         return None
+
+    def _is_backed(self, model: Model, arrays: list[Any]) -> bool:
+        """Say whether some AnnData is in a large file, and the fit can do without all its rows at once."""
+        files = [Path(x.filename) for x in arrays if annotated.is_anndata(x) and x.isbacked]
+        is_plain = all(part is None for part in (self.weights, self.groups, self.blocks, self.coordinates))
+        is_plain &= self.missing == "error" and not (model.traits.splines or model.traits.terms)
+        is_large = sum(file.stat().st_size for file in files) > _STREAMED_BYTES
+        return is_large and is_plain and isinstance(model, SpectralModel)
 
 
 def require_dependence(source: Source) -> None:

@@ -8,22 +8,28 @@ from typing import TYPE_CHECKING, Any, Self
 import jax
 import numpy as np
 from flax import struct
-from jax.typing import DTypeLike
 
 from jaxcca._core.batch import PerInput
-from jaxcca._core.errors import InputError, warn
+from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Dense, Params
 from jaxcca._fit.blocks import Known
 from jaxcca._fit.diagnostics import Diagnostics, Findings
 from jaxcca._fit.heads import Head
-from jaxcca._fit.new_levels import require_within_curves, without_offsets
-from jaxcca._fit.scoring import embedding, given_with_new_levels, prediction, read_given, view_scores
+from jaxcca._fit.new_levels import require_within_curves, unpredictable, without_offsets
+from jaxcca._fit.scoring import (
+    embedding,
+    given_with_new_levels,
+    prediction,
+    read_given,
+    require_no_overflow,
+    traced_stage,
+    view_scores,
+)
 from jaxcca._formulas.affine import Affine, dense, require_float32_suffices
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import (
-    all_finite,
     astype,
     is_traced,
     on_device,
@@ -177,7 +183,7 @@ class Fitted:
             view: Its number, from 0, or its name.
 
         Returns:
-            Columns × components. The scores are the centred columns times these.
+            Columns × components. The scores are the centred columns times these, after any `prepare`.
         """
         view = self.schemas.number(view)
         steps, weights = self.transforms.views[view].steps, self.heads[view].scores.weights
@@ -196,6 +202,8 @@ class Fitted:
             `weights` and `bias`. The scores are `x @ weights + bias`, for x with labels as indicators.
         """
         weights, view = np.asarray(self.weights(view), float), self.schemas.number(view)
+        if preparation := self.schemas.views[view].preparation:
+            raise InputError(f'view {view} is prepared by "{preparation.kind}", which is not affine; use transform')
         if not raw:
             self._require_free("raw=True to keep it in, or use transform with given=")
         origin: Any = np.zeros((1, len(weights)))
@@ -290,20 +298,23 @@ class Fitted:
             self = self.replace(model=model, schemas=self.schemas._replace(views=views))
         if given is not None:
             require_inputs(self.model, self.n_views, has_given=True)
+        arrays = [rows for rows in (x, given) if isinstance(rows, jax.Array) and not is_traced(rows)]
+        if arrays and not isinstance(self.model, DeepModel) and not is_traced(self, x, given):
+            x, given = devices.for_formulas(x), devices.for_formulas(given)
         x, z, is_lone = self.schemas.as_rows(x, view, given)
         x, new, unknown = self.schemas.views[view].read(x), np.zeros(0), None
         if z is not None and stage is view_scores:
             z, new = read_given(self, z)
         elif z is not None:
             z, named = given_with_new_levels(self, z)
-            unknown = _unpredictable(named)
-        traced, stays, dtype = is_traced(self, x, z), on_device(x, z), working_dtype([x])
+            unknown = unpredictable(named)
+        traced, stays, dtype = is_traced(self, x, z), on_device(arrays, x, z), working_dtype([x])
         if self.needs_float64.views[view] or (z is not None and self.needs_float64.given):
             is_whole = self.heads[view].scores.mean.dtype == np.float64  # it is not, once it has been through jit
             is_wide = widest_float() == np.float64 and all(rows.dtype == np.float64 for rows in jax.tree.leaves((x, z)))
             require_float32_suffices(is_whole and (is_wide or not traced))
         if traced:
-            values = without_offsets(_traced(stage, self, dense(x), dense(z), view, to, dtype), new)
+            values = without_offsets(traced_stage(stage, self, dense(x), dense(z), view, to, dtype), new)
         else:
             with jax.core.eval_context():  # these rows are constants, even inside the caller's jit
                 x, z = devices.place((x, z))
@@ -312,7 +323,8 @@ class Fitted:
                     fitted = fitted.replace(params=jax.device_put(fitted.params, home))
                 values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
                 values = without_offsets(values, new)
-                _require_finite(values := jax.device_put(values) if stays else np.asarray(values))
+                values = jax.device_put(values, devices.home(arrays)) if stays else np.asarray(values)
+                require_no_overflow(values)
                 if stage is view_scores and z is not None:
                     raw = functools.partial(view_scores, fitted, x, None, view, None, dtype)
                     require_within_curves(z, np.asarray(values), raw, self.transforms.given, self.curves)
@@ -373,29 +385,3 @@ def column_means(fitted: Fitted, view: int) -> list[float]:
     else:  # another view's prediction from average scores
         means = fitted.heads[int(not view)].other.offset[fitted.schemas.columns_of(view, int(not view))]
     return [float(means[span.start]) for span in fitted.schemas.flat[view].spans]
-
-
-@functools.partial(jax.jit, static_argnames=("stage", "view", "to", "dtype"))
-def _traced(
-    stage: Callable[..., Dense], fitted: Fitted, x: Dense, z: Dense | None, view: int, to: int | None, dtype: DTypeLike
-) -> Dense:
-    """Through jit, everything is traced and in the caller's precision, whichever argument was."""
-    return stage(fitted, x, z, view, to, dtype)
-
-
-def _unpredictable(named: dict[str, np.ndarray]) -> np.ndarray | None:
-    """Return a column that is NaN for the rows of a new level, whose offset in another view cannot be known; else 1."""
-    if not named:
-        return None
-    is_new = np.any(list(named.values()), 0)
-    cause = f"Z holds {next(iter(named))}, which was not seen in fit, so its offset in the other view is not known"
-    if is_new.all():
-        raise InputError(f"{cause}; correct the label, or predict without Z")
-    warn(f"{cause}: {is_new.sum()} row(s) are NaN, first row {is_new.argmax()}; predict those without Z")
-    return np.where(is_new, np.nan, 1.0)[:, None]
-
-
-def _require_finite(values: Dense) -> None:
-    if not all_finite(values):
-        row = np.argmin(np.isfinite(np.asarray(values)).all(1))
-        raise InputError(f"row {row} is so far from the training rows that it overflows; check its units")

@@ -8,19 +8,28 @@ import numpy as np
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.model import M, Model, settings
+from jaxcca._core.types import Dense
+from jaxcca._formulas.moments import center, mean_correlations
 from jaxcca._formulas.scatter import Scatter
+from jaxcca._formulas.whitening import residuals
 from jaxcca._inputs.copies import row_digests, spaced
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import Folds, Held
 from jaxcca._resampling.held import held_out
+from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._dense import forced
+from jaxcca.linear._iterative import FEW_COMPONENTS, default_ridges
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._penalized import PenalizedModel, chosen_from
+from jaxcca.linear._spectral import allowed_passes, rough_solver
 
 RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 _WHEN_FORCED = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 _MOST_COUNTED = 100_000  # rows
+_FACTORS = (1 / 27, 1 / 9, 1 / 3, 1, 3, 9, 27)  # on the default ridges of the iterative solver
+_WIDE_ROWS = 20  # for each column. With more, the default ridge is small, and its exact value hardly matters
+_LEAST_ROWS = 200  # with fewer, one fold is too small to choose by
 
 
 def tuning_scores(correlations: Any) -> np.ndarray:
@@ -45,8 +54,10 @@ def mean_held_out(
         return mean_held_out([model.replace(n_components=error.limit) for model in models], rows, folds, whole)
 
 
-def with_ridge_if_forced(model: M, inputs: Inputs, rows: Rows) -> M:
-    """`rows` are those of `inputs`, with the features of Z."""
+def with_ridge(model: M, inputs: Inputs, rows: Rows) -> M:
+    """Choose one if the model needs it and has none. `rows` are those of `inputs`, with the features of Z."""
+    if settings(model).get("ridge", 0) is None and allowed_passes(model, rows):
+        return _by_warm_starts(model, inputs, rows)
     if not lacks_ridge(model, inputs, rows):
         return model
     try:
@@ -63,6 +74,44 @@ def with_ridge_if_forced(model: M, inputs: Inputs, rows: Rows) -> M:
     return chosen_from(best, [{"ridge": ridge} for ridge in _WHEN_FORCED])
 
 
+def _by_warm_starts(model: Any, inputs: Inputs, rows: Rows) -> Any:
+    """Go up or down from the default ridges, for as long as one fold's correlations rise."""
+    widths, count = [x.shape[1] for x in rows.views], model.n_components
+    is_text = any(schema.vocabulary for schema in inputs.schemas.views)
+    is_worth_it = not is_text and count <= FEW_COMPONENTS and rows.size <= _WIDE_ROWS * max(widths)
+    if not inputs.is_dense and not (is_worth_it and rows.size >= _LEAST_ROWS):
+        return model
+    folds = folds_of(inputs, Dependence.of(inputs))
+    is_seen, is_held = next(folds.masks())
+    seen, held = rows.take_each(np.flatnonzero(is_seen), np.flatnonzero(is_held))
+    solve, defaults = rough_solver(model, seen), default_ridges(widths, float(rows.total_weight))
+    ladder = [tuple(float(f"{factor * ridge:.2g}") for ridge in defaults) for factor in _FACTORS]
+
+    def tried(rung: int, start: Any) -> tuple[float, Any]:
+        weights, next_start = solve(ladder[rung], start)
+        return _held_out_score(model, weights, to_host(held)), next_start
+
+    best = middle = len(ladder) // 2
+    score, start = tried(best, None)
+    for step in (1, -1):
+        while 0 <= best + step < len(ladder):
+            next_score, next_start = tried(best + step, start)
+            if next_score <= score:
+                break
+            best, score, start = best + step, next_score, next_start
+        if best != middle:
+            break
+    return chosen_from(model.replace(ridge=ladder[best]), [{"ridge": ridges} for ridges in ladder])
+
+
+def _held_out_score(model: Model, weights: Sequence[Dense], held: Rows) -> float:
+    scores = [center(x @ w, held.weights)[1] for x, w in zip(held.views, weights, strict=True)]
+    if held.given is not None:
+        scores = [residuals(x, held.given, held.weights) for x in scores]
+    rho = mean_correlations(held._replace(views=tuple(scores)), tuple(model.pairs(len(scores))))
+    return float(tuning_scores([rho])[0])
+
+
 def lacks_ridge(model: Model, inputs: Inputs, rows: Rows) -> bool:
     """Whether none was given, and correlations of 1 are forced without one."""
     if not isinstance(model, PenalizedModel) or settings(model).get("ridge", 0) is not None or not inputs.is_dense:
@@ -73,6 +122,8 @@ def lacks_ridge(model: Model, inputs: Inputs, rows: Rows) -> bool:
         distinct = len(np.unique(row_digests(rows.views, picked))) if rows.present is None else len(picked)
         if not forced(widths, distinct - 1 - in_z):  # ranks can only be lower
             return False
+    if allowed_passes(model, rows):  # the ranks would cost more than the fit
+        return True
     copies = rows.size - distinct
     joint = Joint.of(rows._replace(present=None))
     return bool(forced(joint.whiteners(0.0, model.penalty(widths).pca)[1], int(joint.dof) - copies))

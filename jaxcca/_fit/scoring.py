@@ -1,5 +1,7 @@
 """The way of rows that have been read through a fitted model: transform, encoder and head."""
 
+import functools
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import jax
@@ -7,6 +9,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca._fit import new_levels
@@ -15,12 +18,7 @@ from jaxcca._fit.heads import Head
 from jaxcca._fit.preparing import encoder_inputs, with_curves
 from jaxcca._formulas.affine import Affine, dense
 from jaxcca._inputs.schemas import Schemas
-from jaxcca._runtime.arrays import (
-    astype,
-    hstack,
-    to_host,
-    working_dtype,
-)
+from jaxcca._runtime.arrays import all_finite, astype, hstack, to_host, working_dtype
 from jaxcca.deep.base import DeepModel
 from jaxcca.retrieval import component_weights
 from jaxcca.train.outputs import encode
@@ -124,3 +122,17 @@ def embedding(fitted: Parts, x: Matrix, z: None, view: int, _: None, dtype: DTyp
     if traits.centres_outputs:
         return Affine(head.scores.mean, np.ones(len(head.scores.mean)))(outputs, dtype)
     return astype(outputs, dtype)
+
+
+@functools.partial(jax.jit, static_argnames=("stage", "view", "to", "dtype"))
+def traced_stage(
+    stage: Callable[..., Dense], fitted: Parts, x: Dense, z: Dense | None, view: int, to: int | None, dtype: DTypeLike
+) -> Dense:
+    """Through jit, everything is traced and in the caller's precision, whichever argument was."""
+    return stage(fitted, x, z, view, to, dtype)
+
+
+def require_no_overflow(values: Dense) -> None:
+    if not all_finite(values):
+        row = np.argmin(np.isfinite(np.asarray(values)).all(1))
+        raise InputError(f"row {row} is so far from the training rows that it overflows; check its units")

@@ -62,6 +62,15 @@ def dense(x: Matrix) -> Any:
     return x.toarray() if sparse.issparse(x) else x
 
 
+def as_csr(x: Matrix) -> sparse.csr_array:
+    """Return sparse rows with one entry for each cell, so that a function of the entries is one of the cells."""
+    x = sparse.csr_array(x)
+    if not x.has_canonical_format:
+        x = x.copy()
+        x.sum_duplicates()
+    return x
+
+
 def sparse_product(x: Matrix, other: np.ndarray, order: Any = "C") -> np.ndarray:
     """SciPy's sparse products use one thread, so give each thread some of the columns."""
     count = max(THREADS, other.shape[1] // 64)

@@ -3,6 +3,7 @@
 import numpy as np
 from scipy import sparse
 
+from jaxcca._formulas.levels import ManyLevels
 from jaxcca._formulas.moments import inverse_sqrt
 
 _NULL = 1e-9  # of the sum of squares of a column of length 1
@@ -34,6 +35,10 @@ def orthonormal(x: np.ndarray, least: float = _NULL) -> np.ndarray:
 
 def regressors(z: np.ndarray | None, rows: int) -> np.ndarray:
     """Return an orthonormal basis of a constant and the columns of z."""
+    if z is not None and (levels := ManyLevels.of(z)):
+        sizes = levels.sizes(None)
+        marks = (indicators(levels.codes) / np.sqrt(sizes[: levels.codes.max() + 1])).toarray()
+        return np.hstack([marks, orthonormal(unit_columns(levels.within(standard(z[:, levels.others]), None)))])
     constant = np.full((rows, 1), rows**-0.5)
     return constant if z is None else np.hstack([constant, orthonormal(standard(z))])
 

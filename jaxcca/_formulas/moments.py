@@ -45,7 +45,9 @@ class Sums(NamedTuple):
 
     def moments(self, origin: Any = 0) -> Moments:
         shift = self.rows / nonzero(self.weight)
-        return Moments(self.weight, origin + shift, self.products / nonzero(self.weight) - shift[:, None] * shift)
+        covariance = self.products / nonzero(self.weight)
+        covariance -= shift[:, None] * shift  # in place on the host
+        return Moments(self.weight, origin + shift, covariance)
 
 
 def nonzero(x: Any) -> Any:

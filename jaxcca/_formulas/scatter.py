@@ -22,6 +22,8 @@ from jaxcca._runtime.blas import one_thread_a_task
 
 _QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
 _THREADED_WIDTH = 2048  # with more, a chunk for each core would take too much memory
+_THREADED_NUMBERS = 2**21  # with fewer, there is only a chunk or two
+_BYTES = 48  # for each entry of a covariance, with the copies that solving makes
 _PICKED_ROWS = 8192  # that are copied at once
 
 
@@ -57,7 +59,7 @@ class Scatter:
     def __init__(self, first: Rows, targets: Sequence[Matrix] = (), device: bool = False, scaled: bool = True) -> None:
         parts = [*first.matrices, *targets]
         edges = np.cumsum([0, *(part.shape[1] for part in parts)]).tolist()
-        size = 48 * edges[-1] ** 2
+        size = _BYTES * edges[-1] ** 2
         memory.require_memory(size, f"the covariance of {edges[-1]:,} columns", "reduce them first, as by PCA")
         spans, n = tuple(map(range, edges, edges[1:])), len(first.views)
         self.columns = Columns(spans[:n], range(0) if first.given is None else spans[n], spans[len(first.matrices) :])
@@ -79,7 +81,9 @@ class Scatter:
                 else:
                     return quick
         scatter = cls(rows, device=device)
-        scatter.add(rows)
+        is_long = not on_device(scatter.sums) and width <= _THREADED_WIDTH and rows.size * width > _THREADED_NUMBERS
+        with one_thread_a_task(is_long) as run:
+            scatter.add(rows, run=run)
         return scatter
 
     @classmethod
@@ -132,7 +136,12 @@ class Scatter:
     def standardized(self) -> Standardized:
         if not is_traced(self.sums) and not all_finite(self.sums):
             raise InputError("a column holds values over 1e150 times its first ones; check it for a sentinel value")
-        return _standardized(self.sums, self.origin, self.per_unit)
+        return standardized(self.sums, self.origin, self.per_unit)
+
+
+def fits_in_memory(width: float) -> bool:
+    """Say whether the covariance of this many columns does, with the work on it."""
+    return _BYTES * width**2 <= memory.capacity()
 
 
 def _width(rows: Rows) -> int:
@@ -140,17 +149,22 @@ def _width(rows: Rows) -> int:
 
 
 def _is_large(rows: Rows) -> bool:
-    return _QUICK_WIDTH <= _width(rows) <= rows.size / 16 and not is_traced(rows)
+    return _QUICK_WIDTH <= _width(rows) <= rows.size / 8 and not is_traced(rows)
+
+
+@formula()
+def frame_of(sample: list[Any]) -> tuple[Any, Any]:
+    """Return a typical row of these parts side by side, and the inverse of each column's typical size."""
+    xp = namespace(sample)
+    rows = xp.hstack(sample, dtype=float)
+    peak = abs(rows).max(0)
+    return xp.sort(rows, axis=0)[len(rows) // 2], 1 / xp.where(peak > 1e-300, peak, 1)
 
 
 @formula("scaled")
 def _start(sample: list[Any], scaled: bool) -> tuple[Any, Any, Sums]:
-    xp = namespace(sample)
-    rows = xp.hstack(sample, dtype=float)
-    peak = abs(rows).max(0)
-    per_unit = 1 / xp.where(peak > 1e-300, peak, 1) if scaled else None
-    median = xp.sort(rows, axis=0)[len(rows) // 2]
-    return median, per_unit, _zeros(median)
+    origin, per_unit = frame_of(sample)
+    return origin, per_unit if scaled else None, _zeros(origin)
 
 
 @formula()
@@ -198,14 +212,16 @@ def _far_from_singular(sums: Sums) -> Any:
 @formula()
 def _without(sums: Sums, absent: Sums, origin: Any, per_unit: Any) -> Standardized:
     rounding = 1e-12 * sums.products.diagonal() / sums.weight  # all that is left of a column that only those rows vary
-    return _standardized(jax.tree.map(operator.sub, sums, absent), origin, per_unit, rounding)
+    return standardized(jax.tree.map(operator.sub, sums, absent), origin, per_unit, rounding)
 
 
 @formula()
-def _standardized(sums: Sums, origin: Any, per_unit: Any, rounding: Any = 0.0) -> Standardized:
+def standardized(sums: Sums, origin: Any, per_unit: Any, rounding: Any = 0.0) -> Standardized:
     (_, shift, covariance), per_unit = sums.moments(), 1 if per_unit is None else per_unit
     mean = origin + shift / per_unit
     # Values a few roundings apart, such as 0.1 + 0.2 and 0.3, are one constant; so is what cancellation leaves.
     scale = inverse_sqrt(covariance.diagonal(), (4e-16 * mean * per_unit) ** 2 + 1e-13 * shift**2 + rounding)
     unbiased = ((sums.weight - 1) / sums.weight) ** 0.5
-    return Standardized(mean, scale * per_unit * unbiased, scale[:, None] * covariance * scale)
+    covariance *= scale[:, None]  # in place on the host
+    covariance *= scale
+    return Standardized(mean, scale * per_unit * unbiased, covariance)

@@ -113,6 +113,20 @@ class SparseRows:
             return _product(self, self.whole_table, table if self.places is None else table[self.places])
         return _product(self, jax.lax.stop_gradient(table), pick(table, self.used))
 
+    def transposed_times(self, other: Array) -> Array:
+        """The product of the transpose with a matrix.
+
+        Args:
+            other: A row for each of these rows.
+
+        Returns:
+            Columns × the other's width.
+        """
+        other, product = other.astype(self.dtype), jnp.zeros((self.width, other.shape[1]), self.dtype)
+        if self.transposed is None:
+            return product.at[self.columns].add(self.values[:, None] * other[self.rows])
+        return product.at[self.used].set(_multiply(self.transposed, other), mode="drop", indices_are_sorted=True)
+
     def folded(self, width: int) -> Array:
         """Hash the columns.
 

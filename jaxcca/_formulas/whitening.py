@@ -1,6 +1,5 @@
 """Whitening, and the least squares that follows from it."""
 
-import contextlib
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +8,12 @@ from scipy import sparse
 from jaxcca import linalg
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine, row_chunks, sparse_product
+from jaxcca._formulas.levels import ManyLevels
 from jaxcca._formulas.moments import column_means, covariance, inverse_sqrt, nonzero, standardizer, total, weighted
 from jaxcca._runtime.arrays import astype, constant, formula, namespace, on_device
 
 NULL = 1e-10  # a direction of standardised data with less variance than this has none
+_CLEAR = 1e3  # times that, above which a direction is plainly there
 
 # The first pass of `_in_two_passes` leaves a variance v at v / (v + _DAMPING). The second drops what is still
 # under _CUTOFF, so directions count down to NULL.
@@ -33,9 +34,9 @@ def whitener(matrix: Any, ridge: Any = 0.0, null: Any = NULL, most: Any = np.inf
     An infinite ridge leaves the scale alone. `axes` are its eigenvalues and eigenvectors, if those are known.
     """
     xp = namespace(matrix, ridge)
-    is_plain = xp is np and axes is None and not ridge and most >= len(matrix)
-    if is_plain and (root := _by_cholesky(matrix, null)) is not None:
-        return Whitener(root, len(root))
+    is_plain = xp is np and axes is None and most >= len(matrix) and null > 0
+    if is_plain and (quick := _by_cholesky(matrix, ridge, null)) is not None:
+        return quick
     values, vectors = (part[..., ::-1] for part in axes or linalg.eigh(matrix))
     scale = inverse_sqrt(xp.where(xp.isinf(ridge), 1, xp.maximum(values, 0) + ridge))
     kept = (values > null) & leading(values, most)
@@ -48,13 +49,33 @@ def leading(variances: Any, most: Any) -> Any:
     return namespace(variances, most).where(most < 1, shares_before <= most, np.arange(len(variances)) < most)
 
 
-def _by_cholesky(matrix: np.ndarray, null: float) -> np.ndarray | None:
-    """A fraction of the time of eigh, if no direction is near null."""
-    with contextlib.suppress(np.linalg.LinAlgError), np.errstate(over="ignore", invalid="ignore"):
+def _by_cholesky(matrix: np.ndarray, ridge: float, null: float) -> Whitener | None:
+    """A fraction of the time of eigh, if no direction is near null but those of columns that are 0."""
+    live = np.flatnonzero(matrix.diagonal())
+    part = matrix if len(live) == len(matrix) else matrix[np.ix_(live, live)]
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            root = _inverse_root(part, ridge, null)
+    except np.linalg.LinAlgError:
+        return None
+    if part is matrix:
+        return Whitener(root, len(root))
+    padded = np.zeros_like(matrix)
+    padded[live, : len(live)] = root
+    return Whitener(padded, len(live))
+
+
+def _inverse_root(matrix: np.ndarray, ridge: float, null: float) -> np.ndarray:
+    """Raise `LinAlgError` if the matrix may have an eigenvalue near `null`."""
+    if ridge:
+        identity = np.eye(len(matrix), dtype=matrix.dtype)
+        if np.isfinite(np.linalg.cholesky(matrix - _CLEAR * null * identity).diagonal()).all():
+            return identity if np.isinf(ridge) else _triangular_inverse(np.linalg.cholesky(matrix + ridge * identity)).T
+    else:
         root = _triangular_inverse(np.linalg.cholesky(matrix)).T
-        if np.einsum("ij,ij", root, root) < 1e-3 / null:  # the sum of the inverse eigenvalues
+        if np.einsum("ij,ij", root, root) < 1 / (_CLEAR * null):  # the sum of the inverse eigenvalues
             return root
-    return None
+    raise np.linalg.LinAlgError
 
 
 def _triangular_inverse(lower: np.ndarray) -> np.ndarray:
@@ -101,9 +122,24 @@ def least_squares(matrix: Any, cross: Any) -> Any:
 @formula()
 def regression(target: Matrix, predictors: Any, weights: Any = None, ridge: Any = 0.0) -> Affine:
     """The least-squares map from predictors to target."""
+    if isinstance(target, np.ndarray) and not ridge and (levels := ManyLevels.of(predictors)):
+        return _by_level_means(target, predictors, weights, levels)
     basis = orthonormalizer(predictors, weights, ridge)[0]
     slopes = basis.weights @ cross_covariance(basis(predictors), target, weights)
     return Affine(basis.mean, slopes, column_means(target, weights))
+
+
+def _by_level_means(target: np.ndarray, predictors: np.ndarray, weights: Any, levels: ManyLevels) -> Affine:
+    """The other slopes are those within the levels. Each level's offset is the mean of what those leave."""
+    others, slopes = levels.others, np.zeros((predictors.shape[1], target.shape[1]))
+    mean, target_mean = column_means(predictors, weights), column_means(target, weights)
+    if len(others):
+        within = levels.within(predictors[:, others], weights)
+        slopes[others] = regression(levels.within(target, weights), within, weights).weights
+    offsets = levels.means(target - target_mean - (predictors[:, others] - mean[others]) @ slopes[others], weights)
+    has_rows = levels.sizes(weights)[:-1] > 0
+    slopes[levels.columns] = (offsets[:-1] - offsets[-1]) * (has_rows / levels.steps)[:, None]
+    return Affine(mean, slopes, target_mean)
 
 
 def cross_covariance(centred: Any, target: Matrix, weights: Any) -> Any:

@@ -11,8 +11,10 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix
+from jaxcca._formulas.affine import as_csr
 from jaxcca._formulas.layout import Layout, flatten, is_tree, outline
-from jaxcca._inputs import categories, cells, ids, suspects, text
+from jaxcca._inputs import annotated, categories, cells, ids, suspects, text
+from jaxcca._inputs.preparation import Kind, Preparation
 from jaxcca._runtime.arrays import all_finite, as_array, astype, is_torch, is_traced
 
 _LONGEST_TEXT = 10**6
@@ -31,6 +33,7 @@ class Schema(NamedTuple):
     empty: list[int] | None = None  # the matrix's columns that had no values, or were an embedding's dead ones
     means: list[float] | None = None  # of the matrix's columns, if they fill gaps
     layout: Layout | None = None  # of a view that is a pytree
+    preparation: Preparation | None = None
 
     def __hash__(self) -> int:  # jit hashes the schemas of a Fitted
         return hash((self.name, self.width))
@@ -102,6 +105,7 @@ class Schema(NamedTuple):
     def read(self, x: Any, allows_new: bool = False) -> Matrix:
         if self.layout:
             return self._read_tree(x)
+        x = annotated.in_memory(x)
         if is_pandas(x):
             suspects.require_measurements(self._by_name(x), self.name, is_whole=False)
         if self.levels is not None:
@@ -130,7 +134,16 @@ class Schema(NamedTuple):
                 f"{self.name} has {matrix.shape[1]} columns, but had {self.width} in fit; "
                 "pass the same columns, and check view="
             )
-        return self.whole(matrix)
+        return self.prepared(self.whole(matrix))
+
+    def with_preparation(self, kind: Kind | None, matrix: Matrix) -> "Schema":
+        """Learn that from the training rows."""
+        if kind and (self.vocabulary or self.levels or self.shape):
+            raise InputError(f'prepare="{kind}" is for rows × columns of numbers; give None for {self.name}')
+        return self._replace(preparation=Preparation.of(kind, matrix, self.name)) if kind else self
+
+    def prepared(self, matrix: Matrix) -> Matrix:
+        return self.preparation(matrix, self.name) if self.preparation else matrix
 
     def padded_like(self, x: Any) -> "Schema":
         """For a pytree whose parts may have other lengths than they had in `fit`."""
@@ -177,11 +190,13 @@ class Schema(NamedTuple):
         names = _column_names(x)
         if names is None or self.columns is None or names == self.columns:
             return x
-        if missing := [name for name in self.columns if name not in names]:
+        places = {name: place for place, name in enumerate(names)}
+        if missing := [name for name in self.columns if name not in places]:
             raise InputError(f"{self.name} lacks the columns {missing[:5]} that it had in fit; check view=")
-        if len(set(names)) < len(names) or len(set(self.columns)) < len(self.columns):
+        if len(places) < len(names) or len(set(self.columns)) < len(self.columns):
             raise InputError(f"{self.name} repeats a column name; put the columns as they were in fit")
-        return x.iloc[:, [names.index(name) for name in self.columns]]
+        order = [places[name] for name in self.columns]
+        return x[:, order] if sparse.issparse(x) else x.iloc[:, order]
 
 
 def learn(
@@ -233,7 +248,17 @@ def learn(
 
 
 def paired(inputs: Mapping[str, Any]) -> list[Any]:
-    """The inputs with their rows matched: data frames by ids that they share or by index, the rest by position."""
+    """The inputs with their rows matched: data frames by ids that they share or by index, the rest by position.
+
+    AnnData is matched as a frame is, and comes back in memory.
+    """
+    each = zip(inputs.values(), matched_rows(inputs), strict=True)
+    return [annotated.take(x, rows.to_numpy()) if annotated.is_annotated(x) else rows for x, rows in each]
+
+
+def matched_rows(inputs: Mapping[str, Any]) -> list[Any]:
+    """As `paired`, but AnnData is not read. A series of its row numbers takes its place."""
+    inputs = {name: annotated.positions(x) if annotated.is_annotated(x) else x for name, x in inputs.items()}
     inputs = {name: as_array(x) if is_torch(x) else x for name, x in inputs.items()}
     counts = {name: _count_rows(x, name) for name, x in inputs.items()}
     if len(set(counts.values())) > 1:
@@ -282,7 +307,8 @@ def is_pandas(x: Any) -> bool:
 
 
 def _column_names(x: Any) -> list[str] | None:
-    return [str(name) for name in x.columns] if hasattr(x, "columns") else None
+    columns = getattr(x, "columns", None)
+    return None if columns is None else list(map(str, columns.tolist() if hasattr(columns, "tolist") else columns))
 
 
 def _ndim(x: Any) -> int | None:
@@ -313,7 +339,7 @@ def _flat_numbers(x: Any, name: str) -> tuple[Matrix, tuple[int, ...] | None]:
     if matrix.dtype not in (np.float32, np.float64):  # pixels are many, and exact in float32
         matrix = astype(matrix, np.float32 if array.ndim > 2 and matrix.dtype.itemsize <= 2 else np.float64)
     if sparse.issparse(matrix):
-        matrix = sparse.csr_array(matrix)
+        matrix = as_csr(matrix)
     return matrix, tuple(array.shape[1:]) if array.ndim > 2 else None
 
 

@@ -1,6 +1,7 @@
 """Rows that arrive in chunks, because they do not all fit in memory."""
 
 import contextlib
+import copy
 import itertools
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,19 +10,22 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
+from scipy import sparse
 
 from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.errors import InputError
-from jaxcca._inputs import categories
+from jaxcca._inputs import annotated, categories
 from jaxcca._inputs.dead_columns import with_dead_columns
-from jaxcca._inputs.schema import Schema, learn, paired, sentences
+from jaxcca._inputs.preparation import Preparation, Prepare, kinds_of, row_totals
+from jaxcca._inputs.schema import Schema, learn, matched_rows, paired, sentences
 from jaxcca._inputs.schemas import Schemas
-from jaxcca._runtime.devices import peek
+from jaxcca._runtime.devices import from_every_process, peek
 
 Chunk = Sequence[Any]
 T = TypeVar("T")
 
 _RUN, _SAMPLED_NUMBERS = 64, 2**21
+_LEAST_ROWS, _CHUNK_NUMBERS = 256, 2**22
 
 
 class Stream:
@@ -29,8 +33,9 @@ class Stream:
 
     Args:
         chunks: A finite iterable, or a function that returns one. Each chunk is (x, y), or (x, y, z) for a partial
-            model, of dense numbers. Chunks may have any number of rows. Z may hold labels, if the first chunk has them
-            all or its columns are of pandas's type `category`.
+            model, of numbers. Chunks may have any number of rows. Z may hold labels, if the first chunk has them all or
+            its columns are of pandas's type `category`. For `CCA`, `PCCA`, `PLS` and `GCCA` a view may be sparse; the
+            chunks are then read some twenty times, and must be the same each time.
     """
 
     def __init__(self, chunks: Iterable[Chunk] | Callable[[], Iterable[Chunk]]) -> None:
@@ -38,43 +43,110 @@ class Stream:
             raise InputError("chunks is not iterable; give an iterable of (x, y), or a function that returns one")
         self.chunks = chunks
         self.arrays: Chunk | None = None
+        self.preparations: Sequence[Preparation | None] = ()
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether the chunks can be read again."""
+        return not isinstance(self.chunks, Iterator)
 
     @classmethod
     def from_arrays(cls, *arrays: Any) -> "Stream":
         """Read arrays on disk where they are.
 
         Args:
-            arrays: Each view and then any Z, such as `numpy.load(path, mmap_mode="r")` gives.
+            arrays: Each view and then any Z, such as `numpy.load(path, mmap_mode="r")` gives, or backed AnnData.
 
         Returns:
             A stream that a deep model can shuffle without a temporary copy.
         """
-        paired({f"array {i}": x for i, x in enumerate(arrays)})
-        size = max(256, 2**22 // sum(int(np.prod(x.shape[1:])) for x in arrays))
-        stream = cls(lambda: ([x[i : i + size] for x in arrays] for i in range(0, len(arrays[0]), size)))
+        matched_rows({f"array {i}": x for i, x in enumerate(arrays)})
+        numbers = sum(annotated.in_memory(x[:_LEAST_ROWS]).size for x in arrays)  # a sparse matrix counts its non-zeros
+        size = max(_LEAST_ROWS, _LEAST_ROWS * _CHUNK_NUMBERS // max(numbers, 1))
+        stream = cls(lambda: ([x[i : i + size] for x in arrays] for i in range(0, arrays[0].shape[0], size)))
         stream.arrays = arrays
         return stream
 
 
-def read(stream: Stream, has_given: bool) -> tuple[Schemas, Iterator[Rows]]:
+def read(stream: Stream, has_given: bool, allows_sparse: bool = False) -> tuple[Schemas, Iterator[Rows]]:
     """The schemas of the first chunk, and every chunk checked against them."""
-    chunks = (c for c in (stream.chunks() if callable(stream.chunks) else stream.chunks) if not _is_empty(c))
+    chunks = _chunks(stream)
     if (first := next(chunks, None)) is None:
         raise InputError("the stream has no rows; if it was an iterator, it may have been used up")
     n_views = len(first) - has_given
     names = [f"view {i}" for i in range(n_views)] + ["Z"] * has_given
-    schemas = tuple(_schema(x, name) for x, name in zip(first, names, strict=True))
+    each = itertools.zip_longest(first, names, stream.preparations)
+    schemas = Schemas.split(
+        [_schema(x, name, allows_sparse)._replace(preparation=how) for x, name, how in each], n_views
+    )
+    schemas = Schemas.split(with_dead_columns(tuple(schemas.flat), _checked(schemas, 0, first)), n_views)
+    return schemas, _all_checked(schemas, itertools.chain([first], chunks))
 
-    def checked(number: int, chunk: Chunk) -> Rows:
-        if len(chunk) != len(schemas):
-            raise InputError(f"chunk {number} has {len(chunk)} parts, and the first had {len(schemas)}; give each all")
-        own = [schema._replace(name=f"chunk {number} of {schema.name}") for schema in schemas]
-        matrices = list(map(Schema.read, own, paired({s.name: x for s, x in zip(own, chunk, strict=True)})))
-        return Rows(*PerInput.split(matrices, n_views))
 
-    schemas = with_dead_columns(schemas, checked(0, first))
-    everything = itertools.starmap(checked, enumerate(itertools.chain([first], chunks)))
-    return Schemas.split(schemas, n_views), prefetched(everything)
+def reread(stream: Stream, schemas: Schemas) -> Iterator[Rows]:
+    return _all_checked(schemas, _chunks(stream))
+
+
+def require_repeatable(stream: Stream, reason: str) -> None:
+    if not stream.is_repeatable:
+        raise InputError(f"{reason}, and an iterator gives only one; give Stream a function that returns the chunks")
+
+
+def unchanging(readings: Iterable[Iterator[Rows]]) -> Iterator[Iterator[Rows]]:
+    """Pass on each reading of a stream, and stop at the end of one that had other rows than the first, in any order."""
+    marks: list[np.ndarray] = []
+
+    def watched(chunks: Iterator[Rows]) -> Iterator[Rows]:
+        mark = np.zeros(2)
+        for chunk in chunks:
+            mark += (
+                chunk.size,
+                sum(abs(x.data if sparse.issparse(x) else np.asarray(x)).sum(dtype=float) for x in chunk.views),
+            )
+            yield chunk
+        marks.append(mark)
+        if not np.allclose(mark, marks[0], rtol=1e-9):
+            raise InputError(
+                "the stream gave other rows when it was read again; make it return the same ones each time"
+            )
+
+    return map(watched, readings)
+
+
+def with_preparations(stream: Stream, has_given: bool, prepare: Prepare, shared: bool) -> Stream:
+    """Learn what `prepare` needs, in a pass of its own. If the rows are `shared`, every process learns the same."""
+    if prepare is None:
+        return stream
+    require_repeatable(stream, "prepare takes a pass of its own")
+    schemas, chunks = read(stream, has_given, allows_sparse=True)
+    kinds = kinds_of(prepare, len(schemas.views))
+    if "ranks" in kinds:
+        raise InputError('"ranks" need all the rows at once; pass arrays, or prepare by "log"')
+    totals = np.vstack([np.column_stack(list(map(row_totals, chunk.views))) for chunk in chunks])
+    totals = np.vstack(from_every_process(totals)) if shared else totals
+    each = enumerate(zip(schemas.views, kinds, strict=True))
+    prepared = copy.copy(stream)
+    prepared.preparations = [
+        schema.with_preparation(kind, totals[:, [view]]).preparation for view, (schema, kind) in each
+    ]
+    return prepared
+
+
+def _chunks(stream: Stream) -> Iterator[Chunk]:
+    chunks = stream.chunks() if callable(stream.chunks) else stream.chunks
+    return ([annotated.in_memory(x) for x in chunk] for chunk in chunks if not _is_empty(chunk))
+
+
+def _all_checked(schemas: Schemas, chunks: Iterable[Chunk]) -> Iterator[Rows]:
+    return prefetched(_checked(schemas, number, chunk) for number, chunk in enumerate(chunks))
+
+
+def _checked(schemas: Schemas, number: int, chunk: Chunk) -> Rows:
+    if len(chunk) != len(schemas.flat):
+        raise InputError(f"chunk {number} has {len(chunk)} parts, and the first had {len(schemas.flat)}; give each all")
+    named = [schema._replace(name=f"chunk {number} of {schema.name}") for schema in schemas.flat]
+    parts = paired({schema.name: x for schema, x in zip(named, chunk, strict=True)})
+    return Rows(*PerInput.split(list(map(Schema.read, named, parts)), len(schemas.views)))
 
 
 class Sampler:
@@ -84,9 +156,14 @@ class Sampler:
         self.parts: list[Rows] = []
         self.runs, self.size, self.stride = np.zeros(0, int), 0, 1
 
+    def watching(self, chunks: Iterator[Rows]) -> Iterator[Rows]:
+        for chunk in chunks:
+            self.add(chunk)
+            yield chunk
+
     def add(self, chunk: Rows) -> None:
         runs, self.size = (self.size + np.arange(chunk.size)) // _RUN, self.size + chunk.size
-        most = np.clip(_SAMPLED_NUMBERS // sum(x.shape[1] for x in chunk.matrices), 1024, 20_480)
+        most = np.clip(_SAMPLED_NUMBERS * chunk.size // max(sum(x.size for x in chunk.matrices), 1), 1024, 20_480)
         while self.size > most * self.stride:
             self.stride *= 2
             if self.parts:
@@ -98,13 +175,21 @@ class Sampler:
 
     @property
     def rows(self) -> Rows:
-        return jax.tree.map(lambda *parts: np.vstack(parts), *self.parts)
+        return jax.tree.map(_stacked, *self.parts)
 
 
-def _schema(x: Any, name: str) -> Schema:
+def _stacked(*parts: Any) -> Any:
+    return sparse.vstack(parts, "csr") if sparse.issparse(parts[0]) else np.vstack(parts)
+
+
+def _schema(x: Any, name: str, allows_sparse: bool) -> Schema:
     is_labels = name == "Z" and categories.learn(x, name, partial=True)
-    if hasattr(x, "tocsr") or (not is_labels and sentences(x, "a chunk") is not None):
-        raise InputError("a stream takes dense numbers; pass text and sparse views whole, as they are small")
+    if not is_labels and sentences(x, "a chunk") is not None:
+        raise InputError("a stream takes numbers; pass text whole, as it is small")
+    if sparse.issparse(x) and (name == "Z" or not allows_sparse):
+        raise InputError(
+            f"{name} is sparse, which in a stream only a view of CCA, PCCA, PLS or GCCA may be; pass it whole"
+        )
     return learn(x, f"chunk 0 of {name}", None)[0]._replace(name=name)
 
 
@@ -118,7 +203,10 @@ def _is_empty(chunk: Any) -> bool:
 def on_disk(stream: Stream, schemas: Schemas, chunks: Iterator[Rows]) -> Iterator[Sequence[np.ndarray]]:
     """The rows as arrays that can be read in any order. Those of an iterator go to temporary files."""
     if stream.arrays is not None and all(
-        np.asarray(x[:1]).dtype.kind in "biuf" and not hasattr(x, "iloc") and not schema.empty
+        not annotated.is_anndata(x)
+        and np.asarray(x[:1]).dtype.kind in "biuf"
+        and not hasattr(x, "iloc")
+        and not (schema.empty or schema.preparation)
         for x, schema in zip(stream.arrays, schemas.flat, strict=True)
     ):
         for _ in chunks:  # checks every value

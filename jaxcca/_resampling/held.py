@@ -11,6 +11,7 @@ from jaxcca._core.batch import MIN_NEW_ROWS, Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Pair, Vector
 from jaxcca._formulas.affine import dense
+from jaxcca._formulas.levels import ManyLevels
 from jaxcca._formulas.moments import Sums, weighted
 from jaxcca._formulas.scatter import Columns, Scatter, Standardized
 from jaxcca._formulas.whitening import least_squares, regression
@@ -38,7 +39,7 @@ def held_out(
     models: Sequence[PenalizedModel], rows: Rows, folds: Folds, whole: Scatter | None = None
 ) -> Iterator[Held]:
     """For each fold, with a first axis for the models. The rows may be a sample of a `whole` to fit."""
-    from_moments = whole is not None or (is_solved_from_moments(models[0], rows) and not _has_new_levels(rows, folds))
+    from_moments = whole is not None or _has_quick_sums(models[0], rows, folds)
     require_fold_count(folds.size, MOST_FOLDS if from_moments else MOST_REFITS)
     weights = 1.0 if rows.weights is None else rows.weights
     draws = ((seen * weights, new * weights) for seen, new in folds.masks())
@@ -48,6 +49,12 @@ def held_out(
     for held in each:
         require_ranks(held.ranks.min(0).tolist(), models[0].n_components, rows.given is not None)
         yield held
+
+
+def _has_quick_sums(model: PenalizedModel, rows: Rows, folds: Folds) -> bool:
+    """The sums of products of many levels would cost more than a few refits by their means."""
+    has_many_levels = folds.size <= _AT_ONCE and ManyLevels.of(rows.given)
+    return is_solved_from_moments(model, rows) and not has_many_levels and not _has_new_levels(rows, folds)
 
 
 def _has_new_levels(rows: Rows, folds: Folds) -> bool:
@@ -74,7 +81,9 @@ def _less_new_levels(scores: Dense, rows: Rows, held: Vector) -> Dense:
     """A column of Z that was constant in the fit gets an offset, if it marks enough of the `held` rows."""
     xp, marks = namespace(scores, rows), 1.0 * (rows.given != rows.given[rows.weights.argmax()])
     marks *= (rows.weights @ marks == 0) & ((held > 0) @ marks >= MIN_NEW_ROWS)
-    if xp is np and not marks.any():
+    if xp is np:
+        marks = marks[:, marks.any(0)]
+    if not marks.size:
         return scores
     shares = weighted(marks, held / held.sum())
     return scores - marks @ least_squares(shares.T @ marks, shares.T @ scores)

@@ -12,7 +12,7 @@ from jaxcca._runtime import devices, platforms
 from jaxcca._runtime.arrays import formula, on_device
 from jaxcca.linear._base import Solution
 from jaxcca.linear._penalized import PenalizedModel, Penalty, unpenalized
-from jaxcca.linear._spectral import SpectralModel
+from jaxcca.linear._spectral import SpectralModel, joint_of
 
 # From a model, its solution, its weighted rows and the weights of the held-out rows, to what is wanted of a draw.
 Collect = Callable[[PenalizedModel, Solution, Rows, Any], Any]
@@ -37,7 +37,7 @@ def refits(
     seconds = 1e-3 + rows.size * width * side / 5e9
     seconds += model.selects * model.n_components * (3e-3 * len(widths) + rows.size * width / 5e7)
     platform = platforms.current()
-    is_quick = is_solved_from_moments(model, rows) or count * len(models) * seconds <= _COMPILING
+    is_quick = isinstance(model, SpectralModel) or count * len(models) * seconds <= _COMPILING
     if devices.wanted(rows) or (platform.has_float64 and not is_quick):
         rows = devices.put(rows, devices.home(rows))
     numbers = rows.size * width + len(models) * (side**2 + (width + rows.size) * model.n_components)
@@ -53,10 +53,13 @@ def refits(
 @formula("model", "collect")
 def _refit(model: PenalizedModel, collect: Collect, rows: Rows, penalties: Penalty, weights: Any) -> Any:
     def draw(weights: Any) -> Any:
-        fitted = seen = rows._replace(weights=weights[0])
-        if not on_device(seen) and is_solved_from_moments(model, seen):  # a third of a draw's rows have no weight
+        seen = rows._replace(weights=weights[0])
+        fitted: Any = seen
+        if not on_device(seen) and isinstance(model, SpectralModel):  # a third of a draw's rows have no weight
             fitted = seen.take(np.flatnonzero(seen.weights))
         # What does not depend on the penalty, such as the covariance, is computed once for them all.
+        if isinstance(model, SpectralModel) and not on_device(seen) and len(penalties.ridge) > 1:
+            fitted = joint_of(model, fitted).with_axes()
         return _each(lambda penalty: collect(model, model.components(fitted, penalty), seen, weights[1]), penalties)
 
     return _each(draw, weights)

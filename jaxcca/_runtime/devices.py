@@ -34,6 +34,11 @@ def put(tree: Any, device: Any = None) -> Any:
         return jax.device_put(tree, device and SingleDeviceSharding(device))
 
 
+def for_formulas(x: Any) -> Any:
+    """On a CPU, NumPy reads a JAX array where it lies, and then has nothing to compile."""
+    return np.asarray(x) if isinstance(x, jax.Array) and not platforms.current().is_accelerator else x
+
+
 def place(arrays: Any, always: bool = False) -> Any:
     """All on one device if that is `wanted`, else all on the host, which is where sparse matrices are."""
     leaves = jax.tree.leaves(arrays)
@@ -114,3 +119,17 @@ def from_every_process(x: np.ndarray) -> list[np.ndarray]:
     size = -(-counts.max() // 256) * 256 if counts.max() > 1 else 1  # each new shape is compiled
     parts = multihost_utils.process_allgather(np.pad(x, ((0, size - len(x)), (0, 0))).view(np.uint32))
     return [np.ascontiguousarray(part[:rows]).view(x.dtype) for part, rows in zip(parts, counts, strict=True)]
+
+
+def sum_over_processes(tree: Any) -> Any:
+    """Add up a tree of float arrays, in one order, so that every process gets the same bits."""
+
+    return jax.tree.map(lambda x: _stacked_by_process(x).sum(0), jax.device_get(tree))
+
+
+def of_first_process(tree: Any) -> Any:
+    return jax.tree.map(lambda x: _stacked_by_process(x)[0], jax.device_get(tree))
+
+
+def _stacked_by_process(x: Any) -> np.ndarray:
+    return np.reshape(from_every_process(np.reshape(x, (1, -1))), (-1, *np.shape(x)))

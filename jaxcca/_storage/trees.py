@@ -10,6 +10,7 @@ import numpy as np
 from jaxcca._core.batch import PerInput
 from jaxcca._core.errors import InputError
 from jaxcca._formulas.affine import Affine
+from jaxcca._inputs.preparation import Preparation
 from jaxcca._inputs.schema import Schema
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.text import Block
@@ -19,7 +20,7 @@ from jaxcca.transforms._splines import Factor, Levels, Spline, Terms
 from jaxcca.transforms._transform import Clip, Erase, Rescale, Saturate, Scale, Transform
 
 # The names of these classes, and of their fields, are part of the saved format.
-INPUTS = (PerInput, Schemas, Schema, Block)
+INPUTS = (PerInput, Schemas, Schema, Block, Preparation)
 TRANSFORMS = (Transform, Affine, Scale, Clip, Erase, Saturate, Rescale, Expansion, Terms, Factor, Spline, Levels)
 
 

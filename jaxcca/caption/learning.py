@@ -9,16 +9,14 @@ from scipy import sparse
 from jaxcca._core.errors import InputError, require_count
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.krylov import truncated_svd
-from jaxcca._formulas.moments import column_means, standardizer
 from jaxcca._inputs.text import TextFeatures
 from jaxcca.caption import consensus
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.inputs import Reader, kind_of
+from jaxcca.caption.projections import ridge_cca
 from jaxcca.caption.settings import Settings
 from jaxcca.decode.ngrams import LONGEST_NGRAM, require_short, tokenize
 from jaxcca.decode.phrases import PhraseTable
-from jaxcca.linear._sparse import SparseWhitener
 from jaxcca.linear.diagonal import diagonal_cca
 from jaxcca.scenes.symmetry import swap
 
@@ -95,16 +93,8 @@ def _group(sentences: Any, owner: int | str) -> list[str]:
 def _ridge_cca(
     x: Matrix, owners: np.ndarray, table: PhraseTable, count: int, ridge: float
 ) -> tuple[Affine, np.ndarray, np.ndarray]:
-    """u(x) is the ridge regression of v(y) on x, so weak components count for little in the cosine."""
     # Whitening the phrases in full would let the rarest decide. The powers were chosen on validation scenes.
     psi = table.indicators()
     scale = (table.grams.length[table.nodes] * psi.sum(0) ** -0.25).astype(np.float32)
-    scaler = None if sparse.issparse(x) else standardizer(x)
-    intercept = np.full((x.shape[0], 1), x.shape[0] ** -0.5)
-    wx = SparseWhitener(x if scaler is None else sparse.csr_array(scaler(x, np.float32)), intercept, ridge)
-    wy = SparseWhitener(sparse.csr_array(_mean_by(owners) @ psi * scale), intercept, np.inf)
-    v, strengths, u = truncated_svd(
-        lambda u: wy.transposed_times(wx.times(u)), lambda v: wx.transposed_times(wy.times(v)), x.shape[1], count
-    )
-    weights = wx.weights(u) * strengths
-    return Affine(column_means(x), weights) if scaler is None else scaler.then(weights), strengths, v * scale[:, None]
+    project, strengths, v = ridge_cca(x, sparse.csr_array(_mean_by(owners) @ psi * scale), count, ridge)
+    return project, strengths, v * scale[:, None]

@@ -93,6 +93,9 @@ def fit(
     dependence: Annotated[
         str | None, Option(metavar="HOW", help="The rows are independent, or a series.", show_default="as they show")
     ] = None,
+    prepare: Annotated[
+        str | None, Option(metavar="HOW", help="First take counts, log or ranks; or one for each view: counts,none.")
+    ] = None,
     key: Key = None,
     missing: Missing = "error",
     header: Header = None,
@@ -191,6 +194,7 @@ def fit(
         paths, selections, text, settings.needs_given, categorical, splines, labels, numbers
     )
     design = findings.with_exchange(design, exchange) | {"dependence": dependence and dependence.lower()}
+    design |= {"prepare": _prepare(prepare)} if prepare else {}
     settings = settings.replace(splines=curved) if splines else settings
     settings = settings if terms is None else settings.replace(terms=terms)
     views, z, rows = parts[:n_views], parts[-1] if n_views < len(parts) else None, count_rows(parts[0])
@@ -310,6 +314,11 @@ def _ridge(text: str | None) -> Any:
     except ValueError:
         raise InputError(f"--ridge {text} is not valid; give a number, one for each view, or cv") from None
     return values[0] if len(values) == 1 else tuple(values)
+
+
+def _prepare(text: str) -> Any:
+    kinds = [None if kind == "none" else kind for kind in map(str.strip, text.lower().split(","))]
+    return kinds[0] if len(kinds) == 1 else tuple(kinds)
 
 
 def _default_count(views: list[Any], rows: int, text: bool) -> int:

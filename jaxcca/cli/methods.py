@@ -21,10 +21,19 @@ _NOTATION = {
 }
 _SAID_APART = ("tuned", "terms", "partial", "n_components")
 
+_PREPARATIONS = {
+    "counts": "scaled to the median total of a row, and transformed by log(1 + x)",
+    "log": "transformed by log(1 + x)",
+    "ranks": "replaced by their ranks in each column",
+}
+
 
 def methods(fitted: Fitted, rows: int, design: dict[str, Any]) -> Iterator[str]:
     """Yield sentences on the data, the model, the adjustment for Z, the sampling and the held-out correlations."""
     yield from _model(fitted, rows)
+    for name, schema in zip(fitted.summary().views, fitted.schemas.views, strict=True):
+        if schema.preparation:
+            yield f"The values of {name} were {_PREPARATIONS[schema.preparation.kind]}."
     if fitted.schemas.given:
         yield from _adjustment(fitted, fitted.schemas.given)
     if design["sample_weight"] is not None:

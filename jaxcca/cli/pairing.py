@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError, require_choice, warn
-from jaxcca._inputs import ids
+from jaxcca._inputs import annotated, ids
 from jaxcca._inputs.cells import Missing
 from jaxcca.data.frames import Choice, row_labels
 from jaxcca.data.tables import Table
@@ -70,8 +70,11 @@ def _assembled(choices: Sequence[Choice], key: str | None, missing: Missing) -> 
         ]
 
     def finished(frame: pd.DataFrame, choice: Choice, part: np.ndarray) -> Any:
-        if choice.table.matrix is not None:
-            return choice.table.matrix[part[~gaps | (missing != "drop")]]
+        if (matrix := choice.table.matrix) is not None:
+            picked = matrix[part[~gaps | (missing != "drop")]]
+            return (
+                annotated.Labelled.of(picked, frame.index, matrix.columns) if annotated.is_annotated(matrix) else picked
+            )
         is_plain = all(dtype.kind == "f" for dtype in frame.dtypes) and frame.index.equals(pd.RangeIndex(len(frame)))
         return frame if choice.table.named or choice.words == "any" or not is_plain else frame.to_numpy()
 

@@ -11,14 +11,17 @@ import scipy  # its io loads on first use
 from scipy import sparse
 
 from jaxcca._core.errors import InputError, optional
+from jaxcca._inputs.annotated import Labelled
 from jaxcca._runtime.memory import require_memory, require_unpacked
 from jaxcca.data.lines import read_bytes
 
-SUFFIXES = (".npy", ".npz", ".mat", ".mtx", ".parquet", ".xlsx")
+SUFFIXES = (".npy", ".npz", ".mat", ".mtx", ".parquet", ".xlsx", ".h5ad")
 
 
 def read(path: str, suffix: str, name: str | None) -> Any:
     """A data frame, or an array. A sheet is its cells' stored values, so a formula gives its last result."""
+    if suffix == ".h5ad":
+        return _annotated(path, name)
     raw = read_bytes(path)
     try:
         require_unpacked(_size(io.BytesIO(raw), suffix), len(raw), path)
@@ -37,6 +40,31 @@ def read(path: str, suffix: str, name: str | None) -> Any:
     if suffix == ".mat" and sparse.issparse(x):  # MATLAB's sparse is often only a way to store indicators
         return x.toarray() if math.prod(x.shape) <= 2**24 else x
     return x.ravel() if suffix == ".mat" and len(x) == 1 else x
+
+
+def _annotated(path: str, layer: str | None) -> Any:
+    """Read the matrix X, or a layer, with the names of its rows and columns."""
+    anndata = optional("anndata", "h5ad")
+    try:
+        with optional("h5py", "h5ad").File(path, "r") as file:
+            layers = list(file.get("layers", ()))
+            if layer is not None and layer not in layers:
+                raise InputError(f"{path} has the layers {layers}; name one of those, or none for X")
+            stored = file["X" if layer is None else f"layers/{layer}"]
+            require_memory(
+                24 * (stored["data"] if hasattr(stored, "keys") else stored).size, path, "use it from Python"
+            )
+            matrix, cells, columns = map(anndata.io.read_elem, (stored, file["obs"], file["var"]))
+            getattr(matrix, "check_format", bool)(True)  # SciPy would follow a damaged index out of bounds
+    except (InputError, MemoryError):
+        raise
+    except Exception as error:
+        raise InputError(
+            f"cannot read {path} as AnnData with a matrix X ({error}); check it, or save it again"
+        ) from error
+    if sparse.issparse(matrix):
+        return Labelled.of(matrix, cells.index, columns.index)
+    return pd.DataFrame(matrix, cells.index, columns.index)
 
 
 def _size(file: Any, suffix: str) -> int:

@@ -16,7 +16,7 @@ from jaxcca._runtime.memory import require_memory, require_unpacked
 
 Opener = Callable[[], IO[bytes]]
 
-_PART = re.compile(r"(?i)(.*\.(?:xlsx|npz|mat)):(.+)")
+_PART = re.compile(r"(?i)(.*\.(?:xlsx|npz|mat|h5ad)):(.+)")
 
 
 def file_and_part(path: StrPath) -> tuple[str, str | None]:

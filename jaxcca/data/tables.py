@@ -13,6 +13,7 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.types import StrPath
+from jaxcca._inputs.annotated import is_annotated
 from jaxcca._inputs.ids import as_text, is_id_name
 from jaxcca._inputs.spelling import NO_LABEL, NO_NUMBER, are_numbers, is_number, is_word
 from jaxcca._inputs.suspects import column_blocks
@@ -162,7 +163,7 @@ def is_table(path: StrPath) -> bool:
 
 
 def open_table(path: StrPath, key: str | None = None, said: Format = Format()) -> Table:  # noqa: B008
-    """FILE:NAME picks a sheet of an .xlsx, or an array of an .npz or .mat."""
+    """FILE:NAME picks a sheet of an .xlsx, an array of an .npz or .mat, or a layer of an .h5ad."""
     require_choice("decimal", said.decimal, (None, ".", ","))
     delimiter = {"tab": "\t", r"\t": "\t", "space": " "}.get(said.delimiter or "", said.delimiter or "")
     if not re.fullmatch(r'[^\w"\r\n]?', delimiter) or not delimiter.isascii():
@@ -174,7 +175,7 @@ def open_table(path: StrPath, key: str | None = None, said: Format = Format()) -
         text = Text(path, opener(file), said, key)
     elif not isinstance(x := containers.read(file, _suffix(file), part), pd.DataFrame):
         return _of_array(path, x, said)
-    elif _suffix(file) == ".parquet":
+    elif _suffix(file) in (".parquet", ".h5ad"):
         names, keys = x.index.names, [str(own or f"level {i}") for i, own in enumerate(x.index.names)]
         keys *= not x.index.equals(pd.RangeIndex(len(x))) or x.index.name is not None
         x = x.reset_index(names=keys, allow_duplicates=True) if keys else x
@@ -192,6 +193,8 @@ def open_table(path: StrPath, key: str | None = None, said: Format = Format()) -
 
 
 def _of_array(path: str, x: Any, said: Format) -> Table:
+    if is_annotated(x):
+        return Table(path, pd.DataFrame(index=range(x.shape[0])), {}, False, ids=x.index.astype(_TEXT), matrix=x)
     if sparse.issparse(x):
         return Table(path, pd.DataFrame(index=range(x.shape[0])), {}, False, matrix=sparse.csr_array(x))
     return Table.of(path, pd.DataFrame(x), (), said=said._replace(drop_rows=()))

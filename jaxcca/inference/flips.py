@@ -4,6 +4,7 @@ If two views are unrelated given Z, the residuals of one may change sign, a unit
 (Hemerik, Goeman and Finos 2020). No spread is estimated, so units may have any spread and any size.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,9 +14,12 @@ import scipy  # its parts load on first use
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
 from jaxcca._formulas.bases import beside, indicators, orthonormal, standard, unit_columns
+from jaxcca._formulas.levels import ManyLevels
 from jaxcca._formulas.moments import nonzero
 from jaxcca._formulas.whitening import NULL
+from jaxcca._inputs.inputs import renumbered
 from jaxcca._resampling.dependence import Dependence
+from jaxcca.inference.statistics import Draws
 
 MOST_PLACES = 5000  # the time to find their modes grows with the cube
 _CHANGES = 100  # a change is measured over this part of a series
@@ -39,17 +43,16 @@ class Null(NamedTuple):
     units: np.ndarray | None
     sizes: np.ndarray
 
-    def draws(self, count: int, sides: int, rng: np.random.Generator) -> np.ndarray:
-        """Return signs, or cyclic shifts as row numbers: draws × sides × rows. The first draw changes nothing."""
-        size = self.rows.size
+    def draws(self, count: int, sides: int, rng: np.random.Generator) -> Draws:
+        """Draw signs, or cyclic shifts. The first draw changes nothing."""
         if self.units is None:
-            shifts = rng.integers(size, size=(count + 1, sides, 1), dtype=np.int32)
+            shifts = rng.integers(self.rows.size, size=(count + 1, sides, 1), dtype=np.int32)
             directions = rng.choice(np.array([1, -1], np.int32), shifts.shape)
             shifts[0], directions[0] = 0, 1
-            return (np.arange(size, dtype=np.int32) * directions + shifts) % size
-        signs = 1 - 2 * rng.integers(2, size=(count + 1, sides, self.units.max() + 1), dtype=np.int8)
-        signs[0] = 1
-        return signs.take(self.units, axis=2)
+            return Draws(np.dstack([shifts, directions]), functools.partial(_shifted_rows, self.rows.size))
+        bits = rng.integers(256, size=(count + 1, sides, self.units.max() // 8 + 1), dtype=np.uint8)
+        bits[0] = 0
+        return Draws(bits, functools.partial(_signs, self.units))
 
     def residuals(self, views: Sequence[np.ndarray], scores: Sequence[np.ndarray] = ()) -> tuple[list[np.ndarray], int]:
         """Return what Z and any earlier `scores` leave of the views, and its degrees of freedom.
@@ -68,10 +71,21 @@ class Null(NamedTuple):
         return np.hsplit(rests, np.cumsum([view.shape[1] for view in views])[:-1]), dof
 
 
+def _shifted_rows(size: int, codes: np.ndarray) -> np.ndarray:
+    shifts, directions = np.dsplit(codes, 2)
+    return (np.arange(size, dtype=np.int32) * directions + shifts) % size
+
+
+def _signs(units: np.ndarray, bits: np.ndarray) -> np.ndarray:
+    return 1 - 2 * np.unpackbits(bits, axis=2).view(np.int8).take(units, axis=2)
+
+
 def nulls(rows: Rows, dependence: Dependence) -> list[Null]:
     """Return the nulls that a finding must stand out against. A series has three, as each alone fails on some kinds."""
-    rows, roots = prepared(rows)
     blocks = dependence.blocks
+    if blocks is None and dependence.is_by_row and (levels := ManyLevels.of(rows.given)):
+        blocks, rows = renumbered(levels.codes), rows._replace(given=rows.given[:, levels.others])
+    rows, roots = prepared(rows)
     if blocks is not None and dependence.is_by_row:  # blocks may be too many for an indicator each
         rows, firsts, _ = _by_group(rows, roots, blocks)
         others = np.delete(np.arange(rows.size), firsts)

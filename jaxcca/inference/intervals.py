@@ -16,9 +16,11 @@ from jaxcca._fit.ridges import folds_of
 from jaxcca._fit.scoring import score_rows
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Stated, Views
+from jaxcca._inputs.preparation import Prepare
 from jaxcca._resampling import influence
 from jaxcca._resampling.folds import Held
 from jaxcca._resampling.refits import refits
+from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import namespace
 from jaxcca._runtime.memory import require_memory
 from jaxcca.inference.study import Study
@@ -58,6 +60,7 @@ def bootstrap(
     dependence: Stated = None,
     seed: int = 0,
     missing: Missing = "error",
+    prepare: Prepare = None,
     progress: bool | None = None,
 ) -> Intervals:
     """Intervals for a linear model.
@@ -79,6 +82,7 @@ def bootstrap(
         dependence: As in `fit`.
         seed: Fixes the draws.
         missing: As in `fit`.
+        prepare: As in `fit`.
         progress: As in `fit`.
 
     Returns:
@@ -95,6 +99,7 @@ def bootstrap(
         dependence=dependence,
         blocks=blocks,
         coordinates=coordinates,
+        prepare=prepare,
     )
     study = Study.of(model, source, "the bootstrap")
     whole, matched = study.fitted, _matched(study, _drawn, draws, seed, progress)
@@ -129,6 +134,7 @@ def stability(
     dependence: Stated = None,
     seed: int = 0,
     missing: Missing = "error",
+    prepare: Prepare = None,
     progress: bool | None = None,
 ) -> list[pd.DataFrame]:
     """How often each column is selected when the model sees half of the rows (Meinshausen and Bühlmann 2010).
@@ -145,6 +151,7 @@ def stability(
         dependence: As in `fit`.
         seed: Fixes the halves.
         missing: As in `fit`.
+        prepare: As in `fit`.
         progress: As in `fit`.
 
     Returns:
@@ -161,6 +168,7 @@ def stability(
         dependence=dependence,
         blocks=blocks,
         coordinates=coordinates,
+        prepare=prepare,
     )
     study = Study.of(model, source, "stability")
     if not study.model.selects:
@@ -201,7 +209,7 @@ def _matched(study: Study, draw: Callable[..., np.ndarray], draws: int, seed: in
         loadings: Any = whole.diagnostics.structure.loadings
         stated = 1.0 if study.rows.weights is None else study.rows.weights
         weights = ([draw(strata, rng)[units] * stated] * 2 for _ in range(draws))
-        with counter(progress, draws, "draws") as advance:
+        with blas.threads_for(study.rows), counter(progress, draws, "draws") as advance:
             for done, (rank, drawn) in enumerate(refits([study.model], study.rows, weights, draws, _structure), 1):
                 advance(done)
                 if rank[0] < study.model.n_components:

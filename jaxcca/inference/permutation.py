@@ -18,14 +18,18 @@ from jaxcca._formulas.moments import inverse_sqrt
 from jaxcca._formulas.whitening import NULL, leading
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Stated, Views, in_order
+from jaxcca._inputs.preparation import Prepare
 from jaxcca._resampling.dependence import Dependence
+from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.memory import require_memory
 from jaxcca.inference import flips, statistics
 from jaxcca.inference.flips import Null
+from jaxcca.inference.statistics import Draws
 from jaxcca.inference.study import Study, blocks_and_groups
 from jaxcca.linear._dense import forced
 from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
+from jaxcca.linear._spectral import standardizes
 from jaxcca.train.reporting import counter
 
 MOST_PERMUTATIONS = 1_000_000
@@ -74,6 +78,7 @@ def permutation_test(
     early_stop: bool = False,
     seed: int = 0,
     missing: Missing = "error",
+    prepare: Prepare = None,
     progress: bool | None = None,
 ) -> Permutations:
     """For each component of a linear model, test that it and all later ones are zero.
@@ -100,6 +105,7 @@ def permutation_test(
             (Besag and Clifford 1991); a large one is only less exact.
         seed: Fixes the draws.
         missing: As in `fit`.
+        prepare: As in `fit`.
         progress: As in `fit`.
 
     Returns:
@@ -118,6 +124,7 @@ def permutation_test(
         dependence=dependence,
         blocks=blocks,
         coordinates=coordinates,
+        prepare=prepare,
     )
     study, are_own = Study.of(model, source, "the permutation test"), np.ndim(permutations) > 0
     model, rows, enough = study.model, to_host(study.rows), _ENOUGH if early_stop else None
@@ -126,16 +133,12 @@ def permutation_test(
     if are_own:
         nulls, draws = (
             [flips.unflipped("permutations", flips.prepared(rows)[0])],
-            [_own(permutations, source, rows, max(sides))],
+            [Draws(_own(permutations, source, rows, max(sides)))],
         )
     else:
         require_count("permutations", permutations, most=MOST_PERMUTATIONS)
-        numbers = permutations * rows.size * max(sides)
-        require_memory(
-            (14 if study.dependence.is_series else 2) * numbers,
-            f"{permutations:,} draws of {rows.size:,} rows",
-            "ask for fewer",
-        )
+        bits = permutations * rows.size * max(sides)
+        require_memory(bits / 4, f"{permutations:,} draws of {rows.size:,} rows", "ask for fewer")
         _check_groups(study.dependence)
         nulls, rng = flips.nulls(rows, study.dependence), np.random.default_rng(seed)
         draws = [null.draws(permutations, max(sides), rng) for null in nulls]
@@ -144,12 +147,13 @@ def permutation_test(
     count = 1 if are_own and not is_plain else model.n_components
     if count < model.n_components:
         warn("only the first component is tested: removing it would mix the rows, so use blocks= for the others")
-    tests = [
-        _plain(model, null, own, enough) if is_plain else _stepwise(model, null, own, sides, enough)
+    units = None if standardizes(model) else [x.std(0) / x.std(0).max() for x in rows.views]
+    tests = (
+        _plain(model, null, own, enough) if is_plain else _stepwise(model, null, own, sides, enough, units)
         for null, own in zip(nulls, draws, strict=True)
-    ]
+    )
     (p, needed), rho, first = np.ones((2, count)), np.asarray(study.fitted.correlations, float)[:count], np.zeros(0)
-    with counter(progress, count, "components tested") as advance:
+    with blas.threads_for(rows), counter(progress, count, "components tested") as advance:
         for step, *under_each in zip(range(count), *tests, strict=False):
             values, correlations = max(under_each, key=lambda own: statistics.p_value(own[0], enough))
             first = first if step else np.asarray(correlations[1:])
@@ -194,7 +198,7 @@ def _own(permutations: Any, source: Source, rows: Rows, sides: int) -> np.ndarra
     return np.concatenate([np.tile(identity, (1, sides, 1)), draws], dtype=np.int32)
 
 
-def _plain(model: PenalizedModel, null: Null, draws: np.ndarray, enough: int | None) -> Iterator[Step]:
+def _plain(model: PenalizedModel, null: Null, draws: Draws, enough: int | None) -> Iterator[Step]:
     """Test every step at once. Step k leaves out each view's earlier canonical variates."""
     views, dof = null.residuals(null.rows.views)
     axes = (
@@ -210,9 +214,14 @@ def _plain(model: PenalizedModel, null: Null, draws: np.ndarray, enough: int | N
 
 
 def _stepwise(
-    model: PenalizedModel, null: Null, draws: np.ndarray, sides: tuple[int, ...], enough: int | None
+    model: PenalizedModel, null: Null, draws: Draws, sides: tuple[int, ...], enough: int | None, units: Any
 ) -> Iterator[Step]:
-    """Later scores are not orthogonal to earlier ones here, so all views' earlier scores come off, as if in Z."""
+    """Later scores are not orthogonal to earlier ones here, so all views' earlier scores come off, as if in Z.
+
+    A model that does not standardise has the `units` of each view's columns put back.
+    """
+    if units:
+        null = null._replace(rows=null.rows._replace(views=tuple(map(np.multiply, null.rows.views, units))))
     views = null.rows.views
     family, widths = candidates(model), [x.shape[1] for x in views]
     penalties = [candidate.penalty(widths) for candidate in family]
@@ -223,7 +232,7 @@ def _stepwise(
         rests, dof = null.residuals(views, [own[:, :step] for own in scores])
         if step and dof < 2:
             return
-        rests = [unit_columns(x, NULL) for x in rests]
+        rests = rests if units else [unit_columns(x, NULL) for x in rests]
         principal = list(map(_principal, rests))
         measures: list[Any] = []
         for candidate, penalty in zip(family, penalties, strict=True):
@@ -235,8 +244,7 @@ def _stepwise(
             selection = (rests, penalty.limit, penalty.keep[:, step]) if model.selects else None
             links = np.multiply(candidate.links(len(views)), np.not_equal.outer(sides, sides))
             static = {"links": tuple(map(tuple, links.tolist())), "scheme": settings(candidate).get("scheme", "horst")}
-            cost = null.rows.size + max(widths) * model.selects
-            measures.append(statistics.strengths(cost, (axes, selection), sides=sides, most=most, **static))
+            measures.append(statistics.strengths(axes, selection, sides=sides, most=most, **static))
         yield statistics.best_of(measures, draws, enough)
 
 

@@ -4,7 +4,7 @@ A draw is an array of sides × rows. It holds signs as int8, or else the row num
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,17 +26,41 @@ _FIRST_ROUND = 64
 _SQUARINGS = 12
 _JITTER = 1e-5  # keeps a correlation of 1, in float32, from a singular matrix
 
-Measure = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]  # from draws to their statistics and correlations
+
+class Draws(NamedTuple):
+    """Short `codes`, of which only a few at a time are expanded to draws."""
+
+    codes: np.ndarray
+    expand: Callable[[np.ndarray], np.ndarray] = np.asarray
+
+    def between(self, start: int, stop: int | None) -> "Draws":
+        return self._replace(codes=self.codes[start:stop])
 
 
-def strengths(cost: int, arrays: Any, **static: Any) -> Measure:
-    """Measure the `strength` of the arrays in each draw. One draw takes `cost` numbers of memory."""
+Measure = Callable[[Draws], tuple[np.ndarray, np.ndarray]]  # from draws to their statistics and correlations
+
+
+def strengths(axes: Sequence[np.ndarray], selection: Any, **static: Any) -> Measure:
+    """Measure the `strength` in each draw. Rows of zeros round the size up, so that tables share their programs."""
+    size, step = len(axes[0]), 1 << max(len(axes[0]).bit_length() - 3, 0)
+    spare = -size % step
+    cost = size + spare + (max(x.shape[1] for x in selection[0]) if selection else 0)
     run = compiled(_mapped, "static")
     threads = 1 if platforms.current().is_accelerator else THREADS
 
-    def measure(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        placed = jax.device_put(jax.tree.map(lambda x: x.astype(np.float32) if x.dtype.kind == "f" else x, arrays))
-        return in_blocks(lambda block: run(block, placed, tuple(static.items())), _at_once(cost), draws, threads)
+    def padded(views: Sequence[np.ndarray]) -> list[np.ndarray]:
+        return [np.pad(x.astype(np.float32), ((0, spare), (0, 0))) for x in views]
+
+    def measure(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+        arrays = padded(axes), selection and (padded(selection[0]), selection[1].astype(np.float32), selection[2])
+        placed = jax.device_put(arrays)
+
+        def of_block(codes: np.ndarray) -> Any:
+            block = np.pad(draws.expand(codes), ((0, 0), (0, 0), (0, spare)))
+            block[..., size:] = 0 if block.dtype == np.int8 else np.arange(size, size + spare)
+            return run(block, placed, tuple(static.items()))
+
+        return in_blocks(of_block, _at_once(cost), draws.codes, threads)
 
     return measure
 
@@ -45,7 +69,13 @@ def wilks(f: np.ndarray, g: np.ndarray) -> Measure:
     """Measure -log Λ of each pair of orthonormal variates and all later ones, in each draw."""
     pair = devices.place((f.astype(np.float32), g.astype(np.float32)))
     size = _at_once(max(f.size, g.size) // 4 + (f.shape[1] + g.shape[1]) ** 2)
-    return lambda draws: in_blocks(lambda block: _wilks(block[:, 0], *pair), min(size, len(draws)), draws)
+
+    def measure(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
+        return in_blocks(
+            lambda block: _wilks(draws.expand(block)[:, 0], *pair), min(size, len(draws.codes)), draws.codes
+        )
+
+    return measure
 
 
 def _at_once(cost: int) -> int:
@@ -63,20 +93,20 @@ def _reaching(values: np.ndarray) -> np.ndarray:
     return 1 + np.flatnonzero(values[1:] >= values[0] - 1e-5 * abs(values[0]))
 
 
-def until(measure: Measure, draws: np.ndarray, enough: int | None, statistic: Callable[[Any], Any]) -> tuple[Any, Any]:
+def until(measure: Measure, draws: Draws, enough: int | None, statistic: Callable[[Any], Any]) -> tuple[Any, Any]:
     """Measure the draws, in rounds that double, until `enough` have reached the `statistic` of the first."""
-    values, correlations = measure(draws[: _FIRST_ROUND if enough else None])
-    while enough and (done := len(values)) < len(draws) and len(_reaching(statistic(values))) < enough:
+    values, correlations = measure(draws.between(0, _FIRST_ROUND if enough else None))
+    while enough and (done := len(values)) < len(draws.codes) and len(_reaching(statistic(values))) < enough:
         values, correlations = map(
-            np.concatenate, zip((values, correlations), measure(draws[done : 2 * done]), strict=True)
+            np.concatenate, zip((values, correlations), measure(draws.between(done, 2 * done)), strict=True)
         )
     return values, correlations
 
 
-def best_of(measures: Sequence[Measure], draws: np.ndarray, enough: int | None) -> tuple[np.ndarray, np.ndarray]:
+def best_of(measures: Sequence[Measure], draws: Draws, enough: int | None) -> tuple[np.ndarray, np.ndarray]:
     """The best of some settings, each measured against its own null, in the first's units; and its correlations."""
 
-    def measure(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def measure(draws: Draws) -> tuple[np.ndarray, np.ndarray]:
         values, correlations = zip(*(each(draws) for each in measures), strict=True)
         return np.array(values, float).T, correlations[0]
 

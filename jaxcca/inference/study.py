@@ -15,6 +15,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._fit.scoring import with_features
 from jaxcca._inputs.inputs import Inputs, crossed, read_levels
 from jaxcca._resampling.dependence import Dependence
+from jaxcca._runtime import blas
 from jaxcca.linear._penalized import PenalizedModel, for_given
 from jaxcca.train.schedule import Options
 
@@ -42,11 +43,12 @@ class Study(NamedTuple):
 
     @classmethod
     def of_inputs(cls, model: PenalizedModel, inputs: Inputs) -> "Study":
-        with warnings.catch_warnings():  # each function judges that for itself
-            warnings.filterwarnings("ignore", ".*are forced", JaxccaWarning)
+        with warnings.catch_warnings(), blas.threads_for(inputs.rows):
+            warnings.filterwarnings("ignore", ".*are forced", JaxccaWarning)  # each function judges that for itself
             fitted = solve(model, inputs, Options())
+            dependence = dependence_of(fitted, inputs)
         assert isinstance(fitted.model, PenalizedModel)
-        return cls(fitted.model, fitted, inputs, with_features(fitted, inputs.rows), dependence_of(fitted, inputs))
+        return cls(fitted.model, fitted, inputs, with_features(fitted, inputs.rows), dependence)
 
     def describe(self) -> str:
         added = self.fitted.diagnostics.added

@@ -21,9 +21,11 @@ from jaxcca._fit.sweep import Grid, expand
 from jaxcca._inputs import categories, cells
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order
+from jaxcca._inputs.preparation import Prepare
 from jaxcca._inputs.schema import paired
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import Folds, Held
+from jaxcca._runtime import blas
 from jaxcca.inference.labels import balanced_error, label_view
 from jaxcca.inference.refitting import confusions, one_by_one
 from jaxcca.inference.study import Study
@@ -182,6 +184,7 @@ class _Problem(NamedTuple):
         seed: int = 0,
         missing: Missing = "error",
         sample_weight: Any = None,
+        prepare: Prepare = None,
         progress: bool | None = None,
         **options: Any,
     ) -> "_Problem":
@@ -194,13 +197,15 @@ class _Problem(NamedTuple):
             require_inputs(model, len(views) + is_view, given is not None and not is_view)
         source = Source(views, given, options.get("text"), sample_weight, groups, missing, dependence=dependence)
         # No fit of all these rows is kept, and the folds tell of any that a rare level keeps from being scored.
-        inputs = source._replace(blocks=blocks, coordinates=coordinates, keeps_rare=True).read(models[0])
+        source = source._replace(blocks=blocks, coordinates=coordinates, prepare=prepare, keeps_rare=True)
+        inputs = source.read(models[0])
         parts = paired({f"view {i}": x for i, x in enumerate(views)} | ({} if given is None else {"Z": given}))
         if inputs.kept is not None:
             parts = [cells.take(x, inputs.kept) for x in parts]
         for i, schema in enumerate(inputs.schemas.flat):
             parts[i] = categories.declared(parts[i], schema.levels) if schema.levels else parts[i]
         options |= {"missing": missing} if missing == "mean" else {}
+        options |= {"prepare": prepare} if prepare else {}
         options |= {"seed": seed, "dependence": dependence}
         by_row = {"sample_weight": inputs.rows.weights, "blocks": inputs.blocks, "coordinates": inputs.coordinates}
         by_row["groups"] = None if groups is None else inputs.units
@@ -215,7 +220,7 @@ class _Problem(NamedTuple):
 
     def run(self, each: Iterable[Any], count: int) -> list[Any]:
         done = []
-        with counter(self.progress, count, "folds") as advance:
+        with blas.threads_for(self.inputs.rows), counter(self.progress, count, "folds") as advance:
             for fold in each:
                 done.append(fold)
                 advance(len(done))

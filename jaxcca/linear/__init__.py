@@ -2,5 +2,6 @@
 
 from jaxcca.linear.diagonal import diagonal_cca
 from jaxcca.linear.functions import Canonical, cca, gcca, pcca
+from jaxcca.linear.iterative import Iterated, iterative_cca
 
-__all__ = ["Canonical", "cca", "diagonal_cca", "gcca", "pcca"]
+__all__ = ["Canonical", "Iterated", "cca", "diagonal_cca", "gcca", "iterative_cca", "pcca"]

@@ -8,6 +8,8 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Params, Vector
 from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.moments import Blocks
+from jaxcca._formulas.scatter import Standardized
 from jaxcca.transforms._transform import Transform
 
 
@@ -24,6 +26,14 @@ class Structure(NamedTuple):
     kurtosis: Vector | None = None  # of each component, in the view where it is greatest
 
 
+class ScoreMoments(NamedTuple):
+    """The covariances of each view's columns with each view's scores, and with the standardised columns of Z."""
+
+    given: Standardized | None
+    with_scores: Blocks
+    with_given: list[Dense]
+
+
 class Solution(NamedTuple):
     """A linear fit: the map from each view to its scores, their correlations, and each view's rank."""
 
@@ -33,6 +43,7 @@ class Solution(NamedTuple):
     params: Params = None
     structure: Structure = Structure()
     unsettled: Any = 0  # components whose iteration stopped at its limit
+    moments: ScoreMoments | None = None  # which spare the heads a pass over the rows
 
 
 class LinearModel(Model):

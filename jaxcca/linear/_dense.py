@@ -22,10 +22,13 @@ from jaxcca.linear._joint import Joint
 Pairs = tuple[Pair, ...]
 
 
-@formula("count")
-def of_pair(joint: Joint, count: int, ridge: Any = 0.0, pca: Any = np.inf) -> Solution:
-    """CCA. An infinite ridge gives PLS."""
+@formula("count", "standardize")
+def of_pair(joint: Joint, count: int, ridge: Any = 0.0, pca: Any = np.inf, standardize: bool = True) -> Solution:
+    """CCA. An infinite ridge gives PLS, which need not `standardize` the columns."""
     (wx, wy), ranks = joint.whiteners(ridge, pca)
+    if not standardize:
+        joint = joint._replace(axes=None)
+        wx, wy = (joint.in_own_units(view, axes) for view, axes in enumerate((wx, wy)))
     (u, v), spectrum = canonical.cca(joint.white_cross(wx, wy), count, namespace(wx).minimum(*ranks))
     solution = joint.solution([wx @ u, wy @ v], ranks, [(0, 1)], ridge)
     return solution._replace(structure=solution.structure._replace(spectrum=spectrum))
@@ -105,9 +108,9 @@ def require_ranks(ranks: Sequence[int], count: int, given: bool) -> None:
         )
 
 
-def solve_pair(joint: Joint, count: int, ridge: Any = 0.0, pca: Any = np.inf) -> Solution:
+def solve_pair(joint: Joint, count: int, ridge: Any = 0.0, pca: Any = np.inf, standardize: bool = True) -> Solution:
     dof = int(joint.dof)
-    solution = checked(of_pair(joint, count, ridge, pca), count, dof < int(joint.size) - 1)
+    solution = checked(of_pair(joint, count, ridge, pca, standardize), count, dof < int(joint.size) - 1)
     structure, ranks = solution.structure, solution.ranks or ()
     if np.any(ridge) or sum(ranks) >= dof:  # then the classical tests do not apply
         return solution._replace(structure=structure._replace(spectrum=None))

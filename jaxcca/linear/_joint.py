@@ -1,5 +1,6 @@
 """The joint covariance of dense views given Z, from which closed-form models are solved."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -10,12 +11,34 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.types import Pair
 from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.moments import Blocks, inverse_sqrt, nonzero, standardizer, total, weighted
+from jaxcca._formulas.levels import ManyLevels
+from jaxcca._formulas.moments import Blocks, column_means, inverse_sqrt, nonzero, standardizer, total, weighted
 from jaxcca._formulas.scatter import Columns, Scatter, Standardized
 from jaxcca._formulas.whitening import NULL, residuals, whitener
 from jaxcca._runtime.arrays import formula, namespace
 from jaxcca._runtime.memory import require_memory
 from jaxcca.linear._base import Solution, Structure
+
+
+class Dual(NamedTuple):
+    """A map from a wide view to an orthonormal basis of its rows. Those directions are `rows.T @ root`, never formed.
+
+    Attributes:
+        scale: The factors that standardise the columns.
+        units: The factors on the columns of `rows`. They differ from `scale` only if the model does not standardise.
+    """
+
+    mean: Any
+    scale: Any
+    units: Any
+    rows: Any
+    root: Any
+
+    def directions(self, coordinates: Any) -> Any:
+        return self.rows.T @ (self.root @ coordinates)
+
+    def then(self, weights: Any) -> Affine:
+        return Affine(self.mean, self.units[:, None] * self.directions(weights))
 
 
 class Joint(NamedTuple):
@@ -24,25 +47,41 @@ class Joint(NamedTuple):
     `dof`, the degrees of freedom, is the dimension that the `size` centred rows span once Z is removed.
     """
 
-    bases: tuple[Affine, ...]
+    bases: tuple[Any, ...]  # each is an `Affine` or a `Dual`
     blocks: Blocks
     size: Any
     dof: Any
-    scales: dict[int, Any]  # what standardises each view whose basis is dual
     axes: tuple[Any, ...] | None = None  # each view's eigenvalues and eigenvectors, if many ridges will share them
     on_axes: Any = None  # and then the first two views' cross-covariance, on those eigenvectors
 
     @classmethod
-    def of(cls, rows: Rows) -> "Joint":
-        """A view with more columns than rows enters through a basis of its rows: the dual form."""
+    def of(cls, rows: Rows, standardize: bool = True) -> "Joint":
+        """A view with more columns than rows enters through a basis of its rows: the dual form.
+
+        That basis is of the standardised rows, unless the model does not `standardize` them.
+        """
+        if levels := ManyLevels.of(rows.given):
+            return cls._within(levels, rows, standardize)
         wide = {i: x for i, x in enumerate(rows.views) if x.shape[1] > len(x)}
         size = sum(x.size for x in wide.values())
-        require_memory(32 * size, "the dual form of these views", "keep fewer columns, such as those that vary most")
-        duals = {i: _dual(x, rows.given, rows.weights) for i, x in wide.items()}
-        views = tuple(duals[i][0](x) if i in duals else x for i, x in enumerate(rows.views))
+        require_memory(16 * size, "the dual form of these views", "keep fewer columns, such as those that vary most")
+        duals = {i: _dual(x, rows.given, rows.weights, standardize) for i, x in wide.items()}
+        views = tuple(duals[i][1] if i in duals else x for i, x in enumerate(rows.views))
         scatter = Scatter.of(rows._replace(views=views))
         joint = cls.from_moments(scatter.standardized(), scatter.columns, scatter.size)
-        return _with_duals(joint, duals) if duals else joint
+        return _with_duals(joint, {i: dual for i, (dual, _) in duals.items()}) if duals else joint
+
+    @classmethod
+    def _within(cls, levels: ManyLevels, rows: Rows, standardize: bool) -> "Joint":
+        """Take the means of the levels off the views, and off the rest of Z."""
+        others, weights = rows.given[:, levels.others], rows.weights
+        views = tuple(levels.within(x, weights) for x in rows.views)
+        joint = cls.of(
+            Rows(views, levels.within(others, weights) if others.size else None, weights=weights), standardize
+        )
+        each = zip(joint.bases, rows.views, strict=True)
+        bases = tuple(basis._replace(mean=column_means(x, weights)) for basis, x in each)
+        return joint._replace(bases=bases, dof=joint.dof - np.count_nonzero(levels.sizes(weights)) + 1)
 
     @classmethod
     def from_moments(cls, moments: Standardized, columns: Columns, size: int) -> "Joint":
@@ -68,6 +107,12 @@ class Joint(NamedTuple):
         roots, ranks = zip(*each, strict=True)
         return roots, ranks
 
+    def in_own_units(self, view: int, axes: Any) -> Any:
+        """Return what takes the place of a view's orthonormal `axes` in PLS, if its columns are not standardised."""
+        if isinstance(self.bases[view], Dual):  # a dual basis has those units already
+            return axes
+        return namespace(axes).diag(_relative_deviations(self.bases[view].weights))
+
     def solution(self, weights: Sequence[Any], ranks: Sequence[Any], pairs: Sequence[Pair], ridge: Any) -> Solution:
         """From each view's weights on its coordinates."""
         weights, xp = canonical.unit_variance(self.blocks, weights), namespace(self.blocks)
@@ -77,13 +122,34 @@ class Joint(NamedTuple):
         with_own = [row[i] for i, row in enumerate(with_scores)]
         with_others = [sum(row[:i] + row[i + 1 :]) / (len(row) - 1) for i, row in enumerate(with_scores)]
         scores = xp.vstack([w.T @ xp.hstack(row) for w, row in zip(weights, with_scores, strict=True)])
-        tables = [tuple(map(self._on_columns, range(len(kind)), kind)) for kind in (weights, with_own, with_others)]
-        structure = Structure(scores, tables[0], tables[1], tables[2])
-        return Solution(tuple(map(Affine.then, self.bases, weights)), rho, tuple(ranks), structure=structure)
+        standardized = tuple(itertools.starmap(self._on_columns, enumerate(weights)))
+        loadings = tuple(itertools.starmap(self._loadings, enumerate(with_own)))
+        cross_loadings = tuple(itertools.starmap(self._loadings, enumerate(with_others)))
+        structure = Structure(scores, standardized, loadings, cross_loadings)
+        return Solution(
+            tuple(basis.then(w) for basis, w in zip(self.bases, weights, strict=True)),
+            rho,
+            tuple(ranks),
+            structure=structure,
+        )
 
     def _on_columns(self, view: int, values: Any) -> Any:
         """From a view's coordinates to its standardised columns."""
-        return self.bases[view].weights @ values / self.scales[view][:, None] if view in self.scales else values
+        if not isinstance(basis := self.bases[view], Dual):
+            return values
+        return basis.directions(values) * (basis.units / nonzero(basis.scale))[:, None]
+
+    def _loadings(self, view: int, covariances: Any) -> Any:
+        """From the covariances of a view's coordinates with some scores, to those of its standardised columns."""
+        if not isinstance(basis := self.bases[view], Dual):
+            return covariances
+        return basis.directions(covariances) * (basis.scale / nonzero(basis.units))[:, None]
+
+
+def _relative_deviations(scale: Any) -> Any:
+    """From the factors that standardise some columns, to their standard deviations as shares of the largest."""
+    deviations = (scale > 0) / nonzero(scale)
+    return deviations / nonzero(deviations.max())
 
 
 @formula("columns")
@@ -99,13 +165,13 @@ def _conditioned(moments: Standardized, columns: Columns, size: Any) -> Joint:
         scale, rest = scale[views] * rescale, rescale[:, None] * rest * rescale
     spans = [slice(own.start, own.stop) for own in columns.views]
     return Joint(
-        tuple(Affine(mean[a], scale[a]) for a in spans), [[rest[a, b] for b in spans] for a in spans], size, dof, {}
+        tuple(Affine(mean[a], scale[a]) for a in spans), [[rest[a, b] for b in spans] for a in spans], size, dof
     )
 
 
-@formula()
-def _dual(view: Any, given: Any, weights: Any) -> tuple[Affine, Any]:
-    """The map to an orthonormal basis of the standardised rows, given Z; and each column's scale."""
+@formula("standardize")
+def _dual(view: Any, given: Any, weights: Any, standardize: bool) -> tuple[Dual, Any]:
+    """Return a basis of the rows given Z, and their coordinates in it."""
     scaler, xp = standardizer(view, weights), namespace(view, given)
     rest, scale = scaler(view), scaler.weights
     if given is not None:
@@ -113,19 +179,22 @@ def _dual(view: Any, given: Any, weights: Any) -> tuple[Affine, Any]:
         rescale = inverse_sqrt(xp.einsum("ij,ij->j", weighted(rest, weights), rest) / (total(view, weights) - 1), NULL)
         rest, scale = rest * rescale, scale * rescale
     rest = rest if weights is None else weighted(rest, weights > 0)
-    directions = rest.T @ (whitener(rest @ rest.T / view.shape[1]).matrix / np.sqrt(view.shape[1]))
-    directions *= scale[:, None]
-    return Affine(scaler.mean, directions), nonzero(scale)
+    units = scale
+    if not standardize:
+        deviations = _relative_deviations(scale)
+        rest, units = rest * deviations, scale * deviations
+    gram = rest @ rest.T
+    root = whitener(gram / view.shape[1]).matrix / np.sqrt(view.shape[1])
+    return Dual(scaler.mean, scale, units, rest, root), gram @ root
 
 
 @formula()
-def _with_duals(joint: Joint, duals: dict[int, tuple[Affine, Any]]) -> Joint:
+def _with_duals(joint: Joint, duals: dict[int, Dual]) -> Joint:
     """Dual coordinates get their scale back, or a ridge would change its meaning."""
     spreads = [
         (b.weights > 0) / nonzero(b.weights) if i in duals else 1 + 0 * b.weights for i, b in enumerate(joint.bases)
     ]
     return joint._replace(
-        bases=tuple(duals[i][0] if i in duals else basis for i, basis in enumerate(joint.bases)),
+        bases=tuple(duals.get(i, basis) for i, basis in enumerate(joint.bases)),
         blocks=[[a[:, None] * joint.blocks[i][j] * b for j, b in enumerate(spreads)] for i, a in enumerate(spreads)],
-        scales={i: scale for i, (_, scale) in duals.items()},
     )

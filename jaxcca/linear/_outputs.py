@@ -6,7 +6,6 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.types import Pair, Scalar
 from jaxcca._formulas import canonical
-from jaxcca._formulas.affine import Affine
 from jaxcca._formulas.repeats import repeated_shares
 from jaxcca._formulas.whitening import residuals
 from jaxcca._runtime.arrays import all_finite, formula, namespace, on_device
@@ -44,7 +43,9 @@ def of_outputs(outputs: Rows, count: int, pairs: tuple[Pair, ...], distinct: boo
 def as_trained(joint: Joint, solution: Solution) -> Solution:
     """In place of this solution, the outputs in their own order."""
     weights, rho = canonical.in_order(joint.blocks)
-    return solution._replace(projections=tuple(map(Affine.then, joint.bases, weights)), correlations=rho)
+    return solution._replace(
+        projections=tuple(b.then(w) for b, w in zip(joint.bases, weights, strict=True)), correlations=rho
+    )
 
 
 def of_joint(joint: Joint, count: int, pairs: tuple[Pair, ...]) -> Solution:

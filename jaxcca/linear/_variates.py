@@ -4,7 +4,9 @@ from scipy import sparse
 
 from jaxcca._core.batch import MIN_PAIRED, Rows
 from jaxcca._core.model import Model
-from jaxcca.linear._sparse import solve_sparse
+from jaxcca.linear import _by_passes
+from jaxcca.linear._base import Solution
+from jaxcca.linear._iterative import Problem
 from jaxcca.transforms._scaling import standardize_view
 from jaxcca.transforms._transform import Saturate, Transform
 
@@ -22,12 +24,19 @@ def variates(model: Model, rows: Rows, gain: float | None = None) -> tuple[Trans
             continue
         both = rows._replace(views=tuple(rows.views[i] for i in pair), present=None).take(rows.paired(*pair))
         count = min([model.n_components, *(view.shape[1] for view in both.views if not sparse.issparse(view))])
-        solution = solve_sparse(both, count, spare=max(count, 32))
+        solution = ridge_cca(both, count, spare=max(count, 32))
         for i in wanted:
             project, order = solution.projections[pair.index(i)], (-solution.correlations).argsort(stable=True)
             transforms[i] = Transform((project._replace(weights=project.weights[:, order]),))
             transforms[i] = transforms[i].then(Saturate(gain)) if gain else transforms[i]
     return tuple(transforms)
+
+
+def ridge_cca(rows: Rows, count: int, spare: int) -> Solution:
+    """With the default ridges."""
+    solution = _by_passes.solve(Problem.of(rows, [None, None]), count, [None, None], spare=spare)
+    assert solution
+    return solution._replace(moments=None)
 
 
 def saturated_variates(model: Model, rows: Rows) -> tuple[Transform, ...]:

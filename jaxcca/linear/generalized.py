@@ -8,8 +8,10 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_range
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair
+from jaxcca._formulas.lobpcg import Links
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import checked, of_many, of_rows, warn_if_forced
+from jaxcca.linear._iterative import FEW_COMPONENTS
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._penalized import Penalty
 from jaxcca.linear._spectral import SpectralModel
@@ -68,7 +70,9 @@ class GCCA(SpectralModel):
         return super().pairs(n_views)
 
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
-        return variates(self, rows) if self._has_sparse(rows) else super().transforms(rows)
+        """The iterative solver needs whole rows, and is slow on many components of many views."""
+        is_reduced = self._has_sparse(rows) and (rows.present is not None or self.n_components > FEW_COMPONENTS)
+        return variates(self, rows) if is_reduced else super().transforms(rows)
 
     def components(self, rows: Rows | Joint, penalty: Penalty) -> Solution:
         if isinstance(rows, Joint):
@@ -77,7 +81,7 @@ class GCCA(SpectralModel):
 
     def solve(self, rows: Rows) -> Solution:
         if rows.present is None:
-            return self.solve_joint(Joint.of(rows))
+            return super().solve(rows)
         penalty = self.penalty([x.shape[1] for x in rows.views])
         solution = checked(self.components(rows, penalty), self.n_components)
         for i, j in self.pairs(len(rows.views)):
@@ -92,7 +96,10 @@ class GCCA(SpectralModel):
         warn_if_forced(solution.ranks or (), joint.size, joint.dof, penalty.ridge)
         return solution
 
-    def _problem(self, n_views: int) -> tuple[int, Any, Any]:
+    def couplings(self, n_views: int) -> Links:
         shares, own = np.array(self.weights or [1] * n_views), self.form == "shared" and self.design is None
         links = (self.links(n_views) + own * np.eye(n_views)) * np.sqrt(np.outer(shares, shares)) / shares.max()
-        return self.n_components, tuple(self.pairs(n_views)), tuple(map(tuple, links.tolist()))
+        return tuple(map(tuple, links.tolist()))
+
+    def _problem(self, n_views: int) -> tuple[int, tuple[Pair, ...], Links]:
+        return self.n_components, tuple(self.pairs(n_views)), self.couplings(n_views)

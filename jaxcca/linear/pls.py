@@ -1,6 +1,7 @@
 """Partial least squares."""
 
-from jaxcca._core.model import register
+from jaxcca._core.errors import InputError
+from jaxcca._core.model import register, static
 from jaxcca.linear._spectral import SpectralModel
 
 
@@ -13,6 +14,7 @@ class PLS(SpectralModel):
 
     Args:
         n_components: At most the smaller rank.
+        standardize: False keeps the columns' own units, which is maximum covariance analysis.
         pca: As in `CCA`.
         partial: Whether Z's effect comes off both views. By default it does if there is a Z. A `Stream`
             whose chunks end with Z needs True.
@@ -26,3 +28,10 @@ class PLS(SpectralModel):
     >>> jaxcca.fit(jaxcca.PLS(n_components=2), (left, right)).weights(view=0).shape
     (32, 2)
     """
+
+    standardize: bool = static(default=True, kw_only=True)
+
+    def validate(self) -> None:
+        super().validate()
+        if not self.standardize and self.pca is not None:
+            raise InputError("pca takes the components of standardised columns; leave out pca or standardize=False")

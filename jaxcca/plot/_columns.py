@@ -10,6 +10,7 @@ from scipy.cluster import hierarchy
 from jaxcca._core.errors import InputError, optional, require_choice, require_count
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.scoring import features_of, read_given
+from jaxcca._formulas.affine import dense
 from jaxcca._formulas.moments import standardizer
 from jaxcca._formulas.whitening import residuals
 from jaxcca._inputs.inputs import Views
@@ -174,7 +175,7 @@ def heatmap(
             groups = inputs[view] if groups is None else groups
         elif view in inputs:
             x, z, _ = fitted.schemas.as_rows(inputs[view], view, inputs.get("Z"))
-            x = np.asarray(schema.read(x), float)[:, own.index[:top]]
+            x = np.asarray(dense(schema.read(x)[:, own.index[:top].to_numpy()]), float)
             if z is not None:
                 z, new = read_given(fitted, z)
                 x = residuals(x - x.mean(0), np.column_stack([features_of(fitted, z), *new.T]))

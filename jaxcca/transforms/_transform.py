@@ -11,7 +11,7 @@ from scipy import sparse
 from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
-from jaxcca._formulas.affine import Affine, by_chunks, dense, require_float32_suffices, rounds_away
+from jaxcca._formulas.affine import Affine, as_csr, by_chunks, dense, require_float32_suffices, rounds_away
 from jaxcca._runtime.arrays import as_array, astype, formula, is_traced, namespace, on_device, widest_float
 
 Step = TypeVar("Step")
@@ -156,7 +156,7 @@ def as_matrix(x: Any, name: str = "x") -> Matrix:
         if x.ndim in (1, 2) and x.shape[0] > 1 and x.dtype.kind != "c" and x.shape[-1]:
             is_half = x.dtype.name in ("float16", "bfloat16")
             x = x if x.dtype in (np.float32, np.float64) else astype(x, np.float32 if is_half else np.float64)
-            return sparse.csr_array(x) if sparse.issparse(x) else x[:, None] if x.ndim == 1 else x
+            return as_csr(x) if sparse.issparse(x) else x[:, None] if x.ndim == 1 else x
     except (AttributeError, TypeError, ValueError):
         pass
     raise InputError(f"{name} is not rows × columns of real numbers; give at least two rows, with labels as indicators")

@@ -1,0 +1,152 @@
+"""The iterative solver as a model uses it: whether it pays, and its components as a checked `Solution`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError, RankError
+from jaxcca._core.types import Pair
+from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.lobpcg import Components, Links
+from jaxcca._formulas.moments import inverse_sqrt, nonzero
+from jaxcca._formulas.products import Covariances, Frame
+from jaxcca._formulas.scatter import fits_in_memory
+from jaxcca._formulas.whitening import whitener
+from jaxcca._runtime import platforms
+from jaxcca.linear._base import ScoreMoments, Solution, Structure
+from jaxcca.linear._iterative import (
+    FEW_COMPONENTS,
+    MOST_PASSES,
+    PAIR,
+    USUAL_PASSES,
+    Problem,
+    Variates,
+    cost_of_a_pass,
+    default_ridges,
+    default_tolerance,
+)
+
+_PASSES_TO_SET_UP = 5  # what copying the rows, and their cross-covariance, cost at least
+_NOTHING_SHARED = 1e-4  # of the first eigenvalue
+
+
+def affordable_passes(rows: Rows, count: int, is_pls: bool) -> int:
+    """Return how many passes over dense views cost as much as their moments, or 0 if so few seldom suffice.
+
+    PLS can always start from its cross-covariance, which is a part of the moments. It then needs one pass.
+    """
+    widths = np.array([x.shape[1] for x in rows.views], float)
+    sides = widths.clip(max=rows.size)  # a wider view enters through a basis of its rows
+    if not fits_in_memory(sides.sum()):
+        return MOST_PASSES
+    bases = (rows.size**2 * (widths / 2 + 8 * rows.size) + 200 * rows.size * widths)[widths > rows.size].sum()
+    moments = bases + rows.size * sides.sum() ** 2 / 2 + 2 * (sides**3).sum() + 400 * sides.sum() ** 2
+    passes = int(moments / cost_of_a_pass(rows.size, widths.sum(), count + 6))
+    if is_pls and passes >= _PASSES_TO_SET_UP:
+        return min(max(passes, 3 * USUAL_PASSES), MOST_PASSES - 1)
+    return min(passes, MOST_PASSES - 1) if passes >= 3 * USUAL_PASSES else 0
+
+
+def lanczos_pays(count: int) -> bool:
+    """Say whether a plain SVD is better left to `truncated_svd`, which runs on the host.
+
+    For hundreds of components, that is several times as fast there, since it keeps no basis for the wider view.
+    """
+    return count > FEW_COMPONENTS and not platforms.current().is_accelerator
+
+
+def solve(
+    problem: Problem,
+    count: int,
+    ridges: Sequence[float | None],
+    links: Links = PAIR,
+    pairs: Sequence[Pair] = ((0, 1),),
+    *,
+    spare: int = 0,
+    most_passes: int = MOST_PASSES,
+) -> Solution | None:
+    """Return None if fewer passes than the usual limit were allowed, and did not suffice.
+
+    Up to `spare` more components come back, as far as the views have them.
+    """
+    defaults = default_ridges(problem.widths, float(problem.covariances.dof) + 1)
+    settled = [default if ridge is None else ridge for ridge, default in zip(ridges, defaults, strict=True)]
+    wanted = min(count + spare, *problem.widths)
+    tolerance = default_tolerance(wanted, has_sparse=any(problem.are_sparse))
+    found = converged(problem, wanted, settled, links, tolerance, most_passes)
+    if found is None:
+        return None
+    shared = int((found.values[:wanted] > _NOTHING_SHARED * found.values[0]).sum())
+    if shared < count:
+        raise RankError(
+            f"n_components={count} is more than the views share: their cross-covariance has rank "
+            f"{shared}; use n_components <= {shared}, or more varied rows",
+            shared,
+        )
+    return as_solution(
+        problem, Variates.of(found, jax.device_get(problem.covariances), shared, tuple(pairs), any(settled))
+    )
+
+
+def converged(
+    problem: Problem,
+    count: int,
+    ridges: Sequence[float],
+    links: Links = PAIR,
+    tolerance: float | None = None,
+    most_passes: int = MOST_PASSES,
+) -> Components | None:
+    """Iterate, and bring the components to the host. As in `solve`, only the usual limit on passes is an error."""
+    tolerance = tolerance or default_tolerance(count)
+    found = jax.device_get(problem.solve(count, ridges, links, tolerance=tolerance, most_passes=most_passes))
+    if found.error <= tolerance:
+        return found
+    if most_passes < MOST_PASSES:
+        return None
+    raise InputError(
+        f"the components had not converged after {found.passes:,} passes over the rows, with a residual of "
+        f"{found.error:.1g}; set a larger ridge (--ridge), or ask for fewer components"
+    )
+
+
+def as_solution(problem: Problem, variates: Variates) -> Solution:
+    frame, covariances = jax.device_get((problem.frame, problem.covariances))
+    projections = []
+    for view, weights in enumerate(problem.on_columns(variates.weights)):
+        shift = covariances.explained[view][:, 0] * covariances.to_white[0, 0]
+        dtype = np.float32 if problem.are_sparse[view] else np.float64  # a sparse product then needs no copy
+        projections.append(Affine(frame.origins[view] + shift / frame.per_units[view], np.asarray(weights, dtype, "C")))
+    is_few = len(variates.correlations) <= FEW_COMPONENTS  # or the tables would be several times the model's size
+    structure = _structure(covariances, variates) if is_few else Structure()
+    moments = _score_moments(frame, covariances, variates)
+    return Solution(tuple(projections), variates.correlations, structure=structure, moments=moments)
+
+
+def _structure(covariances: Covariances, variates: Variates) -> Structure:
+    standardized, loadings, cross_loadings, scores = [], [], [], []
+    for view, (weights, images) in enumerate(zip(variates.weights, variates.images, strict=True)):
+        variances = (covariances.variances[view] * covariances.scales[view] ** 2)[:, None]
+        correlations = [(image * inverse_sqrt(variances)).clip(-1, 1) for image in images]
+        standardized.append(weights * np.sqrt(variances))
+        loadings.append(correlations.pop(view))
+        cross_loadings.append(np.mean(correlations, 0))
+        scores.append(weights.T @ np.hstack(images))
+    return Structure(np.vstack(scores), tuple(standardized), tuple(loadings), tuple(cross_loadings))
+
+
+def _score_moments(frame: Frame, covariances: Covariances, variates: Variates) -> ScoreMoments:
+    """The solver's covariances are given Z, so the part that Z explains is put back."""
+    by_z = [explained[:, 1:] for explained in covariances.explained]
+    scores_by_z = [by_z[j].T @ (covariances.scales[j][:, None] * w) for j, w in enumerate(variates.weights)]
+    given = covariances.given
+    from_white: Any = np.zeros((0, 0)) if given is None else whitener(given.correlation).matrix.T @ given.correlation
+    with_scores, with_given = [], []
+    for view, images in enumerate(variates.images):
+        scale, per_unit = nonzero(covariances.scales[view])[:, None], np.reshape(frame.per_units[view], (-1, 1))
+        each = zip(images, scores_by_z, strict=True)
+        with_scores.append([(image / scale + by_z[view] @ explained) / per_unit for image, explained in each])
+        with_given.append(by_z[view] @ from_white / per_unit)
+    return ScoreMoments(given, with_scores, with_given)
