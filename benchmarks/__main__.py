@@ -25,7 +25,7 @@ def _of_files(folder: str, names: str) -> dict[str, str]:
 FOLDERS = {
     "speed": _of_files("speed", "own-device first-call shared-cores second-run scale million-cells index text-commands")
     | {"confound-cost": "quality.confound cost", "linear-z": "quality.confound linear-z"},
-    "peers": _of_files("peers", "accelerator linear search deep deep-families linear-families lstm sweep permutation")
+    "peers": _of_files("peers", "accelerator search deep deep-families linear-families lstm sweep permutation")
     | _of_files("peers", "defaults sizes resampling pma reading embedding-bag time-to-quality decoder similarity"),
     "quality": _of_files("quality", "calibration null-studies captions held-out-pairs required-words translation")
     | _of_files("quality", "cells multi30k mnist mnist-best mfeat scene-pairs scripts")

@@ -149,6 +149,18 @@ def test_dense_views_give_one_result_by_either_way(model, rows, monkeypatch):
     assert fit(model, views).ranks == by_moments.ranks  # too few passes, so the moments serve after all
 
 
+def test_inference_keeps_the_units_of_an_unstandardised_pls():
+    """The shared columns are in such small units that only standardising finds them."""
+    rng = np.random.default_rng(8)
+    x, y = rng.normal(size=(2, 200, 6))
+    y[:, 0] = x[:, 0] + 0.3 * y[:, 0]
+    views = x * [1e-3, 1, 1, 1, 1, 1], y * [1e-3, 1, 1, 1, 1, 1]
+    for standardize in (True, False):
+        model = PLS(2, standardize=standardize)
+        assert (jaxcca.inference.permutation_test(model, views).table["p"].iloc[0] < 0.01) == standardize
+        assert (jaxcca.inference.cross_validate(model, views)[1].mean() > 0.5) == standardize
+
+
 def test_there_is_no_limit_on_columns():
     rng = np.random.default_rng(3)
     kinds = rng.integers(0, 3, 1500)
@@ -179,6 +191,7 @@ def test_held_out_rows_choose_the_ridges():
 
     chosen = fit(CCA(1), seen)
     assert held_out(chosen) > held_out(fit(CCA(1, ridge=0.11), seen)) + 0.1
+    assert f"chose ridge={chosen.model.ridge}" in str(chosen.summary())
     np.testing.assert_allclose(fit(CCA(1, ridge=chosen.model.ridge), seen).correlations, chosen.correlations)
 
 

@@ -117,13 +117,13 @@ def fits(rng: np.random.Generator, draws: int) -> None:
                 theirs, peer = fastest(peers_of(name, size, *views))
                 cells += [f"{ours:.3f}", f"{theirs / ours:.1f} ({peer})"]
                 if theirs > NOTICEABLE:
-                    ratios.setdefault(f"`{name}`, where the peer takes over 20 ms", []).append(theirs / ours)
+                    ratios.setdefault(f"{name}, where the peer takes over 20 ms", []).append(theirs / ours)
                 if min(size.p, size.q) > WIDE:
-                    ratios.setdefault(f"`{name}`, over 1,000 columns in each view", []).append(theirs / ours)
+                    ratios.setdefault(f"{name}, over 1,000 columns in each view", []).append(theirs / ours)
             narrow = [x.astype(np.float32) for x in views]
             each = (narrow, jax.block_until_ready(jax.device_put(narrow)))
             of_numpy, of_jax = (timed(lambda own=own, model=models["CCA"]: fit(model, own)) for own in each)
-            ratios.setdefault("`CCA` of JAX arrays, against NumPy's", []).append(of_numpy / of_jax)
+            ratios.setdefault("CCA of JAX arrays, against NumPy's", []).append(of_numpy / of_jax)
             yield cells
 
     print_table(["size, components", "`CCA`, s", "× the peer", "`PLS`, s", "× the peer"], rows())

@@ -73,8 +73,8 @@ def main() -> None:
         return fit(jaxcca.PCCA(COMPONENTS, **settings), seen[:2], seen.batch, prepare="counts").transform
 
     methods = {
-        "`PCCA`, ridges of 1 and 10": lambda: ours(ridge=(1.0, 10.0)),
-        "`PCCA`, default": ours,
+        "PCCA, ridges of 1 and 10": lambda: ours(ridge=(1.0, 10.0)),
+        "PCCA, default": ours,
         "100 singular vectors, then cca-zoo": lambda: usual_way(seen),
     }
     times = np.array([[seconds(method) for method in methods.values()] for _ in range(ROUNDS)])

@@ -16,7 +16,7 @@ from scipy import sparse
 import jaxcca
 from benchmarks.common import measure, print_table
 
-WIDTHS, CHUNK, DRAWS = (20_000, 200_000), 20_000, (116, 105)  # some draws of a cell hit the same column
+WIDTHS, CHUNK, DRAWS = (20_000, 200_000), 20_000, (108, 98)  # some draws of a cell hit the same column
 KINDS, BATCHES, COMPONENTS = 15, 12, 10
 
 

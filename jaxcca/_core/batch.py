@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 MIN_PAIRED = 3  # with fewer rows in common, two views have no correlation to speak of
 MIN_NEW_ROWS = 10  # of a level of Z that a fit has not seen, to estimate its offset
-MAX_COLUMNS = 20_000  # of a sparse view whose covariance is formed
+MAX_COLUMNS = 20_000  # of a view whose covariance or loadings may be formed
 
 
 class Batch(NamedTuple):

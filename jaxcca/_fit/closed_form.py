@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from typing import cast
 
 import numpy as np
 from scipy import sparse
@@ -22,7 +23,7 @@ from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._base import JointModel, LinearModel, Solution, Structure
 from jaxcca.linear._joint import Joint
-from jaxcca.linear._penalized import PenalizedModel, for_labels
+from jaxcca.linear._penalized import PenalizedModel, candidates, for_labels
 from jaxcca.linear._spectral import allowed_passes
 from jaxcca.transforms._transform import Transform, Transforms, apply, identities
 
@@ -51,7 +52,8 @@ def _solve(model: LinearModel, inputs: Inputs, curves: Transform | None = None) 
         if kept is not None:
             prepared, rows = prepared.take(kept), rows.take(kept)
         fitted = assemble(chosen, solution, inputs.schemas, transforms, heads_of(solution, prepared, rows), curves)
-    fitted = fitted if chosen is model else with_diagnostics(fitted, chose_ridge=True)
+    if chosen is not model and candidates(cast(PenalizedModel, chosen))[1:]:
+        fitted = with_diagnostics(fitted, chose_ridge=True)
     return with_valid_tests(fitted, rows.weights is not None or kept is not None)
 
 

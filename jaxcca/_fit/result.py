@@ -59,7 +59,7 @@ class Fitted:
         correlations: Of the scores on the training rows, given Z for a partial model, in descending order. With a
             ridge, and for PLS and the sparse models, the order is that of the model's objective. A `distinct` model
             keeps the order that it found them in, if sorting would let one repeat another.
-        ranks: Of what the linear stage saw of each view, or None if that was sparse.
+        ranks: Of what the linear stage saw of each view, or None if that was solved by passes.
         schemas: How each input is read: its columns, labels or vocabulary. It has `views` and `given`.
         transforms: The `Transform` of each input, as `views` and `given`.
         curves: The `Transform` from Z to the further features that `fit` found it had to remove, or None.

@@ -81,11 +81,14 @@ def _by_warm_starts(model: Any, inputs: Inputs, rows: Rows) -> Any:
     is_worth_it = not is_text and count <= FEW_COMPONENTS and rows.size <= _WIDE_ROWS * max(widths)
     if not inputs.is_dense and not (is_worth_it and rows.size >= _LEAST_ROWS):
         return model
-    folds = folds_of(inputs, Dependence.of(inputs))
-    is_seen, is_held = next(folds.masks())
-    seen, held = rows.take_each(np.flatnonzero(is_seen), np.flatnonzero(is_held))
-    solve, defaults = rough_solver(model, seen), default_ridges(widths, float(rows.total_weight))
+    defaults = default_ridges(widths, float(rows.total_weight))
     ladder = [tuple(float(f"{factor * ridge:.2g}") for ridge in defaults) for factor in _FACTORS]
+    try:
+        is_seen, is_held = next(folds_of(inputs, Dependence.of(inputs)).masks())
+    except InputError:  # no rows can be held out
+        return model.replace(ridge=tuple(defaults))
+    seen, held = rows.take_each(np.flatnonzero(is_seen), np.flatnonzero(is_held))
+    solve = rough_solver(model, seen)
 
     def tried(rung: int, start: Any) -> tuple[float, Any]:
         weights, next_start = solve(ladder[rung], start)

@@ -48,7 +48,8 @@ class Summary:
             self.title += f'; terms="{terms}"'
         if diagnostics.chose_ridge:
             ridge = settings(model)["ridge"]
-            self.title += f"; correlations of 1 would have been forced, so cross-validation chose ridge={ridge:g}"
+            shown = ridge if isinstance(ridge, tuple) else f"{ridge:g}"
+            self.title += f"; the columns are many for the rows, so cross-validation chose ridge={shown}"
         if self._structure.standardized and ranks:
             self.title += f"; the views have ranks {' and '.join(map(str, ranks))}"
         if diagnostics.fallback:

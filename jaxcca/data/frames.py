@@ -72,7 +72,7 @@ def read_table(
     """Read a table as the command line does.
 
     Args:
-        path: Delimited text, .xlsx, .parquet, .npy, .npz, .mat or .mtx. FILE:NAME picks a sheet or an array.
+        path: Delimited text, .xlsx, .parquet, .npy, .npz, .mat, .mtx or .h5ad. FILE:NAME picks a part of the file.
         id: The column that labels the rows. A first column with no heading does so anyway.
         columns: Those to take, as in "age,sex", "Read:Science" or "!notes". They are chosen before any transpose.
         categorical: Columns whose numbers are labels. Columns of words are labels anyway.

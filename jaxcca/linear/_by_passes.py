@@ -30,7 +30,7 @@ from jaxcca.linear._iterative import (
 )
 
 _PASSES_TO_SET_UP = 5  # what copying the rows, and their cross-covariance, cost at least
-_NOTHING_SHARED = 1e-4  # of the first eigenvalue
+_FAINT, _NOTHING_SHARED = 1e-3, 1e-4  # of the first eigenvalue
 
 
 def affordable_passes(rows: Rows, count: int, is_pls: bool) -> int:
@@ -80,10 +80,13 @@ def solve(
     if found is None:
         return None
     shared = int((found.values[:wanted] > _NOTHING_SHARED * found.values[0]).sum())
+    is_faint = wanted < count or found.values[count - 1] <= _FAINT * found.values[0]
+    if is_faint and most_passes < MOST_PASSES:  # the moments resolve it better
+        return None
     if shared < count:
+        fix = f"use n_components <= {shared}, or more varied rows" if shared else "check that each varies, beyond any Z"
         raise RankError(
-            f"n_components={count} is more than the views share: their cross-covariance has rank "
-            f"{shared}; use n_components <= {shared}, or more varied rows",
+            f"n_components={count} is more than the views share: their cross-covariance has rank {shared}; {fix}",
             shared,
         )
     return as_solution(
@@ -114,13 +117,14 @@ def converged(
 
 def as_solution(problem: Problem, variates: Variates) -> Solution:
     frame, covariances = jax.device_get((problem.frame, problem.covariances))
+    # For many components of sparse views, float64 and the loadings would make the model several times as large.
+    is_large = len(variates.correlations) > FEW_COMPONENTS and any(problem.are_sparse)
     projections = []
     for view, weights in enumerate(problem.on_columns(variates.weights)):
         shift = covariances.explained[view][:, 0] * covariances.to_white[0, 0]
-        dtype = np.float32 if problem.are_sparse[view] else np.float64  # a sparse product then needs no copy
+        dtype = np.float32 if is_large and problem.are_sparse[view] else np.float64
         projections.append(Affine(frame.origins[view] + shift / frame.per_units[view], np.asarray(weights, dtype, "C")))
-    is_few = len(variates.correlations) <= FEW_COMPONENTS  # or the tables would be several times the model's size
-    structure = _structure(covariances, variates) if is_few else Structure()
+    structure = Structure() if is_large else _structure(covariances, variates)
     moments = _score_moments(frame, covariances, variates)
     return Solution(tuple(projections), variates.correlations, structure=structure, moments=moments)
 

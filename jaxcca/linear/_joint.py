@@ -184,7 +184,11 @@ def _dual(view: Any, given: Any, weights: Any, standardize: bool) -> tuple[Dual,
         deviations = _relative_deviations(scale)
         rest, units = rest * deviations, scale * deviations
     gram = rest @ rest.T
-    root = whitener(gram / view.shape[1]).matrix / np.sqrt(view.shape[1])
+    # The other centred rows span the last. Without it they are mostly independent, and quicker to whiten.
+    is_kept = np.arange(len(gram)) < len(gram) - 1
+    root = whitener(gram * (is_kept[:, None] * is_kept / view.shape[1])).matrix * (
+        is_kept[:, None] / view.shape[1] ** 0.5
+    )
     return Dual(scaler.mean, scale, units, rest, root), gram @ root
 
 

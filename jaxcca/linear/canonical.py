@@ -12,7 +12,8 @@ class CCA(SpectralModel):
         n_components: At most the smaller rank.
         ridge: Added to the diagonal of each view's correlation matrix. By default there is none, unless
             correlations of 1 would be forced: then cross-validation chooses it. For text and sparse views it is a
-            share of the mean variance, by default 2 × columns / rows. A pair gives each view its own.
+            share of the mean variance, by default 2 × columns / rows, which held-out rows then adjust for a wide
+            table. A pair gives each view its own.
         pca: Use only this many principal components of each standardised view; or under 1, those that explain that
             share of its variance. A pair gives each view its own, with None for all.
         partial: True makes it `PCCA`.
