@@ -11,6 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # idle BLAS and XLA threads spin, and w
 import jax
 import pytest
 
+from jaxcca._runtime import platforms
 from jaxcca.cli import main
 
 # The contract suite shards across two devices, and a CPU must be split before JAX starts.
@@ -46,6 +47,13 @@ def strict():
 def unrounded():
     """On a GPU, the networks' products would round to TF32, and could not match a reference."""
     with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
+@pytest.fixture
+def device_path():
+    """Keep JAX arrays on their device, as an accelerator does. On a CPU, linear models would read them in NumPy."""
+    with platforms.assumed(platforms.GPU):
         yield
 
 

@@ -311,7 +311,7 @@ def test_copies_of_a_candidate_count_as_one():
     [model_selection.TimeSeriesSplit(3), model_selection.ShuffleSplit(12, random_state=0), model_selection.KFold(4)],
 )
 @pytest.mark.parametrize("place", [np.asarray, jax.device_put])
-def test_folds_from_moments_equal_refits(folds, place):
+def test_folds_from_moments_equal_refits(folds, place, device_path):
     x, y, z = (np.float32(part) for part in (np.c_[X, np.arange(len(X)) == 290], Y, Z))  # a column that some folds lack
     splits, expected = list(folds.split(x)), []
     for seen, new in splits:

@@ -28,7 +28,7 @@ DEEP = DPCCA(2, hidden=(8,), linear_start=False, adapt=False)
 def unchecked(monkeypatch):
     """The checks of Z and of the rows run on the host, and have a test of their own."""
     monkeypatch.setattr(choosing, "MIN_ROWS", np.inf)
-    for module in ("choosing", "closed_form"):
+    for module in ("choosing", "closed_form", "streaming"):
         monkeypatch.setattr(f"jaxcca._fit.{module}.adjusted", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca._fit.assessing.of_training", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca._fit.reading.require_no_shared_column", lambda *_: None)
@@ -85,7 +85,9 @@ def accelerator(monkeypatch):
     ],
     ids=["pcca", "dual", "pls", "gcca", "sparse-cca", "ppcca", "kcca"],
 )
-def test_a_closed_form_of_jax_arrays_is_solved_on_the_device(model, views, no_host_factorisation, unchecked):
+def test_a_closed_form_of_jax_arrays_is_solved_on_the_device(
+    model, views, no_host_factorisation, unchecked, device_path
+):
     z = Z if model.needs_given else None
     with platforms.assumed(platforms.CPU):
         host = fit(model, views, z)
@@ -99,7 +101,7 @@ def test_a_closed_form_of_jax_arrays_is_solved_on_the_device(model, views, no_ho
         assert_allclose(found, getattr(host, method)(views[0], 0, z, **options), atol=1e-3)
 
 
-def test_ncca_takes_jax_arrays():
+def test_ncca_takes_jax_arrays(device_path):
     assert_allclose(*(fit(NCCA(2), views).transform(X) for views in ((X, Y), jax.device_put((X, Y)))), atol=1e-3)
 
 
@@ -191,13 +193,21 @@ def test_with_an_accelerator_the_rest_uses_it_too(job, request, no_host_factoris
     assert_allclose(run(), expected, atol=2e-3)
 
 
+def test_on_a_cpu_a_linear_model_of_jax_arrays_compiles_nothing(caplog):
+    x, y, z = jax.device_put((X[:121], Y[:121], Z[:121]))
+    with platforms.assumed(platforms.CPU), jax.log_compiles():
+        scores = fit(PCCA(2), (x, y), z).transform(x, given=z)
+    assert isinstance(scores, jax.Array)
+    assert "Compiling" not in caplog.text
+
+
 def test_a_small_table_compiles_nothing_even_with_an_accelerator(caplog):
     with platforms.assumed(platforms.GPU), jax.log_compiles():
         fit(PCCA(2), (X[:123], Y[:123]), Z[:123]).transform(X[:77], raw=True)
     assert "Compiling" not in caplog.text
 
 
-def test_large_jax_arrays_get_float32_products_only_where_those_suffice():
+def test_large_jax_arrays_get_float32_products_only_where_those_suffice(device_path):
     x, y = np.random.default_rng(0).normal(size=(2, 5000, 130)).astype(np.float32)
     y[:, :3] += x[:, :3] * [2, 1, 0.5]
     for twin in (x[:, 0], x[:, 5] + 1e-3 * x[:, 0]):
@@ -206,7 +216,7 @@ def test_large_jax_arrays_get_float32_products_only_where_those_suffice():
         assert_allclose(found, reference.correlations(own, y)[:3], atol=1e-5)
 
 
-def test_mistakes_in_jax_arrays_are_named():
+def test_mistakes_in_jax_arrays_are_named(device_path):
     with pytest.raises(InputError, match="view 0 holds NaN in row 7, column 2"):
         fit(CCA(2), (jnp.asarray(X).at[7, 2].set(jnp.nan), Y))
     with pytest.raises(InputError, match="n_components <= 2"):

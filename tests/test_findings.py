@@ -146,7 +146,7 @@ def correlations(f, g):
 
 
 @pytest.mark.parametrize("model", MODELS, ids=str)
-def test_folds_fitted_at_once_match_separate_fits_on_the_host_and_the_device(model):
+def test_folds_fitted_at_once_match_separate_fits_on_the_host_and_the_device(model, device_path):
     fold = np.arange(60) % 3
     f, g = held_out(model, fold)
     expected = np.sort([correlations(f[fold == k], g[fold == k]) for k in range(3)], axis=0)
@@ -198,7 +198,7 @@ def test_stability_parts_the_factors_columns_from_the_rest():
         stability(PLS(1), views)
 
 
-def test_draws_on_the_device_match_those_on_the_host():
+def test_draws_on_the_device_match_those_on_the_host(device_path):
     views = [own.astype(np.float32) for own in (X, Y)]
     found, expected = (bootstrap(PLS(2), own, Z, draws=10) for own in (list(map(jnp.asarray, views)), views))
     assert_allclose(

@@ -8,6 +8,7 @@ from numpy.testing import assert_allclose
 
 from jaxcca import GCCA, PCCA, fit, inference
 from jaxcca._formulas import levels
+from tests import reference
 
 
 def study(seed, shared=0.7):
@@ -57,6 +58,15 @@ def test_folds_and_intervals_are_those_of_the_dense_regression(monkeypatch):
     monkeypatch.setattr(levels, "_MANY", 10**6)
     for ours, theirs in zip(by_means, results(), strict=True):
         assert_allclose(ours, theirs, atol=1e-4)
+
+
+def test_the_label_may_be_all_of_z():
+    x, y, z = study(2)
+    rests = [view - pd.DataFrame(view).groupby(z["family"]).transform("mean").to_numpy() for view in (x[:, :4], y)]
+    tested = inference.permutation_test(PCCA(2), (x, y), z["family"], permutations=99)
+    assert_allclose(tested.table["correlation"], reference.correlations(*rests)[:2], atol=1e-6)
+    assert tested.table["p"][1] == 0.01
+    assert tested.fitted.summary().held_out.iloc[0] > 0.5
 
 
 def test_the_test_keeps_its_level_and_has_power():

@@ -323,11 +323,11 @@ class Fitted:
                     fitted = fitted.replace(params=jax.device_put(fitted.params, home))
                 values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
                 values = without_offsets(values, new)
-                values = jax.device_put(values, devices.home(arrays)) if stays else np.asarray(values)
-                require_no_overflow(values)
+                require_no_overflow(values := values if stays else np.asarray(values))
                 if stage is view_scores and z is not None:
                     raw = functools.partial(view_scores, fitted, x, None, view, None, dtype)
                     require_within_curves(z, np.asarray(values), raw, self.transforms.given, self.curves)
+                values = jax.device_put(values, devices.home(arrays)) if stays else values
         if unknown is not None:
             values = values * unknown.astype(values.dtype)
         values = values if to is None else self.schemas.views[to].unflatten(values)

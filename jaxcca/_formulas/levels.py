@@ -69,6 +69,8 @@ class ManyLevels(NamedTuple):
 
     def within(self, x: np.ndarray, weights: Vector | None) -> np.ndarray:
         """Return what the levels' means leave of x. Of a column that they determine, that is exactly 0."""
+        if not x.size:
+            return x
         shifted = x - np.average(x, 0, weights)
         rest = shifted - self.means(shifted, weights)[self.codes]
         is_left = np.average(abs(rest), 0, weights) > _NULL**0.5 * np.average(abs(shifted), 0, weights)

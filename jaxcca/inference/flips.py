@@ -24,6 +24,7 @@ from jaxcca.inference.statistics import Draws
 MOST_PLACES = 5000  # the time to find their modes grows with the cube
 _CHANGES = 100  # a change is measured over this part of a series
 _SMALL_ROW = 0.1  # as a share of the mean square. A smaller row is not scaled up further
+_AT_ONCE = 64  # draws that are held as bytes, before they are packed into bits
 
 
 class Null(NamedTuple):
@@ -50,7 +51,10 @@ class Null(NamedTuple):
             directions = rng.choice(np.array([1, -1], np.int32), shifts.shape)
             shifts[0], directions[0] = 0, 1
             return Draws(np.dstack([shifts, directions]), functools.partial(_shifted_rows, self.rows.size))
-        bits = rng.integers(256, size=(count + 1, sides, self.units.max() // 8 + 1), dtype=np.uint8)
+        shapes = (
+            (min(_AT_ONCE, count + 1 - done), sides, self.units.max() + 1) for done in range(0, count + 1, _AT_ONCE)
+        )
+        bits = np.concatenate([np.packbits(rng.integers(2, size=shape, dtype=np.int8), axis=2) for shape in shapes])
         bits[0] = 0
         return Draws(bits, functools.partial(_signs, self.units))
 

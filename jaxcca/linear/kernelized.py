@@ -96,7 +96,9 @@ def _landmark_values(sums: Sums, points: list[Any], gammas: list[float], ridge: 
         ranks.append(rank)
     cross = roots[0].T @ covariance[:count, count:] @ roots[1]
     weights = canonical.cca(cross, n_components, namespace(cross).minimum(*ranks))[0]
-    return [root @ w for root, w in zip(roots, weights, strict=True)]
+    values = [root @ w for root, w in zip(roots, weights, strict=True)]
+    signs = canonical.leading_signs(values[0])  # or they would be whichever the factorisations gave
+    return [own * signs for own in values]
 
 
 def _landmarks(x: Any, count: int) -> np.ndarray:
