@@ -4,6 +4,7 @@ Ridges are relative: `ridge` adds that share of the mean eigenvalue to the diago
 depend on the units of the data.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
@@ -19,6 +20,7 @@ from jax.typing import ArrayLike
 from scipy.linalg import eigh_tridiagonal, get_lapack_funcs, lapack
 
 from jaxcca._core.errors import InputError
+from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import without_torch
 from jaxcca._runtime.platforms import by_platform
 
@@ -28,7 +30,7 @@ Whitening = Literal["eigh", "newton", "cholesky"]
 Pair = tuple[Array, Array]
 Factors = tuple[Array, Array, Array]
 
-_LARGE = 128  # columns of a matrix that is worth more than one call of LAPACK
+_LARGE, _HUGE = 128, 1500  # columns of a matrix that is worth several calls of LAPACK, and several threads
 
 # GPUs otherwise round products to TF32, and TPUs to bfloat16.
 matmul = functools.partial(jnp.matmul, precision="highest")
@@ -89,10 +91,12 @@ def _leading_eigh(matrix: np.ndarray, count: int) -> tuple[Any, Any]:
     if size < max(_LARGE, 8 * count) or matrix.dtype != np.float64 or not np.isfinite(matrix.diagonal()).all():
         values, vectors = np.linalg.eigh(matrix)
         return values[::-1], vectors[:, ::-1][:, :count].copy()
-    reflectors, diagonal, beside, factors, _ = lapack.dsytrd(matrix.T, lower=True, lwork=64 * size)
-    values = eigh_tridiagonal(diagonal, beside, eigvals_only=True, lapack_driver="sterf")
-    vectors = eigh_tridiagonal(diagonal, beside, select="i", select_range=(size - count, size - 1))[1]
-    vectors[1:] = lapack.dormqr("L", "N", reflectors[1:, :-1], factors, vectors[1:], 64 * size)[0]
+    # SciPy has a BLAS of its own, whose threads would have to compete with NumPy's while those still spin.
+    with blas.one_thread if size < _HUGE else contextlib.nullcontext():
+        reflectors, diagonal, beside, factors, _ = lapack.dsytrd(matrix.T, lower=True, lwork=64 * size)
+        values = eigh_tridiagonal(diagonal, beside, eigvals_only=True, lapack_driver="sterf")
+        vectors = eigh_tridiagonal(diagonal, beside, select="i", select_range=(size - count, size - 1))[1]
+        vectors[1:] = lapack.dormqr("L", "N", reflectors[1:, :-1], factors, vectors[1:], 64 * size)[0]
     return values[::-1], vectors[:, ::-1].copy()
 
 

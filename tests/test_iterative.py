@@ -13,7 +13,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._runtime import platforms
 from jaxcca.caption import projections
 from jaxcca.encoders import SparseRows
-from jaxcca.linear import _by_passes, _iterative, diagonal_cca, iterative_cca
+from jaxcca.linear import _by_passes, _iterative, _lanczos, diagonal_cca, iterative_cca
 from jaxcca.linear._spectral import ridges_of, standardizes
 
 
@@ -228,10 +228,20 @@ def test_an_accelerator_gives_the_hosts_result(monkeypatch):
     np.testing.assert_allclose(found.transform(views[0], 0, z), expected.transform(views[0], 0, z), atol=1e-3)
 
 
+def test_many_components_of_sparse_views_are_exact_by_either_way(monkeypatch):
+    rng = np.random.default_rng(9)
+    z, weights = rng.normal(size=(400, 2)), rng.uniform(1, 2, 400)
+    views, model = planted(rng, 400, (90, 150), [9, 6, 4], thin=[0, 1], z=z), PCCA(40, ridge=0.5, splines=())
+    expected, solve = exact(views, 40, [0.5, 0.5], z=z, weights=weights), _lanczos.solve
+    np.testing.assert_allclose(fit(model, views, z, sample_weight=weights).correlations, expected, atol=1e-4)
+    monkeypatch.setattr(_lanczos, "solve", lambda *arguments: (None, solve(*arguments)[1] + 1))  # as if unconverged
+    np.testing.assert_allclose(fit(model, views, z, sample_weight=weights).correlations, expected, atol=1e-3)
+
+
 def test_the_captioners_projections_agree_by_either_way(monkeypatch):
     x, y = planted(np.random.default_rng(7), 400, (60, 150), [9, 6, 4], thin=[0, 1])
     by_passes = projections.ridge_cca(x, y, 3, 0.2), diagonal_cca(x, y, 3)
-    monkeypatch.setattr(_by_passes, "FEW_COMPONENTS", 0)
+    monkeypatch.setattr(_lanczos, "FEW_COMPONENTS", 0)
     by_lanczos = projections.ridge_cca(x, y, 3, 0.2), diagonal_cca(x, y, 3)
 
     def unit_product(u, _, v):

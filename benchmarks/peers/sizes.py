@@ -28,7 +28,7 @@ from benchmarks.common import measure, print_table, seconds
 from jaxcca import fit, inference
 from jaxcca.estimators import LinearCCA
 
-SEED, DRAWS = 33, 18
+SEED, DRAWS = 34, 18
 MOST_NUMBERS, MOST_SIDES, WIDE = 4e7, 4000, 1000
 NOTICEABLE = 0.02  # seconds of the peer's
 RESAMPLES = 100

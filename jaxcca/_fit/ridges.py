@@ -12,7 +12,7 @@ from jaxcca._core.types import Dense
 from jaxcca._formulas.moments import center, mean_correlations
 from jaxcca._formulas.scatter import Scatter
 from jaxcca._formulas.whitening import residuals
-from jaxcca._inputs.copies import row_digests, spaced
+from jaxcca._inputs.copies import DIGESTED, row_digests, spaced
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import Folds, Held
@@ -26,7 +26,7 @@ from jaxcca.linear._spectral import allowed_passes, rough_solver
 
 RIDGES = (0.001, 0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
 _WHEN_FORCED = (0.01, 0.1, 0.3, 1.0, 3.0, 10.0, 100.0)
-_MOST_COUNTED = 100_000  # rows
+_MOST_COUNTED, _FEW_COLUMNS = 100_000, 64
 _FACTORS = (1 / 27, 1 / 9, 1 / 3, 1, 3, 9, 27)  # on the default ridges of the iterative solver
 _WIDE_ROWS = 20  # for each column. With more, the default ridge is small, and its exact value hardly matters
 _LEAST_ROWS = 200  # with fewer, one fold is too small to choose by
@@ -120,9 +120,10 @@ def lacks_ridge(model: Model, inputs: Inputs, rows: Rows) -> bool:
     if not isinstance(model, PenalizedModel) or settings(model).get("ridge", 0) is not None or not inputs.is_dense:
         return False
     widths, in_z = [x.shape[1] for x in rows.views], 0 if rows.given is None else rows.given.shape[1]
-    # Equal rows add no degree of freedom. A few rows mostly show that there are enough different ones.
-    for picked in (spaced(rows.size, 2 * (sum(widths) + in_z)), spaced(rows.size, _MOST_COUNTED)):
-        distinct = len(np.unique(row_digests(rows.views, picked))) if rows.present is None else len(picked)
+    # Equal rows add no degree of freedom. A few rows and columns mostly show that there are enough different ones.
+    for count, columns in ((2 * (sum(widths) + in_z), _FEW_COLUMNS), (_MOST_COUNTED, DIGESTED)):
+        picked = spaced(rows.size, count)
+        distinct = len(np.unique(row_digests(rows.views, picked, columns))) if rows.present is None else len(picked)
         if not forced(widths, distinct - 1 - in_z):  # ranks can only be lower
             return False
     if allowed_passes(model, rows):  # the ranks would cost more than the fit

@@ -22,7 +22,6 @@ from jaxcca._runtime.blas import one_thread_a_task
 
 _QUICK_WIDTH = 256  # with fewer columns, the products are not what takes the time
 _THREADED_WIDTH = 2048  # with more, a chunk for each core would take too much memory
-_THREADED_NUMBERS = 2**21  # with fewer, there is only a chunk or two
 _BYTES = 48  # for each entry of a covariance, with the copies that solving makes
 _PICKED_ROWS = 8192  # that are copied at once
 
@@ -81,7 +80,7 @@ class Scatter:
                 else:
                     return quick
         scatter = cls(rows, device=device)
-        is_long = not on_device(scatter.sums) and width <= _THREADED_WIDTH and rows.size * width > _THREADED_NUMBERS
+        is_long = not on_device(scatter.sums) and width <= _THREADED_WIDTH and rows.size >= 4 * _chunk_rows(width)
         with one_thread_a_task(is_long) as run:
             scatter.add(rows, run=run)
         return scatter
@@ -116,7 +115,7 @@ class Scatter:
     ) -> None:
         """`dtype` is that of the products within a chunk, and `run` maps a function over the chunks."""
         among, width = range(rows.size) if among is None else among, len(self.origin)
-        size = max(2048, 2 * width, 2**20 // width) * (1 + 7 * on_device(self.sums))
+        size = _chunk_rows(width) * (1 + 7 * on_device(self.sums))
         arrays = [*rows.matrices, *targets], rows.weights
 
         def of_chunk(start: int) -> Sums:
@@ -142,6 +141,10 @@ class Scatter:
 def fits_in_memory(width: float) -> bool:
     """Say whether the covariance of this many columns does, with the work on it."""
     return _BYTES * width**2 <= memory.capacity()
+
+
+def _chunk_rows(width: int) -> int:
+    return max(2048, 2 * width, 2**20 // width)
 
 
 def _width(rows: Rows) -> int:

@@ -16,6 +16,7 @@ from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.devices import peek
 
 SKETCH = 256  # rows whose digests a fitted model keeps
+DIGESTED = 2048  # columns of a dense view
 _CHANCE = 0.01  # that rows which are equal by chance are taken for copies
 _VARIED = 10  # with fewer rows off its commonest value, a column may equal another by chance
 
@@ -80,12 +81,12 @@ def _marks(sample: np.ndarray) -> np.ndarray:
     return abs(sums[0]).round(4) + 1j * abs(sums[1]).round(4)
 
 
-def row_digests(views: Sequence[Matrix], picked: np.ndarray) -> np.ndarray:
+def row_digests(views: Sequence[Matrix], picked: np.ndarray, columns: int = DIGESTED) -> np.ndarray:
     """Of the first two views, in float32. Each is a whole number that float64 holds. Zeros add nothing to it."""
     total = np.zeros(len(picked), np.uint64)
     for seed, x in enumerate(views[:2]):
         with np.errstate(over="ignore"):
-            part = (x[picked] if sparse.issparse(x) else peek(x, picked, slice(2048))).astype(np.float32)
+            part = (x[picked] if sparse.issparse(x) else peek(x, picked, slice(columns))).astype(np.float32)
         if sparse.issparse(part):
             bits = sparse.csr_array((part.data.view(np.uint32), part.indices, part.indptr), part.shape)
         else:

@@ -51,7 +51,7 @@ def peek(x: Any, rows: Any, columns: Any = slice(None)) -> Any:
     """Some rows and columns, on the host. A small array goes there whole, which spares the device a program."""
     if not isinstance(x, jax.Array) or x.size <= 8 * SMALL_TABLE:
         x = jax.device_get(x) if isinstance(x, jax.Array) else x
-        return x[:, columns] if isinstance(rows, slice) and rows == slice(None) else x[rows][:, columns]
+        return x[rows, columns] if isinstance(rows, slice) or isinstance(columns, slice) else x[rows][:, columns]
     with jax.enable_x64(x.dtype == np.float64):
         return jax.device_get(_pick(x, *jax.device_put((np.arange(len(x))[rows], np.arange(x.shape[1])[columns]))))
 

@@ -15,7 +15,6 @@ from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._formulas.products import Covariances, Frame
 from jaxcca._formulas.scatter import fits_in_memory
 from jaxcca._formulas.whitening import whitener
-from jaxcca._runtime import platforms
 from jaxcca.linear._base import ScoreMoments, Solution, Structure
 from jaxcca.linear._iterative import (
     FEW_COMPONENTS,
@@ -25,11 +24,12 @@ from jaxcca.linear._iterative import (
     Problem,
     Variates,
     cost_of_a_pass,
+    cost_of_cross,
     default_ridges,
     default_tolerance,
 )
 
-_PASSES_TO_SET_UP = 5  # what copying the rows, and their cross-covariance, cost at least
+_PASSES_TO_SET_UP = 5  # what copying the rows and checking a solution cost
 _FAINT, _NOTHING_SHARED = 1e-3, 1e-4  # of the first eigenvalue
 
 
@@ -42,20 +42,13 @@ def affordable_passes(rows: Rows, count: int, is_pls: bool) -> int:
     sides = widths.clip(max=rows.size)  # a wider view enters through a basis of its rows
     if not fits_in_memory(sides.sum()):
         return MOST_PASSES
-    bases = (rows.size**2 * (widths / 2 + 8 * rows.size) + 200 * rows.size * widths)[widths > rows.size].sum()
+    bases = (rows.size**2 * (widths / 2 + 2 * rows.size) + 200 * rows.size * widths)[widths > rows.size].sum()
     moments = bases + rows.size * sides.sum() ** 2 / 2 + 2 * (sides**3).sum() + 400 * sides.sum() ** 2
-    passes = int(moments / cost_of_a_pass(rows.size, widths.sum(), count + 6))
-    if is_pls and passes >= _PASSES_TO_SET_UP:
-        return min(max(passes, 3 * USUAL_PASSES), MOST_PASSES - 1)
-    return min(passes, MOST_PASSES - 1) if passes >= 3 * USUAL_PASSES else 0
-
-
-def lanczos_pays(count: int) -> bool:
-    """Say whether a plain SVD is better left to `truncated_svd`, which runs on the host.
-
-    For hundreds of components, that is several times as fast there, since it keeps no basis for the wider view.
-    """
-    return count > FEW_COMPONENTS and not platforms.current().is_accelerator
+    one_pass = cost_of_a_pass(rows.size, widths.sum(), count + 6)
+    passes = min(int(moments / one_pass), MOST_PASSES - 1)
+    if is_pls and cost_of_cross(rows.size, *widths) + _PASSES_TO_SET_UP * one_pass < moments:
+        return max(passes, 3 * USUAL_PASSES)
+    return passes if passes >= (1 if is_pls else 3) * USUAL_PASSES else 0
 
 
 def solve(
@@ -83,15 +76,17 @@ def solve(
     is_faint = wanted < count or found.values[count - 1] <= _FAINT * found.values[0]
     if is_faint and most_passes < MOST_PASSES:  # the moments resolve it better
         return None
-    if shared < count:
-        fix = f"use n_components <= {shared}, or more varied rows" if shared else "check that each varies, beyond any Z"
-        raise RankError(
-            f"n_components={count} is more than the views share: their cross-covariance has rank {shared}; {fix}",
-            shared,
-        )
+    require_shared(count, shared)
     return as_solution(
         problem, Variates.of(found, jax.device_get(problem.covariances), shared, tuple(pairs), any(settled))
     )
+
+
+def require_shared(count: int, shared: int) -> None:
+    if shared < count:
+        fix = f"use n_components <= {shared}, or more varied rows" if shared else "check that each varies, beyond any Z"
+        cause = f"n_components={count} is more than the views share: their cross-covariance has rank {shared}"
+        raise RankError(f"{cause}; {fix}", shared)
 
 
 def converged(

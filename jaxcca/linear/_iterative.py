@@ -30,7 +30,7 @@ FEW_COMPONENTS = 32
 # grow as 1 / √ridge. So a view's own covariance is formed and factorised if its columns × √ridge are few.
 _WORTH_FACTORING, _MOST_FACTORED = 250, 8192
 SMALL_RIDGE = 1e-3  # with less, float32 is too coarse
-_TOLERANCE, _LOOSEST = 3e-4, 0.08
+_TOLERANCE, LOOSEST = 3e-4, 0.1
 _MOST_EXPLAINED = 1e3  # times a column's variance, that its mean and Z may add to its square in float32
 _OVERHEAD = 3e7  # of a pass, in multiplications
 _LEAST_SPARE = 6  # directions beyond the components. The gap to the first one left out sets the pace
@@ -43,12 +43,17 @@ def default_tolerance(count: int, has_sparse: bool = True) -> float:
     """
     if not has_sparse:
         return _TOLERANCE / 3
-    return min(_TOLERANCE * max(count / FEW_COMPONENTS, 1) ** 3, _LOOSEST)
+    return min(_TOLERANCE * max(count / FEW_COMPONENTS, 1) ** 3, LOOSEST)
 
 
 def cost_of_a_pass(rows: float, columns: float, directions: int) -> float:
     """Of dense views, as the multiplications that a large float64 matrix product could do in that time."""
     return columns * (rows * (directions + 8) + 40 * directions**2) + _OVERHEAD
+
+
+def cost_of_cross(rows: float, p: float, q: float) -> float:
+    """Of forming the cross-covariance of p and q columns, and finding its leading singular vectors."""
+    return p * q * (rows / 2 + 2 * min(p, q) + 200)
 
 
 def default_ridges(widths: Sequence[int], size: float) -> list[float]:
@@ -162,7 +167,7 @@ class Problem(NamedTuple):
         if any(self.are_sparse) or is_traced(self.covariances):
             return False
         rows, (p, q) = float(self.covariances.dof), self.widths
-        return p * q * (rows / 2 + 2 * min(p, q) + 200) < USUAL_PASSES * cost_of_a_pass(rows, p + q, size)
+        return cost_of_cross(rows, p, q) < USUAL_PASSES * cost_of_a_pass(rows, p + q, size)
 
     def _metric(self, view: int, ridge: float) -> Metric:
         width = self.widths[view]

@@ -12,10 +12,10 @@ from jaxcca._core.model import Model, settings, static
 from jaxcca._core.types import Dense
 from jaxcca._formulas.lobpcg import Links
 from jaxcca._runtime.arrays import to_host
-from jaxcca.linear import _by_passes
+from jaxcca.linear import _by_passes, _lanczos
 from jaxcca.linear._base import JointModel, Solution
 from jaxcca.linear._dense import forced, of_pair, solve_pair, warn_if_forced
-from jaxcca.linear._iterative import MOST_PASSES, PAIR, SMALL_RIDGE, Problem
+from jaxcca.linear._iterative import LOOSEST, MOST_PASSES, PAIR, SMALL_RIDGE, Problem
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._penalized import PenalizedModel, Penalty
 
@@ -41,7 +41,12 @@ class SpectralModel(PenalizedModel, JointModel):
 
     def solve(self, rows: Rows) -> Solution:
         if passes := allowed_passes(self, rows):
-            problem = Problem.of(rows, ridges_of(self, len(rows.views)), standardizes(self))
+            ridges = ridges_of(self, len(rows.views))
+            if self.couplings(len(ridges)) == PAIR and _lanczos.suits(rows, self.n_components, ridges):
+                quick, residual = _lanczos.solve(rows, self.n_components, ridges)
+                if residual <= LOOSEST:
+                    return quick
+            problem = Problem.of(rows, ridges, standardizes(self))
             if (solution := solve_problem(self, problem, passes)) is not None:
                 return solution
         return self.solve_joint(joint_of(self, rows))

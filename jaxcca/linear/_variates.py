@@ -4,7 +4,7 @@ from scipy import sparse
 
 from jaxcca._core.batch import MIN_PAIRED, Rows
 from jaxcca._core.model import Model
-from jaxcca.linear import _by_passes
+from jaxcca.linear import _by_passes, _lanczos
 from jaxcca.linear._base import Solution
 from jaxcca.linear._iterative import Problem
 from jaxcca.transforms._scaling import standardize_view
@@ -33,7 +33,9 @@ def variates(model: Model, rows: Rows, gain: float | None = None) -> tuple[Trans
 
 
 def ridge_cca(rows: Rows, count: int, spare: int) -> Solution:
-    """With the default ridges."""
+    """With the default ridges. Variates only reduce the columns, so the last of them need not have converged."""
+    if _lanczos.suits(rows, count + spare, [None, None]):
+        return _lanczos.solve(rows, count, spare=spare)[0]
     solution = _by_passes.solve(Problem.of(rows, [None, None]), count, [None, None], spare=spare)
     assert solution
     return solution._replace(moments=None)

@@ -12,8 +12,9 @@ from jaxcca._formulas.canonical import leading_signs
 from jaxcca._formulas.krylov import truncated_svd
 from jaxcca._formulas.products import Frame
 from jaxcca._runtime.arrays import to_host
-from jaxcca.linear._by_passes import converged, lanczos_pays
+from jaxcca.linear._by_passes import converged
 from jaxcca.linear._iterative import Problem
+from jaxcca.linear._lanczos import lanczos_pays
 from jaxcca.transforms._transform import as_matrix, require_finite
 
 
