@@ -94,6 +94,15 @@ def test_what_cannot_be_prepared_stops(views, prepare, message):
         fit(CCA(1), views, prepare=prepare)
 
 
+@pytest.mark.tiny
+def test_a_start_keeps_its_preparation():
+    model, views = jaxcca.DCCANOI(1, hidden=(4,)), (GENES[:, :9].toarray(), PEAKS[:, :9].toarray())
+    start = fit(model, views, epochs=0, prepare=("log", None))
+    assert_allclose(fit(model, views, epochs=0, start=start).correlations, start.correlations, atol=1e-5)
+    with pytest.raises(InputError, match="view 1 was not prepared"):
+        fit(model, views, epochs=0, start=start, prepare="log")
+
+
 def test_a_sparse_stream_gives_the_fit_in_memory(fitted, tmp_path):
     streamed = fit(MODEL, Stream(chunks), prepare="counts")
     assert_allclose(streamed.correlations, fitted.correlations, atol=1e-4)

@@ -135,6 +135,8 @@ class Source(NamedTuple):
 
         def read(i: int, x: Any) -> tuple[Schema, Matrix]:
             if i < len(known):
+                if kinds[i] not in (None, getattr(known[i].preparation, "kind", None)):
+                    raise InputError(f'{names[i]} was not prepared by "{kinds[i]}" for start; leave out prepare')
                 return known[i], known[i].read(x)
             default = FOR_TABLES if traits.embeds_sparse and i < n_views else TextFeatures()
             features = None if traits.reads_tokens and i != pivot else self.text or default

@@ -30,7 +30,6 @@ def _by_passes(x: Matrix, y: Matrix, count: int, ridge: float) -> Factors:
     ridges = [ridge, np.inf]
     problem = Problem.of(Rows((x, y)), ridges)
     found = converged(problem, count, ridges)
-    assert found
     u, v = to_host(problem.on_columns(found.weights))
     return u[:, :count], np.asarray(found.values[:count]), v[:, :count]
 

@@ -69,13 +69,12 @@ def solve(
     settled = [default if ridge is None else ridge for ridge, default in zip(ridges, defaults, strict=True)]
     wanted = min(count + spare, *problem.widths)
     tolerance = default_tolerance(wanted, has_sparse=any(problem.are_sparse))
-    found = converged(problem, wanted, settled, links, tolerance, most_passes)
-    if found is None:
+    found = jax.device_get(problem.solve(wanted, settled, links, tolerance=tolerance, most_passes=most_passes))
+    is_faint = wanted < count or found.values[count - 1] <= _FAINT * found.values[0]  # the moments resolve that better
+    if most_passes < MOST_PASSES and (is_faint or not found.error <= tolerance):
         return None
+    _require_converged(found, tolerance)
     shared = int((found.values[:wanted] > _NOTHING_SHARED * found.values[0]).sum())
-    is_faint = wanted < count or found.values[count - 1] <= _FAINT * found.values[0]
-    if is_faint and most_passes < MOST_PASSES:  # the moments resolve it better
-        return None
     require_shared(count, shared)
     return as_solution(
         problem, Variates.of(found, jax.device_get(problem.covariances), shared, tuple(pairs), any(settled))
@@ -89,25 +88,20 @@ def require_shared(count: int, shared: int) -> None:
         raise RankError(f"{cause}; {fix}", shared)
 
 
-def converged(
-    problem: Problem,
-    count: int,
-    ridges: Sequence[float],
-    links: Links = PAIR,
-    tolerance: float | None = None,
-    most_passes: int = MOST_PASSES,
-) -> Components | None:
-    """Iterate, and bring the components to the host. As in `solve`, only the usual limit on passes is an error."""
-    tolerance = tolerance or default_tolerance(count)
-    found = jax.device_get(problem.solve(count, ridges, links, tolerance=tolerance, most_passes=most_passes))
-    if found.error <= tolerance:
-        return found
-    if most_passes < MOST_PASSES:
-        return None
-    raise InputError(
-        f"the components had not converged after {found.passes:,} passes over the rows, with a residual of "
-        f"{found.error:.1g}; set a larger ridge (--ridge), or ask for fewer components"
-    )
+def converged(problem: Problem, count: int, ridges: Sequence[float]) -> Components:
+    """Return the components of two views on the host, or stop."""
+    tolerance = default_tolerance(count)
+    found = jax.device_get(problem.solve(count, ridges, tolerance=tolerance))
+    _require_converged(found, tolerance)
+    return found
+
+
+def _require_converged(found: Components, tolerance: float) -> None:
+    if not found.error <= tolerance:
+        raise InputError(
+            f"the components had not converged after {found.passes:,} passes over the rows, with a residual of "
+            f"{found.error:.1g}; set a larger ridge (--ridge), or ask for fewer components"
+        )
 
 
 def as_solution(problem: Problem, variates: Variates) -> Solution:

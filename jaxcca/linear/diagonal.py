@@ -47,7 +47,6 @@ def diagonal_cca(x: Matrix, y: Matrix, n_components: int) -> tuple[np.ndarray, n
         u, values, v = _by_lanczos(problem, x, y, n_components)
     else:
         found = converged(problem, n_components, ridges)
-        assert found
         (u, v), values = (
             (np.asarray(weights[:, :n_components]) for weights in found.weights),
             np.asarray(found.values[:n_components]),
