@@ -52,7 +52,7 @@ def _solve(model: LinearModel, inputs: Inputs, curves: Transform | None = None) 
         if kept is not None:
             prepared, rows = prepared.take(kept), rows.take(kept)
         fitted = assemble(chosen, solution, inputs.schemas, transforms, heads_of(solution, prepared, rows), curves)
-    if chosen is not model and candidates(cast(PenalizedModel, chosen))[1:]:
+    if chosen is not model and len(candidates(cast(PenalizedModel, chosen))) > 1:
         fitted = with_diagnostics(fitted, chose_ridge=True)
     return with_valid_tests(fitted, rows.weights is not None or kept is not None)
 

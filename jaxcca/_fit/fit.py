@@ -71,8 +71,8 @@ def fit(
         views: (x, y), or more for a model that takes them. Each is an array, a sparse matrix, a data frame,
             an AnnData or a list of sentences. JAX arrays stay on their accelerator. A deep model takes rows of any
             shape, such as images. For more rows than fit in memory, pass a `Stream`, memory-mapped arrays or backed
-            AnnData. A dict names the views.
-            A frame's columns of words or categories are labels, with an indicator for each level.
+            AnnData. A dict names the views. A frame's columns of words or categories are labels, with an indicator
+            for each level.
         given: Z, in any of those forms, for a partial model.
         epochs: With no `validation`, train this long on all rows. By default, hold out a tenth of the
             rows, at most 1,000, and stop when the score on them stops rising. `DPCCA` of tables holds out a fifth, and

@@ -323,7 +323,8 @@ class Fitted:
                     fitted = fitted.replace(params=jax.device_put(fitted.params, home))
                 values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
                 values = without_offsets(values, new)
-                require_no_overflow(values := values if stays else np.asarray(values))
+                values = values if stays else np.asarray(values)
+                require_no_overflow(values)
                 if stage is view_scores and z is not None:
                     raw = functools.partial(view_scores, fitted, x, None, view, None, dtype)
                     require_within_curves(z, np.asarray(values), raw, self.transforms.given, self.curves)

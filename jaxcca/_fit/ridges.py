@@ -55,7 +55,7 @@ def mean_held_out(
 
 
 def with_ridge(model: M, inputs: Inputs, rows: Rows) -> M:
-    """Choose one if the model needs it and has none. `rows` are those of `inputs`, with the features of Z."""
+    """Choose a ridge if the model needs one and has none. The `rows` have the features of Z."""
     if settings(model).get("ridge", 0) is None and allowed_passes(model, rows):
         return _by_warm_starts(model, inputs, rows)
     if not lacks_ridge(model, inputs, rows):

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -93,7 +93,7 @@ def _in_threads(chunks: list[Chunk], function: Callable[[Chunk], Any]) -> Any:
         return functools.reduce(_added, run(lambda share: _added_up(share, function), shares))
 
 
-def _added_up(chunks: Iterable[Chunk] | Iterator[Chunk], function: Callable[[Chunk], Any]) -> Any:
+def _added_up(chunks: Iterable[Chunk], function: Callable[[Chunk], Any]) -> Any:
     return functools.reduce(_added, map(function, chunks))
 
 

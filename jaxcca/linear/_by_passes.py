@@ -25,8 +25,8 @@ from jaxcca.linear._iterative import (
     Variates,
     cost_of_a_pass,
     cost_of_cross,
-    default_ridges,
     default_tolerance,
+    with_defaults,
 )
 
 _PASSES_TO_SET_UP = 5  # what copying the rows and checking a solution cost
@@ -36,7 +36,8 @@ _FAINT, _NOTHING_SHARED = 1e-3, 1e-4  # of the first eigenvalue
 def affordable_passes(rows: Rows, count: int, is_pls: bool) -> int:
     """Return how many passes over dense views cost as much as their moments, or 0 if so few seldom suffice.
 
-    PLS can always start from its cross-covariance, which is a part of the moments. It then needs one pass.
+    The costs count multiplications, with rough factors for factorisations and copies. PLS can always start from its
+    cross-covariance, which is a part of the moments. It then needs one pass.
     """
     widths = np.array([x.shape[1] for x in rows.views], float)
     sides = widths.clip(max=rows.size)  # a wider view enters through a basis of its rows
@@ -61,12 +62,11 @@ def solve(
     spare: int = 0,
     most_passes: int = MOST_PASSES,
 ) -> Solution | None:
-    """Return None if fewer passes than the usual limit were allowed, and did not suffice.
+    """Iterate to a solution. With fewer passes than the usual limit this is only a try, which may give None.
 
     Up to `spare` more components come back, as far as the views have them.
     """
-    defaults = default_ridges(problem.widths, float(problem.covariances.dof) + 1)
-    settled = [default if ridge is None else ridge for ridge, default in zip(ridges, defaults, strict=True)]
+    settled = with_defaults(ridges, problem.widths, float(problem.covariances.dof) + 1)
     wanted = min(count + spare, *problem.widths)
     tolerance = default_tolerance(wanted, has_sparse=any(problem.are_sparse))
     found = jax.device_get(problem.solve(wanted, settled, links, tolerance=tolerance, most_passes=most_passes))
@@ -76,9 +76,8 @@ def solve(
     _require_converged(found, tolerance)
     shared = int((found.values[:wanted] > _NOTHING_SHARED * found.values[0]).sum())
     require_shared(count, shared)
-    return as_solution(
-        problem, Variates.of(found, jax.device_get(problem.covariances), shared, tuple(pairs), any(settled))
-    )
+    variates = Variates.of(found, jax.device_get(problem.covariances), shared, tuple(pairs), any(settled))
+    return as_solution(problem, variates)
 
 
 def require_shared(count: int, shared: int) -> None:

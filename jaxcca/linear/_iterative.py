@@ -60,6 +60,12 @@ def default_ridges(widths: Sequence[int], size: float) -> list[float]:
     return [2 * width / size for width in widths]
 
 
+def with_defaults(ridges: Sequence[float | None], widths: Sequence[int], size: float) -> list[float]:
+    """Return the ridges, with the default in place of each None."""
+    each = zip(ridges, default_ridges(widths, size), strict=True)
+    return [default if ridge is None else ridge for ridge, default in each]
+
+
 class Variates(NamedTuple):
     """Weights on the scaled columns that give scores of variance 1, each Σᵢⱼ times weights j, and the correlations."""
 

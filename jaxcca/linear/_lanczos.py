@@ -1,6 +1,6 @@
 """Hundreds of components of two sparse views on a CPU, as for text: each covariance is factorised, then block Lanczos.
 
-The iterative solver keeps three vectors for each component in each view, and there takes up to four times as long.
+The iterative solver keeps three vectors for each component in each view, and there takes up to six times as long.
 """
 
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from jaxcca._runtime.blocks import in_threads
 from jaxcca._runtime.memory import require_memory
 from jaxcca.linear._base import Solution
 from jaxcca.linear._by_passes import require_shared
-from jaxcca.linear._iterative import FEW_COMPONENTS, SMALL_RIDGE, default_ridges
+from jaxcca.linear._iterative import FEW_COMPONENTS, SMALL_RIDGE, with_defaults
 
 _CHECKED = 8  # components
 
@@ -34,14 +34,14 @@ def lanczos_pays(count: int, factored_widths: Sequence[int] = ()) -> bool:
 
 
 def suits(rows: Rows, count: int, ridges: Sequence[float | None]) -> bool:
-    """Without a ridge, float32 would be too coarse."""
+    """Say whether this way serves these views. It works in float32, which is too coarse without a ridge."""
     has_ridges = all(ridge is None or ridge >= SMALL_RIDGE for ridge in ridges)
     widths = [x.shape[1] for x, ridge in zip(rows.views, ridges, strict=True) if ridge != np.inf]
     return len(ridges) == 2 and all(map(sparse.issparse, rows.views)) and has_ridges and lanczos_pays(count, widths)
 
 
 def solve(rows: Rows, n_components: int, ridges: Any = (None, None), spare: int = 0) -> tuple[Solution, float]:
-    """Also return the residual of the last components, which are the least accurate, as a share of their values.
+    """Return the solution, and the relative residual of its last components, which are the least accurate.
 
     Up to `spare` more components come back, as far as the views have them.
     """
@@ -57,8 +57,7 @@ def solve(rows: Rows, n_components: int, ridges: Any = (None, None), spare: int 
         x, y, basis = (sparse.diags_array(np.sqrt(weights)) @ part for part in (x, y, basis))
     count = max(1, min(n_components + spare, x.shape[1], y.shape[1], rows.size - basis.shape[1]))
 
-    defaults = default_ridges([x.shape[1], y.shape[1]], size)
-    ridges = [default if ridge is None else ridge for ridge, default in zip(ridges, defaults, strict=True)]
+    ridges = with_defaults(ridges, [x.shape[1], y.shape[1]], size)
     covariances = 7 * sum(view.shape[1] ** 2 for view, ridge in zip(views, ridges, strict=True) if ridge < np.inf)
     vectors = 36 * count * (rows.size + y.shape[1] + 6 * count)
     require_memory(
