@@ -6,10 +6,8 @@ from numpy.testing import assert_array_equal
 
 import jaxcca
 from jaxcca import InputError
-from jaxcca.cli.pairing import assemble
-from jaxcca.data.frames import Choice
+from jaxcca.cli.reading import Reader, Study
 from jaxcca.data.lines import parallel, read_lines
-from jaxcca.data.tables import open_table
 
 LINES = ["Größe\u2028und\x85Form", "", "zwei\x0cHunde"]
 TABLE = [[1.5, -2, 30], [4, 5.25, 6]]
@@ -20,7 +18,7 @@ def read_parallel(paths):
 
 
 def read_table(path):
-    return assemble([Choice(open_table(path))])[0]
+    return Reader().for_fit(Study([path], [None]))[0][0]
 
 
 @pytest.fixture

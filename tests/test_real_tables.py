@@ -13,7 +13,7 @@ from scipy import sparse
 
 from jaxcca import CCA, PCCA, InputError, fit
 from jaxcca._inputs.suspects import require_measurements
-from jaxcca.cli.reading import Reader
+from jaxcca.cli.reading import Reader, Study
 from jaxcca.data import read_table
 from tests import reference
 
@@ -95,9 +95,9 @@ def test_row_numbers_pair_the_files_and_a_header_may_have_spaces(command):
 FAULTS = {
     "not detected": (with_cell("n.d.", range(20)), r"'n\.d\.'.*--na"),
     "below a limit": (with_cell("<0.05", range(20)), "'<0.05'.*--na"),
-    "code": (with_cell(-999.0).astype(float), "-999.*--na -999"),
-    "high code": (with_cell(999.0).astype(float), "999.*--na 999"),
-    "total": (with_rows(FX, **{"Grand Total": "sum"}), "summarises.*--drop-rows"),
+    "code": (with_cell(-999.0).astype(float), "-999.* looks like a code"),
+    "high code": (with_cell(999.0).astype(float), "999.* looks like a code"),
+    "total": (with_rows(FX, **{"Grand Total": "sum"}), "summarises.*(--drop-rows|drop the row)"),
     "mean and sd": (with_rows(FX, Mean="mean", SD="std"), "summarises"),
     "in German": (with_rows(FX, Summe="sum"), "summarises"),
     "at the top": (with_rows(FX, Alle="sum")[::-1], "summarises"),
@@ -212,22 +212,32 @@ def test_clean_frames_do_not_stop():
     require_measurements(states, "names that are also statistics")
 
 
-def export(rng, frame, path):
-    """Write it with random traits. Returns its columns to choose, and the causes for which reading may stop."""
+def named_rows(rng, rows):
+    """Ids of a random kind, as a frame of one column or two."""
+    numbers = rng.choice(90_000, rows, replace=False) + 100
+    kinds = [
+        {"id": [f"S{i}" for i in range(rows)]},
+        {"id": numbers},
+        {"id": np.arange(1, rows + 1)},
+        {"id": [f"10317.{number:09d}" for number in numbers]},
+        {"subject": np.arange(rows) // 3 + 1, "visit": np.arange(rows) % 3},
+    ]
+    return pd.DataFrame(kinds[rng.choice(5, p=[0.5, 0.15, 0.1, 0.1, 0.15])])
+
+
+def spoiled(rng, frame, traits):
+    """Add what is no measurement. Returns the frame, and the causes for which reading may stop."""
     frame, causes, width = frame.astype(object), [], frame.shape[1]
-    traits = {name for name in ["order", "across", "gap", "word", "code", "total", "second"] if rng.random() < 0.15}
-    if "order" in traits:
-        frame = frame.sample(frac=1, random_state=rng)
     statistics = frame.astype(float).agg(["sum", "mean", "std"]).round(2).set_axis(["Total", "Mean", "SD"])
+    is_rated = frame.isin(range(1, 6)).all(axis=None)
     for trait, cells, cause in [
         ("gap", ["NULL", "#DIV/0!", ".a", "NA"], "is missing"),
         ("word", ["n.d.", "<0.05", "low"], "is not a finite number"),
-        ("code", [-999, -9999, 99999], "code for a missing"),
+        ("code", [-8, -9, 99] if is_rated else [-999, -9999, 99999], "code for a missing"),
     ]:
         if trait in traits:
-            frame.iloc[rng.choice(len(frame), rng.integers(1, len(frame) // 2)), rng.integers(width)] = cells[
-                rng.integers(3)
-            ]
+            rows = rng.choice(len(frame), rng.integers(1, len(frame) // 2))
+            frame.iloc[rows, rng.integers(width)] = cells[rng.integers(3)]
             causes.append(cause)
     if "total" in traits:
         frame = pd.concat([frame, statistics.iloc[[[0], [1, 2], [0, 1]][rng.integers(3)]]])
@@ -235,37 +245,75 @@ def export(rng, frame, path):
     if "second" in traits:
         frame = pd.concat([pd.DataFrame([["mg"] * width], ["unit"], frame.columns), frame])
         causes.append("not a finite number|has no columns of numbers")
-    delimiter, is_across = rng.choice(list(",;\t|")), "across" in traits and path.stem == "x"
+    return frame, causes
+
+
+def as_text(rng, frame, heading, traits):
+    """Delimited as people do it. A table with its samples in columns may be a GCT file."""
+    delimiter = rng.choice(list(",;\t|") + [" "] * bool(heading and frame.index.nlevels == 1))
     if delimiter == ";":
         frame = frame.map(lambda cell: str(cell).replace(".", ",") if isinstance(cell, float) else cell)
-    frame = frame.T.assign(taxonomy="k__B") if is_across else frame
-    text = frame.to_csv(sep=delimiter, index_label="gene" if is_across else rng.choice(["id", "ID", "#SampleID", ""]))
-    text = rng.choice(["", "", "Results 2024\n\n", "# exported\n", "#1.2\n"]) + text + "\n" * rng.integers(3)
-    path.write_bytes(
-        text.replace("\n", rng.choice(["\n", "\r\n"])).encode(rng.choice(["utf-8", "utf-8-sig", "utf-16"]))
-    )
-    return is_across, causes
+    preamble = rng.choice(["", "", "Results 2024\n\n", "# exported\n", "#1.2\n"])
+    if "across" in traits and rng.random() < 0.5:
+        preamble, heading = f"#1.3\n{frame.shape[1]}\t{len(frame)}\t1\t1\n", "id"
+        frame = frame.assign(dose=np.arange(len(frame))).T.iloc[np.arange(-1, frame.shape[1])]
+        frame.insert(0, "length", 900)
+    elif "across" in traits:
+        frame, heading = frame.T.assign(taxonomy="k__B"), "#OTU_ID"
+    lines = frame.to_csv(sep=delimiter, index_label=heading or None).splitlines(keepends=True)
+    if delimiter == " ":
+        lines = [re.sub(" ", lambda _: rng.choice([" ", " ", "\t"]), line) for line in lines]
+    elif heading == "#SampleID":
+        lines.insert(3, f"#{lines[2]}")
+    return preamble + "".join(lines) + "\n" * rng.integers(3)
+
+
+def export(rng, frame, ids, path):
+    """Write it with random traits. Returns its path, the headings of its ids, its traits, and the causes of a stop."""
+    traits = {name for name in ["across", "gap", "word", "code", "total", "second"] if rng.random() < 0.1}
+    traits -= {"across"} if path.stem == "y" else set()
+    heading = rng.choice(["id", "ID", "#SampleID", "", path.stem + "code"])
+    frame = frame.set_axis(ids["id"] if "id" in ids else pd.MultiIndex.from_frame(ids))
+    if "id" not in ids:
+        traits, heading = traits & {"gap", "word", "code"}, ""
+    frame, causes = spoiled(rng, frame.sample(frac=1, random_state=rng) if rng.random() < 0.4 else frame, traits)
+    kind = rng.choice(["csv", "dta", "sav", "xlsx"], p=[0.7, 0.1, 0.1, 0.1])
+    if traits - {"code"} or heading[:1] == "#" or kind == "csv":
+        text = as_text(rng, frame.rename_axis(None) if "id" in ids else frame, heading, traits)
+        encoding = rng.choice(["utf-8", "utf-8-sig", "utf-16"])
+        path.write_bytes(text.replace("\n", rng.choice(["\n", "\r\n"])).encode(encoding))
+    else:
+        flat = frame.astype(float).rename_axis([heading or "id"] if "id" in ids else list(ids)).reset_index()
+        path, heading = path.with_suffix(f".{kind}"), heading or "id"
+        pyreadstat = pytest.importorskip("pyreadstat", reason="install the extra 'tables'")
+        flat.to_excel(path, index=False) if kind == "xlsx" else getattr(pyreadstat, f"write_{kind}")(flat, path)
+    return path, [heading or "id"] if "id" in ids else list(ids), traits, causes
 
 
 def test_tables_with_traits_mixed_at_random_give_the_clean_rows_or_stop_with_the_cause(tmp_path):
-    paths, read = [tmp_path / "x.csv", tmp_path / "y.csv"], 0
+    """With the ids named, only a spoiled table may stop. With none, so may numeric ids that are not joined unasked."""
+    read = 0
     for seed in range(400):
         rng = np.random.default_rng(seed)
         rows = rng.integers(12, 50)
-        clean = [
-            pd.DataFrame(measurements(rng, rows, rng.integers(2, 6))).add_prefix(own).rename("S{}".format)
-            for own in "xy"
-        ]
-        (is_across, causes), (_, more) = (export(rng, *each) for each in zip(clean, paths, strict=True))
-        try:
-            x, y = Reader(transpose=is_across).for_fit(paths, [None, None], False, False, None, None, [])[0]
-        except InputError as error:
-            assert re.search("|".join(causes + more) or "never", str(error)), f"seed {seed}: {error}"  # noqa: PT017
-            continue
-        for found, expected in zip((x, y), clean, strict=True):
-            pd.testing.assert_frame_equal(
-                found.loc[expected.index], expected, check_names=False, check_index_type=False, obj=f"seed {seed}"
-            )
-        assert x.index.equals(y.index) and len(x) == rows  # noqa: PT018
-        read += 1
-    assert read > 50
+        ids = named_rows(rng, rows)
+        clean = [pd.DataFrame(measurements(rng, rows, rng.integers(2, 6))).add_prefix(own) for own in "xy"]
+        each = [export(rng, frame, ids, tmp_path / f"{name}.csv") for name, frame in zip("xy", clean, strict=True)]
+        paths, keys, traits, causes = zip(*each, strict=True)
+        study = Study(paths, [",".join(frame) for frame in clean])
+        for key in (None, [*keys[0], *keys[1]]):
+            allowed = [
+                *causes[0],
+                *causes[1],
+                *["different orders|labels differ"] * (not key and str(ids.iloc[0, 0]) != "S0"),
+            ]
+            try:
+                x, y = Reader(key, transpose="across" in traits[0]).for_fit(study)[0]
+            except InputError as error:
+                assert re.search("|".join(allowed) or "never", str(error)), f"seed {seed}: {error}"  # noqa: PT017
+                continue
+            pairs = (sorted(np.hstack(views).tolist()) for views in ((x, y), clean))
+            assert_allclose(*pairs, err_msg=f"seed {seed}")
+            assert [list(x), list(y)] == [list(frame) for frame in clean], f"seed {seed}"
+            read += 1
+    assert read > 200

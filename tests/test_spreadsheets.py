@@ -109,7 +109,7 @@ def test_gaps_in_new_rows_get_the_training_means(command, model):
     [
         ("numbered.csv y.csv", 2, "'Subject ID' of view 0 looks like an id"),
         ("y.csv y.csv --columns-a 1:2 --columns-b 2:3", 2, "'y1' of view 0 and 'y1' of view 1 are one column"),
-        ("x.csv y.csv --given y.csv --given site.csv --missing drop", 0, "only the last --given"),
+        ("x.csv y.csv --columns-a x0 --columns-a x1", 2, "--columns-a is given twice"),
         ("x.csv y.csv --given site.csv --missing mean", 2, "it has no mean"),
         ("named.csv y.csv", 2, "with --id"),
         ("absent.csv y.csv --model kcca --plot a.png", 2, "need a linear or deep model"),

@@ -144,6 +144,8 @@ class Source(NamedTuple):
                 x, names[i], features, self.missing == "mean", lists[i], self.finds_words, self.keeps_rare
             )
             schema = schema.with_preparation(kinds[i], matrix)._replace(title=titles[i] if i < len(titles) else None)
+            if (is_pandas(x) or annotated.is_annotated(x)) and None not in x.index.names:
+                schema = schema._replace(ids=list(map(str, x.index.names)))
             return schema, schema.prepared(matrix)
 
         if traits.tied and not known and all(map(is_strings, parts[:n_views])):  # one vocabulary

@@ -13,7 +13,7 @@ from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import as_csr
 from jaxcca._formulas.layout import Layout, flatten, is_tree, outline
-from jaxcca._inputs import annotated, categories, cells, ids, suspects, text
+from jaxcca._inputs import annotated, categories, cells, ids, order, suspects, text
 from jaxcca._inputs.preparation import Kind, Preparation
 from jaxcca._runtime.arrays import all_finite, as_array, astype, is_torch, is_traced
 
@@ -34,6 +34,7 @@ class Schema(NamedTuple):
     means: list[float] | None = None  # of the matrix's columns, if they fill gaps
     layout: Layout | None = None  # of a view that is a pytree
     preparation: Preparation | None = None
+    ids: list[str] | None = None  # the headings of the columns that named the rows
 
     def __hash__(self) -> int:  # jit hashes the schemas of a Fitted
         return hash((self.name, self.width))
@@ -195,8 +196,8 @@ class Schema(NamedTuple):
             raise InputError(f"{self.name} lacks the columns {missing[:5]} that it had in fit; check view=")
         if len(places) < len(names) or len(set(self.columns)) < len(self.columns):
             raise InputError(f"{self.name} repeats a column name; put the columns as they were in fit")
-        order = [places[name] for name in self.columns]
-        return x[:, order] if sparse.issparse(x) else x.iloc[:, order]
+        wanted = [places[name] for name in self.columns]
+        return x[:, wanted] if sparse.issparse(x) else x.iloc[:, wanted]
 
 
 def learn(
@@ -277,8 +278,7 @@ def matched_rows(inputs: Mapping[str, Any]) -> list[Any]:
             )
         index, places = ids.aligned([first, *others], hint="pass .to_numpy() to ignore the indexes, or ")
         tables = {name: x.iloc[rows].set_axis(index) for (name, x), rows in zip(tables.items(), places, strict=True)}
-    if first.name is None:
-        ids.require_same_order({name: x for name, x in tables.items() if x.ndim == 2})
+    order.require_same_order({name: x for name, x in tables.items() if x.ndim == 2})
     return list((dict(inputs) | tables).values())
 
 

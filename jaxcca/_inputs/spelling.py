@@ -11,7 +11,9 @@ _STATA_AND_SAS = [f".{letter}" for letter in ["", "_", *string.ascii_lowercase]]
 NO_LABEL = frozenset(["", "na", "n/a", "<na>", "nan", "null", r"\n", "?", *_EXCEL_ERRORS, *_STATA_AND_SAS])
 NO_NUMBER = NO_LABEL | {"none", "-"}  # which may be labels
 
-_NUMBER = re.compile(r"(?i)[-+−]?([.,]?\d[\d.,\s]*(e[-+]?\d+)?%?|inf(inity)?)|true|false")
+_NUMBER = re.compile(
+    r"(?i)[-+−]?((\d{1,3}(\s\d{3})+([.,]\d+)?|[.,]?\d[\d.,]*)(e[-+]?\d+)?\s?%?|inf(inity)?)|true|false"
+)
 
 
 def is_number(cell: str) -> bool:

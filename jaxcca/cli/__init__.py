@@ -14,6 +14,7 @@ import typer
 from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning, printable
 from jaxcca.cli import bench, caption, demo, fit, models, retrieve, transform
 from jaxcca.cli.findings import Call
+from jaxcca.cli.options import Command
 
 app = typer.Typer(
     help="Canonical correlation analysis in JAX: linear, deep and partial.",
@@ -24,7 +25,7 @@ app = typer.Typer(
 )
 _USING_A_MODEL = transform.transform, transform.predict, retrieve.retrieve
 for command in (demo.demo, models.models, fit.fit, *_USING_A_MODEL, bench.bench):
-    app.command()(command)
+    app.command(cls=Command)(command)
 app.add_typer(caption.app, name="caption")
 
 
@@ -38,13 +39,8 @@ def main(arguments: list[str] | None = None) -> None:
     logging.getLogger("absl").setLevel(logging.CRITICAL)  # Orbax logs a traceback for each error that it raises
     with warnings.catch_warnings():
         warnings.simplefilter("default", JaxccaWarning)
-        words = arguments or sys.argv[1:]
-        warnings.showwarning = (call := Call(words)).warn
-        options = [word.split("=")[0] for word in words if word.startswith("--")]
-        repeatable = {"--model"} if words[:1] == ["bench"] else {"--set", "--tune", "--na"}
-        for option in sorted({name for name in options if options.count(name) > 1} - repeatable):
-            fix = "put every confound in one file" if option == "--given" else "give it once"
-            call.warn(f"only the last {option} is used; {fix}")
+        call = Call(arguments or sys.argv[1:])
+        warnings.showwarning = call.warn
         try:
             app(arguments, prog_name="jaxcca", obj=call)
         except (MemoryError, RuntimeError) as error:

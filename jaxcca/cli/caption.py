@@ -9,6 +9,7 @@ from typer import Argument, Option, Typer
 
 import jaxcca
 from jaxcca._core.errors import InputError
+from jaxcca.cli.options import Command
 
 app = Typer(help="Write captions for abstract scenes.", no_args_is_help=True)
 
@@ -25,7 +26,7 @@ Encoding = Annotated[str | None, Option(metavar="NAME", help="Of captions that a
 MaxLength = Annotated[int | None, Option(help="The most words in a caption.")]
 
 
-@app.command()
+@app.command(cls=Command)
 def train(
     scenes: Scenes,
     out: Annotated[Path, Option(metavar="DIR", help="Save the captioner here.")],
@@ -57,7 +58,7 @@ def train(
     print(f"{captioner}, with eta={captioner.settings.eta:g}\nsaved to {out}")
 
 
-@app.command()
+@app.command(cls=Command)
 def decode(
     folder: Folder,
     scenes: Scenes,
@@ -97,7 +98,7 @@ def decode(
                 jaxcca.scenes.draw(corpus.scenes[i], captions[0], pictures).save(draft)
 
 
-@app.command()
+@app.command(cls=Command)
 def evaluate(
     folder: Folder,
     scenes: Scenes,

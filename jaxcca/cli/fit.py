@@ -12,22 +12,10 @@ from typer import Argument, Context, Option
 import jaxcca
 from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, printable, require_choice
 from jaxcca._runtime import memory
-from jaxcca.cli import findings, reading
+from jaxcca.cli import findings
 from jaxcca.cli import report as reports
 from jaxcca.cli.findings import Table
-from jaxcca.cli.reading import (
-    Columns,
-    Decimal,
-    Delimiter,
-    DropRows,
-    Encoding,
-    Header,
-    Key,
-    Missing,
-    Na,
-    Reader,
-    Transpose,
-)
+from jaxcca.cli.options import Columns, Decimal, Delimiter, DropRows, Encoding, Header, Key, Missing, Na, Transpose
 
 
 def fit(
@@ -39,7 +27,9 @@ def fit(
     more: Annotated[
         list[Path] | None, Argument(metavar="[C ...]", help="More views, for models that take them.")
     ] = None,
-    given: Annotated[Path | None, Option(metavar="Z", help="The view whose effect is removed; or the pivot.")] = None,
+    given: Annotated[
+        list[Path] | None, Option(metavar="Z", help="The view whose effect is removed; or the pivot. It may repeat.")
+    ] = None,
     model: Annotated[
         str | None,
         Option(metavar="NAME", help="See `jaxcca models`.", show_default="cca; pcca with --given; gcca for more views"),
@@ -57,7 +47,7 @@ def fit(
     columns_a: Columns = None,
     columns_b: Columns = None,
     columns_z: Columns = None,
-    categorical: Annotated[str | None, Option(metavar="NAMES", help="Columns whose numbers are labels.")] = None,
+    categorical: Annotated[list[str] | None, Option(metavar="NAMES", help="Columns whose numbers are labels.")] = None,
     splines: Annotated[
         str | None, Option(metavar="NAMES", help="Columns of Z whose curved effect is removed too.")
     ] = None,
@@ -147,27 +137,32 @@ def fit(
     from jaxcca._core import model as models
     from jaxcca._inputs.cells import count_rows
     from jaxcca._storage import folder as store
+    from jaxcca.cli import reading
     from jaxcca.data import writing
     from jaxcca.linear._penalized import for_given
 
     name = model or ("gcca" if more else "pcca" if given else "cca")
     own = {"ridge": _ridge(ridge), "hidden": None if hidden is None else _widths(hidden), "partial": partial}
     changed, of_text = _settings(changes or [])
-    settings = for_given(_model(name, **own | changed), given is not None)
-    paths = [a, b, *(more or []), *([given] if given else [])]
+    settings = for_given(_model(name, **own | changed), bool(given))
+    files = [a, b, *(more or [])]
+    paths = [*files, *(given or [])[:1]]
     # A model with a pivot treats Z as one more view.
-    n_views = len(paths) - (given is not None and (settings.needs_given or not settings.traits.many_views))
+    n_views = len(paths) - (bool(given) and (settings.needs_given or not settings.traits.many_views))
     models.require_inputs(settings, n_views, n_views < len(paths))
     if out:
         store.require_writable(out, "model")
     if plot:
         _require_plot(plot, settings, text)
-    inputs = [*paths, *(Path(name) for name in (groups, blocks, weights, coordinates, permutations) if name)]
+    inputs = [
+        *files,
+        *(given or []),
+        *(Path(name) for name in (groups, blocks, weights, coordinates, permutations) if name),
+    ]
     if plot:
         writing.require_harmless("--plot", [plot], inputs)
     if report:
         reports.require_folder(report, inputs)
-    selections = [columns_a, columns_b, *[None] * len(more or []), *([columns_z] if given else [])]
     if (columns_z or splines or terms) and not given:
         raise InputError("--columns-z, --splines and --terms describe Z; pass its file as --given")
     if (splines or terms) and not settings.needs_given:
@@ -188,11 +183,21 @@ def fit(
     if score and request.grid is None:
         raise InputError("--score says how settings are chosen; pass --tune or --ridge cv too")
     features = _text_features(settings, of_text, text and not request.refits) if of_text else None
-    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
-    labels, numbers = {"groups": groups, "blocks": blocks}, {"sample_weight": weights, "coordinates": coordinates}
-    parts, design, curved = reader.for_fit(
-        paths, selections, text, settings.needs_given, categorical, splines, labels, numbers
+    reader = reading.Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
+    sources = {"groups": groups, "blocks": blocks, "sample_weight": weights, "coordinates": coordinates}
+    study = reading.Study(
+        views=files,
+        columns=[columns_a, columns_b, *[None] * len(more or [])],
+        given=given or [],
+        columns_z=columns_z,
+        is_confound=settings.needs_given,
+        has_text=text,
+        categorical=categorical or [],
+        splines=splines,
+        design={argument: source for argument, source in sources.items() if source},
     )
+    parts, design, curved = reader.for_fit(study)
+    design = dict.fromkeys(sources) | design
     design = findings.with_exchange(design, exchange) | {"dependence": dependence and dependence.lower()}
     design |= {"prepare": _prepare(prepare)} if prepare else {}
     settings = settings.replace(splines=curved) if splines else settings

@@ -1,40 +1,47 @@
-"""The files and options that several commands read rows from."""
+"""The files of a command, read as its options say."""
 
 import contextlib
 import dataclasses
+import itertools
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any, NamedTuple
 
-from typer import Option
+import numpy as np
+import pandas as pd
 
 import jaxcca
-from jaxcca._core.errors import InputError, printable, warn
+from jaxcca._core.errors import InputError, printable, require_choice, warn
+from jaxcca._fit.result import column_means
+from jaxcca.cli.pairing import Choice, assemble, joined, lie_across
+from jaxcca.data.delimited import Format
+from jaxcca.data.frames import Words, expand, listed, selected
+from jaxcca.data.lines import parallel, read_lines
+from jaxcca.data.tables import Table, is_table, of_array, open_table
 
-Columns = Annotated[
-    str | None, Option(metavar="NAMES", help="Its columns, as in age,sex or Read:Science or 1:3 or !notes.")
-]
-Key = Annotated[str | None, Option("--id", metavar="NAME", help="Join the tables on this column.")]
-Missing = Annotated[str, Option(metavar="HOW", help="For missing values: error, drop (the row) or mean.")]
-Header = Annotated[bool | None, Option("--header/--no-header", help="Whether a first row of numbers is headings.")]
-Delimiter = Annotated[str | None, Option(metavar="MARK", help="Between cells, such as ; or tab.")]
-Decimal = Annotated[str | None, Option(metavar="MARK", help=". or , for a file that does not show which.")]
-Transpose = Annotated[bool, Option("--transpose", help="Samples are in the columns of some or all of the tables.")]
-Encoding = Annotated[
-    str | None, Option(metavar="NAME", help="Of text that is not Unicode, as in cp1251; FILE=NAME,... for some files.")
-]
-Na = Annotated[
-    list[str] | None, Option(metavar="CODES", help="What stands for a missing value, as in -999,n.d.; or none.")
-]
-DropRows = Annotated[str | None, Option(metavar="IDS", help="Rows to leave out, as in Total,Mean.")]
+_LABELS = ("groups", "blocks")
+
+
+class Study(NamedTuple):
+    """The files of a fit, and what its options say of their columns."""
+
+    views: Sequence[Path]
+    columns: Sequence[str | None]  # a selection for each view
+    given: Sequence[Path] = ()
+    columns_z: str | None = None
+    is_confound: bool = True  # or else Z is read as one more view
+    has_text: bool = False
+    categorical: Sequence[str] = ()
+    splines: str | None = None
+    design: Mapping[str, str] = {}  # a file or a selection of columns, for arguments of `fit` such as `groups`
 
 
 @dataclasses.dataclass
 class Reader:
-    """The options above. Those of the format apply to the files that need them."""
+    """The options of `cli.options`. Those of the format apply to the files that need them."""
 
-    key: str | None = None
+    key: Sequence[str] | None = None
     missing: Any = "error"
     header: bool | None = None
     delimiter: str | None = None
@@ -42,182 +49,179 @@ class Reader:
     transpose: bool = False
     encoding: str | None = None
     na: Sequence[str] | None = None
-    drop_rows: str | None = None
+    drop_rows: Sequence[str] | None = None
     notes: list[str] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
     def tell(self) -> None:
-        """How each table was read."""
+        """Print how each table was read."""
         while self.notes:
             print(printable(self.notes.pop(0)), file=sys.stderr)
 
     def lines(self, path: Any) -> list[str]:
-        from jaxcca.data.lines import read_lines
+        return read_lines(path, self._format(path).encoding)
 
-        return read_lines(path, self._encoding_of(path))
+    def _format(self, path: Any) -> Format:
+        ids = [] if self.key == ["none"] else _for_file(listed(self.key), path)
+        encoding = next(iter(_for_file(listed(self.encoding), path)), None)
+        return Format(ids, self.header, self.delimiter, self.decimal, encoding, listed(self.na), listed(self.drop_rows))
 
-    def _encoding_of(self, path: Any) -> str | None:
-        stated = [item.strip().rpartition("=") for item in (self.encoding or "").split(",")]
-        names = [name for file, _, name in stated if file and Path(file).resolve() == Path(path).resolve()]
-        return next(iter(names + [name for file, _, name in stated if not file]), None) or None
+    def _open(self, paths: Sequence[Any], selections: Iterable[str | None] = ()) -> list[Choice]:
+        """Return each file's table with its samples in rows, and its chosen columns."""
+        files = {path: open_table(path, self._format(path)) for path in dict.fromkeys(paths)}
+        turned = set(files) if self.transpose else set()
+        # A table stays as it is if its rows are most surely another's columns.
+        sureness = {path: max(lie_across(other, files[path]) for other in files.values()) for path in turned}
+        if len(set(sureness.values())) > 1:
+            turned = {path for path in files if sureness[path] < max(sureness.values())}
+        each = itertools.zip_longest(paths, selections)
+        return [Choice(*selected(files[path], names, path in turned)) for path, names in each]
 
-    def open(self, paths: Sequence[Any], selections: Sequence[str | None] = ()) -> tuple[list[Any], list[Any]]:
-        """Each file's table, with its samples in rows and any ids that it shares; and its chosen columns, or None."""
-        from jaxcca.cli.pairing import joined, lie_across
-        from jaxcca.data.frames import selected
+    def _assemble(self, choices: list[Choice]) -> list[Any]:
+        require_choice("missing", self.missing, ("error", "drop", "mean"))
+        if not choices:
+            return []
+        by_position = self.key == ["none"]
+        tables = joined([choice.table for choice in choices], by_position)
+        self.notes.extend(dict.fromkeys(map(str, tables)))
+        choices = [choice._replace(table=table) for choice, table in zip(choices, tables, strict=True)]
+        try:
+            return assemble(choices, self.missing, by_position)
+        except InputError as error:
+            for table in [table for table in tables if any(lie_across(table, other) for other in tables)][:1]:
+                error.add_note(f"If the samples of {table.path} are in its columns, pass --transpose.")
+            raise
 
-        files, turned = {path: self._table(path) for path in dict.fromkeys(paths)}, set()
-        if self.transpose:  # a table stays if its rows are another's columns
-            sure = {path: max(lie_across(other, own) for other in files.values()) for path, own in files.items()}
-            turned = {path for path, own in sure.items() if not own == max(sure.values()) > min(sure.values())}
-        wanted = list(zip(paths, selections or [None] * len(paths), strict=True))
-        chosen = {(path, own): selected(files[path], [own] if own else [], path in turned) for path, own in wanted}
-        tables = {table.path + f" {own}" * (path in turned): table for (path, own), (table, _) in chosen.items()}
-        tables = joined(tables, self.key)
-        self.notes.extend(dict.fromkeys(map(str, tables.values())))
-        return [tables[chosen[path, own][0].path + f" {own}" * (path in turned)] for path, own in wanted], [
-            chosen[own][1] for own in wanted
-        ]
-
-    def _table(self, path: Any) -> Any:
-        from jaxcca.data.delimited import Format
-        from jaxcca.data.tables import open_table
-
-        codes = [code for codes in self.na or () for code in codes.split(",")]
-        dropped = self.drop_rows.split(",") if self.drop_rows else ()
-        said = Format(self.header, self.delimiter, self.decimal, self._encoding_of(path), codes, dropped)
-        return open_table(path, self.key, said)
-
-    def for_fit(
-        self,
-        paths: Sequence[Path],
-        selections: Sequence[str | None],
-        text: bool,
-        has_given: bool,
-        categorical: str | None,
-        splines: str | None,
-        labels: Mapping[str, str | None],
-        numbers: Mapping[str, str | None] | None = None,
-    ) -> tuple[list[Any], dict[str, Any], tuple[str, ...]]:
-        """Return each file as sentences or a table, with any Z last; the `labels` and `numbers`; and the splines."""
-        import numpy as np
-
-        from jaxcca.cli.pairing import assemble
-        from jaxcca.data.frames import Choice, expand
-        from jaxcca.data.lines import parallel
-        from jaxcca.data.tables import is_table
-
-        files = [i for i, path in enumerate(paths) if not text or is_table(path)]
-        if len(files) < len(paths) and (self.key or self.missing == "drop"):
+    def for_fit(self, study: Study) -> tuple[list[Any], dict[str, Any], tuple[str, ...]]:
+        """Return each view and then any Z, as sentences or a table; the arguments of the design; and the splines."""
+        paths, n_views = [*study.views, *study.given], len(study.views)
+        texts = [path for path in paths if study.has_text and not is_table(path)]
+        if texts and (self.key or self.missing == "drop"):
             raise InputError("sentences are paired by line; leave out --id and --missing drop")
-        tables, chosen = self.open([paths[i] for i in files], [selections[i] for i in files])
-        rest = [path for i, path in enumerate(paths) if i not in files]
-        sentences = parallel(rest, list(map(self.lines, rest))) if rest else []
-        size = len(sentences[0]) if rest else len(tables[0].frame)
-        labels, numbers = dict(labels), numbers or {}
-        marks = {name: self._labels(source, tables, size) for name, source in labels.items() if source}
-        marks |= {name: self._numbers(source, tables) for name, source in numbers.items() if source}
-        declared = categorical and _find(tables, categorical)
-        choices = []
-        for i, table, columns in zip(files, tables, chosen, strict=True):
-            is_z = has_given and i == len(paths) - 1
+        sentences = dict(zip(texts, parallel(texts, list(map(self.lines, texts))), strict=True)) if texts else {}
+        # The columns of several files of Z are chosen together, once all are open.
+        selections = dict(enumerate([*study.columns, *[study.columns_z] * (len(study.given) == 1)]))
+        files = [i for i, path in enumerate(paths) if path not in texts]
+        choices = dict(zip(files, self._open([paths[i] for i in files], map(selections.get, files)), strict=True))
+        tables = [choice.table for choice in choices.values()]
+        of_z = [name for i in files if i >= n_views for name in choices[i].table.frame.columns]
+        wanted = expand(of_z, study.columns_z if len(study.given) > 1 else None, "--given") or of_z
+
+        size = len(sentences[texts[0]]) if texts else len(tables[0].rows)
+        design = {name: self._design(source, name in _LABELS, tables, size) for name, source in study.design.items()}
+        declared = [_find(tables, selection) for selection in study.categorical]
+        for i, (table, columns, *_) in choices.items():
+            is_z = study.is_confound and i >= n_views
             # A column that describes the sampling is no variable, though a label may be a confound too.
-            own = (mark for mark in marks.values() if mark.table is table and not (is_z and mark.categorical))
-            taken = [name for mark in own for name in mark.columns or ()]
-            columns = columns or [name for name in table.columns if name not in taken]
-            known = declared.categorical if declared and declared.table is table else ()
-            # Otherwise words are sentences.
-            words = "any" if is_z else "repeated" if table.named or len(columns) == 1 else None
-            choices.append(Choice(table, columns, words, known, is_given=is_z))
-        choices += marks.values()
-        frames = iter(assemble(choices, self.key, self.missing) if choices else ())
-        lines = iter(sentences)
-        parts = [next(frames if i in files else lines) for i in range(len(paths))]
-        design = dict.fromkeys([*labels, *numbers])
-        for name, frame in zip(marks, frames, strict=True):
-            values = np.asarray(frame.apply(lambda column: column.cat.codes) if name in labels else frame)
-            design[name] = values[:, 0] if values.shape[1] == 1 else values
-        curved = tuple(expand(tables[-1], splines)) if splines and tables else ()
-        return parts, design, curved
+            marks = [mark for mark in design.values() if not (is_z and mark.categorical) and not selections.get(i)]
+            unused = {*_columns_of(table, marks), *(set(of_z) - set(wanted) if i >= n_views else ())}
+            columns = [name for name in columns if name not in unused]
+            # With no header, a row of words is more likely a sentence.
+            words: Words = "any" if is_z else "repeated" if table.has_header or len(columns) == 1 else None
+            choices[i] = Choice(table, columns, words, _columns_of(table, declared), can_fill=not is_z)
 
-    def _numbers(self, source: str, tables: list[Any]) -> Any:
-        """From columns of one of the `tables`, or from a table of their own. No mean may fill a gap in them."""
-        from jaxcca.cli.pairing import joined
-        from jaxcca.data.frames import Choice
-        from jaxcca.data.tables import is_table
+        frames = iter(self._assemble([*choices.values(), *design.values()]))
+        parts = [next(frames) if i in choices else sentences[path] for i, path in enumerate(paths)]
+        arguments: dict[str, Any] = {}
+        for name, frame in zip(design, frames, strict=True):
+            values = np.asarray(frame.apply(lambda column: column.cat.codes) if name in _LABELS else frame)
+            arguments[name] = values[:, 0] if values.shape[1] == 1 else values
+        return _with_one_z(parts, n_views), arguments, tuple(expand(of_z, study.splines, "--given"))
 
+    def _design(self, source: str, is_labels: bool, tables: list[Table], size: int) -> Choice:
+        """Take columns of one of the `tables`, a table of its own, or a file with a label on each line."""
         if not Path(source).exists() and not is_table(source) and tables:
-            return _find(tables, source, f"there is no file {source}, and ")._replace(categorical=(), is_given=True)
-        table = joined(dict(enumerate([self._table(source), *tables])), self.key)[0]
-        self.notes.append(str(table))
-        return Choice(table, is_given=True)
-
-    def _labels(self, source: str, tables: list[Any], size: int) -> Any:
-        """From columns of one of the `tables`, from a table of their own, or from a label a line."""
-        import pandas as pd
-
-        from jaxcca.cli.pairing import joined
-        from jaxcca.data.frames import Choice
-        from jaxcca.data.tables import Table, is_table
-
-        if not Path(source).exists() and not is_table(source) and tables:
-            return _find(tables, source, f"there is no file {source}, and ")
-        if self.key or is_table(source):
-            table = self._table(source)
+            table, columns, *_ = _find(tables, source, f"there is no file {source}, and ")
+        elif self.key or is_table(source) or not is_labels:
+            table = open_table(source, said := self._format(source))
             # A first label that never comes again looks like a heading.
-            if not self.key and table.named and len(table.frame) == size - 1:
-                table = dataclasses.replace(self, header=False)._table(source)
-            table = joined(dict(enumerate([table, *tables])), self.key)[0]
-            self.notes.append(str(table))
-            return Choice(table, categorical=table.variables)
-        labels = [line.strip() for line in self.lines(source)]
-        while labels and not labels[-1]:
-            labels.pop()
+            if is_labels and not self.key and table.has_header and len(table.rows) == size - 1:
+                table = open_table(source, said._replace(header=False))
+            table = joined([table, *tables], self.key == ["none"])[0] if table.has_header else table
+            columns = table.variables
+        else:
+            table, columns = of_array(source, self._labels(source, size), Format()), ["1"]
+        return Choice(table, columns, None, columns if is_labels else ())
+
+    def _labels(self, path: str, size: int) -> np.ndarray:
+        labels = [line.strip() for line in parallel([path], [self.lines(path)])[0]]
         if len(labels) != size:
             fix = "remove any heading" if len(labels) == size + 1 else "give a label for each row"
-            raise InputError(f"{source} has {len(labels)} lines, and the views have {size} rows; {fix}")
+            raise InputError(f"{path} has {len(labels)} lines, and the views have {size} rows; {fix}")
         if "" in labels:
             line = labels.index("") + 1
-            raise InputError(f"{source}, line {line}: there is no label; give a row that stands alone its own")
+            raise InputError(f"{path}, line {line}: there is no label; give a row that stands alone its own")
         # Ids can differ in case alone, and so can typing.
-        if len(set(labels)) > len({label.casefold() for label in labels}):
-            warn(f"some labels in {source} differ only in case, and count as different; respell any that are the same")
-        return Choice(Table.of(source, pd.DataFrame(pd.factorize(pd.Series(labels))[0]), ()), categorical=["1"])
+        if len(set(labels)) > len(set(map(str.casefold, labels))):
+            warn(f"some labels in {path} differ only in case, and count as different; respell any that are the same")
+        return pd.factorize(pd.Series(labels))[0]
 
-    def like_training(self, fitted: "jaxcca.Fitted", paths: dict[int, Path]) -> list[Any]:
-        """Files by view, with -1 for Z. A table gives the columns that it had in `fit`."""
-        from jaxcca._fit.result import column_means
-        from jaxcca.cli.pairing import assemble
-        from jaxcca.data.frames import Choice
-
-        views, choices = [view for view in paths if not fitted.is_text(view)], []
-        for view, table in zip(views, self.open([paths[view] for view in views])[0], strict=True):
+    def like_training(
+        self, fitted: "jaxcca.Fitted", views: Mapping[int, Path], given: Sequence[Path] = ()
+    ) -> list[Any]:
+        """Return those views and then any Z. A table gives the columns and the ids that it had in `fit`."""
+        inputs = [*views.items(), *((-1, path) for path in given)]
+        files = [(view, path) for view, path in inputs if not fitted.is_text(view)]
+        choices = []
+        for (view, _), (table, *_) in zip(files, self._open([path for _, path in files]), strict=True):
             schema = fitted.schemas.flat[view]
-            columns = schema.columns if table.named or set(schema.columns or "?") <= set(table.columns) else None
-            names = columns or table.variables
-            if absent := [name for name in names if name not in table.columns]:
+            present, names = set(table.frame.columns), schema.columns or []
+            if schema.ids and not self.key and present.difference(names).issuperset(schema.ids):
+                table = table.keyed(schema.ids)
+            if view < 0 and len(given) > 1:
+                names = [name for name in names if name in present]
+            elif not names or not (table.has_header or present.issuperset(names)):
+                names = table.variables
+            if absent := [name for name in names if name not in present]:
                 option = "--given" if view < 0 else f"--transpose, and which view it is; it was read as view {view}"
                 raise InputError(f"{table.path} has no column {absent[0]!r}, which it had in fit; check {option}")
-            labels = [name for name, levels in zip(names, schema.levels or (), strict=False) if levels]
-            each = zip(names, schema.spans, column_means(fitted, view), strict=False)
+            known = schema.columns if schema.columns and set(names) <= set(schema.columns) else names
+            labels = [name for name, levels in zip(known, schema.levels or (), strict=False) if levels]
+            each = zip(known, schema.spans, column_means(fitted, view), strict=False)
             means = {name: mean for name, span, mean in each if span.start not in (schema.empty or ())}
-            choices.append(Choice(table, names, None, labels, means, is_given=view < 0))
-        tables = iter(assemble(choices, self.key, self.missing) if choices else ())
+            choices.append(Choice(table, names, None, labels, view >= 0, means))
+        frames = iter(self._assemble(choices))
         self.tell()
-        return [next(tables) if view in views else self.lines(path) for view, path in paths.items()]
+        return _with_one_z([next(frames) if each in files else self.lines(each[1]) for each in inputs], len(views))
 
 
-def _find(tables: list[Any], selection: str, cause: str = "") -> Any:
-    """Columns of labels, from the last of the tables that has them."""
-    from jaxcca.data.frames import Choice, expand
+def _for_file(items: list[str], path: Any) -> list[str]:
+    """Return the values that are given as FILE=VALUE for this file, or else those that are for every file."""
+    split = [item.rpartition("=") for item in items]
+    own = [value for file, _, value in split if file and Path(file).resolve() == Path(path).resolve()]
+    return own or [value for file, _, value in split if not file]
 
+
+def _find(tables: list[Table], selection: str, cause: str = "") -> Choice:
+    """Choose columns from the last of the tables that has them."""
     for table in tables[::-1]:
         with contextlib.suppress(InputError):
-            return Choice(table, names := expand(table, selection), categorical=names)
+            return Choice(table, expand(table.frame.columns.tolist(), selection, table.path))
     raise InputError(f"{cause}no table has the columns {selection}; check the spelling")
 
 
+def _columns_of(table: Table, choices: list[Choice]) -> list[str]:
+    return [name for choice in choices if choice.table is table for name in choice.columns]
+
+
+def _with_one_z(parts: list[Any], n_views: int) -> list[Any]:
+    """Put the files of Z side by side. A name that an earlier one has taken gets its file's number."""
+    if len(parts) <= n_views + 1:
+        return parts
+    z = pd.DataFrame()
+    for number, x in enumerate(parts[n_views:], 1):
+        if not isinstance(x, pd.DataFrame | np.ndarray):
+            raise InputError("only dense tables can be joined into one Z; give --given once")
+        frame = x if isinstance(x, pd.DataFrame) else pd.DataFrame(x).rename(columns=lambda j: str(j + 1))
+        z = (
+            frame
+            if z.empty
+            else pd.concat([z, frame.rename(columns={name: f"{name} ({number})" for name in z})], axis=1)
+        )
+    return [*parts[:n_views], z]
+
+
 def read_permutations(source: str) -> Any:
-    """A count, or the file's permutations."""
+    """Return a count, or the file's permutations."""
     with contextlib.suppress(ValueError):
         return int(source)
     if not Path(source).exists():

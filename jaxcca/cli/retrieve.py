@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 import jaxcca
 from jaxcca._core.errors import InputError, printable, require_choice
-from jaxcca.cli.reading import Decimal, Delimiter, DropRows, Encoding, Header, Na, Reader, Transpose
+from jaxcca.cli.options import Decimal, Delimiter, DropRows, Encoding, Header, Na, Transpose
 
 
 def retrieve(
@@ -45,6 +45,8 @@ def retrieve(
 
     Prints query, candidate, score and any text, with tabs between. Lines count from 0.
     """
+    from jaxcca.cli.reading import Reader
+
     fitted, views = jaxcca.load(folder), (from_view, int(not from_view) if to_view is None else to_view)
     reader = Reader(None, "error", header, delimiter, decimal, transpose, encoding, na, drop_rows)
     for view in views:
@@ -85,7 +87,7 @@ def _indexed(
     candidates: Path,
     typical: Path | None,
     kept: Path | None,
-    reader: Reader,
+    reader: Any,
 ) -> "jaxcca.Index":
     """The index in `kept` is used again if it is of these very files, and else replaced."""
     from jaxcca._storage import folder
@@ -100,7 +102,7 @@ def _indexed(
     files = [file_and_part(path)[0] for path in (candidates, typical) if path]
     picked = [str(path).removeprefix(file) for path, file in zip((candidates, typical), files, strict=False)]
     source = repr((views, picked, [hashlib.sha256(read_bytes(file)).hexdigest() for file in files]))
-    source += repr(reader) * (reader != Reader())
+    source += repr(reader) * (reader != type(reader)())
     if kept:
         folder.require_writable(kept, "index")
     if kept and folder.exists(kept, "index"):

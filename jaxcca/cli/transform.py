@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import jaxcca
 from jaxcca._core.errors import InputError, printable, require_choice
-from jaxcca.cli.reading import Decimal, Delimiter, DropRows, Encoding, Header, Key, Missing, Na, Reader, Transpose
+from jaxcca.cli.options import Decimal, Delimiter, DropRows, Encoding, Header, Key, Missing, Na, Transpose
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A model that `jaxcca fit --out` saved.")]
 Out = Annotated[Path | None, Option(metavar="CSV", help="Write here.", show_default="standard output")]
@@ -18,7 +18,7 @@ def transform(
     folder: Folder,
     file: Annotated[Path, Argument(metavar="FILE", help="A table or sentences, as in training.")],
     view: Annotated[int, Option(min=0, help="Its view: 0 for A, 1 for B.")] = 0,
-    given: Annotated[Path | None, Option(metavar="Z", help="Remove the part that Z explains.")] = None,
+    given: Annotated[list[Path] | None, Option(metavar="Z", help="Remove the part that Z explains.")] = None,
     raw: Annotated[bool, Option("--raw", help="Keep that part in the scores of a partial model.")] = False,
     key: Key = None,
     missing: Missing = "error",
@@ -32,13 +32,13 @@ def transform(
     out: Out = None,
 ) -> None:
     """Write each row's scores as CSV. They follow its id, its sentence or its number."""
-    _require_out(out, [file, given])
+    _require_out(out, [file, *(given or [])])
     fitted = jaxcca.load(folder)
     require_choice("view", view, range(fitted.n_views))
-    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
-    rows, *z = _read(fitted, {view: file}, given, reader)
+    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows
+    rows, *z = _read(fitted, {view: file}, given or [], options)
     scores = fitted.transform(rows, view, *z, raw=raw)
-    _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], rows, key, out)
+    _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], rows, out)
 
 
 def predict(
@@ -50,7 +50,7 @@ def predict(
     to: Annotated[
         str | None, Option(metavar="V", help="The view to predict.", show_default="the labels, or the only one left")
     ] = None,
-    given: Annotated[Path | None, Option(metavar="Z", help="Z for these rows.")] = None,
+    given: Annotated[list[Path] | None, Option(metavar="Z", help="Z for these rows.")] = None,
     truth: Annotated[
         Path | None, Option(metavar="FILE", help="The true labels, for a confusion matrix on standard error.")
     ] = None,
@@ -66,7 +66,7 @@ def predict(
     out: Out = None,
 ) -> None:
     """Write each row's predicted label and the probability of each, or its values of another view, as CSV."""
-    _require_out(out, [*files, given, truth])
+    _require_out(out, [*files, *(given or []), truth])
     fitted = jaxcca.load(folder)
     named = views.split(",") if views else list(map(str, range(len(files))))
     numbers = [fitted.schemas.number(_view(own)) for own in named]
@@ -84,13 +84,13 @@ def predict(
         raise InputError(f"--truth is for labels, and view {target} has none; leave it out, or check --to")
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
-    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
-    parts = _read(fitted, paths | ({target: truth} if truth else {}), given, reader)
+    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows
+    parts = _read(fitted, paths | ({target: truth} if truth else {}), given or [], options)
     known, z = dict(zip(numbers, parts, strict=False)), parts[-1] if given else None
     if schema.is_labels:
         probabilities = fitted.predict(known, given=z, to=target)
         rows = [[schema.names[row.argmax()], *row] for row in probabilities]
-        _write(rows, [*(schema.columns or ["label"]), *(f"P({level})" for level in schema.names)], parts[0], key, out)
+        _write(rows, [*(schema.columns or ["label"]), *(f"P({level})" for level in schema.names)], parts[0], out)
         if truth:
             table = jaxcca.inference.confusion(fitted, known | {target: parts[len(known)]}, z, to=target)
             print(
@@ -98,7 +98,7 @@ def predict(
             )
     else:
         found = fitted.predict(known if len(known) > 1 else parts[0], numbers[0], z, to=target)
-        _write(found.reshape(len(found), -1), schema.names, parts[0], key, out)
+        _write(found.reshape(len(found), -1), schema.names, parts[0], out)
 
 
 def _view(text: str) -> int | str:
@@ -112,25 +112,23 @@ def _require_out(out: Path | None, inputs: list[Path | None]) -> None:
         require_harmless("--out", [out], inputs)
 
 
-def _read(fitted: Any, files: dict[int, Path], given: Path | None, reader: Reader) -> list[Any]:
+def _read(fitted: Any, files: dict[int, Path], given: list[Path], options: tuple[Any, ...]) -> list[Any]:
     from jaxcca._core.model import require_inputs
+    from jaxcca.cli.reading import Reader
 
     if given:
         require_inputs(fitted.model, fitted.n_views, has_given=True)
-    files = files | ({-1: given} if given else {})
-    return reader.like_training(fitted, files)
+    return Reader(*options).like_training(fitted, files, given)
 
 
-def _write(values: Any, columns: list[str], rows: Any, key: str | None, out: Path | None) -> None:
+def _write(values: Any, columns: list[str], rows: Any, out: Path | None) -> None:
     import pandas as pd
 
     from jaxcca.data.writing import as_csv, write_text
 
     labels = rows if isinstance(rows, list) else getattr(rows, "index", range(len(values)))
     index = (
-        labels
-        if isinstance(labels, pd.MultiIndex)
-        else pd.Index(labels, name=key or getattr(labels, "name", None) or "row")
+        labels if isinstance(labels, pd.MultiIndex) else pd.Index(labels, name=getattr(labels, "name", None) or "row")
     )
     table = pd.DataFrame(values, index, columns)
     if out is None:

@@ -1,64 +1,63 @@
 """From a table to a data frame: choosing its columns, and reading each as numbers or as labels."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
-from jaxcca._inputs.suspects import NO_CODES, first_suspect
+from jaxcca._inputs import codes, suspects
 from jaxcca.data.delimited import Format
 from jaxcca.data.tables import Table, open_table
 
+Words = Literal["any", "repeated"] | None  # which columns of words are labels
 
-class Choice(NamedTuple):
-    """A table and the columns to take, by default all. Any `means` fill gaps, in place of the table's own.
+_WAYS_OUT = {
+    suspects.SUMMARY: "remove the row (--drop-rows), or if it is a sample, rename it and move it in among the others",
+    suspects.HEADINGS: "remove the row (--drop-rows), or if it is a sample, move it down",
+    suspects.CODE: "declare it with --na {:.12g}, or if it is a true value, say --na none",
+}
 
-    Those named as `categorical` are labels. So are "any" columns of `words`, or those whose words are "repeated".
-    """
 
-    table: Table
-    columns: Sequence[str] | None = None
-    words: str | None = None
-    categorical: Sequence[str] = ()
-    means: Mapping[str, float] | None = None
-    is_given: bool = False  # then a mean in a gap would leave its effect in the views
-
-    def read(self) -> pd.DataFrame:
-        """Every row, with NaN in the gaps."""
-        table = self.table
-        names = [name for name in self.columns or table.columns if name not in table.keys or name in self.categorical]
-        if not names and table.matrix is None:
-            raise InputError(f"{table.path} has no columns to use; choose some")
-        types = table.text.types if table.text else ()
-        declared = {j for j, kind in enumerate(types) if kind.lower() == "categorical" and self.words}
-        dtypes, labels, is_any = table.frame.dtypes.to_numpy(), {}, self.words == "any"
-        for name, j in ((name, table.columns[name]) for name in names):
-            is_category = self.words and isinstance(dtypes[j], pd.CategoricalDtype)
-            if name in self.categorical or j in declared or (is_category and (is_any or not dtypes[j].ordered)):
-                labels[name] = table.labels(j).astype("category")
-            elif self.words and dtypes[j].kind == "O" and table.is_words(j):
-                words = table.labels(j)
-                if is_any or 2 * words.nunique() <= words.count():
-                    labels[name] = words if is_any else words.astype("category")
-        numeric = [name for name in names if name not in labels]
-        frame = table.numbers(columns := [table.columns[name] for name in numeric]).set_axis(numeric, axis=1)
-        first = next((j for j in table.columns.values() if dtypes[j].kind == "O"), None)
-        row_names = table.ids if table.ids is not None or first is None else table.frame[first]
-        samples = frame if row_names is None else frame.set_axis(row_names)
-        if suspect := first_suspect(samples.iloc[table.rows] if table.blank else samples, "none" not in table.said.na):
-            raise table.complaint(table.rows[suspect.row], columns[suspect.column], suspect.complaint)
-        frame = pd.concat([frame, pd.DataFrame(labels)], axis=1)[names] if labels else frame
-        frame.attrs |= {NO_CODES: True} if "none" in table.said.na else {}
-        return frame.reset_index(drop=True)
+def variables(
+    table: Table,
+    names: Sequence[str],
+    words: Words = None,
+    categorical: Sequence[str] = (),
+    least_share: float = codes.TELLING_SHARE,
+) -> pd.DataFrame:
+    """Read columns as labels if they are `categorical` or such `words`, and otherwise as numbers with NaN in gaps."""
+    names = [name for name in names if name not in table.keys or name in categorical]
+    if not names and table.matrix is None:
+        raise InputError(f"{table.path} has no columns to use; choose some")
+    texts = table.frame.select_dtypes(exclude=["number", "bool"]).dtypes
+    labels = {}
+    for name in {*categorical, *(texts.index if words else ())}.intersection(names):
+        is_category = isinstance(texts.get(name), pd.CategoricalDtype) and (words == "any" or not texts[name].ordered)
+        is_declared = is_category or name in categorical
+        if is_declared or table.is_words(name):
+            cells = table.labels(name, table.said.na)
+            if is_declared or (words == "repeated" and 2 * cells.nunique() <= cells.count()):
+                labels[name] = cells.astype("category")
+            elif words == "any":
+                labels[name] = cells
+    frame = table.numbers([name for name in names if name not in labels])
+    has_codes = "none" not in table.said.na
+    if suspect := suspects.first_suspect(frame, suspects.row_names(table.frame), least_share if has_codes else None):
+        row, column, cause = suspect
+        way_out = _WAYS_OUT[cause].format(frame.iloc[row, column])
+        raise table.complaint(row, frame.columns[column], f"{cause}; {way_out}")
+    frame = pd.concat([frame, *labels.values()], axis=1)[names] if labels else frame
+    frame.attrs = {} if has_codes else dict(codes.NO_CODES)
+    return frame
 
 
 def read_table(
     path: StrPath,
     *,
-    id: str | None = None,
+    id: str | Sequence[str] = (),
     columns: str | Sequence[str] | None = None,
     categorical: Sequence[str] = (),
     header: bool | None = None,
@@ -72,8 +71,9 @@ def read_table(
     """Read a table as the command line does.
 
     Args:
-        path: Delimited text, .xlsx, .parquet, .npy, .npz, .mat, .mtx or .h5ad. FILE:NAME picks a part of the file.
-        id: The column that labels the rows. A first column with no heading does so anyway.
+        path: Delimited text, a workbook, or a file of Stata, SAS, SPSS, R, MATLAB, NumPy, Parquet, Matrix Market or
+            AnnData. FILE:NAME picks a part of the file.
+        id: The column or columns that label the rows. A first column with no heading does so anyway.
         columns: Those to take, as in "age,sex", "Read:Science" or "!notes". They are chosen before any transpose.
         categorical: Columns whose numbers are labels. Columns of words are labels anyway.
         header: Whether a first row of numbers is headings.
@@ -87,54 +87,83 @@ def read_table(
     Returns:
         A data frame, with the ids as its index and NaN in any gaps; or a SciPy array for a sparse file.
     """
-    lists: Any = (na, drop_rows, columns or (), categorical)
-    codes, dropped, selections, categorical = ([str(own)] if np.isscalar(own) else list(own) for own in lists)
-    table = open_table(path, id, Format(header, delimiter, decimal, encoding, codes, dropped))
-    table, names = selected(table, selections, transpose)
-    frame = Choice(table, names, "any", [name for own in categorical for name in expand(table, own)]).read()
-    if table.ids is not None or id:
-        return (frame.iloc[table.rows] if table.blank else frame).set_axis(row_labels(table, id))
-    return frame.iloc[: table.rows[-1] + 1] if table.matrix is None else table.matrix
-
-
-def selected(table: Table, selections: Sequence[str], transpose: bool) -> tuple[Table, list[str] | None]:
-    """The table with its samples in rows, and its chosen columns. A choice is of the file's columns, if it can be."""
+    said = Format(listed(id), header, delimiter, decimal, encoding, _each(na), _each(drop_rows))
     try:
-        names = [name for selection in selections for name in expand(table, selection)] or None
+        table, names = selected(open_table(path, said), columns, transpose)
+        require_ids(table)
+        labels = expand(table.frame.columns.tolist(), categorical, table.path)
+        # A column may never be used, so only a code that swamps it stops here. `fit` checks those that it gets.
+        frame = variables(table, names, "any", labels, least_share=0.5)
+    except InputError as error:
+        if "--" not in str(error):  # a flag of the command
+            raise
+        raise InputError(f'{error}. In Python a flag is an argument: for --na none, pass na="none"') from None
+    if table.matrix is not None:
+        return table.matrix
+    return frame.iloc[: table.filled[-1] + 1] if len(frame) else frame
+
+
+def _each(values: Any) -> list[str]:
+    return [] if values is None else list(map(str, [values] if np.isscalar(values) else values))
+
+
+def listed(names: Any) -> list[str]:
+    """Split lists that have commas between. A name may have a comma of its own, so each list is kept whole too."""
+    return [name.strip() for text in _each(names) for name in (*text.split(","), text)]
+
+
+def selected(table: Table, selection: Any, transpose: bool) -> tuple[Table, list[str]]:
+    """Return the table with its samples in rows, and its chosen columns, which are the file's if they can be."""
+    try:
+        names = expand(table.frame.columns.tolist(), selection, table.path) or table.variables
     except InputError:
         if not transpose:
             raise
-        return selected(table.transposed(), selections, False)
-    return (table.transposed(names), None) if transpose else (table, names)
+        return selected(table.transposed(), selection, False)
+    return selected(table.transposed(names), None, False) if transpose else (table, names)
 
 
-def expand(table: Table, selection: str) -> list[str]:
-    """Names or numbers from 1, with commas between. FIRST:LAST is a range. ! leaves one out; or all, if it is first."""
-    names = list(table.columns)
+def expand(names: list[str], selections: Any, path: str) -> list[str]:
+    """Return the names that one or several selections pick.
+
+    A selection lists names or numbers from 1, with commas between. FIRST:LAST is a range. ! leaves an item out, or
+    the whole list if it comes first.
+    """
 
     def position(item: str) -> int:
         if item not in names and not (item.isdecimal() and 1 <= int(item) <= len(names)):
-            raise InputError(f"{table.path} has no column {item!r}; it has {', '.join(names[:20])}")
+            raise InputError(f"{path} has no column {item!r}; it has {', '.join(names[:20])}")
         return names.index(item) if item in names else int(item) - 1
 
-    chosen: list[str] = []
-    excluded: set[str] = set()
-    for item in [selection] if selection in names else map(str.strip, selection.split(",")):
-        plain = item if item in names else item.removeprefix("!")
-        ends = sorted(map(position, [plain] if plain in names else plain.split(":", 1)))
-        span = names[ends[0] : ends[-1] + 1]
-        excluded.update(span) if plain != item or (excluded and not chosen) else chosen.extend(span)
-    if not (left := [name for name in dict.fromkeys(chosen or names) if name not in excluded]):
-        raise InputError(f"{selection} leaves no column of {table.path}; choose some")
-    return left
+    picked = []
+    for selection in _each(selections):
+        chosen: list[str] = []
+        excluded: set[str] = set()
+        for item in [selection] if selection in names else map(str.strip, selection.split(",")):
+            plain = item if item in names else item.removeprefix("!")
+            ends = sorted(map(position, [plain] if plain in names else plain.split(":", 1)))
+            span = names[ends[0] : ends[-1] + 1]
+            if plain != item or (excluded and not chosen):
+                excluded.update(span)
+            else:
+                chosen += span
+        picked += [name for name in chosen or names if name not in excluded]
+        if not picked:
+            raise InputError(f"{selection} leaves no column of {path}; choose some")
+    return list(dict.fromkeys(picked))
 
 
-def row_labels(table: Table, key: str | None) -> pd.Index:
-    """Of the rows that are not blank. Those that the user names as the `key` must be unique."""
-    if table.ids is None:
-        raise InputError(f"{table.path} has no column {key!r}; it has {', '.join(list(table.columns)[:20])}")
-    ids = table.ids[table.rows] if table.blank else table.ids
-    if key and ids.nlevels == 1 and (ids.hasnans or len(ids.array.unique()) < len(ids)):
-        row, column = table.rows[(ids.duplicated() | ids.isna()).argmax()], table.columns.get(ids.name, 0)
-        raise table.complaint(row, column, "is missing or repeated; give each row its own id")
-    return ids
+def require_ids(table: Table) -> None:
+    """Require an id of its own for each row, if the user has named the ids."""
+    ids = table.frame.index
+    if not table.said.ids:
+        return
+    if not table.has_ids:
+        raise InputError(f"{table.path} has no column {table.said.ids[0]!r}; it has {', '.join(table.variables[:20])}")
+    is_wrong = ids.get_level_values(0).isna()
+    if is_wrong.any() or len(ids.to_flat_index().array.unique()) < len(ids):
+        is_wrong |= ids.duplicated()
+        raise InputError(
+            f"{table.place(is_wrong.argmax())[0]}: the id {ids[is_wrong][0]!r} is missing or "
+            "repeated; give each row its own, or name several columns, as in --id subject,visit"
+        )

@@ -1,9 +1,11 @@
-"""Text files, plain or gzip, as lists of lines."""
+"""Text files, plain or compressed, as lists of lines."""
 
+import bz2
 import contextlib
 import gzip
 import io
 import json
+import lzma
 import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +18,9 @@ from jaxcca._runtime.memory import require_memory, require_unpacked
 
 Opener = Callable[[], IO[bytes]]
 
-_PART = re.compile(r"(?i)(.*\.(?:xlsx|npz|mat|h5ad)):(.+)")
+_PART = re.compile(r"(?i)(.*\.(?:xlsx?|npz|mat|h5ad|rdata|rda|rds)):(.+)")
+_PACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
+_CONTROLS = re.compile(rb"[\0-\x08\x0e-\x19]")  # bytes that no text has
 
 
 def file_and_part(path: StrPath) -> tuple[str, str | None]:
@@ -26,21 +30,23 @@ def file_and_part(path: StrPath) -> tuple[str, str | None]:
 
 
 def opener(path: StrPath) -> Opener:
-    """It opens the unpacked bytes, as often as needed. A pipe or a gzip file is held in memory."""
+    """Return a function that opens the unpacked bytes. A pipe or a compressed file is held in memory."""
     try:
         with Path(path).open("rb") as file:
-            if not (is_packed := file.peek(2).startswith(b"\x1f\x8b")) and file.seekable():
+            packer = next((module for start, module in _PACKERS.items() if file.peek().startswith(start)), None)
+            if not packer and file.seekable():
                 require_memory(2 * file.seek(0, io.SEEK_END), f"reading {path}", "split it, or use a jaxcca.Stream")
                 return lambda: Path(path).open("rb")
-            raw, unpacked = file.read(), io.BytesIO()
-        stream = gzip.GzipFile(fileobj=io.BytesIO(raw)) if is_packed else io.BytesIO(raw)
-        while unpacked.write(stream.read(2**24)):
-            require_unpacked(unpacked.tell(), len(raw), path)
-        return lambda: io.BytesIO(unpacked.getvalue())
-    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is a damaged gzip file ({error}); copy or download it again") from error
+            raw = file.read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
+    stream, unpacked = packer.open(io.BytesIO(raw)) if packer else io.BytesIO(raw), io.BytesIO()
+    try:
+        while unpacked.write(stream.read(2**24)):
+            require_unpacked(unpacked.tell(), len(raw), path)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{path} is a damaged gzip, bzip2 or xz file ({error}); copy or download it again") from error
+    return lambda: io.BytesIO(unpacked.getvalue())
 
 
 def read_bytes(path: StrPath) -> bytes:
@@ -50,9 +56,10 @@ def read_bytes(path: StrPath) -> bytes:
 
 @contextlib.contextmanager
 def decoded(source: Opener, path: StrPath, encoding: str | None, errors: str = "strict") -> Iterator[Any]:
-    """By default as Unicode, in the form that the first bytes show."""
+    """Open the bytes as text: by default as Unicode, in the form that the first bytes show."""
     with source() as file:
-        name = encoding or json.detect_encoding(file.read(4))
+        start = file.read(4096)
+        name = encoding or json.detect_encoding(start)
         file.seek(0)
         try:
             text = io.TextIOWrapper(file, name, errors)
@@ -61,9 +68,15 @@ def decoded(source: Opener, path: StrPath, encoding: str | None, errors: str = "
         try:
             yield text
         except UnicodeError as error:
+            if _CONTROLS.search(start):
+                raise binary(path) from error
             place = file.tell() - len(getattr(error, "object", "")) + getattr(error, "start", 0)
             file.seek(0)
             raise undecodable(path, name, file.read(place).count(b"\n") + 1) from error
+
+
+def binary(path: StrPath) -> InputError:
+    return InputError(f"{path} is a binary file of a kind that cannot be read; check the path, or export it as text")
 
 
 def undecodable(path: StrPath, encoding: str, line: int) -> InputError:
@@ -77,7 +90,7 @@ def read_lines(path: StrPath, encoding: str | None = None) -> list[str]:
     """Read a text file.
 
     Args:
-        path: It may be gzipped.
+        path: It may be compressed by gzip, bzip2 or xz.
         encoding: For a file that is not Unicode, such as "cp1251".
 
     Returns:
@@ -90,8 +103,10 @@ def split_lines(source: Opener, path: StrPath, encoding: str | None, errors: str
     with decoded(source, path, encoding, errors) as file:
         file.reconfigure(newline="")
         text = file.read().removeprefix("\ufeff")
-    if not text or "\0" in text:
-        raise InputError(f"{path} is {'binary, or in another --encoding' if text else 'empty'}; check the path")
+    if not text:
+        raise InputError(f"{path} is empty; check the path")
+    if "\0" in text:
+        raise binary(path)
     # Not str.splitlines, which also breaks at U+2028 and U+0085 inside a sentence.
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
 
