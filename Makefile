@@ -54,7 +54,7 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml | $(BIN)/python
-	$(BIN)/pip install --quiet --no-compile -e ".[dev,bench,h5ad,hdf5,meteor,plot,tables]"
+	$(BIN)/pip install --quiet --no-compile -e ".[dev,bench,h5ad,hdf5,images,meteor,plot,tables]"
 	@# On Python 3.11, anndata holds pandas back, though what the tests need of it works with the newest.
 	$(BIN)/pip install --quiet --no-compile --no-warn-conflicts "pandas>=3"
 	touch $@ $(VENV)/.core

@@ -29,6 +29,7 @@ FOLDERS = {
     | _of_files("peers", "defaults sizes resampling pma reading embedding-bag time-to-quality decoder similarity"),
     "quality": _of_files("quality", "calibration null-studies captions held-out-pairs required-words translation")
     | _of_files("quality", "cells multi30k mnist mnist-best mfeat scene-pairs scripts")
+    | _of_files("quality", "photograph-captions photograph-search whole-translations")
     | {task: f"quality.confound {task}" for task in ("generators", "faces", "nhanes", "impac")}
     | {"confound-calibration": "quality.confound calibration"}
     | {"factors": "quality.distinct factors", "factor-calibration": "quality.distinct calibration"}

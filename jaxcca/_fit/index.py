@@ -59,12 +59,10 @@ class Index:
         candidates = fitted.schemas.views[view].as_rows(candidates)[0]
         vectors = _embed(fitted, candidates, view)
         extras: folder.Arrays = {}
-        if fitted.is_text(view):
-            encoded = [sentence.encode("utf-8", "surrogatepass") for sentence in candidates]
-            extras |= {"text": np.frombuffer(b"".join(encoded), np.uint8), "starts": np.cumsum([0, *map(len, encoded)])}
         if reference is not None:
             extras["penalty"] = np.asarray(retrieval.csls_penalty(vectors, reference))
-        return cls(view, vectors, extras, _fingerprint(fitted))
+        index = cls(view, vectors, extras, _fingerprint(fitted))
+        return with_sentences(index, candidates) if fitted.is_text(view) else index
 
     def search(self, fitted: Fitted, queries: Any, k: int = 1, view: int | None = None) -> retrieval.Matches:
         """Each query's best candidates. They do not depend on the other queries.
@@ -141,6 +139,13 @@ class Index:
 
     def __repr__(self) -> str:
         return f"Index({len(self):,} candidates of view {self.view}{', CSLS' * ('penalty' in self._extras)})"
+
+
+def with_sentences(index: Index, sentences: Any) -> Index:
+    """Store a text with each candidate, such as the sentence itself or a file name."""
+    encoded = [sentence.encode("utf-8", "surrogatepass") for sentence in sentences]
+    texts = {"text": np.frombuffer(b"".join(encoded), np.uint8), "starts": np.cumsum([0, *map(len, encoded)])}
+    return dataclasses.replace(index, _extras=index._extras | texts)
 
 
 def _fingerprint(fitted: Fitted) -> str:

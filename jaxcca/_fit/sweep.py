@@ -28,12 +28,12 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Stated, Views
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime.devices import by_rows
+from jaxcca._runtime.progress import counter
 from jaxcca._storage.checkpoint import Checkpoint, as_begun, options_as_begun
 from jaxcca._storage.settings import describe
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import chosen_from, for_given
 from jaxcca.selection import Monitor
-from jaxcca.train.reporting import counter
 from jaxcca.train.schedule import Options
 from jaxcca.transforms._transform import Transforms, apply
 

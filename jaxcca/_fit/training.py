@@ -17,13 +17,13 @@ from jaxcca._fit.finishing import networks_of
 from jaxcca._fit.preparing import prepare
 from jaxcca._fit.recipe import Recipe, Split
 from jaxcca._runtime import devices, memory
+from jaxcca._runtime.progress import bar
 from jaxcca._storage.checkpoint import Checkpoint
 from jaxcca.deep.base import DeepModel
 from jaxcca.train import loop
 from jaxcca.train.batches import Streamed, in_memory
-from jaxcca.train.history import Epoch
+from jaxcca.train.history import Epoch, describe
 from jaxcca.train.loop import Run
-from jaxcca.train.reporting import bar, describe
 from jaxcca.train.runs import TrainingData
 from jaxcca.transforms._transform import Transforms
 

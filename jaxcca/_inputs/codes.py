@@ -16,7 +16,6 @@ _CHANCE = 2e-3  # below which a value is not taken for a true one
 _TAIL = 1.5  # the exponent of a Pareto tail, which is heavier than that of any quantity with a finite variance
 _NEGATIVE = 1 / 200  # the chance that a true value is far below zero, if no other is below it at all
 _WHOLE = 10  # how much likelier a code is to be a whole number than a measurement with decimals is
-_DESIGNED = 0.01  # the least chance of a level that is far from a few others, as a dose is
 _LEADING_REPEATS = re.compile(r"([7-9])(\1*)|")  # of a high digit, as in 999. Each has a chance of a tenth
 
 
@@ -87,26 +86,27 @@ def _run(column: np.ndarray) -> np.ndarray:
 
 
 def _outsiders(column: np.ndarray, position: int) -> Iterator[tuple[float, bool, Outsider]]:
+    """Yield each. Beyond a scale, which is an unbroken run of whole numbers, any may be a code; elsewhere few."""
     run = _run(column)
     span, outside = np.ptp(run), column[(column < run[0]) | (column > run[-1])]
-    # A scale is an unbroken run. A design has a few levels that are far apart on purpose, as doses of 0, 1 and 10 are.
+    # The doses 0, 1 and 10 are no scale and a code. Their run is short, and the last is as common as the others.
     is_scale = span == len(run) - 1 and (len(run) >= 5 or 5 * len(outside) < len(column))
-    is_design = len(run) < 10 and not is_scale
     for value in set(outside[outside.round(2) == outside].tolist()) - {0}:
+        repeats = len(_LEADING_REPEATS.findall(f"{abs(value):f}".replace(".", ""))[0][1])
+        is_negative = value < 0 <= run[0] and span > 1
         rows, end = np.flatnonzero(column == value), np.clip(value, run[0], run[-1])
         gap, step = abs(value - end), span / (len(run) - 1)
         places = gap / step - 1
-        chance = ((span + step) / (span + gap)) ** _TAIL
-        if value < 0 <= run[0] and span > 1:
+        chance = ((span + step) / (span + gap)) ** _TAIL / 10**repeats
+        if is_negative:
             chance, places = chance * _NEGATIVE, places + 10
-        elif is_design:
-            chance, places = max(chance, _DESIGNED), 1
         elif is_scale and (len(run) > 3 or run[0]):  # a true tail thins out before it ends, unless counts are rare
             chance, places = chance / (column == end).sum(), 2 * places
         if value % 1:
             chance *= _WHOLE
         elif (run % 1).any():
             chance /= _WHOLE
-        chance /= 10 ** len(_LEADING_REPEATS.findall(f"{abs(value):f}".replace(".", ""))[0][1])
+        if not (is_scale or repeats or is_negative):
+            chance, places = 1, 1
         share = len(rows) * (value - np.nanmean(column)) ** 2 / (len(column) * np.nanvar(column))
         yield value, is_scale, Outsider(position, rows, share, chance, max(places, 1))

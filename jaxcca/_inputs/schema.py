@@ -35,6 +35,7 @@ class Schema(NamedTuple):
     layout: Layout | None = None  # of a view that is a pytree
     preparation: Preparation | None = None
     ids: list[str] | None = None  # the headings of the columns that named the rows
+    encoder: str | None = None  # the name of the network that made these features of photographs
 
     def __hash__(self) -> int:  # jit hashes the schemas of a Fitted
         return hash((self.name, self.width))

@@ -103,6 +103,7 @@ def captioner(stored: Stored) -> Stored:
     contents, arrays = stored.contents, stored.arrays
     unsaid: dict[str, Any] = {"epochs": 0, "consensus": 0.0, "symmetric": False}
     unsaid |= {"splice_cost": 0.0, "prior": 0.0, "proposal": "published"}
+    unsaid |= {"shortfall_cost": 0.0, "length_cost": 0.0}
     settings = unsaid | contents["settings"]
     if stored.version >= 3:
         return stored._replace(contents=contents | {"settings": settings})

@@ -22,12 +22,15 @@ from jaxcca._runtime.memory import require_memory
 from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.energy import Query, Scoring
 from jaxcca.caption.inputs import Reader
+from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.required import read_required
 from jaxcca.caption.search import Pool, best_starts, block_size, by_inputs, search
 from jaxcca.caption.settings import LEARNED, Settings
 from jaxcca.decode import Annealed, Language, Sentence, Trace, tables
 from jaxcca.decode.ngrams import LONGEST_SENTENCE, Words, usual_lengths
 from jaxcca.decode.phrases import PhraseTable
+
+_SHORTFALL_COST, _LENGTH_COST = 0.1, 0.3  # in wholly open text; chosen on validation photographs and translations
 
 
 class Decoded(NamedTuple):
@@ -62,6 +65,7 @@ class Captioner:
     _vectors: np.ndarray
     _network: Consensus | None = None
     _swapped: Sequence[Words] = ()  # the table has these after `_sentences`; no chain starts from one
+    _lengths: Lengths | None = None  # a captioner of an earlier release has none
     _built: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)  # shared by `replace`
 
     @property
@@ -118,6 +122,8 @@ class Captioner:
             raise InputError(f"this captioner has {self._vectors.shape[1]} components; train again for more")
         if changes.get("consensus") and not self._network:
             raise InputError("this captioner has no network for consensus; train again, with epochs above 0")
+        if settings.length_cost and not self._lengths:
+            raise InputError("this captioner has not learned the lengths of captions; train again for length_cost")
         return dataclasses.replace(self, settings=settings)
 
     def decode(self, inputs: Any, *, require: Any = None, seed: int = 0, mesh: Mesh | None = None) -> list[str]:
@@ -235,8 +241,13 @@ class Captioner:
             placed = functools.partial(network.by_node, self._table, np.asarray(arrays.phrases), len(arrays.vectors))
             output = self._once("output", (), lambda: jax.device_put(placed()))
         etas = (settings.eta, 0) if settings.cool_eta else (0, settings.eta)
-        weights = settings.fluency, settings.consensus, settings.splice_cost, settings.word_cost, settings.prior
-        return Scoring._make([*map(np.float32, (*etas, *weights)), output])
+        # Where captions follow a few patterns, the signs of a splice keep them whole. These costs take over elsewhere.
+        openness = arrays.splices.openness()
+        shortfall_cost = _SHORTFALL_COST * openness if settings.shortfall_cost is None else settings.shortfall_cost
+        length_cost = _LENGTH_COST * openness if settings.length_cost is None else settings.length_cost
+        length_cost = length_cost / (2 * self._lengths.spread**2) if self._lengths else 0
+        weights = settings.fluency, settings.consensus, settings.splice_cost, shortfall_cost, length_cost
+        return Scoring._make([*map(np.float32, (*etas, *weights, settings.word_cost, settings.prior)), output])
 
     def _arguments(self, inputs: Any, seed: int, require: Any = None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         """Those of the decoder's program: what all inputs share, and what has a row for each."""
@@ -262,9 +273,11 @@ class Captioner:
             u[abs(x).sum(1) == 0] = 0
         u /= np.maximum(np.abs(u).max(1, keepdims=True), 1e-300)
         u = (u / np.maximum(np.linalg.norm(u, axis=1, keepdims=True), 1)).astype(np.float32)
+        log_length = each(self._lengths.expected)[:, 0] if self._lengths else np.zeros(len(u))
+        log_length = log_length.clip(np.log(self.min_length), np.log(self.max_length)).astype(np.float32)
         if not self._network or not self.settings.consensus:
-            return Query(u, None)
-        return Query(u, each(self._network.hidden).clip(-1e6, 1e6).astype(np.float32))
+            return Query(u, log_length, None)
+        return Query(u, log_length, each(self._network.hidden).clip(-1e6, 1e6).astype(np.float32))
 
     def _ranked(self, tokens: np.ndarray, scores: np.ndarray, count: int) -> dict[str, float]:
         tokens, scores, ranked = tokens.reshape(scores.size, -1), scores.ravel(), dict[str, float]()

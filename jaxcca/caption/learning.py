@@ -10,7 +10,7 @@ from jaxcca._core.errors import InputError, require_count
 from jaxcca._core.types import Matrix
 from jaxcca._formulas.affine import Affine
 from jaxcca._inputs.text import TextFeatures
-from jaxcca.caption import consensus
+from jaxcca.caption import consensus, lengths
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.inputs import Reader, kind_of
 from jaxcca.caption.projections import ridge_cca
@@ -75,7 +75,8 @@ def train(
     if settings.epochs:
         present = _mean_by(owners) @ table.indicators() > 0
         network = consensus.learn(x[used], present, table, settings.epochs, settings.seed)
-    return Captioner(settings, reader, project, sentences[:real], table, vectors, network, sentences[real:])
+    usual = lengths.learn(x[used], owners, np.array([len(words) for words in sentences]), settings.ridge)
+    return Captioner(settings, reader, project, sentences[:real], table, vectors, network, sentences[real:], usual)
 
 
 def _mean_by(owners: np.ndarray) -> Any:

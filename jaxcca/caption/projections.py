@@ -5,9 +5,10 @@ from scipy import sparse
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Matrix
-from jaxcca._formulas.affine import Affine
+from jaxcca._formulas.affine import Affine, sparse_product
 from jaxcca._formulas.krylov import truncated_svd
-from jaxcca._formulas.moments import column_means, standardizer
+from jaxcca._formulas.moments import column_means, nonzero
+from jaxcca._formulas.whitening import orthonormalizer
 from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._by_passes import converged
 from jaxcca.linear._iterative import Problem
@@ -21,7 +22,9 @@ def ridge_cca(x: Matrix, y: Matrix, count: int, ridge: float) -> tuple[Affine, n
 
     u(x) is the ridge regression of v(y) on x, so weak components count for little in the cosine.
     """
-    solve = _by_lanczos if lanczos_pays(count, [x.shape[1]]) else _by_passes
+    solve = _by_passes
+    if lanczos_pays(count, [x.shape[1]]):
+        solve = _by_lanczos if sparse.issparse(x) else _by_moments
     weights, strengths, v = solve(x, y, count, ridge)
     return Affine(column_means(x), weights * strengths), strengths, v
 
@@ -34,15 +37,20 @@ def _by_passes(x: Matrix, y: Matrix, count: int, ridge: float) -> Factors:
     return u[:, :count], np.asarray(found.values[:count]), v[:, :count]
 
 
+def _by_moments(x: np.ndarray, y: Matrix, count: int, ridge: float) -> Factors:
+    """Whiten dense inputs, and take the SVD of their products with y from its small side."""
+    to_white = orthonormalizer(x, None, ridge)[0]
+    cross = sparse_product(sparse.csr_array(y.T), to_white(x, np.float32)) / len(x) ** 0.5
+    squares, u = np.linalg.eigh((cross.T @ cross).astype(float))
+    strengths, u = np.sqrt(squares[::-1][:count].clip(0)), u[:, ::-1][:, :count]
+    return to_white.weights @ u / len(x) ** 0.5, strengths, cross @ (u / nonzero(strengths)).astype(np.float32)
+
+
 def _by_lanczos(x: Matrix, y: Matrix, count: int, ridge: float) -> Factors:
     """Take the SVD of YᵀX R⁻¹, for centred views and RᵀR = XᵀX + ridge."""
-    scale = np.ones(x.shape[1], np.float32)
-    if not sparse.issparse(x):
-        scaler = standardizer(x)
-        x, scale = sparse.csr_array(scaler(x, np.float32)), scaler.weights
     constant = np.full((x.shape[0], 1), x.shape[0] ** -0.5)
     wx, wy = SparseWhitener(x, constant, ridge), SparseWhitener(y, constant, np.inf)
     v, strengths, u = truncated_svd(
         lambda u: wy.transposed_times(wx.times(u)), lambda v: wx.transposed_times(wy.times(v)), x.shape[1], count
     )
-    return scale[:, None] * wx.weights(u), strengths, v
+    return wx.weights(u), strengths, v

@@ -12,6 +12,7 @@ from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.scoring import References, grouped
 
 _NEIGHBOURS, _KEYWORDS = 30, 5
+_OTHER_TERMS = ("eta", "fluency", "consensus", "shortfall_cost", "length_cost")
 
 
 def baselines(
@@ -55,7 +56,7 @@ def baselines(
         "commonest caption": [pool[0]] * len(nearest),
         "nearest scene": [str(rng.choice(groups[i])) for i in nearest[:, 0]],
         "keyword": [pool[i] for i in _nearest(keywords, tfidf.transform(pool), 1)[:, 0]],
-        "best training caption": captioner.replace(eta=0.0, fluency=0.0, consensus=0.0).retrieve(inputs),
+        "best training caption": captioner.replace(**dict.fromkeys(_OTHER_TERMS, 0.0)).retrieve(inputs),
     }
 
 

@@ -10,6 +10,7 @@ from jaxcca._storage import migrations, trees
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.inputs import Reader
+from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.settings import Settings
 from jaxcca.decode.phrases import PhraseTable
 
@@ -30,6 +31,7 @@ def save(path: StrPath, captioner: Captioner) -> None:
         "settings": {name: value.item() if hasattr(value, "item") else value for name, value in settings.items()},
         "kind": captioner._reader.kind,
         "parts": trees.pack(parts, "parts", arrays, [Consensus]),
+        "lengths": trees.pack(captioner._lengths, "lengths", arrays, [Lengths]),
         "captions": captioner.training_captions,
         "swapped": [" ".join(words) for words in captioner._swapped],
         "phrases": captioner.phrases,
@@ -61,4 +63,5 @@ def load(path: StrPath) -> Captioner:
             mean, weights, offset = network.output
             network = network._replace(output=Affine(mean, weights[:, order], offset[order]))
         reader = Reader(contents["kind"], schema)
-        return Captioner(settings, reader, project, sentences, table, vectors[order], network, swapped)
+        lengths = trees.unpack(contents.get("lengths"), arrays, [Lengths])
+        return Captioner(settings, reader, project, sentences, table, vectors[order], network, swapped, lengths)

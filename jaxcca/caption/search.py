@@ -34,6 +34,7 @@ class Pool(NamedTuple):
     length: Array
     log_probability: Array
     splice: Array
+    shortfall: Array
 
     @classmethod
     def of(
@@ -54,16 +55,17 @@ class Pool(NamedTuple):
         phrases[:, 0][np.arange(counts.max()) < counts[:, None]] = np.asarray(language._tables.phrases)[psi.indices]
         v /= np.sqrt(np.einsum("ij,ij->i", v, v) + 1e-12)[:, None]
         fluency = log_probabilities(grams, order, strictness)[kept]
-        splice = language._tables.splices.of_training(grams)[kept]
-        arrays = phrases, v, *(own.astype(np.float32) for own in (length[kept], fluency, splice))
+        splice, shortfall = (sign[kept] for sign in language._tables.splices.of_training(grams))
+        arrays = phrases, v, *(own.astype(np.float32) for own in (length[kept], fluency, splice, shortfall))
         return cls(*jax.device_put((tokens[kept], *arrays)))
 
 
 def _rough_scores(pool: Pool, scoring: Scoring, queries: Query) -> Array:
     """Inputs × captions, without expected BLEU."""
     own = (scoring.eta + scoring.uncooled_eta) * pool.length + scoring.fluency * pool.log_probability
-    own -= scoring.splice_cost * pool.splice
-    return jnp.matmul(queries.u, pool.directions.T, precision="highest") + own[None]
+    own -= scoring.splice_cost * pool.splice + scoring.shortfall_cost * pool.shortfall
+    misfit = scoring.length_cost * jnp.square(jnp.log(pool.length)[None] - queries.log_length[:, None])
+    return jnp.matmul(queries.u, pool.directions.T, precision="highest") + own[None] - misfit
 
 
 def best_starts(pool: Pool, scoring: Scoring, queries: Query, count: int) -> Array:

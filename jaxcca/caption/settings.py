@@ -44,6 +44,9 @@ class Settings:
             the training captions repeat each other, since a new one is then less likely to be right.
         consensus: The weight of the expected BLEU, if there is a network.
         splice_cost: The weight of `Sentence.splice`, the signs that a caption is no whole sentence.
+        shortfall_cost: The weight of `Sentence.shortfall`, which tells of a fragment or a misplaced word in any text.
+        length_cost: The weight of the log probability of the caption's length, as training predicts it from the input.
+            By default, both grow with the share of training captions that are unlike all others, up to 0.1 and 0.3.
         proposal: "backoff" or "published", as in `decode.backoff_proposal` and `decode.published_proposal`.
         cool_eta: Divide the bonus by the temperature, like the rest of the score. The paper does not.
         word_cost: What a chain pays for each word, at any temperature. It keeps a hot chain from running long, and is
@@ -77,6 +80,8 @@ class Settings:
     strictness: _Weight | None = None
     consensus: _Weight = 0.025
     splice_cost: _Weight = 0.06
+    shortfall_cost: _Weight | None = None
+    length_cost: _Weight | None = None
     proposal: Literal["backoff", "published"] = "backoff"
     cool_eta: bool = True
     word_cost: _Weight = 0.0
@@ -114,6 +119,8 @@ class Settings:
             strictness=0.0,
             consensus=0.0,
             splice_cost=0.0,
+            shortfall_cost=0.0,
+            length_cost=0.0,
             proposal="published",
             cool_eta=False,
             word_cost=4.5,

@@ -15,12 +15,26 @@ from jaxcca._runtime import memory
 from jaxcca.cli import findings
 from jaxcca.cli import report as reports
 from jaxcca.cli.findings import Table
-from jaxcca.cli.options import Columns, Decimal, Delimiter, DropRows, Encoding, Header, Key, Missing, Na, Transpose
+from jaxcca.cli.options import (
+    Columns,
+    Decimal,
+    Delimiter,
+    DropRows,
+    Encoder,
+    Encoding,
+    Header,
+    Key,
+    Missing,
+    Na,
+    Transpose,
+)
 
 
 def fit(
     context: Context,
-    a: Annotated[Path, Argument(metavar="A", help="View 0: a table (CSV, xlsx, npy, ...), or sentences with --text.")],
+    a: Annotated[
+        Path, Argument(metavar="A", help="View 0: a table, a folder of photographs, or sentences with --text.")
+    ],
     b: Annotated[
         Path, Argument(metavar="B", help="View 1, with the same rows. For two sets of columns, name one file twice.")
     ],
@@ -95,6 +109,7 @@ def fit(
     encoding: Encoding = None,
     na: Na = None,
     drop_rows: DropRows = None,
+    encoder: Encoder = None,
     ridge: Annotated[
         str | None, Option(metavar="R", help="Regularise the covariances: R, or R,R by view; cv chooses how much.")
     ] = None,
@@ -132,6 +147,7 @@ def fit(
     ] = None,
 ) -> None:
     """Fit a model to paired views, and print its summary."""
+    text = text or any(path.is_dir() for path in (a, b, *(more or []), *(given or [])))  # photographs have captions
     if text:
         memory.share_between_threads()
     from jaxcca._core import model as models
@@ -168,6 +184,8 @@ def fit(
     if (splines or terms) and not settings.needs_given:
         option = "--splines" if splines else "--terms"
         raise InputError(f"{option} does not apply to {name}; use a partial model, such as pcca")
+    if encoder and not any(path.is_dir() for path in paths):
+        raise InputError("--encoder is for a folder of photographs; pass one, or leave it out")
     if exchange and not blocks:
         raise InputError("--exchange says how blocks are permuted; pass --blocks too")
     request = findings.Request(
@@ -183,7 +201,7 @@ def fit(
     if score and request.grid is None:
         raise InputError("--score says how settings are chosen; pass --tune or --ridge cv too")
     features = _text_features(settings, of_text, text and not request.refits) if of_text else None
-    reader = reading.Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows)
+    reader = reading.Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows, encoder)
     sources = {"groups": groups, "blocks": blocks, "sample_weight": weights, "coordinates": coordinates}
     study = reading.Study(
         views=files,
@@ -227,7 +245,7 @@ def fit(
         raise
     reader.tell()
     if out:
-        jaxcca.save(out, fitted)
+        jaxcca.save(out, _with_encoder(fitted, paths, encoder))
     heading = ", ".join(f"view {view} is {path}" for view, path in enumerate(paths[:n_views]))
     tables = found.tables | findings.interval_tables(found.pictures.get("loadings", ()), fitted)
     print(_as_json(name, rows, fitted, tables) if as_json else _as_text(heading, rows, fitted, tables, out))
@@ -238,6 +256,16 @@ def fit(
         from jaxcca.cli.page import Report
 
         reports.write(report, Report(fitted, views, z, found, request, context.obj, heading).files(), inputs)
+
+
+def _with_encoder(fitted: "jaxcca.Fitted", paths: list[Path], encoder: str | None) -> "jaxcca.Fitted":
+    """Have the model remember the encoder of any folder of photographs."""
+    from jaxcca._fit.result import findings_of, with_findings
+    from jaxcca.cli.photographs import encoder_name
+
+    each = zip(fitted.schemas.flat, paths, strict=True)
+    schemas = [schema._replace(encoder=encoder_name(encoder)) if path.is_dir() else schema for schema, path in each]
+    return with_findings(fitted.replace(schemas=fitted.schemas.split(schemas, fitted.n_views)), findings_of(fitted))
 
 
 def _require_plot(file: Path, model: Any, text: bool) -> None:

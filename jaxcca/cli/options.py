@@ -26,6 +26,14 @@ Na = Annotated[
     list[str] | None, Option(metavar="CODES", help="What stands for a missing value, as in -999,n.d.; or none.")
 ]
 DropRows = Annotated[list[str] | None, Option(metavar="IDS", help="Rows to leave out, as in Total,Mean.")]
+Encoder = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The pretrained network that encodes a folder of photographs, by name or as a folder.",
+        show_default="the saved one, or microsoft/resnet-50",
+    ),
+]
 
 
 class Command(TyperCommand):

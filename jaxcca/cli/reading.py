@@ -14,6 +14,7 @@ import pandas as pd
 import jaxcca
 from jaxcca._core.errors import InputError, printable, require_choice, warn
 from jaxcca._fit.result import column_means
+from jaxcca.cli import photographs
 from jaxcca.cli.pairing import Choice, assemble, joined, lie_across
 from jaxcca.data.delimited import Format
 from jaxcca.data.frames import Words, expand, listed, selected
@@ -50,6 +51,7 @@ class Reader:
     encoding: str | None = None
     na: Sequence[str] | None = None
     drop_rows: Sequence[str] | None = None
+    encoder: str | None = dataclasses.field(default=None, repr=False)
     notes: list[str] = dataclasses.field(default_factory=list, repr=False, compare=False)
 
     def tell(self) -> None:
@@ -58,16 +60,16 @@ class Reader:
             print(printable(self.notes.pop(0)), file=sys.stderr)
 
     def lines(self, path: Any) -> list[str]:
-        return read_lines(path, self._format(path).encoding)
+        return read_lines(path, self.format_of(path).encoding)
 
-    def _format(self, path: Any) -> Format:
+    def format_of(self, path: Any) -> Format:
         ids = [] if self.key == ["none"] else _for_file(listed(self.key), path)
         encoding = next(iter(_for_file(listed(self.encoding), path)), None)
         return Format(ids, self.header, self.delimiter, self.decimal, encoding, listed(self.na), listed(self.drop_rows))
 
     def _open(self, paths: Sequence[Any], selections: Iterable[str | None] = ()) -> list[Choice]:
         """Return each file's table with its samples in rows, and its chosen columns."""
-        files = {path: open_table(path, self._format(path)) for path in dict.fromkeys(paths)}
+        files = {path: open_table(path, self.format_of(path)) for path in dict.fromkeys(paths)}
         turned = set(files) if self.transpose else set()
         # A table stays as it is if its rows are most surely another's columns.
         sureness = {path: max(lie_across(other, files[path]) for other in files.values()) for path in turned}
@@ -94,6 +96,8 @@ class Reader:
     def for_fit(self, study: Study) -> tuple[list[Any], dict[str, Any], tuple[str, ...]]:
         """Return each view and then any Z, as sentences or a table; the arguments of the design; and the splines."""
         paths, n_views = [*study.views, *study.given], len(study.views)
+        if any(path.is_dir() for path in paths):
+            return self._with_photographs(study)
         texts = [path for path in paths if study.has_text and not is_table(path)]
         if texts and (self.key or self.missing == "drop"):
             raise InputError("sentences are paired by line; leave out --id and --missing drop")
@@ -127,12 +131,25 @@ class Reader:
             arguments[name] = values[:, 0] if values.shape[1] == 1 else values
         return _with_one_z(parts, n_views), arguments, tuple(expand(of_z, study.splines, "--given"))
 
+    def _with_photographs(self, study: Study) -> tuple[list[Any], dict[str, Any], tuple[str, ...]]:
+        if study.design or study.splines or self.key or len(study.given) > 1:
+            raise InputError(
+                "photographs are paired with captions by their file names, and each is a group; leave out --id, "
+                "--groups, --blocks, --weights, --coordinates, --splines and any second --given"
+            )
+        paths, selections = [*study.views, *study.given], [*study.columns, *[study.columns_z] * len(study.given)]
+        formats, encoder = list(map(self.format_of, paths)), photographs.encoder_name(self.encoder)
+        parts, owners = photographs.for_fit(paths, selections, formats, encoder)
+        count = owners.max() + 1
+        self.notes.append(f"{len(owners):,} captions of {count:,} photographs, encoded by {encoder}")
+        return parts, {"groups": owners} if count < len(owners) else {}, ()
+
     def _design(self, source: str, is_labels: bool, tables: list[Table], size: int) -> Choice:
         """Take columns of one of the `tables`, a table of its own, or a file with a label on each line."""
         if not Path(source).exists() and not is_table(source) and tables:
             table, columns, *_ = _find(tables, source, f"there is no file {source}, and ")
         elif self.key or is_table(source) or not is_labels:
-            table = open_table(source, said := self._format(source))
+            table = open_table(source, said := self.format_of(source))
             # A first label that never comes again looks like a heading.
             if is_labels and not self.key and table.has_header and len(table.rows) == size - 1:
                 table = open_table(source, said._replace(header=False))
@@ -160,7 +177,9 @@ class Reader:
     ) -> list[Any]:
         """Return those views and then any Z. A table gives the columns and the ids that it had in `fit`."""
         inputs = [*views.items(), *((-1, path) for path in given)]
-        files = [(view, path) for view, path in inputs if not fitted.is_text(view)]
+        files = [(view, path) for view, path in inputs if not fitted.is_text(view) and not path.is_dir()]
+        if files and any(path.is_dir() for _, path in inputs):
+            raise InputError("a folder of photographs cannot be paired with a table here; pass their features")
         choices = []
         for (view, _), (table, *_) in zip(files, self._open([path for _, path in files]), strict=True):
             schema = fitted.schemas.flat[view]
@@ -181,7 +200,13 @@ class Reader:
             choices.append(Choice(table, names, None, labels, view >= 0, means))
         frames = iter(self._assemble(choices))
         self.tell()
-        return _with_one_z([next(frames) if each in files else self.lines(each[1]) for each in inputs], len(views))
+
+        def read(view: int, path: Path) -> Any:
+            if path.is_dir():
+                return photographs.read_folder(path, fitted.schemas.flat[view], self.encoder)
+            return self.lines(path) if fitted.is_text(view) else next(frames)
+
+        return _with_one_z(list(itertools.starmap(read, inputs)), len(views))
 
 
 def _for_file(items: list[str], path: Any) -> list[str]:

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 import jaxcca
 from jaxcca._core.errors import InputError, printable, require_choice
-from jaxcca.cli.options import Decimal, Delimiter, DropRows, Encoding, Header, Key, Missing, Na, Transpose
+from jaxcca.cli.options import Decimal, Delimiter, DropRows, Encoder, Encoding, Header, Key, Missing, Na, Transpose
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A model that `jaxcca fit --out` saved.")]
 Out = Annotated[Path | None, Option(metavar="CSV", help="Write here.", show_default="standard output")]
@@ -16,7 +16,7 @@ Out = Annotated[Path | None, Option(metavar="CSV", help="Write here.", show_defa
 
 def transform(
     folder: Folder,
-    file: Annotated[Path, Argument(metavar="FILE", help="A table or sentences, as in training.")],
+    file: Annotated[Path, Argument(metavar="FILE", help="A table, sentences or photographs, as in training.")],
     view: Annotated[int, Option(min=0, help="Its view: 0 for A, 1 for B.")] = 0,
     given: Annotated[list[Path] | None, Option(metavar="Z", help="Remove the part that Z explains.")] = None,
     raw: Annotated[bool, Option("--raw", help="Keep that part in the scores of a partial model.")] = False,
@@ -29,13 +29,14 @@ def transform(
     encoding: Encoding = None,
     na: Na = None,
     drop_rows: DropRows = None,
+    encoder: Encoder = None,
     out: Out = None,
 ) -> None:
     """Write each row's scores as CSV. They follow its id, its sentence or its number."""
     _require_out(out, [file, *(given or [])])
     fitted = jaxcca.load(folder)
     require_choice("view", view, range(fitted.n_views))
-    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows
+    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows, encoder
     rows, *z = _read(fitted, {view: file}, given or [], options)
     scores = fitted.transform(rows, view, *z, raw=raw)
     _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], rows, out)
@@ -63,6 +64,7 @@ def predict(
     encoding: Encoding = None,
     na: Na = None,
     drop_rows: DropRows = None,
+    encoder: Encoder = None,
     out: Out = None,
 ) -> None:
     """Write each row's predicted label and the probability of each, or its values of another view, as CSV."""
@@ -84,7 +86,7 @@ def predict(
         raise InputError(f"--truth is for labels, and view {target} has none; leave it out, or check --to")
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
-    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows
+    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows, encoder
     parts = _read(fitted, paths | ({target: truth} if truth else {}), given or [], options)
     known, z = dict(zip(numbers, parts, strict=False)), parts[-1] if given else None
     if schema.is_labels:

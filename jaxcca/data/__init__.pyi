@@ -4,3 +4,4 @@ from .datasets import simulated_study as simulated_study
 from .frames import read_table as read_table
 from .hdf5 import read_hdf5 as read_hdf5
 from .lines import read_lines as read_lines
+from .photographs import image_features as image_features

@@ -110,7 +110,7 @@ class Table:
         mark: str | None = "."
         if self.text:
             mark = self.text.decimal or numerals.decimal_mark(
-                cells.T, self.text.delimiter, self.said.decimal, self.path
+                cells.T.tolist(), self.text.delimiter, self.said.decimal, self.path
             )
         values = numerals.numbers(cells, mark or ".", mark == self.said.decimal, NO_NUMBER.union(self.said.na))
         return pd.DataFrame(values, self.frame.index, names)

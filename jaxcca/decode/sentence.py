@@ -24,6 +24,8 @@ class Sentence(NamedTuple):
         log_probability: By the language model, less any charges for `strictness`.
         splice: The signs that it is no whole sentence, from 0. It grows if no training sentence has the same classes of
             words in the same order, and with any words in a row that are unseen, or far rarer than their parts predict.
+        shortfall: In nats, how much rarer than their parts predict its runs of words are, and how much rarer its first
+            and last words are in those places than elsewhere. It tells of a fragment even in open text.
     """
 
     tokens: Array
@@ -32,6 +34,7 @@ class Sentence(NamedTuple):
     vector: Array
     log_probability: Array
     splice: Array
+    shortfall: Array
 
 
 class Edit(NamedTuple):
@@ -66,8 +69,8 @@ def parse(tables: Tables, tokens: Array) -> Sentence:
     vector = total(rows * np.array([[1], [-1]], np.float32))
     terms = read(tables.fluency, functools.reduce(jnp.maximum, levels))
     fluency = tables.fluency[BEGIN] + total(terms) - total(read(tables.repetition, repeated))
-    phrases, splice = jnp.where(is_repeat, 0, own), tables.splices(tokens, levels)
-    return Sentence(tokens, (tokens > END).sum(), phrases, vector, fluency, splice)
+    phrases = jnp.where(is_repeat, 0, own)
+    return Sentence(tokens, (tokens > END).sum(), phrases, vector, fluency, *tables.splices(tokens, levels))
 
 
 def contains(tokens: Array, phrases: Array) -> Array:

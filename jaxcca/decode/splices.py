@@ -4,6 +4,7 @@
   an n-gram model accepts it, but no training sentence has its frame.
 - It has a seam: two or three words in a row that training never had.
 - It has a shortfall: words in a row that are far rarer than their parts predict, as in "wearing a baseball bat".
+  So has a sentence whose first or last word is far rarer in that place than elsewhere, as in "sitting at a table in a".
 """
 
 from collections.abc import Sequence
@@ -37,6 +38,7 @@ class Splices(NamedTuple):
     buckets: Array
     weights: Array  # of the frames, and then of the n-grams from length 2
     log_counts: Array  # by node
+    edges: Array  # word -> its shortfall as the first of a sentence, and as the last
 
     @classmethod
     def of(cls, grams: NGrams, kept: np.ndarray, real: int | None = None) -> "Splices":
@@ -58,27 +60,50 @@ class Splices(NamedTuple):
         chances = (np.append(is_alone[0].sum(0), np.logical_or.reduceat(is_alone[1], starts).sum(0)) + 1) / (
             len(starts) + 1
         )
-        return cls(codes, buckets, -np.log(chances, dtype=np.float32), _log_counts(grams)[kept])  # type: ignore[arg-type]
+        return cls(codes, buckets, -np.log(chances, dtype=np.float32), _log_counts(grams)[kept], _edges(grams))  # type: ignore[arg-type]
 
-    def __call__(self, tokens: Array, levels: Sequence[Array]) -> Array:
-        """`levels[k]` has the nodes of the k + 1 tokens that end at each word and at the end marker."""
+    def __call__(self, tokens: Array, levels: Sequence[Array]) -> tuple[Array, Array]:
+        """Return the weighted signs, and the whole shortfall.
+
+        `levels[k]` has the nodes of the k + 1 tokens that end at each word and at the end marker.
+        """
         bucket, kept = (read(self.codes, tokens) * _BY_PLACE[: len(tokens)]).sum(0, dtype=np.uint32).reshape(2, -1)
         frames = (read(self.buckets, bucket % len(self.buckets)) != kept[:, None]).all(1)
         seams = [((levels[0] > PAD) & (levels[k] == 0))[k - 1 :].sum(keepdims=True) for k in range(1, SEAM)]
         shortfall = total(_shortfalls([read(self.log_counts, nodes) for nodes in levels[:SHORTFALL]]))
-        return (jnp.concatenate([frames, *seams]).astype(np.float32) * self.weights).sum() + self.weights[
-            -1
-        ] * shortfall
+        splice = (jnp.concatenate([frames, *seams]).astype(np.float32) * self.weights).sum()
+        first, last = read(self.edges, jnp.stack([tokens[1], (tokens[:-1] * (tokens[1:] == END)).sum()]))
+        return splice + self.weights[-1] * shortfall, shortfall + first[0] + last[1]
 
-    def of_training(self, grams: NGrams) -> np.ndarray:
-        """For each training sentence, where only a shortfall is possible."""
+    def of_training(self, grams: NGrams) -> tuple[np.ndarray, np.ndarray]:
+        """Return the same for each training sentence, where only a shortfall is possible."""
         each = _shortfalls(list(_log_counts(grams)[grams.ending.T[:SHORTFALL]]))
-        return float(self.weights[-1]) * np.bincount(grams.sentence[1:], each)
+        shortfall, (first, last) = np.bincount(grams.sentence[1:], each), _outer_words(grams)
+        edges = np.asarray(self.edges)
+        return float(self.weights[-1]) * shortfall, shortfall + edges[first, 0] + edges[last, 1]
+
+    def openness(self) -> float:
+        """Return by how much a real new sentence is likelier to have a seam than to have none, from 0 to 1."""
+        return max(0.0, 2 * float(np.exp(-np.asarray(self.weights)[-1])) - 1)
 
     def likeness(self, word: Array) -> Array:
         """For each word of the language, the weight of the classes that it shares with this one."""
         shares = (self.codes == self.codes[word][None])[:, : len(LIKENESS)]
         return (shares * self.weights[None, : len(LIKENESS)]).sum(1)
+
+
+def _outer_words(grams: NGrams) -> tuple[np.ndarray, np.ndarray]:
+    """Return the first word of each sentence, and the last."""
+    tokens = grams.tokens
+    return tokens[1:][tokens[:-1] == BEGIN], tokens[:-1][tokens[1:] == END]
+
+
+def _edges(grams: NGrams) -> np.ndarray:
+    """Compare how often each word opens or closes a sentence with how often it would, if it stood anywhere alike."""
+    size, sentences = len(grams.words), grams.sentence[-1] + 1
+    predicted = np.bincount(grams.tokens, minlength=size) * sentences / (grams.tokens > END).sum()
+    counts = np.column_stack([np.bincount(words, minlength=size) for words in _outer_words(grams)])
+    return (np.log1p(predicted)[:, None] - np.log1p(counts) - TOLERANCE).clip(0).astype(np.float32)
 
 
 def _log_counts(grams: NGrams) -> np.ndarray:

@@ -23,10 +23,10 @@ from jaxcca._resampling.refits import refits
 from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import namespace
 from jaxcca._runtime.memory import require_memory
+from jaxcca._runtime.progress import counter
 from jaxcca.inference.study import Study
 from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._penalized import PenalizedModel
-from jaxcca.train.reporting import counter
 
 MOST_DRAWS = 100_000
 _FOLDS = 10

@@ -23,6 +23,7 @@ from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.memory import require_memory
+from jaxcca._runtime.progress import counter
 from jaxcca.inference import flips, statistics
 from jaxcca.inference.flips import Null
 from jaxcca.inference.statistics import Draws
@@ -30,7 +31,6 @@ from jaxcca.inference.study import Study, blocks_and_groups
 from jaxcca.linear._dense import forced
 from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
 from jaxcca.linear._spectral import standardizes
-from jaxcca.train.reporting import counter
 
 MOST_PERMUTATIONS = 1_000_000
 _FEW_GROUPS = 5  # their signs have too few patterns for p ≤ 0.05

@@ -26,11 +26,11 @@ from jaxcca._inputs.schema import paired
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import Folds, Held
 from jaxcca._runtime import blas
+from jaxcca._runtime.progress import counter
 from jaxcca.inference.labels import balanced_error, label_view
 from jaxcca.inference.refitting import confusions, one_by_one
 from jaxcca.inference.study import Study
 from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, for_labels, unpenalized
-from jaxcca.train.reporting import counter
 
 Score = Literal["correlation", "balanced_error"]
 

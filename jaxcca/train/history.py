@@ -34,3 +34,14 @@ class Epoch:
     def last_of(cls, history: History, state: State) -> "Epoch":
         loss, score, best = history
         return cls(len(loss), loss[-1], score[-1] if score else None, best, state)
+
+
+def describe(history: History, epoch: int) -> str:
+    parts = [f"epoch {epoch}"]
+    if epoch:
+        parts.append(f"loss {history.loss[epoch - 1]:.4f}")
+    if history.score:
+        scores = history.score[: epoch + 1]
+        best = history.best_epoch if history.best_epoch <= epoch else scores.index(max(scores))
+        parts.append(f"validation {scores[-1]:.4f} (best: epoch {best})")
+    return "  ".join(parts)

@@ -44,29 +44,29 @@ class Reading(nn.Module):
         return state, nn.Dense(self.vocabulary)(guess)
 
 
-def epoch(buckets, rng):
+def epoch(buckets, lengths, rng):
     """Batches of captions that are about equally long, each with its length."""
-    each = (rng.permutation(np.flatnonzero(buckets == bucket)) for bucket in range(len(LENGTHS)))
+    each = (rng.permutation(np.flatnonzero(buckets == bucket)) for bucket in range(len(lengths)))
     split = (ids[: len(ids) // BATCH * BATCH].reshape(-1, BATCH) for ids in each)
-    batches = [(ids, length) for own, length in zip(split, LENGTHS, strict=True) for ids in own]
+    batches = [(ids, length) for own, length in zip(split, lengths, strict=True) for ids in own]
     return [batches[i] for i in rng.permutation(len(batches))]
 
 
-def caption(kind, epochs, train, validation, scenes, seed):
+def caption(kind, epochs, train, validation, scenes, seed, lengths=LENGTHS):
     reader, x = Reader.learn(train.scenes, Settings(), Settings().min_count, TextFeatures())
     sentences = [(i, text.split()) for i, group in enumerate(grouped(train.captions)) for text in group]
     counts = Counter(word for _, words in sentences for word in words)
     words = ["", "", "", "", *(word for word, count in counts.items() if count >= 5)]
     number, rng = {word: i for i, word in enumerate(words)}, np.random.default_rng(seed)
-    rows = [[BEGIN, *(number.get(word, RARE) for word in own), END] + [PAD] * LENGTHS[-1] for _, own in sentences]
-    tokens, owners = np.array([row[: LENGTHS[-1] + 1] for row in rows]), np.array([i for i, _ in sentences])
-    buckets = np.searchsorted(LENGTHS, (tokens > 0).sum(1) - 1)
+    rows = [[BEGIN, *(number.get(word, RARE) for word in own), END] + [PAD] * lengths[-1] for _, own in sentences]
+    tokens, owners = np.array([row[: lengths[-1] + 1] for row in rows]), np.array([i for i, _ in sentences])
+    buckets = np.searchsorted(lengths, (tokens > 0).sum(1) - 1)
 
     cell, encoder = Reading(kind, len(words)), nn.Sequential([nn.Dense(2 * EMBEDDING), nn.gelu])
     blank = np.zeros((1, WIDTH if kind == "seq2seq" else CONTEXT * EMBEDDING), np.float32)
     keys, mean = jax.random.split(jax.random.key(seed)), x.mean(0)
     params = encoder.init(keys[0], mean[None]), cell.init(keys[1], blank, tokens[:1, 0], np.zeros((1, 2 * EMBEDDING)))
-    batches = [own for _ in range(epochs) for own in epoch(buckets, rng)]
+    batches = [own for _ in range(epochs) for own in epoch(buckets, lengths, rng)]
     optimizer = optax.adamw(optax.cosine_onecycle_schedule(len(batches), 6e-3, 0.1), weight_decay=0.3)
 
     def loss(params, x, tokens):
@@ -101,8 +101,8 @@ def caption(kind, epochs, train, validation, scenes, seed):
             parent, token = jnp.divmod(picks, len(words))
             return (state[parent], written[parent].at[:, position + 1].set(token), scores), None
 
-        first = blank.repeat(BEAM, 0), jnp.full((BEAM, LENGTHS[-1] + 1), BEGIN), jnp.log(jnp.arange(BEAM) == 0)
-        return jax.lax.scan(extend, first, jnp.arange(LENGTHS[-1]))[0][1:]
+        first = blank.repeat(BEAM, 0), jnp.full((BEAM, lengths[-1] + 1), BEGIN), jnp.log(jnp.arange(BEAM) == 0)
+        return jax.lax.scan(extend, first, jnp.arange(lengths[-1]))[0][1:]
 
     def candidates(scenes):
         written, scores = in_blocks(search, 100, reader.read(scenes, Settings()).toarray())

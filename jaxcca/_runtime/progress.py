@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from jaxcca.train.history import History
-
 
 @contextlib.contextmanager
 def bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]]:
@@ -22,17 +20,6 @@ def bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]
     ) as display:
         task = display.add_task("compiling", total=total)
         yield lambda done, text: display.update(task, completed=done, description=text)
-
-
-def describe(history: History, epoch: int) -> str:
-    parts = [f"epoch {epoch}"]
-    if epoch:
-        parts.append(f"loss {history.loss[epoch - 1]:.4f}")
-    if history.score:
-        scores = history.score[: epoch + 1]
-        best = history.best_epoch if history.best_epoch <= epoch else scores.index(max(scores))
-        parts.append(f"validation {scores[-1]:.4f} (best: epoch {best})")
-    return "  ".join(parts)
 
 
 @contextlib.contextmanager
