@@ -1,6 +1,7 @@
 import functools
 import math
 import tracemalloc
+import warnings
 from dataclasses import replace
 
 import jax
@@ -13,6 +14,7 @@ import jaxcca
 from benchmarks.peers.python_decoder import PythonDecoder
 from jaxcca import InputError, JaxccaWarning, caption, scenes
 from jaxcca.caption import Settings, consensus
+from jaxcca.caption.projections import ridge_cca
 from jaxcca.caption.scoring import grouped
 from jaxcca.scenes import Clipart, Scene
 from jaxcca.scenes.symmetry import swap
@@ -295,3 +297,47 @@ def test_abstract_scenes(data_folder):
     language = captioner.language
     signs = jax.jit(jax.vmap(lambda y: jaxcca.decode.init(language, lambda y: y.splice, y).energy))
     assert (signs(language.encode(garbled)) > signs(language.encode(whole)) + 1).all()
+
+
+def test_the_length_of_a_caption_follows_its_input_and_is_saved(tmp_path):
+    """Each sentence is its input's words in order, so only the length tells how many of them to write."""
+    rng = np.random.default_rng(0)
+    sentences = [
+        " ".join(f"w{i}" for i in np.sort(rng.choice(40, rng.integers(4, 13), replace=False))) for _ in range(1540)
+    ]
+    inputs = np.array(
+        [np.bincount([int(word[1:]) for word in text.split()], minlength=40) for text in sentences], float
+    )
+    captioner = caption.train(inputs[:1500], sentences[:1500], caption.Settings(n_components=16, epochs=0))
+    assert captioner.settings.length_cost > 0.1
+
+    def error(captioner):
+        with warnings.catch_warnings(action="ignore"):
+            return np.mean([len(text.split()) for text in captioner.decode(inputs[1500:])] - inputs[1500:].sum(1)) ** 2
+
+    lengths = [len(text.split()) for text in captioner.retrieve(inputs[1500:])]
+    assert np.corrcoef(lengths, inputs[1500:].sum(1))[0, 1] > 0.9
+    assert error(captioner) < min(1, error(captioner.replace(length_cost=0.0)))
+    caption.save(tmp_path, captioner)
+    assert caption.load(tmp_path).retrieve(inputs[1500:]) == captioner.retrieve(inputs[1500:])
+
+
+def test_a_sentence_that_breaks_off_or_starts_late_has_a_shortfall():
+    nouns = ["dog", "cat", "man", "boy", "girl", "bird"]
+    sentences = [f"the {a} sits in a {b}" for a in nouns for b in ("car", "tree", "boat", "field")] * 8
+    language = jaxcca.decode.Language.of(sentences, min_length=1, max_length=8)
+
+    def shortfall(text):
+        return float(jaxcca.decode.init(language, lambda y: y.shortfall, language.encode(text)).energy)
+
+    assert shortfall("the dog sits in a car") == 0
+    assert min(map(shortfall, ["the dog sits in a", "sits in a car"])) > 1
+
+
+def test_dense_inputs_get_the_projections_that_sparse_ones_do():
+    x, y = reference.views(400, (60, 90, 1))[:2]
+    x, y = (x - x.mean(0)) / x.std(0, ddof=1), sparse.csr_array((y > y.mean(0)).astype(np.float32))
+    found = [ridge_cca(rows, y, 40, 0.1) for rows in (x, sparse.csr_array(x))]
+    assert_allclose(found[0][1], found[1][1], rtol=0.01)
+    products = [project.weights[:, :5] @ v[:, :5].T for project, _, v in found]
+    assert_allclose(*products, atol=0.02 * abs(products[1]).max())

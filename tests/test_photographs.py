@@ -185,3 +185,17 @@ def test_resnet_gives_the_stored_features(data_folder):
     expected = stored["features"][-16:].astype(float)
     cosines = (features * expected).sum(1) / np.linalg.norm(features, axis=1) / np.linalg.norm(expected, axis=1)
     assert cosines.min() > 0.98
+
+
+@pytest.mark.tiny
+def test_contrastive_gives_features_beside_text_one_linear_layer():
+    rng = np.random.default_rng(0)
+    words, directions = rng.integers(30, size=(600, 3)), rng.normal(size=(30, 300))
+    x, sentences = (
+        directions[words].sum(1) + rng.normal(size=(600, 300)),
+        [" ".join(f"w{i}" for i in row) for row in words],
+    )
+    fitted = jaxcca.fit(jaxcca.Contrastive(16), (x[:500], sentences[:500]), epochs=30)
+    assert fitted.model.hidden == ()
+    assert np.mean(jaxcca.retrieval.ranks(fitted.embed(x[500:]), fitted.embed(sentences[500:], 1)) <= 3) > 0.8
+    assert jaxcca.fit(jaxcca.Contrastive(16), (x[:, :20], sentences), epochs=1).model.hidden is None

@@ -21,6 +21,7 @@ from jaxcca.caption.scoring import grouped
 from jaxcca.scenes import Corpus
 
 NEIGHBOURS = 30
+FOR_SCENES = {"splice_cost": 0.06, "shortfall_cost": 0, "length_cost": 0}
 SHOWN = 200  # captions that are printed, for reading
 
 
@@ -56,7 +57,7 @@ def main() -> None:
     systems = {
         "default": captioner.decode(test.scenes),
         "its best start": captioner.retrieve(test.scenes),
-        "default, no shortfall or length cost": captioner.replace(shortfall_cost=0, length_cost=0).decode(test.scenes),
+        "the costs for scenes": captioner.replace(**FOR_SCENES).decode(test.scenes),
         "consensus of 30 neighbours": consensus_of_neighbours(train, test.scenes),
         "GRU": gru(train, held, test.scenes),
     }

@@ -9,6 +9,7 @@ import numpy as np
 
 import jaxcca
 from benchmarks.common import data_folder, print_table
+from benchmarks.quality.photograph_captions import FOR_SCENES
 from jaxcca import caption
 from jaxcca.decode.ngrams import tokenize
 
@@ -25,7 +26,7 @@ def main() -> None:
     captioner = caption.train(*(sentences[:ROWS] for sentences in train))
     systems = {
         "default": captioner.decode(test[0]),
-        "no shortfall or length cost": captioner.replace(shortfall_cost=0, length_cost=0).decode(test[0]),
+        "the costs for scenes": captioner.replace(**FOR_SCENES).decode(test[0]),
         "references": test[1],
     }
 

@@ -159,6 +159,7 @@ class Source(NamedTuple):
         if sparse.issparse(rows.given) and not schemas[-1].vocabulary:
             rows = rows._replace(given=_dense_given(rows.given))
         inputs = Inputs(Schemas.split(schemas, n_views), rows, traits.allows_missing, **design)
+        inputs = inputs._replace(began_earlier=self.keeps_rare)
         inputs = inputs if kept is None else inputs.with_design_of(kept)
         is_text = any(schema.vocabulary for schema in inputs.schemas.views)
         is_retrieval = self.shuffles_pairs or is_text or traits.similarity

@@ -60,9 +60,11 @@ def settled(model: Model, inputs: Inputs, options: Options, start: Fitted | None
     if not isinstance(model, DeepModel):
         return model
     each = zip(inputs.rows.views, inputs.schemas.views, strict=True)
+    widths = [x.shape[1] for x in inputs.rows.views if not sparse.issparse(x) and not inputs.began_earlier]
     return with_layouts(model, [schema.layout for schema in inputs.schemas.views]).settle(
         Task(
             sparse_columns=max((x.shape[1] for x in inputs.rows.views if sparse.issparse(x)), default=0),
+            dense_columns=min(widths, default=0),
             vocabularies=tuple(int(x.max()) + 1 if schema.is_tokens else 0 for x, schema in each),
             is_tabular=_is_tabular(inputs, options),
             is_flat=not any(schema.shape for schema in inputs.schemas.views),

@@ -36,6 +36,7 @@ class Inputs(NamedTuple):
     blocks: np.ndarray | None = None  # from 0, and shared by the rows of one stratum
     coordinates: np.ndarray | None = None  # rows × axes
     labels: Any = None  # the index of a data frame, by which the summary names a row
+    began_earlier: bool = False  # these resume a run of an earlier release, which keeps its networks
 
     def take(self, index: RowNumbers) -> "Inputs":
         return self.take_each(index)[0]

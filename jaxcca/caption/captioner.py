@@ -25,12 +25,11 @@ from jaxcca.caption.inputs import Reader
 from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.required import read_required
 from jaxcca.caption.search import Pool, best_starts, block_size, by_inputs, search
-from jaxcca.caption.settings import LEARNED, Settings
+from jaxcca.caption.settings import LEARNED, Settings, with_costs
 from jaxcca.decode import Annealed, Language, Sentence, Trace, tables
 from jaxcca.decode.ngrams import LONGEST_SENTENCE, Words, usual_lengths
 from jaxcca.decode.phrases import PhraseTable
-
-_SHORTFALL_COST, _LENGTH_COST = 0.1, 0.3  # in wholly open text; chosen on validation photographs and translations
+from jaxcca.decode.splices import openness
 
 
 class Decoded(NamedTuple):
@@ -67,6 +66,11 @@ class Captioner:
     _swapped: Sequence[Words] = ()  # the table has these after `_sentences`; no chain starts from one
     _lengths: Lengths | None = None  # a captioner of an earlier release has none
     _built: dict[str, tuple[Any, Any]] = dataclasses.field(default_factory=dict)  # shared by `replace`
+
+    def __post_init__(self) -> None:
+        if None in (self.settings.splice_cost, self.settings.shortfall_cost, self.settings.length_cost):
+            share = openness(self._table.grams, len(self._sentences))
+            object.__setattr__(self, "settings", with_costs(self.settings, share))
 
     @property
     def n_components(self) -> int:
@@ -241,12 +245,8 @@ class Captioner:
             placed = functools.partial(network.by_node, self._table, np.asarray(arrays.phrases), len(arrays.vectors))
             output = self._once("output", (), lambda: jax.device_put(placed()))
         etas = (settings.eta, 0) if settings.cool_eta else (0, settings.eta)
-        # Where captions follow a few patterns, the signs of a splice keep them whole. These costs take over elsewhere.
-        openness = arrays.splices.openness()
-        shortfall_cost = _SHORTFALL_COST * openness if settings.shortfall_cost is None else settings.shortfall_cost
-        length_cost = _LENGTH_COST * openness if settings.length_cost is None else settings.length_cost
-        length_cost = length_cost / (2 * self._lengths.spread**2) if self._lengths else 0
-        weights = settings.fluency, settings.consensus, settings.splice_cost, shortfall_cost, length_cost
+        length_cost = (settings.length_cost or 0) / (2 * self._lengths.spread**2) if self._lengths else 0
+        weights = settings.fluency, settings.consensus, settings.splice_cost, settings.shortfall_cost, length_cost
         return Scoring._make([*map(np.float32, (*etas, *weights, settings.word_cost, settings.prior)), output])
 
     def _arguments(self, inputs: Any, seed: int, require: Any = None) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

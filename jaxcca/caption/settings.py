@@ -46,7 +46,7 @@ class Settings:
         splice_cost: The weight of `Sentence.splice`, the signs that a caption is no whole sentence.
         shortfall_cost: The weight of `Sentence.shortfall`, which tells of a fragment or a misplaced word in any text.
         length_cost: The weight of the log probability of the caption's length, as training predicts it from the input.
-            By default, both grow with the share of training captions that are unlike all others, up to 0.1 and 0.3.
+            By default, `train` sets these three by the share of its captions that are unlike all others.
         proposal: "backoff" or "published", as in `decode.backoff_proposal` and `decode.published_proposal`.
         cool_eta: Divide the bonus by the temperature, like the rest of the score. The paper does not.
         word_cost: What a chain pays for each word, at any temperature. It keeps a hot chain from running long, and is
@@ -79,7 +79,7 @@ class Settings:
     fluency: _Weight = 0.003
     strictness: _Weight | None = None
     consensus: _Weight = 0.025
-    splice_cost: _Weight = 0.06
+    splice_cost: _Weight | None = None
     shortfall_cost: _Weight | None = None
     length_cost: _Weight | None = None
     proposal: Literal["backoff", "published"] = "backoff"
@@ -159,6 +159,18 @@ class Settings:
             The temperature of each proposal.
         """
         return (self.start_temperature * self.cooling ** np.arange(self.steps)).astype(np.float32)
+
+
+# For captions that follow a few patterns, and for wholly open text. They were chosen on validation scenes, photographs
+# and translations. The signs of a splice weigh little in open text, and the costs make up for that.
+_COSTS = {"splice_cost": (0.06, 0.56), "shortfall_cost": (0.0, 0.1), "length_cost": (0.0, 0.3)}
+
+
+def with_costs(settings: Settings, openness: float) -> Settings:
+    """Fill in the costs that are None, for text whose `openness` is from 0 to 1."""
+    costs = {name: round(closed + openness * (wide - closed), 3) for name, (closed, wide) in _COSTS.items()}
+    unset: Any = {name: cost for name, cost in costs.items() if getattr(settings, name) is None}
+    return dataclasses.replace(settings, **unset)
 
 
 # These fix what training learns, and cannot change afterwards.

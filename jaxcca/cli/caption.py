@@ -69,7 +69,9 @@ def train(
     else:
         corpus = _scenes(scenes, encoding)
         seen, held = _captioned(corpus, ids, scenes), tune and _captioned(corpus, tune, scenes)
-    captioner = caption.train(*seen, settings, phrases=caption.read_phrases(phrases, encoding) if phrases else None)
+    captioner = caption.train(
+        seen[0], seen[1], settings, phrases=caption.read_phrases(phrases, encoding) if phrases else None
+    )
     if held:
         sizes = sorted({max(1, captioner.n_components // part) for part in (1, 2)})
         captioner, table = caption.tune(captioner, *held, n_components=sizes, eta=[-0.01, 0.0, 0.01, 0.05])
@@ -162,7 +164,7 @@ def evaluate(
         seen, options["scenes"] = baselines and _captioned(corpus, baselines, scenes), inputs
     systems = {"captioner": captioner.decode(inputs, seed=seed)}
     if seen:
-        systems |= jaxcca.caption.baselines(captioner, inputs, *seen, seed=seed)
+        systems |= jaxcca.caption.baselines(captioner, inputs, seen[0], seen[1], seed=seed)
     scores = {name: jaxcca.caption.evaluate(found, references, **options) for name, found in systems.items()}
     if any(len(group) > 1 for group in references):
         scores["references"] = jaxcca.caption.agreement(references, **options)

@@ -1,6 +1,7 @@
 """Photographs as features, by a pretrained encoder."""
 
 import itertools
+import os
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -43,7 +44,7 @@ def image_features(
     Returns:
         Photographs × features, in float32.
     """
-    if isinstance(paths, str | Path):
+    if isinstance(paths, str | os.PathLike):
         paths = photographs_in(paths).values() if Path(paths).is_dir() else [paths]
     files = list(map(Path, paths))
     if not files:

@@ -82,14 +82,18 @@ class Splices(NamedTuple):
         edges = np.asarray(self.edges)
         return float(self.weights[-1]) * shortfall, shortfall + edges[first, 0] + edges[last, 1]
 
-    def openness(self) -> float:
-        """Return by how much a real new sentence is likelier to have a seam than to have none, from 0 to 1."""
-        return max(0.0, 2 * float(np.exp(-np.asarray(self.weights)[-1])) - 1)
-
     def likeness(self, word: Array) -> Array:
         """For each word of the language, the weight of the classes that it shares with this one."""
         shares = (self.codes == self.codes[word][None])[:, : len(LIKENESS)]
         return (shares * self.weights[None, : len(LIKENESS)]).sum(1)
+
+
+def openness(grams: NGrams, real: int) -> float:
+    """Return by how much a new sentence like the first `real` is likelier to have a seam than none, from 0 to 1."""
+    is_real = grams.sentence < real
+    nodes = grams.ending[is_real, SEAM - 1]
+    with_a_seam = np.unique(grams.sentence[is_real][np.bincount(nodes)[nodes] == 1])
+    return max(0.0, 2 * len(with_a_seam) / real - 1)
 
 
 def _outer_words(grams: NGrams) -> tuple[np.ndarray, np.ndarray]:

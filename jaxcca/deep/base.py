@@ -34,6 +34,7 @@ class Task(NamedTuple):
     """What a model's defaults may depend on."""
 
     sparse_columns: int = 0  # of the widest sparse view
+    dense_columns: int = 0  # of the narrowest dense view
     vocabularies: tuple[int, ...] = ()  # each view's number of words, or 0 if it is not word numbers
     is_tabular: bool = True  # the aim is to correlate dense views, not to retrieve, and Z is a confound
     is_flat: bool = True  # no view has a shape, as images do

@@ -1,7 +1,8 @@
 """Contrastive learning of a shared space."""
 
-from typing import Annotated, ClassVar
+from typing import Annotated, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
@@ -10,19 +11,23 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, Within
 from jaxcca._core.model import Traits, register
 from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import DeepModel
+from jaxcca._formulas.sparse_rows import is_packed
+from jaxcca.deep.base import DeepModel, Task
 from jaxcca.retrieval import unit_rows
+
+_EMBEDDING = 256  # columns. A dense view as wide as this beside text is most likely the output of a network already
 
 
 @register("contrastive", "Each row must pick its partner out of the batch; the first choice for retrieval")
 class Contrastive(DeepModel):
     """Minimise `losses.contrastive` over every pair of views. `embed` gives the trained space, at unit length.
 
-    It has the settings of `DeepModel`, and this.
+    It has the settings of `DeepModel`, and this. Beside an embedding table, dense features of 256 columns or more
+    are treated as the table's are: by default they get one linear layer, and `sparse_dropout` hides some in each step.
 
     Args:
         temperature: It divides the cosines. A lower one attends more to the hardest negatives. By default 0.1, or
-            0.06 with groups, whose fresh pairs are harder to memorise.
+            0.06 with groups, whose fresh pairs are harder to memorise unless one view is such features.
 
     >>> import jaxcca
     >>> left, right, _ = jaxcca.data.digit_halves()
@@ -35,11 +40,28 @@ class Contrastive(DeepModel):
     many_views: ClassVar[bool] = True
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        if self.tables and self.hidden == ():
+            batch = batch._replace(views=tuple(self._dropped(x, key, view) for view, x in enumerate(batch.views)))
         outputs = self.outputs(params, batch, key)
         pairs = self.pairs(len(outputs))
         temperature = (0.1 if batch.groups is None else 0.06) if self.temperature is None else self.temperature
         terms = [losses.contrastive(outputs[i], outputs[j], temperature, batch.groups) for i, j in pairs]
         return jnp.stack(terms).mean(), stats
+
+    def _dropped(self, x: Array, key: Array, view: int) -> Array:
+        if is_packed(x):  # `fit` has hidden some of its entries already
+            return x
+        kept = 1 - self.sparse_dropout
+        return x * jax.random.bernoulli(jax.random.fold_in(jax.random.split(key)[0], view), kept, x.shape) / kept
+
+    def settle(self, task: Task) -> Self:
+        model = super().settle(task)
+        has_features = model.tables and task.dense_columns >= _EMBEDDING and task.is_flat
+        if not has_features or model.hidden is not None or model.encoders:
+            return model
+        if task.start:
+            return model.replace(hidden=task.start.hidden)
+        return model.replace(hidden=(), temperature=0.1 if self.temperature is None else self.temperature)
 
     def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Array:
         output = super().encode(params, x, view, key)
