@@ -26,7 +26,7 @@ CORPUS = [y for y in SPACE for _ in range(1 + 4 * y.count("a") ** 2)]
 TABLE = PhraseTable.frequent(CORPUS, longest=2, min_count=1, window=ORDER)
 VECTORS = np.random.default_rng(0).normal(size=(len(TABLE.nodes), 4)).astype(np.float32)
 U = np.array([0.5, -0.5, 0.5, 0.5], np.float32)
-ENERGY = Energy(U, ETA, FLUENCY, 0.0, 0.0, None)
+ENERGY = Energy(U, 0.0, ETA, FLUENCY, 0.0, 0.0, 0.0, 0.0, None)
 LANGUAGE = Language(tables.build(TABLE, VECTORS, ORDER), TABLE.grams.words, 1, MAX_LENGTH)
 ROWS, LENGTHS = LANGUAGE.encode(list(map(" ".join, SPACE))), np.array(list(map(len, SPACE)))
 KEY = jax.random.key(0)
