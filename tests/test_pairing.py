@@ -190,3 +190,18 @@ def test_a_sorted_frame_of_r_is_not_paired_with_a_plain_file(command):
     FX.set_axis(range(1, 61)).sort_values("x0").to_csv("x.csv")
     FY.to_csv("y.csv", index=False)
     assert "row labels differ" in command("fit x.csv y.csv", status=2).err
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.set_axis(pd.MultiIndex.from_product([[x.columns[0]], range(x.shape[1])]), axis=1),
+        lambda x: x.set_axis(["same"] * x.shape[1], axis=1),
+        lambda x: x.set_axis(pd.date_range("2020", periods=60)).sample(frac=1, random_state=x.shape[1]),
+        lambda x: x.convert_dtypes(),
+    ],
+    ids=["headings in levels", "one heading", "dates", "nullable"],
+)
+def test_other_kinds_of_frame_are_paired(change):
+    for x, y in ((FX, FY), (FX.rename("S{}".format), FY.rename("S{}".format))):
+        assert_allclose(fit(CCA(5), (change(x), change(y))).correlations, CLEAN, atol=1e-6)

@@ -176,7 +176,8 @@ class Source(NamedTuple):
             return
         schemas, chunks = stream.read(source, model.needs_given)
         require_inputs(model, len(schemas.views), model.needs_given)
-        if known and any(ours != theirs for ours, theirs in zip(schemas.flat, known.flat, strict=False)):
+        earlier = [schema._replace(ids=None, encoder=None) for schema in known.flat] if known else []
+        if any(ours != theirs for ours, theirs in zip(schemas.flat, earlier, strict=False)):
             raise InputError("the stream's columns are not those that start was fitted on; pass the same, in order")
         with stream.on_disk(source, schemas, chunks) as arrays:
             inputs = Inputs(schemas, Rows(*PerInput.split(arrays, len(schemas.views))), on_disk=True)

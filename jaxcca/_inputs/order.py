@@ -34,6 +34,7 @@ def require_same_order(frames: Mapping[str, Any]) -> None:
 
 
 def _by_heading(frame: Any, with_labels: bool) -> Any:
+    frame = frame.set_axis(frame.columns.to_flat_index(), axis=1)
     frame = frame.reset_index(allow_duplicates=True) if with_labels else frame
     frame = frame.rename(columns=lambda name: name.casefold() if isinstance(name, str) else name)
     return frame.loc[:, ~frame.columns.duplicated()]

@@ -24,6 +24,7 @@ _STATISTIC = (
     r"|s\.?[de]\.?m?|st(an)?d(ard)?\W*(dev\w*|err\w*)?"
 )
 _COLUMNS = 24  # enough to judge a row by
+_MOST_VARIABLES = 10_000  # of a matrix of correlations that is looked for
 
 
 class Suspect(NamedTuple):
@@ -64,13 +65,14 @@ def row_names(frame: Any) -> Any:
 def require_no_matrix(frame: Any, name: str) -> None:
     """Refuse correlations or covariances, whose columns name rows too, and are symmetric across those."""
     numeric = frame.select_dtypes("number")
-    headings = numeric.columns.astype(str)
-    if len(headings) < 2 or not headings.is_unique or not len(headings) <= len(frame) <= 10_000:
+    headings = list(map(str, numeric.columns.tolist()))
+    if not 2 <= len(set(headings)) == len(headings) <= len(frame) <= _MOST_VARIABLES:
         return
     places = [list(range(len(frame)))] if len(frame) == len(headings) else []
     for labels in _texts(frame):
         position = {label: row for row, label in enumerate(labels.tolist())}
-        places += [[position[heading] for heading in headings]] if all(map(position.__contains__, headings)) else []
+        if position.keys() >= set(headings):
+            places.append([position[heading] for heading in headings])
     for rows in places:
         block = numeric.iloc[rows].to_numpy(float, na_value=np.nan)
         is_mirrored = np.isclose(block, block.T) | np.isnan(block + block.T)  # only one triangle may be filled in
