@@ -104,7 +104,7 @@ def _load(name: str) -> _Encoder:
     try:
         stated = transformers.ImageProcessingMixin.get_image_processor_dict(name)[0]
         options = {"use_safetensors": True, "trust_remote_code": False, "output_loading_info": True}
-        model, loading = transformers.AutoModel.from_pretrained(name, **options)
+        pretrained, loading = transformers.AutoModel.from_pretrained(name, **options)
         mean, deviation = (np.array(stated[key], np.float32) for key in ("image_mean", "image_std"))
         size = stated.get("crop_size") or stated["size"]
         sides = (
@@ -121,14 +121,15 @@ def _load(name: str) -> _Encoder:
     finally:
         transformers.logging.set_verbosity(verbosity)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    model = model.float().eval().to(device)
+    # A network of images and text, such as CLIP, has a part for each.
+    vision = getattr(pretrained, "vision_model", pretrained).float().eval().to(device)
     # A checkpoint of a classifier may lack the pooling layer, which would then be random.
     has_pooler = not any("pooler" in key for key in loading["missing_keys"])
 
     def network(pixels: np.ndarray) -> np.ndarray:
         inputs = torch.from_numpy((pixels - mean) / deviation).permute(0, 3, 1, 2).to(device)
         with torch.inference_mode():
-            outputs = getattr(model, "vision_model", model)(pixel_values=inputs)
+            outputs = vision(pixel_values=inputs)
         features = outputs.pooler_output if has_pooler else outputs.last_hidden_state[:, 0]
         return features.flatten(1).cpu().numpy()
 
