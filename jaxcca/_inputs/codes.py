@@ -86,7 +86,10 @@ def _run(column: np.ndarray) -> np.ndarray:
 
 
 def _outsiders(column: np.ndarray, position: int) -> Iterator[tuple[float, bool, Outsider]]:
-    """Yield each. Beyond a scale, which is an unbroken run of whole numbers, any may be a code; elsewhere few."""
+    """Yield each value that stands apart, whether the rest is a scale, and the evidence that the value is a code.
+
+    A scale is an unbroken run of whole numbers. In any other column, only a value that is spelled as a code can be one.
+    """
     run = _run(column)
     span, outside = np.ptp(run), column[(column < run[0]) | (column > run[-1])]
     # The doses 0, 1 and 10 are no scale and a code. Their run is short, and the last is as common as the others.

@@ -58,7 +58,7 @@ def _texts(frame: Any) -> Iterator[Any]:
 
 
 def row_names(frame: Any) -> Any:
-    """Return the first of those as a series, or None."""
+    """Return the index or the first column that holds text, as a series; or None."""
     return next((labels.astype(str).fillna("") for labels in _texts(frame)), None)
 
 

@@ -1,20 +1,17 @@
 """`jaxcca fit`."""
 
 import ast
-import contextlib
 import dataclasses
-import json
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
 import jaxcca
-from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, printable, require_choice
+from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, require_choice
 from jaxcca._runtime import memory
-from jaxcca.cli import findings
+from jaxcca.cli import findings, printing
 from jaxcca.cli import report as reports
-from jaxcca.cli.findings import Table
 from jaxcca.cli.options import (
     Columns,
     Decimal,
@@ -248,7 +245,11 @@ def fit(
         jaxcca.save(out, _with_encoder(fitted, paths, encoder))
     heading = ", ".join(f"view {view} is {path}" for view, path in enumerate(paths[:n_views]))
     tables = found.tables | findings.interval_tables(found.pictures.get("loadings", ()), fitted)
-    print(_as_json(name, rows, fitted, tables) if as_json else _as_text(heading, rows, fitted, tables, out))
+    print(
+        printing.as_json(name, rows, fitted, tables)
+        if as_json
+        else printing.as_text(heading, rows, fitted, tables, out)
+    )
     if plot:
         with writing.replacing(plot) as draft:
             jaxcca.plot.loadings(fitted).figure.savefig(draft, dpi=150, format=plot.suffix[1:] or "png")
@@ -369,38 +370,3 @@ def _as_many_as_fit(run: Any, count: int) -> Any:
         if not error.limit:
             raise
         return _as_many_as_fit(run, error.limit)
-
-
-def _as_json(name: str, rows: int, fitted: "jaxcca.Fitted", found: dict[str, Table]) -> str:
-    from jaxcca._core.model import settings
-
-    chosen, summary, tables = (
-        settings(fitted.model),
-        fitted.summary(),
-        {key: table.frame for key, table in found.items()},
-    )
-    result: dict[str, Any] = {"model": name, "rows": rows, "held_out": None, "held_out_interval": None}
-    with contextlib.suppress(InputError):
-        figures = summary.held_out_interval.astype(object).where(summary.held_out_interval.notna(), None)
-        result |= {
-            "held_out": list(figures["correlation"]),
-            "held_out_interval": figures[["low", "high"]].to_numpy().tolist(),
-        }
-    result |= {"held_out_method": summary.held_out_method, "correlations": fitted.correlations.tolist()}
-    result |= {"notes": summary.notes, "added": fitted.diagnostics.added, "terms": fitted.terms, "ranks": fitted.ranks}
-    result |= {"ridge": chosen.get("ridge"), "history": fitted.history and fitted.history._asdict()}
-    result |= {key: chosen[key] for key in ("keep", "bound", "pca") if key in chosen}
-    with contextlib.suppress(InputError):
-        result["loadings"] = [summary.loadings(view).T.to_dict("list") for view in range(fitted.n_views)]
-        result["selected"] = [summary.selected(view).T.to_dict("list") for view in range(fitted.n_views)]
-    for key in ("tests", "leak", "pairs"):
-        with contextlib.suppress(InputError):
-            tables[key] = getattr(summary, key)
-    return json.dumps(result | {key: table.reset_index().to_dict("records") for key, table in tables.items()})
-
-
-def _as_text(heading: str, rows: int, fitted: "jaxcca.Fitted", tables: dict[str, Table], out: Path | None) -> str:
-    shown = [table for table in tables.values() if table.printed]
-    sections = [f"{own.heading}\n{own.frame.iloc[:, :6].round(4).to_string(max_rows=30)}" for own in shown]
-    ending = [f"saved to {out}"] if out else []
-    return printable("\n\n".join([f"{heading}\n{rows:,} rows: {fitted.summary()}", *sections, *ending]))
