@@ -196,6 +196,25 @@ def test_contrastive_gives_features_beside_text_one_linear_layer():
         [" ".join(f"w{i}" for i in row) for row in words],
     )
     fitted = jaxcca.fit(jaxcca.Contrastive(16), (x[:500], sentences[:500]), epochs=30)
-    assert fitted.model.hidden == ()
+    assert (fitted.model.hidden, fitted.model.sparse_dropout) == ((), 0.65)
     assert np.mean(jaxcca.retrieval.ranks(fitted.embed(x[500:]), fitted.embed(sentences[500:], 1)) <= 3) > 0.8
     assert jaxcca.fit(jaxcca.Contrastive(16), (x[:, :20], sentences), epochs=1).model.hidden is None
+
+
+@pytest.mark.tiny
+@pytest.mark.parametrize("variant", ["predictive", "a"])
+def test_networks_of_text_get_the_components_of_a_wide_z_and_the_scores_are_free_of_all_of_it(variant, tmp_path):
+    rng = np.random.default_rng(0)
+    words = rng.integers(30, size=(1500, 3))
+    views = [[" ".join(f"{letter}{i}" for i in row) for row in words] for letter in "ab"]
+    z = rng.normal(size=(1500, 560)) * np.geomspace(1e-3, 1e3, 560)
+    z[:, 0] = 7.0
+    # Two nearly equal columns hide what the views share in the last principal component.
+    z[:, 1] = z[:, 2] * (1 + 0.05 * (words == 0).any(1)) + 1e-4 * (words == 1).any(1)
+    fitted = jaxcca.fit(jaxcca.DPCCA(4, variant=variant), views, z, epochs=1)
+    assert fitted.transforms.given(z).shape == (1500, 500)
+    jaxcca.save(tmp_path, fitted)
+    scores = jaxcca.load(tmp_path).transform(views[0], given=z)
+    predictors = np.c_[np.ones(1500), z[:, 1:] / z[:, 1:].std(0)]
+    explained = predictors @ np.linalg.lstsq(predictors, scores, rcond=None)[0]
+    assert explained.var(0).max() < 1e-4 * scores.var(0).min()

@@ -56,7 +56,7 @@ def peer(train: Rows, lazy: bool, rate: float = 1e-2) -> Iterator[Embed]:
     while True:
         yield lambda rows: [encode(*own).detach().cpu().numpy() for own in zip(bags, rows.views, strict=True)]
         for rows in rng.permutation(train.size)[: train.size // BATCH * BATCH].reshape(-1, BATCH):
-            f, g = (encode(bag, x[rows], MODEL.sparse_dropout) for bag, x in zip(bags, views, strict=True))
+            f, g = (encode(bag, x[rows], jaxcca.DeepModel.sparse_dropout) for bag, x in zip(bags, views, strict=True))
             logits, partners = (f / 0.1) @ g.T, torch.arange(BATCH, device=DEVICE)
             optimizer.zero_grad()
             (functional.cross_entropy(logits, partners) + functional.cross_entropy(logits.T, partners)).backward()

@@ -134,7 +134,8 @@ class SparseTraining(NamedTuple):
         owners, ones = np.arange(size, dtype=np.int32).repeat(100), np.ones(100 * size, np.float32)
         words = (columns ** rng.random((2, 100 * size))).astype(np.int32) - 1
         rows = Rows(tuple(sparse.csr_array((ones, (owners, places)), (size, columns)) for places in words))
-        model, optimizer = Contrastive(components, tables=True), default_optimizer(steps_per_epoch=count)
+        model = Contrastive(components).settle(Task(sparse_columns=columns))
+        optimizer = default_optimizer(steps_per_epoch=count)
         state = init(model, optimizer, jax.random.PRNGKey(0), pack(rows.sample(batch).batch))
         return cls(model, optimizer, state, in_memory(rows), np.arange(size).reshape(count, batch))
 

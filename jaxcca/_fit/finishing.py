@@ -15,7 +15,7 @@ from jaxcca._fit import heads
 from jaxcca._fit.assembling import assemble
 from jaxcca._fit.heads import Head
 from jaxcca._fit.loadings import are_tables, structure_of
-from jaxcca._fit.preparing import prepare, with_curves
+from jaxcca._fit.preparing import prepare, rest_of_given, with_curves
 from jaxcca._fit.reading import Source
 from jaxcca._fit.result import Fitted
 from jaxcca._formulas.scatter import Scatter
@@ -92,6 +92,7 @@ def networks_of(
     run: Run, transforms: Transforms, inputs: Inputs, curves: Transform | None = None, is_final: bool = True
 ) -> Fitted:
     """A model that is only on trial needs no loadings."""
+    curves = curves or rest_of_given(run.model, inputs, transforms)
     return _with_head(run.model, run.progress.best, transforms, run.progress.history, inputs, curves, is_final)
 
 

@@ -3,6 +3,7 @@
 import flax.linen as nn
 import jax
 import numpy as np
+import scipy.linalg
 from jax.typing import DTypeLike
 from scipy import sparse
 
@@ -11,7 +12,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model, Traits
 from jaxcca._core.types import Matrix
-from jaxcca._formulas.affine import dense
+from jaxcca._formulas.affine import Affine, dense
 from jaxcca._formulas.moments import standardizer
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schema import Schema
@@ -26,9 +27,10 @@ from jaxcca.transforms._given import found_features, stated_features
 from jaxcca.transforms._scaling import scale_sparse, standardize_or_reduce, standardize_view
 from jaxcca.transforms._terms import Covariates
 from jaxcca.transforms._transform import Scale, Transform, Transforms, apply, identities, step_of
-from jaxcca.transforms._whitening import WIDTH
+from jaxcca.transforms._whitening import WIDTH, whiten
 
 _TEXT_GIVEN_WIDTH = 128
+_GIVEN_COMPONENTS = 500  # the width of the inputs in the DPCCA paper
 
 
 def fit_transforms(model: Model, inputs: Inputs) -> Transforms:
@@ -99,7 +101,35 @@ def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
         each = zip(rows.views, inputs.schemas.views, strict=True)
         views = [x[:, :: -(-view.width // WIDTH)] if view.shape else x for x, view in each]
         return found_features(rows._replace(views=tuple(views), groups=inputs.units), schema)
+    if _has_wide_given(model, inputs):
+        return whiten(rows.given, clip=False, width=_GIVEN_COMPONENTS)
     return standardize_or_reduce(rows.given, rows.weights)
+
+
+def _has_wide_given(model: Model | None, inputs: Inputs) -> bool:
+    """Say whether networks of text train on the principal components of Z, as they do for a photograph's features.
+
+    A step inverts the covariance of what it regresses on, so all the columns would take most of its time.
+    """
+    if not isinstance(model, DeepModel) or not isinstance(model.traits.given_network, MLP | None):
+        return False
+    z, is_text = inputs.rows.given, any(schema.vocabulary for schema in inputs.schemas.views)
+    is_numbers = inputs.has_table_z and not inputs.schemas.flat[-1].levels and not sparse.issparse(z)
+    return is_text and is_numbers and z.shape[1] > _GIVEN_COMPONENTS
+
+
+def rest_of_given(model: Model, inputs: Inputs, transforms: Transforms) -> Transform | None:
+    """Return the map to the directions of a wide Z that the networks did not get. The head removes those too."""
+    components = step_of(to_host(transforms.given), Affine)
+    if not _has_wide_given(model, inputs) or components is None or components.weights.ndim == 1:
+        return None
+    scaler = standardizer(to_host(inputs.rows.given))
+    varies = scaler.weights > 0
+    axes = components.weights[varies] / scaler.weights[varies, None]
+    complement = scipy.linalg.qr(axes)[0][:, axes.shape[1] :]
+    weights = np.zeros((len(varies), complement.shape[1]))
+    weights[varies] = complement
+    return Transform((scaler.then(weights),))
 
 
 def _unchanged(model: Model, inputs: Inputs) -> list[bool]:
