@@ -6,7 +6,7 @@ QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 # Only what is imported gets compiled, and the tests start Python many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench accelerator accelerator-test gpu-check
+.PHONY: demo test lint docs bench accelerator accelerator-test gpu-check newest
 
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
@@ -45,6 +45,15 @@ accelerator-test:
 # XLA's GPU compiler, with no card. It has a folder of its own, so that the tests never meet it.
 gpu-check: $(VENV)/.gpu-compiler
 	PYTHONPATH="$(abspath $(VENV))/gpu-compiler" $(BIN)/python -m benchmarks compiler $(if $(RECORD),,-- --check)
+
+# The newest JAX needs a newer Python than the oldest that jaxcca supports.
+newest: NEWEST ?= $(PYTHON)
+newest:
+	$(NEWEST) -m venv $(VENV)/newest
+	$(VENV)/newest/bin/pip install --quiet --no-compile --upgrade --upgrade-strategy eager . pytest pytest-xdist
+	$(VENV)/newest/bin/python -m pytest -q -n 2 --dist worksteal -o filterwarnings='error::DeprecationWarning:jaxcca' \
+		tests/test_stats.py tests/test_own_code.py tests/test_contract.py tests/test_meshes.py \
+		-k "test_stats or test_own_code or pcca-a or one_all_reduce or set_mesh"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

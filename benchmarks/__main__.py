@@ -24,13 +24,15 @@ def _of_files(folder: str, names: str) -> dict[str, str]:
 # Each is a module and its arguments.
 FOLDERS = {
     "speed": _of_files("speed", "own-device first-call shared-cores second-run scale million-cells index text-commands")
+    | _of_files("speed", "wide-given")
     | {"confound-cost": "quality.confound cost", "linear-z": "quality.confound linear-z"},
     "peers": _of_files("peers", "accelerator search deep deep-families linear-families lstm sweep permutation")
     | _of_files("peers", "defaults sizes resampling pma reading embedding-bag time-to-quality decoder similarity"),
     "quality": _of_files("quality", "calibration null-studies captions held-out-pairs required-words translation")
-    | _of_files("quality", "cells multi30k mnist mnist-best mfeat scene-pairs scripts")
+    | _of_files("quality", "cells mnist mnist-best mfeat scene-pairs scripts")
     | _of_files("quality", "photograph-captions photograph-search whole-translations")
     | {task: f"quality.confound {task}" for task in ("generators", "faces", "nhanes", "impac")}
+    | {"multi30k": "quality.multi30k paired", "multi30k-unpaired": "quality.multi30k unpaired"}
     | {"confound-calibration": "quality.confound calibration"}
     | {"factors": "quality.distinct factors", "factor-calibration": "quality.distinct calibration"}
     | {"nhanes-components": "quality.distinct nhanes"}

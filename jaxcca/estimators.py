@@ -1,5 +1,6 @@
 """scikit-learn estimators. X is the first view, y the second, and Z is the metadata `given`."""
 
+import traceback
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -19,6 +20,7 @@ from jaxcca.deep.base import DeepModel
 __all__ = ["DeepCCA", "LinearCCA"]
 
 _ASKED = {"given": True}
+_NO_ROUTING = "no score, since Z did not reach it; call sklearn.set_config(enable_metadata_routing=True)"
 _PASSING = {
     "accept_sparse": "csr",
     "ensure_all_finite": "allow-nan",
@@ -36,11 +38,9 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
     def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
         raise NotImplementedError
 
-    def fit(self, X: Any, y: Any, given: Any = None, **weighting: Any) -> Self:
-        """It also takes the keyword `sample_weight`. Named here, that would promise equality with repeated rows."""
-        return self._fit(X, y, given, **weighting)
-
-    def _fit(self, X: Any, y: Any, given: Any, *, sample_weight: Any = None) -> Self:
+    def fit(self, X: Any, y: Any, given: Any = None, sample_weight: Any = None) -> Self:
+        """Fit the two views, as `jaxcca.fit` does."""
+        self._y_columns = list(y.columns) if hasattr(y, "columns") else None
         if hasattr(X, "iloc"):
             _require_same_order(X, y, given)
         checks = {"multi_output": True, "y_numeric": True, "ensure_min_samples": 2}
@@ -52,8 +52,8 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         self._n_features_out = len(self.correlations_)
         return self
 
-    def fit_transform(self, X: Any, y: Any = None, given: Any = None, **weighting: Any) -> np.ndarray:
-        return self.fit(X, y, given, **weighting).transform(X, given)
+    def fit_transform(self, X: Any, y: Any = None, given: Any = None, sample_weight: Any = None) -> np.ndarray:
+        return self.fit(X, y, given, sample_weight).transform(X, given)
 
     def transform(self, X: Any, given: Any = None, raw: bool = False) -> np.ndarray:
         """X's scores. As in `Fitted.transform`, a partial model needs Z, unless they are to be `raw`."""
@@ -71,10 +71,15 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         Under three rows have none, and get the mean product of their scores, whose variance in training was 1. So
         under `LeaveOneOut` the mean score is close to the pooled correlation, which `inference.cross_validate` gives.
         """
-        X, y = (
-            self._rows(X, y, given),
-            y if sparse.issparse(y) else np.asarray(without_torch(y), float).reshape(len(y), -1),
-        )
+        X = self._rows(X, y, given)
+        if given is None and self.fitted_.model.needs_given and _is_in_a_search():
+            # A search takes any error for a score of NaN, and goes on. At a score that is no number, it stops.
+            return _NO_ROUTING  # type: ignore[return-value]
+        if hasattr(y, "columns") and self._y_columns not in (None, list(y.columns)):
+            if missing := [name for name in self._y_columns if name not in y.columns]:
+                raise InputError(f"y lacks the columns {missing[:5]} that it had in fit; pass the same ones")
+            y = y[self._y_columns]
+        y = y if sparse.issparse(y) else np.asarray(without_torch(y), float).reshape(len(y), -1)
         scores = self.fitted_.transform(X, 0, given), self.fitted_.transform(y, 1, given)
         if X.shape[0] < MIN_PAIRED:
             return float(np.mean(scores[0] * scores[1]))
@@ -93,6 +98,11 @@ class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimato
         tags.target_tags.required = tags.target_tags.multi_output = tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
+
+
+def _is_in_a_search() -> bool:
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("sklearn.model_selection") for name in modules)
 
 
 def _require_same_order(X: Any, *others: Any) -> None:

@@ -129,7 +129,8 @@ def similarity(
             `Stream` or an iterator of batches, each of which is such a list.
         other_layers: The same for the other network. By default the first is compared with itself.
         method: "cka" and "rbf-cka" are centred kernel alignment, debiased. "svcca", "pwcca" and "procrustes" fit a map
-            on each half of the examples, and score it on the other. Only "pwcca" is not symmetric.
+            on each half of the examples, and score it on the other. "pwcca" weighs by the narrower layer, or else by
+            the first.
         channel_axis: Of the layers that have more than two axes. By default it is the last, or 1 in a PyTorch tensor
             of four axes or more.
 
@@ -145,7 +146,7 @@ def similarity(
     return _METHODS[method](Layers.read(layers, other_layers, channel_axis))
 
 
-@pure()
+@pure(offset_free=("x", "y"))
 def svcca(x: Any, y: Any, variance: Any = 0.99) -> Array:
     """Singular vector CCA (Raghu, Gilmer, Yosinski and Sohl-Dickstein 2017). It works under jit, vmap and grad.
 
@@ -170,7 +171,7 @@ def svcca(x: Any, y: Any, variance: Any = 0.99) -> Array:
     return found.correlations.sum() / nonzero(found.ranks.min())
 
 
-@pure()
+@pure(offset_free=("x", "y"))
 def pwcca(x: Any, y: Any) -> Array:
     """Projection-weighted CCA (Morcos, Raghu and Bengio 2018). It works under jit, vmap and grad.
 
@@ -179,17 +180,19 @@ def pwcca(x: Any, y: Any) -> Array:
         y: Another's, on the same examples. There must be ten examples for each unit; with fewer, use `similarity`.
 
     Returns:
-        The mean canonical correlation, each weighted by Σ |<score, unit>| over the units of x. It is not symmetric.
+        The mean canonical correlation, each weighted by Σ |<score, unit>| over the units of the narrower layer, or of
+        x if they are equally wide.
     """
     x, y = _activations(x, y)
     _require_examples("PWCCA", x, y)
-    found = linear.cca(x, y, min(x.shape[1], y.shape[1]))
+    x, y = sorted((x, y), key=lambda layer: layer.shape[1])
+    found = linear.cca(x, y, x.shape[1])
     weights = abs(x.T @ (x @ found.x_weights)).sum(0)
     return weights @ found.correlations / nonzero(weights.sum())
 
 
-@pure("debiased")
-def cka(x: Any, y: Any, debiased: bool = False) -> Array:
+@pure("debiased", offset_free=("x", "y"))
+def cka(x: Any, y: Any, debiased: bool = True) -> Array:
     """Linear centred kernel alignment (Kornblith, Norouzi, Lee and Hinton 2019). It works under jit, vmap and grad.
 
     Args:
@@ -198,7 +201,8 @@ def cka(x: Any, y: Any, debiased: bool = False) -> Array:
         debiased: Use the unbiased estimate of each HSIC. Without it, wide and unrelated layers come near 1.
 
     Returns:
-        |XᵀY|² / (|XᵀX| |YᵀY|) of the centred activations, in the Frobenius norm; 0 if a layer is constant.
+        |XᵀY|² / (|XᵀX| |YᵀY|) of the centred activations, in the Frobenius norm, or its debiased form, which may be a
+        little below 0. It is 0 if a layer is constant.
     """
     x, y = (v * inverse_sqrt((v * v).sum()) for v in _activations(x, y))
     if debiased and len(x) < 4:

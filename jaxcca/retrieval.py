@@ -303,6 +303,8 @@ def _within(groups: Array, group: int, score: Callable[[Array], Array]) -> Match
 
 def _top(scores: Array, k: int) -> Matches:
     # If XLA merges a later slice into this, it no longer sees a top-k, and sorts everything: ten times the cost.
+    if not jax.typeof(scores).sharding.mesh.empty:  # XLA aborts at that barrier when it partitions a program
+        return Matches(*jax.lax.top_k(scores, k)[::-1])
     return Matches(*jax.lax.optimization_barrier(jax.lax.top_k(scores, k))[::-1])
 
 

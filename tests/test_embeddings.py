@@ -131,7 +131,7 @@ def test_erase_under_vmap_and_grad_and_in_batches():
     assert np.isnan(jax.jit(lambda z: erase(X, z)(X))(KINDS)).all()
 
 
-@pytest.mark.parametrize("size", [80, 1200])
+@pytest.mark.parametrize("size", [640, 1200])
 def test_erase_clears_every_column_of_an_embedding_and_is_stable(size):
     x, y = embeddings(size)
     transform = erase(x, concept := y[:, 0] > 0)

@@ -15,14 +15,26 @@ from tests import reference
 pytestmark = pytest.mark.tiny
 
 X, Y, Z = reference.views()
+SAME_COLUMN = "its y is a column of its X, which fit refuses, since that gives a correlation of 1"
+EXPECTED_FAILURES = {
+    "check_sample_weights_shape": SAME_COLUMN,
+    "check_sample_weights_not_overwritten": SAME_COLUMN,
+    "check_sample_weight_equivalence_on_dense_data": (
+        "it has more columns than rows, so a ridge is chosen on folds, which part a row's copies; and a deep model "
+        "draws its batches at random"
+    ),
+    "check_sample_weight_equivalence_on_sparse_data": "it asks for agreement to 1e-7, and sparse rows are float32",
+}
 
 
 @pytest.mark.parametrize(
     "estimator", [LinearCCA(), DeepCCA(model="dcca-ey", hidden=(), epochs=1)], ids=["linear", "deep"]
 )
 def test_scikit_learns_own_checks(estimator):
-    results = check_estimator(estimator, on_skip=None)  # raises on a failure
-    assert {result["check_name"] for result in results if result["status"] != "passed"} <= {"check_array_api_input"}
+    results = check_estimator(estimator, on_skip=None, expected_failed_checks=EXPECTED_FAILURES)  # raises on any other
+    not_passed = {result["check_name"] for result in results if result["status"] != "passed"}
+    assert not_passed - {"check_array_api_input"} == set(EXPECTED_FAILURES)
+    assert "check_sample_weights_list" in {result["check_name"] for result in results}
     assert {"check_transformer_general", "check_fit_idempotent"} <= {result["check_name"] for result in results}
 
 

@@ -199,8 +199,12 @@ def test_components_beyond_the_rank_are_zero_and_last_with_bounded_gradients(rid
     found, real = solve(X[:, :2], 4), solve(X[:, :2], 2)
     for ours, expected in zip(found[:3], real[:3], strict=True):
         assert_allclose(ours, np.concatenate([expected, 0 * expected], -1), atol=1e-5)
-    gradients = (jax.grad(lambda x, k=k: sum(part.sum() for part in solve(x, k)[:3]))(X[:, :2]) for k in (4, 2))
-    assert_allclose(*gradients, atol=1e-5)
+
+    def gradient(count):
+        return jax.grad(lambda x: sum(part.sum() for part in solve(x, count)[:3]))(X[:, :2].astype(float))
+
+    with jax.enable_x64(jax.default_backend() == "gpu"):  # which rounds differently in programs of other shapes
+        assert_allclose(gradient(4), gradient(2), atol=1e-5)
 
 
 def test_vmap_over_ridges_and_lowering():

@@ -76,8 +76,8 @@ CASES = {
     "ranking": (losses.ranking, ranking, False),
     "svcca": (lambda f, g: metrics.svcca(f, g, 0.9), svcca, False),
     "pwcca": (metrics.pwcca, pwcca, False),
-    "cka": (metrics.cka, cka, True),
-    "debiased cka": (lambda f, g: metrics.cka(f, g, True), lambda f, g: cka(f, g, True), True),
+    "cka": (lambda f, g: metrics.cka(f, g, False), cka, True),
+    "debiased cka": (metrics.cka, lambda f, g: cka(f, g, True), True),
 }
 
 
@@ -122,7 +122,7 @@ def test_similarity_ignores_rotation_scale_and_the_shape_of_a_row():
 
 def test_cka_of_layers_wider_than_the_examples():
     f, g = np.random.default_rng(0).normal(size=(2, 30, 500))
-    assert_allclose([metrics.cka(f, g), metrics.cka(f, g, debiased=True)], [cka(f, g), cka(f, g, True)], atol=1e-3)
+    assert_allclose([metrics.cka(f, g, debiased=False), metrics.cka(f, g)], [cka(f, g), cka(f, g, True)], atol=1e-3)
 
 
 @pytest.mark.parametrize(

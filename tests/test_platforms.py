@@ -70,6 +70,13 @@ class TestAsOnAGPU:
         assert_allclose(left, 1 - (f * (z @ np.linalg.solve(ridged, z.T @ f))).mean(0), atol=2e-4)
         assert left.min() > 0
 
+    @pytest.mark.parametrize("rows", [100, 256])
+    def test_a_z_that_explains_the_whole_batch_leaves_a_positive_covariance(self, rows):
+        x, y, z = np.random.default_rng(0).normal(size=(3, rows, 500)).astype(np.float32)
+        model, optimizer = DPCCA(64, variant="a", hidden=(), rho=0.75, linear_start=False), optax.adam(1e-4)
+        state = jaxcca.init(model, optimizer, jax.random.key(0), batch := Batch((x, y), z))
+        assert np.isfinite(jaxcca.step(model, optimizer, state, batch)[1].loss)
+
     @pytest.mark.parametrize(("shape", "rank"), [((40, 50), 40), ((50, 40), 40), ((40, 40), 7)])
     def test_mapped_svds_are_lapacks_at_any_rank(self, shape, rank):
         rng = np.random.default_rng(0)
@@ -208,7 +215,8 @@ def test_outputs_that_move_by_far_more_than_they_vary_keep_their_statistics(cls)
 def test_bfloat16_is_for_the_layers_alone(cls):
     model, optimizer = cls(2, dtype=jnp.bfloat16, **SMALL), optax.adam(1e-3)
     state = jaxcca.init(model, optimizer, jax.random.key(0), batch := Batch((X, Y), Z if cls.needs_given else None))
-    lowered = jaxcca.step.lower(model, optimizer, state, batch)
+    with jax.default_matmul_precision(None):  # a user's, and not that of this file's other tests
+        lowered = jaxcca.step.lower(model, optimizer, state, batch)
     products = re.findall(r"dot_general.*", lowered.as_text())
     assert all(("bf16" in line) != ("HIGHEST" in line) for line in products)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(lowered.out_info)} <= {"float32", "int32", "key<fry>"}
@@ -240,7 +248,7 @@ def test_the_bench_command_takes_a_users_model_and_sizes(command, monkeypatch):
     output = command(line)
     result = json.loads(output.out)
     assert [job["job"] for job in result["jobs"]] == ["bare networks", "dcca-ey step", "pcca fit"]
-    assert result["sizes"] == {"batch": 64, "width": 8, "components": 2, "columns": 6, "dtype": "bfloat16"}
+    assert result["sizes"] == {"batch": 64, "width": 8, "components": 2, "columns": 6, "dtype": "bfloat16", "depth": 3}
     assert result["versions"]["flax"]
     assert result["busy"]
     assert output.err.count("warning") == output.err.count("machine was busy") == 1

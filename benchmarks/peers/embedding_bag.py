@@ -36,7 +36,7 @@ def ours(inputs: Inputs) -> Iterator[Embed]:
     """Each item follows one more epoch; the first follows none."""
     recipe = plan(MODEL, inputs, Options(epochs=MOST_EPOCHS))
     transforms = fit_transforms(recipe.model, inputs)
-    for (run,) in training.epochs([recipe], [None], transforms, training.training_data(recipe.split, transforms, None)):
+    for (run,) in training.epochs([recipe], [None], transforms, training.training_data(recipe, transforms, None)):
         yield lambda rows, params=run.progress.best: list(encode_rows(recipe.model, params, rows).views)
 
 

@@ -1,75 +1,101 @@
-"""Cross-lingual retrieval of descriptions on Multi30K test 2016, by every model, with no trained tables.
+"""The DPCCA paper's experiment: retrieve translations of descriptions, having trained with their photographs.
 
 python -m benchmarks multi30k -- [MODEL ...]
+python -m benchmarks multi30k-unpaired -- [MODEL ...]
 
-Z is a stand-in for the image: its five German descriptions. A deep model trains until two epochs bring no gain on the
-validation set.
+In the first, each of 6,000 photographs has an English sentence and its German translation. In the second, half have
+only the English sentence and half only the German. Both test on the translations of 1,000 other photographs.
 """
 
 import contextlib
 import math
+import sys
 from unittest import mock
 
+import jax
+import numpy as np
+from scipy import sparse
+
 import jaxcca
-from benchmarks.common import data_folder
-from benchmarks.quality import zoo
-from jaxcca._fit import preparing
+from benchmarks.quality import flickr8k, zoo
 from jaxcca._fit.zoo import registry
-from jaxcca._inputs import text
 from jaxcca._storage.folder import digest
 from jaxcca.linear import _variates
 
-COMPONENTS = 256
-MODELS = {name: zoo.build(name, COMPONENTS) for name in registry()} | {
-    **{name: zoo.build(name, COMPONENTS, tables=False) for name in ("contrastive", "dcca-noi", "dpcca")},
+COMPONENTS, PATIENCE = 128, 5
+WRONG = ", wrong photographs"
+
+OF_THE_PAPER = "dpcca-a dpcca-b dcca-noi dcca-sdl dcca dccae img-pivot img-pivot-asym bcn pcca cca gcca ncca ppcca"
+PAIRED = {name: zoo.build(name, COMPONENTS) for name in (*OF_THE_PAPER.split(), *registry())} | {
     "bcn, English pivot": zoo.build("bcn", COMPONENTS, pivot=0),
-    **{name: zoo.build(name, 128) for name in ("img-pivot", "img-pivot-asym")},
     "sgcca": zoo.build("sgcca", 64),  # it finds components one at a time, in seconds each
-    "kcca": zoo.build("kcca", COMPONENTS, landmarks=2000, bandwidth=2.0, ridge=1e-4),
-    "ncca, local": zoo.build("ncca", COMPONENTS, kernel="local"),
+    "dpcca" + WRONG: zoo.build("dpcca", COMPONENTS),
+    "dpcca-b" + WRONG: zoo.build("dpcca-b", COMPONENTS),
 }
+UNPAIRED = {name: zoo.build(name, COMPONENTS) for name in ("gcca", "bcn", "img-pivot", "img-pivot-asym")}
 
 
-def remember(module, name: str, key) -> contextlib.AbstractContextManager:
-    """The features and their reductions depend on neither the model nor the seed, so compute each once."""
-    original, results = getattr(module, name), {}
+def published(name: str, model):
+    """Return the paper's form of a model in its table, or None if the default is that form or it has no other."""
+    if name.split(",")[0] not in OF_THE_PAPER.split() or not model.paper:
+        return None
+    # The authors' LSTM of 1,024 units would take hours on two cores.
+    narrower = {"width": model.width} if isinstance(model, jaxcca.ImagePivot) else {}
+    return model.replace(**model.paper | narrower)
 
-    def cached(*arguments, **options):
-        if (found := key(*arguments, **options)) not in results:
-            results[found] = original(*arguments, **options)
-        return results[found]
 
-    return mock.patch.object(module, name, cached)
+def rows_of(part: str, is_paired: bool, is_wrong: bool) -> tuple[tuple[list, list], np.ndarray]:
+    """Return the two languages' sentences, and the photographs' features."""
+    english, german = (flickr8k.translations(part, language) for language in ("en", "de"))
+    photographs = flickr8k.features(part)
+    if not is_paired:
+        english = [None if row % 2 else sentence for row, sentence in enumerate(english)]
+        german = [sentence if row % 2 else None for row, sentence in enumerate(german)]
+    if is_wrong:
+        photographs = np.random.default_rng(0).permutation(photographs)
+    return (english, german), photographs
+
+
+def figures(model, seed: int, is_paired: bool, is_wrong: bool) -> list[float]:
+    """Return R@1 from English to German, R@1 back, and the mean BLEU+1, on the test sentences."""
+    if model is None:
+        return [math.nan] * 3
+    held_views, held_photographs = rows_of("validation", is_paired, is_wrong)
+    training = {"patience": PATIENCE, "validation": (*held_views, held_photographs)}
+    views, photographs = rows_of("train", is_paired, is_wrong)
+    if isinstance(model, jaxcca.PPCCA) and model.like_authors:  # each of its rounds costs the cube of Z's width
+        photographs = jaxcca.transforms.whiten(photographs, width=COMPONENTS)(photographs)
+    fitted = zoo.fit(model, views, photographs, seed, **training)
+    forth, back = zoo.both_ways(fitted, *rows_of("test", True, False)[0], sentences=True)
+    return [forth["R@1"], back["R@1"], zoo.mean_of("BLEU+1", [forth, back])]
+
+
+def remembering_variates() -> contextlib.AbstractContextManager:
+    """The sentences' canonical variates depend on neither the model nor the seed, so compute each once."""
+    original, results = _variates.ridge_cca, {}
+
+    def cached(rows, count, spare):
+        key = digest(x.data if sparse.issparse(x) else x for x in jax.tree.leaves(rows)), count, spare
+        if key not in results:
+            results[key] = original(rows, count, spare)
+        return results[key]
+
+    return mock.patch.object(_variates, "ridge_cca", cached)
 
 
 def main() -> None:
-    train, held, test = (jaxcca.data.load_multi30k(data_folder("multi30k"), s) for s in ("train", "val", "test_2016"))
+    setting, *arguments = sys.argv[1:]
+    is_paired = setting == "paired"
 
-    def run(name: str, model, seed: int, **options) -> list[float]:
-        fitted = zoo.fit(model, *train, seed, patience=2, validation=(*held.views, held.given), **options)
-        forth, back = zoo.both_ways(fitted, *test.views, sentences=True)
-        tuning, epoch = (
-            zoo.mean_of("MRR", zoo.both_ways(fitted, *held.views)),
-            fitted.history and fitted.history.best_epoch,
-        )
-        return [
-            tuning,
-            forth["R@1"],
-            back["R@1"],
-            zoo.mean_of("BLEU+1", [forth, back]),
-            math.nan if epoch is None else epoch,
-        ]
+    def run(name: str, model, seed: int) -> list[float]:
+        forms = [figures(form, seed, is_paired, name.endswith(WRONG)) for form in (model, published(name, model))]
+        return [0.0, *forms[0], *forms[1]]  # nothing is tuned, so no validation score is needed
 
-    def problem(rows, count, spare):
-        return digest(view.data for view in rows.views), rows.given is None, count
-
-    with (
-        remember(text, "learn", lambda sentences, *_: tuple(sentences)),
-        remember(_variates, "ridge_cca", problem),
-        remember(preparing, "standardize_or_reduce", lambda z, weights, width: width),
-    ):
-        columns = {"R@1 EN→DE": ".3f", "R@1 DE→EN": ".3f", "BLEU+1": ".1f", "best epoch": ".0f"}
-        zoo.experiment(__doc__, MODELS, columns, run, seeds=1)
+    columns = {"EN→DE": ".3f", "DE→EN": ".3f", "BLEU+1": ".1f"}
+    columns |= {f"published, {name}": form for name, form in columns.items()}
+    with remembering_variates():
+        models = PAIRED if is_paired else UNPAIRED
+        zoo.experiment(__doc__ + setting, models, columns, run, seeds=3, budget=1, arguments=arguments)
 
 
 if __name__ == "__main__":

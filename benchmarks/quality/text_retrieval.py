@@ -4,7 +4,7 @@ python -m benchmarks translations -- [MODEL ...]
 python -m benchmarks descriptions -- [MODEL ...]
 
 Each figure is R@1, as the mean of both directions. Descriptions train on all five of each image, in groups, and are
-tested on the first. Z is a stand-in for the image: its five German descriptions. "minilm" needs the extra `encoder`.
+tested on the first. "minilm" needs the extra `encoder`.
 """
 
 import sys
@@ -14,7 +14,7 @@ import numpy as np
 import jaxcca
 from benchmarks.common import data_folder
 from benchmarks.quality import zoo
-from jaxcca.data import load_multi30k, read_lines
+from jaxcca.data import read_lines
 
 COMPONENTS, LANGUAGES = 256, ("en", "de")
 TESTS = {"2016": "2016_flickr", "2017": "2017_flickr", "MSCOCO": "2017_mscoco", "2018": "2018_flickr"}
@@ -31,13 +31,13 @@ def recall(f: np.ndarray, g: np.ndarray) -> float:
 
 def main() -> None:
     task, *arguments = sys.argv[1:] or [""]
-    models = {name: zoo.build(name, COMPONENTS) for name in ("contrastive", "dcca-noi", "dpcca", "cca")}
+    models = {name: zoo.build(name, COMPONENTS) for name in ("contrastive", "dcca-noi", "cca")}
     if task == "translations":
-        (views, given), groups = load_multi30k(data_folder("multi30k")), None
+        views, groups = read("task1/raw/train"), None
         held = read("task1/raw/val")
         tests = {name: read(f"task1/raw/test_{stem}") for name, stem in TESTS.items()}
     elif task == "descriptions":
-        views, given = read(*(f"task2/raw/train.{number}" for number in range(1, 6))), None
+        views = read(*(f"task2/raw/train.{number}" for number in range(1, 6)))
         groups, tests = np.tile(np.arange(len(views[0]) // 5), 5), {"2016": read("task2/raw/test_2016.1")}
         held, models = read("task2/raw/val.1"), {name: models[name] for name in ("contrastive", "cca")}
     else:
@@ -49,7 +49,7 @@ def main() -> None:
 
             encode = SentenceTransformer("sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2").encode
             return [recall(*map(encode, own)) for own in (held, *tests.values())]
-        fitted = zoo.fit(model, views, given, seed, groups=groups, **options)
+        fitted = zoo.fit(model, views, None, seed, groups=groups, **options)
         return [recall(fitted.embed(x, 0), fitted.embed(y, 1)) for x, y in (held, *tests.values())]
 
     columns = dict.fromkeys(tests, ".4f")

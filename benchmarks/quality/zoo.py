@@ -36,6 +36,8 @@ def build(name: str, n_components: int, **settings) -> Model:
 
 def fit(model: Model, views: Sequence, given, seed: int, **training) -> jaxcca.Fitted:
     """Z goes to partial models as the condition; to pivot models and GCCA as a view; and not to the rest."""
+    if model.many_views and hasattr(model, "partial"):
+        model = model.replace(partial=False)
     is_view = given is not None and model.traits.given_as == "view"
     views, given = (*views, given) if is_view else views, given if model.needs_given else None
     if not isinstance(model, DeepModel):
@@ -109,7 +111,7 @@ def experiment(
         cells = [
             f"{own.mean():{form}}" + (f" ± {own.std(ddof=1):{form}}" if len(own) > 1 else "")
             if np.isfinite(own).all()
-            else "n/a"
+            else ""
             for own, form in zip(found.T, columns.values(), strict=True)
         ]
         rows.append([name, *cells])

@@ -30,7 +30,7 @@ SLACK = 1.25  # for kernels and memory, which move with the compiler's version
 def compile_for_h100(name: str | None, sizes: Sizes, count: int) -> list[Facts]:
     mesh = cards.mesh_of("h100", count)
     if name is None:
-        return list(programs.other_jobs(mesh))
+        return list(programs.other_jobs(mesh) if count == 1 else programs.statistics(mesh))
     facts = programs.step(name, sizes, mesh)
     return [facts._replace(job="wide step, bfloat16") if sizes == WIDE else facts]
 
@@ -42,6 +42,7 @@ def faults(facts: Facts, recorded: list[str] | None) -> list[str]:
         "is not one CUDA graph": (is_one_step or facts.job == "decoder") and facts.launches != 1,
         "makes the host wait": facts.waits
         > ("an epoch" in facts.job or "a round" in facts.job),  # to ask whether to go on
+        "has other than one all-reduce": "cards" in facts.job and "step" not in facts.job and facts.collectives != 1,
         "has over three all-reduces": "cards" in facts.job and not 0 < facts.collectives <= 3,
     }
     if recorded:
@@ -53,7 +54,7 @@ def faults(facts: Facts, recorded: list[str] | None) -> list[str]:
 def main() -> None:
     record = {row[0]: row for row in results.read().get("compiler", {"rows": []})["rows"]}
     tasks = [(name, Sizes(), 1) for name in DEEP] + [("dcca-noi", WIDE, 1), (None, Sizes(), 1)]
-    tasks += [(name, Sizes(), 4) for name in DEEP if name.startswith("dpcca")]
+    tasks += [(name, Sizes(), 4) for name in DEEP if name.startswith("dpcca")] + [(None, Sizes(), 4)]
     problems = []
 
     def rows():

@@ -94,15 +94,21 @@ def mesh_of(card: str, count: int = 1) -> Mesh:
 
 
 def inspect(
-    job: str, mesh: Mesh, function: Callable[..., Any], *arguments: Any, loops: int = 1, donated: int | None = None
+    job: str,
+    mesh: Mesh,
+    function: Callable[..., Any],
+    *arguments: Any,
+    loops: int = 1,
+    donated: int | None = None,
+    layout: PartitionSpec | None = None,
 ) -> Facts:
-    """Compile a function of arrays or their shapes, with a copy of each on every card.
+    """Compile a function of arrays or their shapes, with a copy of each on every card unless they have a `layout`.
 
     What is counted is one turn of the largest loop that lies this many `loops` deep, or with 0 the whole program.
     """
-    everywhere = NamedSharding(mesh, PartitionSpec())
+    sharding = NamedSharding(mesh, layout or PartitionSpec())
     shapes = jax.eval_shape(lambda *each: each, *arguments)
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=everywhere), shapes)
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
     with platforms.assumed(platforms.GPU), tempfile.TemporaryDirectory() as folder:
         options = {**platforms.GPU.options["steps"], **_WITHOUT_A_CARD, "xla_dump_to": folder}
         program = jax.jit(function, donate_argnums=donated).lower(*shapes).compile(options)

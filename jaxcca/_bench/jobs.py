@@ -2,6 +2,8 @@
 
 import dataclasses
 import math
+import pkgutil
+import sys
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple
 
@@ -14,7 +16,7 @@ from scipy import sparse
 
 from jaxcca import caption, retrieval, scenes
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._core.errors import Count, require_fields
+from jaxcca._core.errors import Count, InputError, Whole, require_count, require_fields
 from jaxcca._core.model import Model
 from jaxcca._core.types import Params, Stats
 from jaxcca._fit.fit import fit
@@ -36,16 +38,29 @@ ADAM = optax.adam(1e-4)
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """By default the DPCCA paper's. The networks have three tanh layers of `width`, and each input has `columns`."""
+    """By default the DPCCA paper's. The networks have `depth` tanh layers of `width`.
+
+    `columns` is the width of every input, or those of x, y and Z in turn. Without its own, Z has that of y.
+    """
 
     batch: Count = 256
     width: Count = 500
     components: Count = 128
-    columns: Count = 500
+    columns: int | tuple[int, ...] = 500
     dtype: Literal["float32", "bfloat16"] = "float32"
+    depth: Whole = 3
 
     def __post_init__(self) -> None:
         require_fields(self)
+        require_count("the number of widths in --columns", np.size(self.columns), 1, 3)
+        for width in self.inputs:
+            require_count("columns", width)
+
+    @property
+    def inputs(self) -> tuple[int, ...]:
+        """The widths of x, y and Z."""
+        widths = self.columns if isinstance(self.columns, tuple) else (self.columns,)
+        return (*widths, *widths[-1:] * 2)[:3]
 
 
 class Job(NamedTuple):
@@ -67,11 +82,31 @@ class Bare(DeepModel):
 
 
 def model_of(name: str, sizes: Sizes) -> Model:
-    cls, _, fixed = (Bare, "", {}) if name == BARE else lookup(name)
+    """Build a model by its name in the zoo, or by its import path. One that is built already keeps its settings."""
+    cls: Any
+    if "." in name or ":" in name:
+        cls, fixed = _imported(name), {}
+    else:
+        cls, _, fixed = (Bare, "", {}) if name == BARE else lookup(name)
+    if isinstance(cls, Model):
+        return cls.settle(Task()) if isinstance(cls, DeepModel) else cls
     if not issubclass(cls, DeepModel):
         return cls(sizes.components, **fixed)
-    model = cls(sizes.components, (sizes.width,) * 3, "tanh", linear_start=False, dtype=sizes.dtype, **fixed)
+    model = cls(sizes.components, (sizes.width,) * sizes.depth, "tanh", linear_start=False, dtype=sizes.dtype, **fixed)
     return (model.replace(rho=0.75) if isinstance(model, NOIModel) else model).settle(Task())
+
+
+def _imported(path: str) -> Any:
+    sys.path.append("")  # the user's own file is most likely in the working folder
+    try:
+        found = pkgutil.resolve_name(path)
+    except (AttributeError, ImportError, ValueError) as error:
+        raise InputError(f"cannot import {path}: {error}; give a path such as my_module:MyModel") from error
+    finally:
+        sys.path.remove("")
+    if not isinstance(found, Model) and not (isinstance(found, type) and issubclass(found, Model)):
+        raise InputError(f"{path} is not a model; name a subclass of jaxcca.DeepModel, or an instance of one")
+    return found
 
 
 def batch_of(model: Model, x: Any, y: Any, z: Any) -> Batch:
@@ -80,8 +115,8 @@ def batch_of(model: Model, x: Any, y: Any, z: Any) -> Batch:
 
 def shapes_of(model: DeepModel, optimizer: Optimizer, sizes: Sizes, steps: int) -> tuple[State, Batch]:
     """Of the state, and of the rows for this many steps. Sizes that the model cannot train with are refused."""
-    rows = jax.ShapeDtypeStruct((steps * sizes.batch, sizes.columns), np.float32)
-    require_usable(model, data := batch_of(model, rows, rows, rows))
+    inputs = (jax.ShapeDtypeStruct((steps * sizes.batch, width), np.float32) for width in sizes.inputs)
+    require_usable(model, data := batch_of(model, *inputs))
     state = jax.eval_shape(lambda batch: first_state(model, optimizer, jax.random.PRNGKey(0), batch), data)
     model.require_batch_size(sizes.batch, state.stats)
     return state, data
@@ -93,9 +128,11 @@ def step_flops(params: Params, batch: int) -> int:
     return sum((4 if "Dense_0" in path else 6) * batch * size for path, size in kernels.items())
 
 
-def _draw(rows: int, columns: int) -> tuple[np.ndarray, ...]:
-    x, y, z = np.random.default_rng(0).standard_normal((3, rows, columns), np.float32)
-    return x, x + y, z
+def _draw(rows: int, widths: tuple[int, ...]) -> tuple[np.ndarray, ...]:
+    rng, shared = np.random.default_rng(0), min(widths[:2])
+    x, y, z = (rng.standard_normal((rows, width), np.float32) for width in widths)
+    y[:, :shared] += x[:, :shared]
+    return x, y, z
 
 
 def _epochs(model: DeepModel, optimizer: Optimizer, state: State, feed: Feed, batches: np.ndarray) -> Callable[[], Any]:
@@ -112,7 +149,7 @@ def steps(name: str, model: DeepModel, sizes: Sizes, count: int) -> Job:
     shapes, rows = shapes_of(model, ADAM, sizes, count)
     size = 2 * device_memory.size_of((shapes, rows))
     device_memory.require(size, f"these {name} steps", "use a smaller --batch or --width")
-    feed = in_memory(Rows.of(data := jax.device_put(batch_of(model, *_draw(count * sizes.batch, sizes.columns)))))
+    feed = in_memory(Rows.of(data := jax.device_put(batch_of(model, *_draw(count * sizes.batch, sizes.inputs)))))
     state, batches = init(model, ADAM, jax.random.PRNGKey(0), data), np.arange(count * sizes.batch).reshape(count, -1)
     flops = count * step_flops(shapes.params, sizes.batch)
     job = name if name == BARE else f"{name} step"
@@ -144,10 +181,11 @@ class SparseTraining(NamedTuple):
         return Job("sparse step", "steps", _epochs(*self), len(self.batches))
 
 
-def closed_form(name: str, model: Model, rows: int, columns: int) -> Job:
-    device_memory.require(24 * rows * columns, f"these {rows:,} rows", "use a smaller --batch or --columns")
-    views, given, _, _ = batch_of(model, *_draw(rows, columns))
-    flops = rows * (2 * columns) ** 2 if name in ("linear", "cca") and rows > 2 * columns else None
+def closed_form(name: str, model: Model, rows: int, widths: tuple[int, ...]) -> Job:
+    device_memory.require(8 * rows * sum(widths), f"these {rows:,} rows", "use a smaller --batch or --columns")
+    views, given, _, _ = batch_of(model, *_draw(rows, widths))
+    columns = sum(widths[:2])
+    flops = rows * columns**2 if name in ("linear", "cca") and rows > columns else None
     return Job(f"{name} fit", "rows", lambda: fit(model, views, given), rows, flops)
 
 

@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import AxisType, Mesh, PartitionSpec
 from scipy import sparse
 
-from jaxcca import retrieval, scenes
+from jaxcca import retrieval, scenes, stats
 from jaxcca._bench import jobs
 from jaxcca._bench.cards import Facts, inspect
 from jaxcca._bench.jobs import Sizes
@@ -68,6 +69,27 @@ def training(mesh: Mesh) -> Iterator[Facts]:
     arguments = model, (state, state.params, Tally().for_program()), data, validation, batches, limit, limit
     yield inspect("default fit, an epoch", mesh, epochs, *arguments)
     yield inspect("default fit, a step", mesh, epochs, *arguments, loops=2)
+
+
+def statistics(mesh: Mesh) -> Iterator[Facts]:
+    """Compile the statistics of rows that the cards split: on automatic axes, on explicit ones, and by `shard_map`."""
+    by_rows, explicit = PartitionSpec("rows"), mesh.update(axis_types=(AxisType.Explicit,))
+    rows = jax.ShapeDtypeStruct((4096, 500), np.float32)
+
+    def conditional_moments(x: jax.Array, axis_name: str | None = None) -> stats.Conditional:
+        return stats.condition(stats.moments(x, axis_name=axis_name), given=slice(400, None), ridge=1e-4)
+
+    functions: dict[str, Any] = {
+        "covariance": lambda x, **axis: stats.covariance(x, jnp.tanh(x), **axis),
+        "correlation": lambda x, **axis: stats.correlation(x, jnp.tanh(x), **axis),
+        "conditional moments": conditional_moments,
+    }
+    for name, function in functions.items():
+        mapped = functools.partial(function, axis_name="rows")
+        mapped = jax.shard_map(mapped, mesh=mesh, in_specs=by_rows, out_specs=PartitionSpec())
+        forms = {"automatic": (mesh, function), "explicit": (explicit, function), "`shard_map`": (mesh, mapped)}
+        for form, (own_mesh, program) in forms.items():
+            yield inspect(f"{name}, {form}, {mesh.size} cards", own_mesh, program, rows, loops=0, layout=by_rows)
 
 
 def other_jobs(mesh: Mesh) -> Iterator[Facts]:

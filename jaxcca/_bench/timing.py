@@ -44,13 +44,15 @@ def of_models(names: Sequence[str], sizes: Sizes, rate: float) -> Iterator[Resul
     """A step of each deep model, beside bare networks; and a fit of `sizes.batch` rows by each of the others."""
     models = {name: jobs.model_of(name, sizes) for name in (jobs.BARE, *names)}
     most = 100 if platforms.current().is_accelerator else 10
-    flops = 12 * sizes.batch * sizes.width * (sizes.columns + 2 * sizes.width + sizes.components)
+    flops = (
+        12 * sizes.batch * sizes.width * (max(sizes.inputs) + max(sizes.depth - 1, 0) * sizes.width + sizes.components)
+    )
     count = int(np.clip(rate / flops, 1, most))  # a round of at most a second or so
     deep = {name: model for name, model in models.items() if isinstance(model, DeepModel)}
     if len(deep) > 1:
         with device_memory.naming_exhaustion("a step of these sizes", "use a smaller --batch or --width"):
             yield from _in_turns([jobs.steps(*pair, sizes, count) for pair in deep.items()], rate, rounds=21)
-    fits = [jobs.closed_form(*pair, sizes.batch, sizes.columns) for pair in models.items() if pair[0] not in deep]
+    fits = [jobs.closed_form(*pair, sizes.batch, sizes.inputs) for pair in models.items() if pair[0] not in deep]
     yield from _in_turns(fits, rate, rounds=5) if fits else ()
 
 
@@ -58,7 +60,7 @@ def of_other_jobs(rate: float, small: bool) -> Iterator[Result]:
     rows, columns, queries, candidates, inputs = (200, 8, 8, 100, 8) if small else (29_000, 500, 1000, 100_000, 256)
     group = [
         (jobs.SparseTraining.of(32, 100, 4) if small else jobs.SparseTraining.of()).job(),
-        jobs.closed_form("linear", CCA(columns // 4), rows, columns),
+        jobs.closed_form("linear", CCA(columns // 4), rows, (columns,) * 3),
         jobs.search(queries, candidates),
         jobs.decoder(jobs.small_captioner(**{"history": 0, "max_phrase": 2} if small else {}), inputs),
     ]

@@ -16,7 +16,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning
 from jaxcca._fit.adjusting import dependence_of
 from jaxcca._fit.assembling import with_diagnostics
-from jaxcca._fit.diagnostics import Assessment, Findings
+from jaxcca._fit.diagnostics import Assessment
 from jaxcca._fit.fold_terms import held_out_scores, leaves_out_a_level
 from jaxcca._fit.recipe import Split
 from jaxcca._fit.result import Fitted, with_findings
@@ -83,7 +83,7 @@ def by_folds(
         is_classical = dependence.is_by_row and dependence.blocks is None
         return assessment.replace(withheld=None if is_classical else dependence.describe(), repeated=_repeated(trial))
 
-    return with_findings(fitted, Findings(assess, trial.evidence if trial else None))
+    return with_findings(fitted, assess, trial.evidence if trial else None)
 
 
 def of_stream(fitted: Fitted, whole: Scatter | None, sample: Inputs, size: int, seed: int) -> Fitted:
@@ -106,7 +106,7 @@ def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit,
     fitted = copy.replace()
     if held is None or dependence is None:
         unknown = Assessment(None, "no rows were held out, and refits would take long", repeated=_repeated(trial))
-        return with_findings(fitted, Findings(unknown, evidence))
+        return with_findings(fitted, unknown, evidence)
     has_chosen = bool(history and history.loss and not fitted.diagnostics.fallback)
     method = f"on {count:,} rows that fit held out{', and chose the epoch by' * has_chosen}; {dependence.describe()}"
     is_tried = trial is not None and trial.first and trial.given[0].shape[1] == len(fitted.correlations)
@@ -125,7 +125,7 @@ def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit,
         assessment = Assessment.of(rho, reach, method).replace(repeated=_repeated(trial))
         return _with_influential_rows(assessment, copy, training) if training else assessment
 
-    return with_findings(fitted, Findings(functools.partial(_or_why_not, assess), evidence))
+    return with_findings(fitted, functools.partial(_or_why_not, assess), evidence)
 
 
 def _repeated(trial: Trial | None) -> np.ndarray | None:

@@ -32,14 +32,25 @@ class Assessment(struct.PyTreeNode):
 
 
 class Findings:
-    """What takes refits or forests to find. Each part is worked out when it is first read, and its rows then let go."""
+    """What takes refits or forests to find. Each part is worked out when it is first read, and its rows then let go.
+
+    It is a static part of a `Fitted`, so that a copy keeps it. All are equal, so that jit need not compile for each.
+    A tree may then get another's, and so each knows the `correlations` of its own model.
+    """
 
     def __init__(
         self,
         assessment: Assessment | Callable[[], Assessment] | None,
         evidence: Evidence | Callable[[], Evidence] | None,
+        correlations: np.ndarray | None = None,
     ) -> None:
-        self._assessment, self._evidence = assessment, evidence
+        self._assessment, self._evidence, self.correlations = assessment, evidence, correlations
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Findings)
+
+    def __hash__(self) -> int:
+        return 0
 
     @property
     def assessment(self) -> Assessment | None:

@@ -22,6 +22,7 @@ from jaxcca._formulas.scatter import Scatter
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._runtime import devices, memory
 from jaxcca._runtime.arrays import formula, is_traced, on_device, to_host
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca.deep.base import DeepModel, encoder_name, with_layouts
 from jaxcca.encoders._encoder import has_table
 from jaxcca.linear._base import Solution
@@ -38,6 +39,7 @@ from jaxcca.transforms._transform import Scale, Transform, Transforms
 _CHUNK = 8192
 
 
+@outside_any_mesh
 def finish(
     model: DeepModel,
     state: State | Trained,

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.sharding import Mesh
 
 from jaxcca._core.errors import InputError, brief
@@ -15,7 +16,7 @@ from jaxcca._fit.choosing import conclude, too_few_rows
 from jaxcca._fit.earlier_runs import with_split_as_begun
 from jaxcca._fit.preparing import continued_transforms, fit_transforms
 from jaxcca._fit.reading import Source
-from jaxcca._fit.recipe import Recipe, plan
+from jaxcca._fit.recipe import NOT_HELD_OUT, Recipe, plan
 from jaxcca._fit.result import Fitted
 from jaxcca._fit.streaming import solve_stream
 from jaxcca._fit.training import train
@@ -25,6 +26,7 @@ from jaxcca._inputs.preparation import Prepare
 from jaxcca._inputs.stream import Stream
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime import blas, devices
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca._storage.checkpoint import Checkpoint, as_begun, options_as_begun
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import LinearModel
@@ -37,14 +39,16 @@ from jaxcca.train.schedule import Options
 from jaxcca.transforms._transform import Transforms
 
 
+@outside_any_mesh
 def fit(
     model: Model,
     views: Views | Stream,
     given: Any = None,
     *,
     epochs: int | None = None,
+    steps: int | None = None,
     batch_size: int | None = None,
-    seed: int = 0,
+    seed: int | jax.Array = 0,
     optimizer: Optimizer = None,
     learning_rate: float | None = None,
     validation: Sequence[Any] | float | None = None,
@@ -77,8 +81,9 @@ def fit(
         epochs: With no `validation`, train this long on all rows. By default, hold out a tenth of the
             rows, at most 1,000, and stop when the score on them stops rising. `DPCCA` of tables holds out a fifth, and
             if it is `distinct` up to 3,000.
+        steps: The same bound, in batches. A `Stream` may then be endless, and each 100 steps count as an epoch.
         batch_size: 256 by default for most models and up to 2,048 with tables, or all rows if there are fewer.
-        seed: Fixes the first parameters, the order of the batches and the held-out rows.
+        seed: Fixes the first parameters, the order of the batches and the held-out rows. An integer or a JAX key.
         optimizer: Any optax optimiser. By default `jaxcca.default_optimizer`.
         learning_rate: That of the default optimiser; 2e-3 for most models.
         validation: Held-out (x, y), or (x, y, z) for a partial model; or a share of the rows to hold out.
@@ -91,8 +96,8 @@ def fit(
         mesh: Devices that split each batch. If it spans processes, each passes its own rows.
         start: A fitted deep model to go on from. Its networks, vocabularies and scaling are kept, and the
             optimiser starts afresh.
-        callback: Called after each epoch with a record of `epoch`, `loss`, `score`, `best_epoch` and `state`. If it
-            returns True, training stops.
+        callback: Called after each epoch with a record of `epoch`, `loss`, `score`, `best_epoch`, `state` and
+            `metrics`. If it returns True, training stops.
         sample_weight: A weight for each row, such as a survey's. In the fit, one of weight 2 counts twice; in intervals
             and tests, each row is one observation. Weights whose mean is below 1 are scaled up to that. A deep model
             draws its batches in proportion.
@@ -119,7 +124,7 @@ def fit(
     """
     require_model(model)
     model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
-    options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience)
+    options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience, steps)  # type: ignore[arg-type]
     source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding), dependence)
     source = source._replace(
         blocks=blocks, coordinates=coordinates, prepare=prepare, shuffles_pairs=monitor == "retrieval"
@@ -129,7 +134,7 @@ def fit(
         unused |= {} if model.traits.closed_form else {"validation": validation}
         require_no_training(model, options.of_training | unused)
         if stream := source.as_stream(model):
-            return assessing.of_stream(*solve_stream(model, stream, source.shared, dependence), seed)
+            return assessing.of_stream(*solve_stream(model, stream, source.shared, dependence), options.seed)
         inputs = source.read(model)
         with blas.threads_for(inputs.rows):
             return solve(model, inputs, options)
@@ -139,7 +144,10 @@ def fit(
         raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
     model, source = as_begun(model, checkpoint), source.as_begun(checkpoint)
     options = options_as_begun(options, checkpoint)
-    with source.opened(model, start.schemas if start else None) as inputs, blas.threads_for(inputs.rows):
+    if isinstance(views, Stream) and not (isinstance(validation, tuple | list) or options.is_bounded):
+        raise InputError(NOT_HELD_OUT)  # before a long reading, or an endless one
+    inputs = source.for_training(model, start.schemas if start else None, by_steps=steps is not None)
+    with blas.threads_for(inputs.rows):
         recipe = with_split_as_begun(plan(model, inputs, options, start), checkpoint)
         folder = None if checkpoint is None else open_checkpoint(checkpoint, recipe)
         transforms = transforms_of(recipe, folder)

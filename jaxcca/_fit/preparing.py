@@ -19,7 +19,7 @@ from jaxcca._inputs.schema import Schema
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime import devices
 from jaxcca._runtime.arrays import astype, hstack, to_host, vstack, working_dtype
-from jaxcca.deep.base import DeepModel
+from jaxcca.deep.base import DeepModel, encoder_of
 from jaxcca.encoders._modules import MLP
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._variates import SATURATION_GAIN, variates
@@ -147,7 +147,8 @@ def _unchanged(model: Model, inputs: Inputs) -> list[bool]:
         return is_users
 
     rows, schemas = inputs.rows, inputs.schemas
-    views = map(is_unchanged, map(model.network, range(len(rows.views))), rows.views, schemas.views)
+    networks = [encoder_of(model, view, embeds=False).network for view in range(len(rows.views))]
+    views = map(is_unchanged, networks, rows.views, schemas.views)
     return [*views, is_unchanged(model.traits.given_network, rows.given, schemas.given)]
 
 

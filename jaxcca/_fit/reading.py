@@ -1,6 +1,5 @@
 """The first stage of `fit`, and the only one that knows frames, labels, text and streams."""
 
-import contextlib
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -15,10 +14,11 @@ from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Matrix, StrPath
 from jaxcca._fit.new_levels import without_lone_rows
-from jaxcca._inputs import annotated, categories, cells, missing, stream
+from jaxcca._inputs import annotated, categories, cells, missing, spool, stream
 from jaxcca._inputs.cells import Missing
 from jaxcca._inputs.copies import require_no_shared_column
 from jaxcca._inputs.dead_columns import with_dead_columns
+from jaxcca._inputs.flow import Flow
 from jaxcca._inputs.ids import require_no_id
 from jaxcca._inputs.inputs import (
     Inputs,
@@ -168,27 +168,47 @@ class Source(NamedTuple):
         inputs = inputs if weights is None or weights.all() else inputs.take(np.flatnonzero(weights))
         return inputs if self.keeps_rare else without_lone_rows(inputs)
 
-    @contextlib.contextmanager
-    def opened(self, model: Model, known: Schemas | None = None) -> Iterator[Inputs]:
-        """As `read`, but the rows of a stream go to disk, and stay there for as long as this is open."""
-        if not (source := self.as_stream(model)):
-            yield self.read(model, known)
-            return
-        schemas, chunks = stream.read(source, model.needs_given)
-        require_inputs(model, len(schemas.views), model.needs_given)
+    def for_training(self, model: Model, known: Schemas | None, by_steps: bool) -> Inputs:
+        """As `read`, but a stream's rows go to disk; or if training is `by_steps`, they are read as they are needed."""
+        if not (source := self.as_stream(model, may_be_endless=by_steps)):
+            return self.read(model, known)
+        if by_steps and not source.is_fixed:
+            if self.shared:
+                raise InputError("several processes cannot read streams by steps; pass epochs=, or use one process")
+            flow = Flow(source, model.needs_given)
+            inputs = Inputs(flow.schemas, flow.sample, on_disk=True, stream=flow)
+        else:
+            schemas, chunks = stream.read(source, model.needs_given)
+            inputs = self._on_disk(source, schemas, chunks)
+        require_inputs(model, len(inputs.schemas.views), model.needs_given)
         earlier = [schema._replace(ids=None, encoder=None) for schema in known.flat] if known else []
-        if any(ours != theirs for ours, theirs in zip(schemas.flat, earlier, strict=False)):
+        if any(ours != theirs for ours, theirs in zip(inputs.schemas.flat, earlier, strict=False)):
             raise InputError("the stream's columns are not those that start was fitted on; pass the same, in order")
-        with stream.on_disk(source, schemas, chunks) as arrays:
-            inputs = Inputs(schemas, Rows(*PerInput.split(arrays, len(schemas.views))), on_disk=True)
-            yield inputs.gathered() if self.shared else inputs
+        return inputs
 
-    def as_stream(self, model: Model) -> Stream | None:
+    def _on_disk(self, source: Stream, schemas: Schemas, chunks: Iterator[Rows]) -> Inputs:
+        def rows_of(chunks: Iterator[Rows]) -> Rows:
+            rows = Rows(*PerInput.split(spool.on_disk(source, schemas, chunks), len(schemas.views)))
+            return Inputs(schemas, rows, on_disk=True).gathered().rows if self.shared else rows
+
+        def next_reading() -> Rows | None:
+            chunks = stream.reread(source, schemas)
+            first = next(chunks, None)  # a function may hand back an iterator that is used up
+            return first and rows_of(itertools.chain([first], chunks))
+
+        may_change = source.is_repeatable and not source.is_fixed and not self.keeps_rare
+        return Inputs(schemas, rows_of(chunks), on_disk=True, stream=next_reading if may_change else None)
+
+    def as_stream(self, model: Model, may_be_endless: bool = False) -> Stream | None:
         """Memory-mapped arrays stream too, if a copy of them would not fit."""
         require_dependence(self)
         if isinstance(self.views, Stream) and self.given is not None:
             raise InputError("given= cannot go with a stream; make Z the last part of each chunk")
         source = self.views if isinstance(self.views, Stream) else self._mapped(model)
+        if source and source.is_endless and not may_be_endless:
+            raise InputError("the stream never ends; train a deep model with steps=, or pass a part of it")
+        if source and may_be_endless and not source.is_fixed and self.prepare is not None:
+            raise InputError("prepare takes a whole pass, and with steps= a stream may not end; prepare each chunk")
         if source and self.weights is not None:
             raise InputError("rows on disk cannot be weighted; leave out sample_weight, or pass arrays in memory")
         if source and self.missing != "error":

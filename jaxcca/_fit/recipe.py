@@ -8,6 +8,7 @@ from jaxcca import selection
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model
 from jaxcca._fit.result import Fitted
+from jaxcca._inputs.flow import Flow
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime import devices
@@ -16,6 +17,7 @@ from jaxcca.selection import Monitor
 from jaxcca.train.schedule import Options, Schedule
 
 _FEW_ROWS = 8
+NOT_HELD_OUT = "rows on disk cannot be held out; pass epochs= or steps=, or other rows as validation=(x, y)"
 
 
 class Split(NamedTuple):
@@ -42,12 +44,12 @@ def plan(
     is_checked = model.needs_given and _is_tabular(inputs, options)
     if not isinstance(model, DeepModel):
         return Recipe(model, held_out(model, inputs, options), None, None, is_checked, options)
-    holds_out = options.validation is not None or options.epochs is None
+    holds_out = options.validation is not None or not options.is_bounded
     has_other_use = options.monitor == "retrieval" and inputs.rows.groups is not None
     if not holds_out and not split and ((options.monitor and not has_other_use) or options.patience):
-        raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs=")
+        raise InputError("monitor and patience need held-out rows; pass validation=, or leave out epochs= and steps=")
     split = split or (held_out(model, inputs, options) if holds_out else Split(inputs, inputs, None))
-    schedule = Schedule.of(model, split.seen.rows, options, monitor)
+    schedule = Schedule.of(model, split.seen.rows, options, monitor, isinstance(inputs.stream, Flow))
     if split.seen.rows.size <= max(_FEW_ROWS, 2 * model.n_components):
         warn(
             f"networks can bring any {split.seen.rows.size} rows to a correlation of 1, whatever the data; "
@@ -93,7 +95,7 @@ def held_out(model: Model, inputs: Inputs, options: Options) -> Split:
         held = held._replace(rows=held.rows._replace(views=views, given=given))
         return Split(inputs, inputs, held, Dependence.of(held))
     if inputs.on_disk:
-        raise InputError("rows on disk cannot be held out; pass epochs=, or other rows as validation=(x, y)")
+        raise InputError(NOT_HELD_OUT)
     return split_by(model, inputs, options, Dependence.of(inputs))
 
 

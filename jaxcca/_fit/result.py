@@ -1,7 +1,6 @@
 """A fitted model, and what it does with new rows."""
 
 import functools
-import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
@@ -37,6 +36,7 @@ from jaxcca._runtime.arrays import (
     widest_float,
     working_dtype,
 )
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca.deep.base import DeepModel, trained_encoder
 from jaxcca.retrieval import Method
 from jaxcca.selection import retrieval_method
@@ -45,6 +45,9 @@ from jaxcca.transforms._transform import Transform, Transforms, step_of
 
 if TYPE_CHECKING:
     from jaxcca._fit.summary import Summary
+
+
+_NO_FINDINGS = Findings(None, None)
 
 
 @struct.dataclass(eq=False, repr=False)
@@ -68,6 +71,7 @@ class Fitted:
             part that Z has `explained`.
         diagnostics: What `summary` and `history` are made from.
         needs_float64: For each input, whether its offset is too large for float32, and so for jit.
+        findings: The figures of `summary` that are worked out when they are first read.
     """
 
     model: Model
@@ -80,6 +84,7 @@ class Fitted:
     heads: tuple[Head, ...]
     diagnostics: Diagnostics
     needs_float64: PerInput[bool] = struct.field(pytree_node=False)
+    findings: Findings = struct.field(pytree_node=False, default=_NO_FINDINGS)
 
     if TYPE_CHECKING:
 
@@ -223,6 +228,7 @@ class Fitted:
             raise InputError(f"{type(self.model).__name__} has no network; use affine or transform")
         return trained_encoder(self.model, self.params, self.schemas.number(view)).module(self.params)
 
+    @outside_any_mesh
     def summary(self) -> "Summary":
         """What the model means.
 
@@ -290,6 +296,7 @@ class Fitted:
         weight = self.diagnostics.total_weight
         return Known.of(scores, to, self.heads, self.schemas, covariance * (1 if weight is None else 1 - 1 / weight))
 
+    @outside_any_mesh
     def _apply(self, stage: Callable[..., Dense], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
         view = self.schemas.number(view)
         if (schema := self.schemas.views[view].padded_like(x)) is not self.schemas.views[view]:
@@ -314,7 +321,8 @@ class Fitted:
             is_wide = widest_float() == np.float64 and all(rows.dtype == np.float64 for rows in jax.tree.leaves((x, z)))
             require_float32_suffices(is_whole and (is_wide or not traced))
         if traced:
-            values = without_offsets(traced_stage(stage, self, dense(x), dense(z), view, to, dtype), new)
+            bare = self.replace(findings=_NO_FINDINGS)  # or jit's cache would keep the training rows
+            values = without_offsets(traced_stage(stage, bare, dense(x), dense(z), view, to, dtype), new)
         else:
             with jax.core.eval_context():  # these rows are constants, even inside the caller's jit
                 x, z = devices.place((x, z))
@@ -359,24 +367,23 @@ class Fitted:
         return f"Fitted({type(self.model).__name__}, correlations={correlations}, ranks={self.ranks})"
 
 
-# A plain `fit` should not pay for refits, and a pytree cannot hold a function of the rows. So they wait here.
-_FINDINGS: weakref.WeakKeyDictionary[Fitted, Findings] = weakref.WeakKeyDictionary()
-
-
-def with_findings(fitted: Fitted, findings: Findings) -> Fitted:
-    _FINDINGS[fitted] = findings
-    return fitted
+def with_findings(fitted: Fitted, assessment: Any, evidence: Any) -> Fitted:
+    """Return the model with these `Findings`. A plain `fit` should not pay for refits, so they may be functions."""
+    return fitted.replace(findings=Findings(assessment, evidence, fitted.correlations))
 
 
 def findings_of(fitted: Fitted) -> Findings:
-    return _FINDINGS.get(fitted) or Findings(fitted.diagnostics.assessment, fitted.diagnostics.evidence)
+    if np.array_equal(fitted.findings.correlations, fitted.correlations):  # type: ignore[arg-type]
+        return fitted.findings
+    return Findings(fitted.diagnostics.assessment, fitted.diagnostics.evidence)
 
 
 def assessed(fitted: Fitted) -> Fitted:
     """Return the model with all its findings inside, for a copy or a file. Rows are named by their numbers alone."""
     findings = findings_of(fitted)
     assessment = findings.assessment and findings.assessment.replace(labels=())
-    return fitted.replace(diagnostics=fitted.diagnostics.updated(assessment=assessment, evidence=findings.evidence))
+    diagnostics = fitted.diagnostics.updated(assessment=assessment, evidence=findings.evidence)
+    return fitted.replace(diagnostics=diagnostics, findings=_NO_FINDINGS)
 
 
 def column_means(fitted: Fitted, view: int) -> list[float]:

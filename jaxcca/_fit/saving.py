@@ -16,6 +16,7 @@ from jaxcca._fit.heads import Head
 from jaxcca._fit.result import Fitted, assessed
 from jaxcca._fit.zoo import registry
 from jaxcca._formulas.sparse_rows import pack
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca._storage import folder, migrations, states, trees
 from jaxcca._storage.probe import behaves_alike, made_up_rows, probe
 from jaxcca._storage.settings import code_in, describe
@@ -25,10 +26,12 @@ from jaxcca.linear._base import Structure
 from jaxcca.train.step import State, by_path
 
 _CLASSES = (Head, Diagnostics, Assessment, Structure, Evidence)
-# The model and its parameters may be of the user's classes, and the last follows from the rest.
-_FIELDS = [field.name for field in dataclasses.fields(Fitted) if field.name not in ("model", "params", "needs_float64")]
+# The model and its parameters may be of the user's classes, and the last two follow from the rest.
+_UNPACKED = ("model", "params", "needs_float64", "findings")
+_FIELDS = [field.name for field in dataclasses.fields(Fitted) if field.name not in _UNPACKED]
 
 
+@outside_any_mesh
 def save(path: StrPath, fitted: Fitted | State) -> None:
     """Write a fitted model, or a training state. If that fails, one that was there stays intact.
 
@@ -54,6 +57,7 @@ def save(path: StrPath, fitted: Fitted | State) -> None:
     folder.write(path, "model", {"model": describe(fitted.model), "fields": fields}, arrays)
 
 
+@outside_any_mesh
 def load(path: StrPath, model: Model | State | None = None) -> Any:
     """Read what `save` wrote, with this release or an earlier one.
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcca._core.errors import InputError, printable
+from jaxcca._core.errors import InputError, brief, printable
 from jaxcca._core.model import Model, settings
 from jaxcca._fit.classical import classical_tests
 from jaxcca._fit.diagnostics import Diagnostics, Findings
@@ -76,7 +76,7 @@ class Summary:
     def held_out_method(self) -> str:
         """Which rows were held out, and how the rows were taken to depend on each other; or why none were."""
         assessment = self._findings.assessment
-        return assessment.method if assessment else "this model is from finish, a copy, or an earlier release"
+        return assessment.method if assessment else "this model is from finish or an earlier release"
 
     def weights(self, view: int | str = 0, standardized: bool = False) -> pd.DataFrame:
         """The scores are the centred columns times these; or the standardised columns times the `standardized`."""
@@ -158,6 +158,13 @@ class Summary:
     def notes(self) -> list[str]:
         """What is missing from the tables, and which components need care."""
         assessment, lines = self._findings.assessment, [f"{self._caveat}."] * bool(self._caveat)
+        for name, schema in zip((*self.views, "Z"), self._schemas.flat, strict=False):
+            if schema.empty:
+                columns = brief([schema.names[column] for column in schema.empty])
+                lines.append(
+                    f"These columns of {name} are left out, for having no values, or values that are minute beside the "
+                    f"rest's: {columns}. If they are only in other units, standardise the columns first."
+                )
         if assessment is None or assessment.figures is None:
             lines.append(f"There are no held-out correlations: {self.held_out_method}. Those below may be chance.")
         if self._structure.spectrum is not None and (reason := self._withheld()):

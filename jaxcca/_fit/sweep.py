@@ -28,6 +28,7 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs.inputs import Stated, Views
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._runtime.devices import by_rows
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca._runtime.progress import counter
 from jaxcca._storage.checkpoint import Checkpoint, as_begun, options_as_begun
 from jaxcca._storage.settings import describe
@@ -72,6 +73,7 @@ class Sweep:
         return f"{self.table}\nbest: {self.best_settings}"
 
 
+@outside_any_mesh
 def sweep(
     model: Model,
     views: Views,
@@ -235,7 +237,7 @@ def _train_group(
     checkpoints = [None if folder is None else _checkpoint(folder, recipe) for recipe in recipes]
     if (key := _transforms_key(recipes[0].model)) not in known:
         known[key] = transforms_of(recipes[0], checkpoints[0])
-    data = training.training_data(recipes[0].split, transforms := known[key], sharding)
+    data = training.training_data(recipes[0], transforms := known[key], sharding)
     (runs,) = deque(training.epochs(recipes, checkpoints, transforms, data, _SAVE_SECONDS), maxlen=1)
     outcomes = []
     for recipe, run in zip(recipes, runs, strict=True):

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,29 +13,39 @@ import numpy as np
 from jax.sharding import NamedSharding
 from scipy import sparse
 
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
 from jaxcca._fit.finishing import networks_of
 from jaxcca._fit.preparing import prepare
-from jaxcca._fit.recipe import Recipe, Split
+from jaxcca._fit.recipe import Recipe
+from jaxcca._inputs.flow import Flow
 from jaxcca._runtime import devices, memory
 from jaxcca._runtime.progress import bar
 from jaxcca._storage.checkpoint import Checkpoint
 from jaxcca.deep.base import DeepModel
 from jaxcca.train import loop
-from jaxcca.train.batches import Streamed, in_memory
+from jaxcca.train.batches import Feed, Streamed, in_memory
+from jaxcca.train.flowing import Flowing
 from jaxcca.train.history import Epoch, describe
 from jaxcca.train.loop import Run
 from jaxcca.train.runs import TrainingData
+from jaxcca.train.schedule import ROUND
+from jaxcca.train.step import step
 from jaxcca.transforms._transform import Transforms
 
 DISK_SAMPLE = 20_000
 
 
-def training_data(split: Split, transforms: Transforms, sharding: NamedSharding | None) -> TrainingData:
-    seen, held = split.seen, split.held
+def training_data(recipe: Recipe, transforms: Transforms, sharding: NamedSharding | None) -> TrainingData:
+    assert recipe.schedule
+    seen, held = recipe.split.seen, recipe.split.held
     ready = devices.in_this_precision(functools.partial(prepare, transforms=transforms, inputs=seen))
     rows = ready(seen.rows.sample(DISK_SAMPLE) if seen.on_disk else seen.rows)
-    feed = Streamed(seen.rows, ready, sharding) if seen.on_disk else in_memory(rows, sharding)
+    feed: Feed
+    if isinstance(seen.stream, Flow):
+        feed = Flowing(seen.stream, ready, recipe.schedule, sharding)
+    else:
+        feed = Streamed(seen.rows, ready, sharding, seen.stream) if seen.on_disk else in_memory(rows, sharding)
     return TrainingData(rows, ready(held.rows) if held else None, feed)
 
 
@@ -65,7 +76,7 @@ def epochs(
         if writes and (time.monotonic() - last_save >= save_seconds or not any(run.going for run in runs)):
             for run, checkpoint in zip(runs, checkpoints, strict=True):
                 if checkpoint and not run.error:
-                    checkpoint.save(run, transforms)
+                    checkpoint.save(run, transforms, data.feed)
             last_save = time.monotonic()
         yield runs
 
@@ -82,8 +93,8 @@ def train(
     assert recipe.schedule
     # The last epoch may end finite but too large to use. Without validation to say so, keep the one before too.
     recent: deque[Run] = deque(maxlen=1 if recipe.split.held else 2)
-    with bar(progress, recipe.schedule.epochs) as show:
-        data, shown = training_data(recipe.split, transforms, sharding), None
+    with bar(progress, _most_epochs(recipe)) as show:
+        data, shown = training_data(recipe, transforms, sharding), None
         for (run,) in epochs([recipe], [checkpoint], transforms, data, one_by_one=callback is not None):
             if error := run.error:
                 for good in reversed(recent):
@@ -95,9 +106,24 @@ def train(
             for epoch in range(len(history.loss) if shown is None else shown + 1, len(history.loss) + 1):
                 show(epoch, describe(history, epoch))
             shown = len(history.loss)
-            if callback and is_watched and _stops(callback(Epoch.last_of(history, run.progress.state)), sharding):
-                break
+            if callback and is_watched:
+                record = Epoch.last_of(history, run.progress.state, functools.partial(_metrics, run, data.rows))
+                if _stops(callback(record), sharding):
+                    break
     return recent[-1]
+
+
+def _most_epochs(recipe: Recipe) -> int:
+    schedule, seen = recipe.schedule, recipe.split.seen
+    assert schedule
+    steps_each = ROUND if isinstance(seen.stream, Flow) else seen.rows.size // schedule.batch_size
+    return schedule.epochs if schedule.steps is None else min(schedule.epochs, math.ceil(schedule.steps / steps_each))
+
+
+def _metrics(run: Run, rows: Rows) -> dict[str, np.ndarray]:
+    """Return those of a step on one batch of the training rows. The step itself is thrown away."""
+    batch = rows.sample(run.schedule.batch_size).batch
+    return jax.device_get(step(run.model, run.schedule.optimizer, run.progress.state, batch)[1].metrics)
 
 
 def _stops(answer: Any, sharding: NamedSharding | None) -> bool:

@@ -1,5 +1,6 @@
 """Whitening, and the least squares that follows from it."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from jaxcca._runtime.arrays import astype, constant, formula, namespace, on_devi
 NULL = 1e-10  # a direction of standardised data with less variance than this has none
 _CLEAR = 1e3  # times that, above which a direction is plainly there
 
-# The first pass of `_in_two_passes` leaves a variance v at v / (v + _DAMPING). The second drops what is still
+# The first pass of `in_two_passes` leaves a variance v at v / (v + _DAMPING). The second drops what is still
 # under _CUTOFF, so directions count down to NULL.
 _DAMPING = _CUTOFF = NULL**0.5
 
@@ -92,20 +93,20 @@ def orthonormalizer(x: Any, weights: Any = None, ridge: Any = 0.0) -> tuple[Affi
     """The map to uncorrelated columns of variance 1, and the rank of x."""
     scaler = standardizer(x, weights)
     if on_device(x, weights):
-        matrix, rank = _in_two_passes(scaler(x), weights, ridge)
+        matrix, rank = in_two_passes(scaler(x), lambda rows: covariance(rows, rows, weights), ridge)
     else:
         chunks = ((scaler(x[rows]), None if weights is None else weights[rows]) for rows in row_chunks(x))
         matrix, rank = whitener(sum(weighted(s, w).T @ s for s, w in chunks) / (total(x, weights) - 1), ridge)
     return scaler.then(matrix), rank
 
 
-def _in_two_passes(standard: Any, weights: Any, ridge: Any) -> Whitener:
+def in_two_passes(standard: Any, covariance_of: Callable[[Any], Any], ridge: Any) -> Whitener:
     """Forming a covariance squares the condition number. So whiten roughly, and measure again where float32 can
     resolve it. The second pass also has a derivative at repeated eigenvalues.
     """
-    xp, first = namespace(standard), constant(covariance(standard, standard, weights))
+    xp, first = namespace(standard), constant(covariance_of(standard))
     rough = whitener(first, _DAMPING * xp.maximum(xp.linalg.norm(first) / 10, 1), null=-np.inf).matrix
-    measured = covariance(nearly := standard @ rough, nearly, weights)
+    measured = covariance_of(standard @ rough)
     rank = whitener(constant(measured), null=_CUTOFF).rank
     # Rescale, since a ridge would otherwise spread the spectrum over the whole range of `rough`.
     ridged = measured + ridge * rough.T @ rough
@@ -155,8 +156,13 @@ def cross_covariance(centred: Any, target: Matrix, weights: Any) -> Any:
 @formula()
 def residuals(centred: Any, given: Any, weights: Any = None, ridge: Any = 0.0) -> Any:
     """What a regression on `given` leaves of centred rows."""
-    xp, white = namespace(centred, given), orthonormalizer(given, weights, ridge)[0](given)
+    white = orthonormalizer(given, weights, ridge)[0](given)
     rest = centred - white @ covariance(white, centred, weights)
-    # What is left of a column that Z determines is rounding error, which later scaling would blow up.
-    rounding = max(200 * xp.finfo(centred.dtype).eps, NULL**0.5 / 10)
-    return xp.where(abs(rest).max(0) <= rounding * abs(centred).max(0), 0, rest)
+    return without_rounding(rest, abs(rest).max(0), abs(centred).max(0))
+
+
+def without_rounding(rest: Any, peaks: Any, peaks_before: Any) -> Any:
+    """What is left of a column that Z determines is rounding error, which later scaling would blow up. Make it 0."""
+    xp = namespace(rest)
+    rounding = max(200 * xp.finfo(peaks_before.dtype).eps, NULL**0.5 / 10)
+    return xp.where(peaks <= rounding * peaks_before, 0, rest)

@@ -37,6 +37,7 @@ class Inputs(NamedTuple):
     coordinates: np.ndarray | None = None  # rows × axes
     labels: Any = None  # the index of a data frame, by which the summary names a row
     began_earlier: bool = False  # these resume a run of an earlier release, which keeps its networks
+    stream: Any = None  # a `Flow` that the rows are a sample of, or a function that gives the stream's next reading
 
     def take(self, index: RowNumbers) -> "Inputs":
         return self.take_each(index)[0]

@@ -217,8 +217,8 @@ def learn(
     """
     is_given, columns = name.endswith("Z"), _column_names(x)
     if is_tree(x):
-        if is_given or name.startswith("chunk"):
-            raise InputError(f"{name} is a {type(x).__name__}; only a view in memory can be a pytree, so pass an array")
+        if is_given:
+            raise InputError(f"{name} is a {type(x).__name__}; only a view can be a pytree, so pass an array")
         matrix, layout = flatten(x, name)
         schema = Schema(name, matrix.shape[1], shape=matrix.shape[1:], layout=layout)
         return schema, schema.whole(matrix)

@@ -1,10 +1,8 @@
 """Rows that arrive in chunks, because they do not all fit in memory."""
 
-import contextlib
 import copy
 import itertools
-import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -12,8 +10,9 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.batch import Batch, PerInput, Rows
 from jaxcca._core.errors import InputError
+from jaxcca._formulas.layout import is_tree
 from jaxcca._inputs import annotated, categories
 from jaxcca._inputs.dead_columns import with_dead_columns
 from jaxcca._inputs.preparation import Preparation, Prepare, kinds_of, row_totals
@@ -21,10 +20,11 @@ from jaxcca._inputs.schema import Schema, learn, matched_rows, paired, sentences
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime.devices import from_every_process, peek
 
-Chunk = Sequence[Any]
+Chunk = Sequence[Any] | Mapping[str, Any]
 T = TypeVar("T")
 
 _RUN, _SAMPLED_NUMBERS = 64, 2**21
+_ENDLESS = 10**12  # chunks. Grain gives the largest integer as the length, and batching divides that
 _LEAST_ROWS, _CHUNK_NUMBERS = 256, 2**22
 
 
@@ -32,9 +32,11 @@ class Stream:
     """Rows in chunks. Pass this to `fit` in place of the views.
 
     Args:
-        chunks: A finite iterable, or a function that returns one. Each chunk is (x, y), or (x, y, z) for a partial
-            model, of numbers. Chunks may have any number of rows. Z may hold labels, if the first chunk has them all or
-            its columns are of pandas's type `category`. For `CCA`, `PCCA`, `PLS` and `GCCA` a view may be sparse; the
+        chunks: An iterable, such as a Grain data set, or a function that returns one. A deep model reads it afresh in
+            each epoch, and with `steps=` it may be endless. Each chunk is (x, y), or (x, y, z) for a partial model, of
+            numbers; or a `Batch`; or a dict of the views, with any Z as "given". For your own encoder, a view may be a
+            pytree. Chunks may have any number of rows. Z may hold labels, if the first chunk has them all or its
+            columns are of pandas's type `category`. For `CCA`, `PCCA`, `PLS` and `GCCA` a view may be sparse; the
             chunks are then read some twenty times, and must be the same each time.
     """
 
@@ -42,13 +44,23 @@ class Stream:
         if not callable(chunks) and not isinstance(chunks, Iterable):
             raise InputError("chunks is not iterable; give an iterable of (x, y), or a function that returns one")
         self.chunks = chunks
-        self.arrays: Chunk | None = None
+        self.arrays: Sequence[Any] | None = None
         self.preparations: Sequence[Preparation | None] = ()
 
     @property
     def is_repeatable(self) -> bool:
         """Whether the chunks can be read again."""
         return not isinstance(self.chunks, Iterator)
+
+    @property
+    def is_fixed(self) -> bool:
+        """Whether every reading is sure to give the same rows, and to end."""
+        return self.arrays is not None or isinstance(self.chunks, list | tuple)
+
+    @property
+    def is_endless(self) -> bool:
+        """Whether it says that it never ends, as a Grain data set that repeats does."""
+        return isinstance(self.chunks, Sized) and len(self.chunks) > _ENDLESS
 
     @classmethod
     def from_arrays(cls, *arrays: Any) -> "Stream":
@@ -71,16 +83,27 @@ class Stream:
 def read(stream: Stream, has_given: bool, allows_sparse: bool = False) -> tuple[Schemas, Iterator[Rows]]:
     """The schemas of the first chunk, and every chunk checked against them."""
     chunks = _chunks(stream)
-    if (first := next(chunks, None)) is None:
-        raise InputError("the stream has no rows; if it was an iterator, it may have been used up")
-    n_views = len(first) - has_given
-    names = [f"view {i}" for i in range(n_views)] + ["Z"] * has_given
-    each = itertools.zip_longest(first, names, stream.preparations)
-    schemas = Schemas.split(
-        [_schema(x, name, allows_sparse)._replace(preparation=how) for x, name, how in each], n_views
-    )
-    schemas = Schemas.split(with_dead_columns(tuple(schemas.flat), _checked(schemas, 0, first)), n_views)
+    first = next(chunks, None)
+    schemas = schemas_of(stream, first, has_given, allows_sparse)
     return schemas, _all_checked(schemas, itertools.chain([first], chunks))
+
+
+def schemas_of(stream: Stream, first: Chunk | None, has_given: bool, allows_sparse: bool = False) -> Schemas:
+    """Learn how to read the stream from its first chunk."""
+    if first is None:
+        raise InputError("the stream has no rows; if it was an iterator, it may have been used up")
+    titles: list[str | None] = [None] * len(_parts(first))
+    if isinstance(first, Mapping):
+        if has_given != ("given" in first):
+            raise InputError('a chunk that is a dict has Z as "given" if the model is partial, and otherwise none')
+        titles = [*(key for key in first if key != "given"), None]
+    parts = list(map(annotated.in_memory, _parts(first, titles)))
+    n_views = len(parts) - has_given
+    names = [f"view {i}" for i in range(n_views)] + ["Z"] * has_given
+    each = zip(parts, names, titles, [*stream.preparations, *[None] * len(parts)], strict=False)
+    flat = [_schema(x, name, allows_sparse)._replace(preparation=how, title=title) for x, name, title, how in each]
+    rows = checked(Schemas.split(flat, n_views), 0, first)
+    return Schemas.split(with_dead_columns(tuple(flat), rows), n_views)
 
 
 def reread(stream: Stream, schemas: Schemas) -> Iterator[Rows]:
@@ -132,16 +155,38 @@ def with_preparations(stream: Stream, has_given: bool, prepare: Prepare, shared:
     return prepared
 
 
-def _chunks(stream: Stream) -> Iterator[Chunk]:
-    chunks = stream.chunks() if callable(stream.chunks) else stream.chunks
-    return ([annotated.in_memory(x) for x in chunk] for chunk in chunks if not _is_empty(chunk))
+def opened(stream: Stream) -> Iterator[Chunk]:
+    """Begin a reading."""
+    return iter(stream.chunks() if callable(stream.chunks) else stream.chunks)
 
 
-def _all_checked(schemas: Schemas, chunks: Iterable[Chunk]) -> Iterator[Rows]:
-    return prefetched(_checked(schemas, number, chunk) for number, chunk in enumerate(chunks))
+def _chunks(stream: Stream) -> Iterator[Any]:
+    return (chunk for chunk in opened(stream) if not is_empty(chunk))
 
 
-def _checked(schemas: Schemas, number: int, chunk: Chunk) -> Rows:
+def _parts(chunk: Any, titles: Sequence[str | None] | None = None) -> list[Any]:
+    """Return the views and then any Z. The views of a dict come in the order of these `titles`."""
+    if isinstance(chunk, Batch):
+        if chunk.present is not None or chunk.groups is not None:
+            raise InputError("a stream has whole rows and no groups; leave present and groups out of each Batch")
+        return PerInput(chunk.views, chunk.given).flat
+    if isinstance(chunk, Mapping):
+        keys = list(chunk) if titles is None else [key for key in titles if key] + ["given"] * ("given" in chunk)
+        if set(keys) != set(chunk):
+            raise InputError(f"a chunk has the keys {list(chunk)}; give each the same as the first")
+        return [chunk[key] for key in keys]
+    if not isinstance(chunk, tuple | list):
+        raise InputError(f"a chunk is a {type(chunk).__name__}; yield tuples such as (x, y)")
+    return list(chunk)
+
+
+def _all_checked(schemas: Schemas, chunks: Iterable[Any]) -> Iterator[Rows]:
+    return prefetched(checked(schemas, number, chunk) for number, chunk in enumerate(chunks))
+
+
+def checked(schemas: Schemas, number: int, chunk: Chunk) -> Rows:
+    """Return a chunk's rows as matrices."""
+    chunk = list(map(annotated.in_memory, _parts(chunk, [schema.title for schema in schemas.views])))
     if len(chunk) != len(schemas.flat):
         raise InputError(f"chunk {number} has {len(chunk)} parts, and the first had {len(schemas.flat)}; give each all")
     named = [schema._replace(name=f"chunk {number} of {schema.name}") for schema in schemas.flat]
@@ -193,37 +238,9 @@ def _schema(x: Any, name: str, allows_sparse: bool) -> Schema:
     return learn(x, f"chunk 0 of {name}", None)[0]._replace(name=name)
 
 
-def _is_empty(chunk: Any) -> bool:
-    if not isinstance(chunk, tuple | list):
-        raise InputError(f"a chunk is a {type(chunk).__name__}; yield tuples such as (x, y)")
-    return all(np.shape(x)[:1] == (0,) for x in chunk)
-
-
-@contextlib.contextmanager
-def on_disk(stream: Stream, schemas: Schemas, chunks: Iterator[Rows]) -> Iterator[Sequence[np.ndarray]]:
-    """The rows as arrays that can be read in any order. Those of an iterator go to temporary files."""
-    if stream.arrays is not None and all(
-        not annotated.is_anndata(x)
-        and np.asarray(x[:1]).dtype.kind in "biuf"
-        and not hasattr(x, "iloc")
-        and not (schema.empty or schema.preparation)
-        for x, schema in zip(stream.arrays, schemas.flat, strict=True)
-    ):
-        for _ in chunks:  # checks every value
-            pass
-        yield [x.reshape(len(x), -1) for x in map(np.asarray, stream.arrays)]
-        return
-    with contextlib.ExitStack() as stack:
-        first, rows = next(chunks).matrices, 0
-        files = [stack.enter_context(tempfile.TemporaryFile()) for _ in first]
-        for chunk in itertools.chain([first], (own.matrices for own in chunks)):
-            rows += len(chunk[0])
-            for file, x, model in zip(files, chunk, first, strict=True):
-                if x.dtype.itemsize > model.dtype.itemsize:
-                    raise InputError("a later chunk is float64 and the first was float32; give all chunks one type")
-                file.write(np.ascontiguousarray(x, model.dtype).data)
-                file.flush()
-        yield [np.memmap(file, x.dtype, "r", shape=(rows, x.shape[1])) for file, x in zip(files, first, strict=True)]
+def is_empty(chunk: Any) -> bool:
+    arrays = (jax.tree.leaves(x)[0] if is_tree(x) else x for x in _parts(chunk))
+    return all(np.shape(x)[:1] == (0,) for x in arrays)
 
 
 def prefetched(items: Iterator[T]) -> Iterator[T]:

@@ -6,6 +6,7 @@ user's.
 """
 
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ import numpy as np
 
 from jaxcca._runtime import platforms
 from jaxcca._runtime.compiling import compiled
+from jaxcca._runtime.meshes import on_any_mesh
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +41,15 @@ def as_array(x: Any) -> np.ndarray:
     if not is_torch(x):
         return np.asarray(x)
     return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy(force=True)
+
+
+def as_seed(seed: Any) -> Any:
+    """Return the integer that stands for a JAX key, so that `jax.random.key(3)` gives 3; or another seed as it is."""
+    if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and not seed.ndim:
+        seed = jax.random.key_data(seed)
+    if isinstance(seed, jax.Array | np.ndarray) and seed.dtype == np.uint32 and seed.shape in ((2,), (4,)):
+        return int(np.bitwise_xor.reduce(np.asarray(seed)))
+    return seed
 
 
 def without_torch(tree: Any) -> Any:
@@ -97,13 +108,39 @@ def precise(function: F) -> F:
     return cast(F, call)
 
 
-def pure(*static: str) -> Callable[[F], F]:
-    """For a public function: jitted, so that the formulas under it run in the caller's precision."""
+def pure(*static: str, offset_free: Sequence[str] = ()) -> Callable[[F], F]:
+    """For a public function: jitted, so that the formulas under it run in the caller's precision.
+
+    `static` names the arguments that fix shapes or code. `offset_free` names those whose columns may be shifted with no
+    change to the result.
+    """
 
     def decorate(function: F) -> F:
-        return cast(F, converting(without_torch, jax.jit(precise(function), static_argnames=static)))
+        names = list(inspect.signature(function).parameters)
+
+        def converted(name: str | None, value: Any) -> Any:
+            return jax.tree.map(lambda x: split_offset(x)[1], value) if name in offset_free else value
+
+        def convert(arguments: tuple[tuple, dict]) -> tuple[tuple, dict]:
+            args, kwargs = without_torch(arguments)
+            args = tuple(converted(name, x) for x, name in zip(args, names + [None] * len(args), strict=False))
+            return args, {name: converted(name, x) for name, x in kwargs.items()}
+
+        return cast(F, converting(convert, jax.jit(precise(on_any_mesh(function)), static_argnames=static)))
 
     return decorate
+
+
+def split_offset(x: Any) -> tuple[Any, Any]:
+    """Return the first row of a 64-bit NumPy array, and the rows less that; or for any other input, 0 and itself.
+
+    On the way to 32 bits, JAX would wrap large integers, and round away what varies about a large offset.
+    """
+    is_wide = isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and x.dtype.itemsize == 8
+    if not is_wide or not x.ndim or not len(x) or widest_float() == np.float64:
+        return 0, x
+    origin = np.nan_to_num(x[0].astype(float), posinf=0, neginf=0)
+    return origin, x - origin
 
 
 def formula(*static: str) -> Callable[[F], F]:
@@ -114,7 +151,7 @@ def formula(*static: str) -> Callable[[F], F]:
     """
 
     def decorate(function: F) -> F:
-        traceable = precise(function)
+        traceable = precise(on_any_mesh(function))
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:

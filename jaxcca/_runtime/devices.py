@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import Mesh, NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 
 from jaxcca._core.errors import InputError
 from jaxcca._runtime import device_memory, platforms
@@ -31,7 +31,7 @@ def home(arrays: Any) -> Any:
 def put(tree: Any, device: Any = None) -> Any:
     """float64 stays float64, for the formulas."""
     with jax.enable_x64(True):  # given a bare device, JAX would keep a mesh in the array's type
-        return jax.device_put(tree, device and SingleDeviceSharding(device))
+        return jax.device_put(tree, device and make_single_device_sharding(device))
 
 
 def for_formulas(x: Any) -> Any:

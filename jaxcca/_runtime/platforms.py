@@ -38,7 +38,9 @@ _CPU_OPTIONS: dict[Use, Mapping[str, Any]] = {
     "chains": {"xla_disable_hlo_passes": "cpu-parallel-task-assigner"},  # each core has a block of chains already
 }
 # Tuning Triton's kernels takes seconds a product.
-_GPU_OPTIONS = {use: {"xla_gpu_enable_triton_gemm": False} for use in get_args(Use)}
+_GPU_OPTIONS: dict[Use, dict[str, Any]] = {use: {"xla_gpu_enable_triton_gemm": False} for use in get_args(Use)}
+# A step is many small kernels, and those of the two views can run side by side.
+_GPU_OPTIONS["steps"] |= {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
 CPU = Platform("cpu", True, 2**20, (128,), 2**18, 128, _CPU_OPTIONS)
 GPU = Platform("gpu", True, 2**27, (64, 512, 4096), 2**24, 1024, _GPU_OPTIONS)

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxcca._core.types import Dense
@@ -60,9 +61,12 @@ def _by_products(layers: Layers) -> np.ndarray:
     products, units, count = Products(layers, 4), None, len(layers.widths)
     lengths_total, lengths_squared = np.zeros(count), np.zeros((count, count))
     spans, with_lengths = layers.spans, np.zeros((count, sum(layers.widths)))
-    for chunk in map(devices.place, layers.chunks()):
-        units, xp = units or Units(chunk), namespace(chunk)
-        products.add(matrix := units.side_by_side(chunk, spans, np.result_type(*{x.dtype for x in chunk})))
+    for chunk in layers.chunks():
+        if units is None:  # the sums are in one place, however short the last chunk is
+            units, xp = Units(chunk), jnp if devices.wanted(chunk) else np
+        # The offsets come off first, since a device may round to float32.
+        matrix = xp.asarray(units.side_by_side(chunk, spans, np.result_type(*{x.dtype for x in chunk})))
+        products.add(matrix)
         lengths = xp.stack([xp.einsum("ij,ij->i", matrix[:, span], matrix[:, span]) for span in spans])
         with_lengths += np.asarray(lengths @ matrix)
         lengths = np.asarray(lengths, float)
@@ -81,8 +85,8 @@ def _by_products(layers: Layers) -> np.ndarray:
 
 
 def _by_kernels(block: list[Dense], kernel: Kernel) -> np.ndarray:
-    block, size = devices.place(block), len(block[0])
-    xp, block = namespace(block), list(map(Units(block), range(len(block)), block))
+    xp, size = jnp if devices.wanted(block) else np, len(block[0])
+    block = [xp.asarray(x) for x in map(Units(block), range(len(block)), block)]
     require_finite(x.sum() for x in block)
     kernels, step = list(map(kernel, block)), max(1, _TILE // (len(block) * size))
     entries, row_sums = np.zeros((len(block), len(block))), []

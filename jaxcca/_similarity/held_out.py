@@ -37,6 +37,8 @@ def svcca(layers: Layers) -> np.ndarray:
 
 def pwcca(layers: Layers) -> np.ndarray:
     def weighted_mean(x: Axes, y: Axes, seen: np.ndarray, held: np.ndarray) -> float:
+        if len(x.directions) > len(y.directions):  # the authors weigh by the narrower layer
+            x, y, seen, held = y, x, seen.T, held.T
         rho, white_weights = _correlations(x, y, seen, held)
         weights = abs(x.directions * x.deviations @ white_weights).sum(0)  # each score's covariances with the units
         return weights @ rho / weights.sum()

@@ -10,9 +10,11 @@ import numpy as np
 import optax
 from scipy import sparse
 
+from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import M, Model
 from jaxcca._core.types import Params, StrPath
+from jaxcca._inputs.flow import Flow, Place
 from jaxcca._inputs.inputs import Inputs
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._storage import folder, migrations, trees
@@ -21,6 +23,8 @@ from jaxcca._storage.probe import behaves_alike, probe
 from jaxcca._storage.settings import describe
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders._encoder import weights_of
+from jaxcca.train.batches import Feed
+from jaxcca.train.flowing import Flowing
 from jaxcca.train.history import History
 from jaxcca.train.loop import Progress, Run
 from jaxcca.train.optimizer import Optimizer, propose
@@ -63,8 +67,10 @@ def options_as_begun(options: Options, path: StrPath | None) -> Options:
 
 
 def data_digest(seen: Inputs, held: Inputs | None) -> str:
-    arrays = []
-    for x in jax.tree.leaves([inputs.rows for inputs in (seen, held) if inputs]):
+    arrays, parts = [], [inputs.rows for inputs in (seen, held) if inputs]
+    if seen.stream is not None:  # it may give other rows each time, so only their widths can be compared
+        parts[0] = Rows(tuple(np.array([x.shape[1]]) for x in seen.rows.matrices))
+    for x in jax.tree.leaves(parts):
         arrays += [x.data, x.indices.astype(np.int64), x.indptr.astype(np.int64)] if sparse.issparse(x) else [x]
     return folder.digest(arrays)
 
@@ -98,6 +104,7 @@ class Checkpoint(NamedTuple):
         identity["optimizer"] = "own" if schedule.learning_rate is None else "default"
         identity |= {name: schedule._asdict()[name] for name in ("batch_size", "seed", "monitor", "learning_rate")}
         identity["start"] = start and folder.digest(jax.tree.leaves(start))
+        identity["by_steps"] = isinstance(seen.stream, Flow) or None
         checkpoint = cls(path, identity, seen.schemas)
         return checkpoint._opened(path) if folder.exists(path, KIND) else checkpoint
 
@@ -124,8 +131,8 @@ class Checkpoint(NamedTuple):
     def transforms(self) -> Transforms:
         return trees.unpack(self.saved.contents["transforms"], self.saved.arrays)
 
-    def save(self, run: Run, transforms: Transforms) -> None:
-        state, best, tally, history = run.progress
+    def save(self, run: Run, transforms: Transforms, feed: Feed) -> None:
+        state, best, tally, history, steps = run.progress
         arrays = by_path({"state": state, "best": best}) | probe(run.model, state.params, self.schemas, transforms)
         contents = {
             "identity": self.identity,
@@ -137,6 +144,7 @@ class Checkpoint(NamedTuple):
             "level": float(tally.level),
             "waited": int(tally.waited),
             "history": history._asdict(),
+            "place": feed.place(steps).stored() if isinstance(feed, Flowing) else None,
         }
         folder.write(self.path, KIND, contents, arrays)
 
@@ -161,13 +169,17 @@ class Checkpoint(NamedTuple):
             raise InputError(
                 f"the checkpoint in {self.path} has run {done} epochs; use epochs >= {done}, or another folder"
             )
+        if (taken := int(restored["state"].step)) > (schedule.steps or taken):
+            raise InputError(f"the checkpoint in {self.path} has run {taken} steps; use as many, or another folder")
+        if isinstance(data.feed, Flowing):
+            data.feed.seek(Place.restored(saved.contents["place"]), taken)
         if "rows" in saved.contents["earlier_defaults"] and schedule.min_gain is None:  # it stops as its release would
             steps = data.feed.rows.size // schedule.batch_size
             schedule = schedule._replace(patience=patience_for_any_gain(steps), min_gain=0.0)
         best_score = saved.contents["best_score"]
         since_best = done - history.best_epoch  # what earlier formats waited by
         tally = Tally(best_score, saved.contents.get("level", best_score), saved.contents.get("waited", since_best))
-        progress = Progress(restored["state"], restored["best"], tally, history)
+        progress = Progress(restored["state"], restored["best"], tally, history, taken)
         return Run(model, schedule, data.validation(model, schedule), progress)
 
     def _another_run(self, what: str) -> InputError:

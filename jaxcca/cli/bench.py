@@ -9,21 +9,28 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from jaxcca import __version__
 from jaxcca._core.errors import InputError, warn
 
 if TYPE_CHECKING:
     from jaxcca._bench.jobs import Sizes
 
 _SMALL: dict[str, Any] = {"batch": 32, "width": 16, "components": 4, "columns": 16}
-_LIBRARIES = ("jaxcca", "jax", "jaxlib", "flax", "optax", "numpy")
+_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
 
 
 def bench(
-    model: Annotated[list[str] | None, Option(metavar="NAME", help="From `jaxcca models`. It may repeat.")] = None,
+    model: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="From `jaxcca models`, or your own as module:Class. It may repeat."),
+    ] = None,
     batch: Annotated[int | None, Option(help="Rows in a step, or in a closed-form fit.", show_default="256")] = None,
-    width: Annotated[int | None, Option(help="Of each of three hidden layers.", show_default="500")] = None,
+    width: Annotated[int | None, Option(help="Of each hidden layer.", show_default="500")] = None,
+    depth: Annotated[int | None, Option(help="The number of hidden layers.", show_default="3")] = None,
     components: Annotated[int | None, Option(help="The networks' outputs.", show_default="128")] = None,
-    columns: Annotated[int | None, Option(help="Of each view, and of Z.", show_default="500")] = None,
+    columns: Annotated[
+        str | None, Option(help="Of every input, or of x, y and Z, as in 784,300,10.", show_default="500")
+    ] = None,
     dtype: Annotated[str | None, Option(help="Of the networks: float32 or bfloat16.", show_default="float32")] = None,
     compile_for: Annotated[
         str | None, Option(metavar="CARD", help="h100: give that card's launches and memory, without having one.")
@@ -38,7 +45,8 @@ def bench(
     """
     from jaxcca._bench.jobs import USUAL_MODELS, Sizes
 
-    passed = {"batch": batch, "width": width, "components": components, "columns": columns, "dtype": dtype}
+    passed: dict[str, Any] = {"batch": batch, "width": width, "components": components, "dtype": dtype, "depth": depth}
+    passed["columns"] = None if columns is None else _widths(columns)
     chosen: dict[str, Any] = {name: value for name, value in passed.items() if value is not None}
     sizes, names = Sizes(**(_SMALL if small else {}) | chosen), model or USUAL_MODELS
     if cards > 1 and not compile_for:
@@ -50,7 +58,16 @@ def bench(
         report = _timed(names, sizes, everything, small, as_json)
     if as_json:
         versions = {name: metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
+        versions["jaxcca"] = __version__  # a clone that is not installed has no metadata
         print(json.dumps(report | {"jax": versions["jax"], "versions": versions, "sizes": dataclasses.asdict(sizes)}))
+
+
+def _widths(columns: str) -> int | tuple[int, ...]:
+    try:
+        widths = tuple(map(int, columns.split(",")))
+    except ValueError as error:
+        raise InputError(f"--columns {columns} is not valid; give one width, or several as in 784,300,10") from error
+    return widths if len(widths) > 1 else widths[0]
 
 
 def _timed(names: Sequence[str], sizes: "Sizes", everything: bool, small: bool, quiet: bool) -> dict[str, Any]:

@@ -261,12 +261,11 @@ def fit(
 
 def _with_encoder(fitted: "jaxcca.Fitted", paths: list[Path], encoder: str | None) -> "jaxcca.Fitted":
     """Have the model remember the encoder of any folder of photographs."""
-    from jaxcca._fit.result import findings_of, with_findings
     from jaxcca.cli.photographs import encoder_name
 
     each = zip(fitted.schemas.flat, paths, strict=True)
     schemas = [schema._replace(encoder=encoder_name(encoder)) if path.is_dir() else schema for schema, path in each]
-    return with_findings(fitted.replace(schemas=fitted.schemas.split(schemas, fitted.n_views)), findings_of(fitted))
+    return fitted.replace(schemas=fitted.schemas.split(schemas, fitted.n_views))
 
 
 def _require_plot(file: Path, model: Any, text: bool) -> None:

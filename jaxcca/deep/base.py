@@ -23,6 +23,7 @@ from jaxcca.encoders._encoder import EmbeddingBag, Encoder, LinearPlus, has_tabl
 from jaxcca.encoders._modules import MLP, Width, flat, layer_widths
 from jaxcca.encoders._nnx import as_linen
 from jaxcca.encoders._pretrained import require_module
+from jaxcca.stats import correlation
 
 # The DPCCA supplement gives every DCCA variant these networks.
 PAPER_NETWORKS = {"hidden": ("input",) * 3, "activation": "tanh", "linear_start": False}
@@ -124,6 +125,27 @@ class DeepModel(Model):
             Any pytree; by default an empty one.
         """
         return ()
+
+    def correlations(self, params: Params, stats: Stats, batch: Batch, key: Array) -> Array:
+        """Measure how well the views agree on a batch, for the `metrics` of `step`.
+
+        Args:
+            params: As in `loss`.
+            stats: As in `loss`.
+            batch: As in `loss`.
+            key: As in `loss`.
+
+        Returns:
+            The correlation of each output with the same output of the other view, or its mean over pairs of views. The
+            built-in partial models give it after their running regression on Z. `DCCA` and `DCCAE`, whose outputs do
+            not match one to one, first whiten them and turn them to match.
+        """
+        outputs = self.outputs(params, batch, key)
+        each = [
+            correlation(outputs[i], outputs[j], weights=both_present(batch, (i, j)))
+            for i, j in self.pairs(len(outputs))
+        ]
+        return jnp.stack(each).mean(0)
 
     # The encoders.
 
@@ -299,6 +321,11 @@ def _start_nearly_linear(network: MLP, weights: Params) -> None:
     first = weights["Dense_0"]
     if network.hidden and network.activation == "gelu" and len(first["kernel"]) > _NARROW:
         first["kernel"] *= math.sqrt(_NARROW / len(first["kernel"]))
+
+
+def both_present(batch: Batch, pair: Pair) -> Array | None:
+    """1 for each row that has both views, else 0; or None if all have."""
+    return None if batch.present is None else batch.present[:, pair[0]] * batch.present[:, pair[1]]
 
 
 def start_rows(batch: Batch) -> Batch:

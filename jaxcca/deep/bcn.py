@@ -11,8 +11,8 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import DeepModel, to_rebuild
-from jaxcca.deep.pivot import PivotModel, both_present
+from jaxcca.deep.base import DeepModel, both_present, to_rebuild
+from jaxcca.deep.pivot import PivotModel
 from jaxcca.encoders._modules import MLP
 
 

@@ -50,3 +50,7 @@ class DCCA(DeepModel):
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         f, g = self.outputs(params, batch, key)
         return losses.cca(f, g, self.ridge), stats
+
+    def correlations(self, params: Params, stats: Stats, batch: Batch, key: Array) -> Array:
+        f, g = self.outputs(params, batch, key)
+        return losses.matched_correlations(f, g, self.ridge)

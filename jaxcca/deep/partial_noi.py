@@ -10,6 +10,7 @@ from jaxcca._core.types import Params, Scalar, Stats
 from jaxcca.deep.noi import NOIModel
 from jaxcca.deep.regression import ExactRegression, OnlineRegression, Partial
 from jaxcca.encoders._modules import flat
+from jaxcca.stats import correlation
 
 
 class PartialNOI(NOIModel):
@@ -19,13 +20,21 @@ class PartialNOI(NOIModel):
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         """Algorithm 1. The optimiser then takes the step."""
-        key, given_key = jax.random.split(key)
-        f, g = self.outputs(params, batch, key)  # F(X), G(Y)
-        z = self._regressors(params, batch.given, given_key)  # Z, or H(Z)
-        partial, stats = self._regression.update(stats, f, g, z, self._rho(len(f), stats))
+        partial, stats = self._given_z(params, stats, batch, key)
         # Fix Σ_GG|Z^(-1/2) G|Z, and regress F|Z on it; and the reverse.
         loss, stats = self._noi_loss(params, stats, batch, partial.f, partial.g, partial.ff, partial.gg)
         return loss + self._penalties(partial), stats
+
+    def _given_z(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Partial, Stats]:
+        """Update the running covariances, and regress the outputs on Z."""
+        key, given_key = jax.random.split(key)
+        f, g = self.outputs(params, batch, key)  # F(X), G(Y)
+        z = self._regressors(params, batch.given, given_key)  # Z, or H(Z)
+        return self._regression.update(stats, f, g, z, self._rho(len(f), stats))
+
+    def correlations(self, params: Params, stats: Stats, batch: Batch, key: Array) -> Array:
+        partial, _ = self._given_z(params, stats, batch, key)
+        return correlation(partial.f, partial.g)
 
     def init_stats(self, params: Params, batch: Batch) -> Stats:
         f, g = self.outputs(params, batch)

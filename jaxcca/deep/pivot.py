@@ -2,9 +2,6 @@
 
 from typing import ClassVar
 
-from jax import Array
-
-from jaxcca._core.batch import Batch
 from jaxcca._core.errors import require_choice
 from jaxcca._core.model import Traits, static
 from jaxcca._core.types import Pair
@@ -27,8 +24,3 @@ class PivotModel(DeepModel):
         require_choice("pivot", self.pivot, range(-1, n_views))
         pivot = self.pivot % n_views
         return [(pivot, view) for view in range(n_views) if view != pivot]
-
-
-def both_present(batch: Batch, pair: Pair) -> Array | None:
-    """1 for each row that has both views, else 0; or None if all have."""
-    return None if batch.present is None else batch.present[:, pair[0]] * batch.present[:, pair[1]]

@@ -10,7 +10,7 @@ from jax.lax import stop_gradient
 
 from jaxcca import stats
 from jaxcca._core.types import Scalar
-from jaxcca.linalg import add_ridge, inverse_factor, matmul
+from jaxcca.linalg import matmul
 from jaxcca.losses import mean_square
 from jaxcca.stats import Moments
 
@@ -101,15 +101,15 @@ class ExactRegression(NamedTuple):
         a, b, c, cross = _together((a, b, c, mean_product(self.hold_z(c.rows), jnp.hstack([a.rows, b.rows]))))
         (f, ff), (g, gg), (z, zz) = a.track(old.f, rho), b.track(old.g, rho), c.track(old.z, rho)
         cross = stats.running(old.cross, _recentred(cross, self.hold_z(c.mean), jnp.hstack([a.mean, b.mean]), rho), rho)
-        # Σ_ZZ⁻¹ = W Wᵀ. For the white Z W, the covariances are the slopes.
-        w = inverse_factor(add_ridge(self.hold_zz(zz.covariance), self.ridge))
-        white_z = _centred(matmul(self.hold_z(c.rows), w), matmul(self.hold_z(c.mean), w), rho)
-        outputs, white_cross = jnp.hstack([f, g]), matmul(w.T, cross)
+        # This is `stats.condition` by blocks: Σ_FG is not kept, and a gradient through Σ_ZZ may be spared.
+        on_z = stats.OnWhite.of(self.hold_zz(zz.covariance), cross, self.ridge)
+        white_z = _centred(matmul(self.hold_z(c.rows), on_z.root), matmul(self.hold_z(c.mean), on_z.root), rho)
+        outputs, width = jnp.hstack([f, g]), f.shape[1]
         # Update conditional variables: F|Z ← F - Σ_FZ Σ_ZZ⁻¹ Z and Σ_FF|Z ← Σ_FF - Σ_FZ Σ_ZZ⁻¹ Σ_ZF; G likewise.
-        f_rest, g_rest = jnp.hsplit(outputs - matmul(white_z, white_cross), 2)
-        zf, zg = jnp.hsplit(white_cross, 2)
-        ff_rest, gg_rest = ff.covariance - matmul(zf.T, zf), gg.covariance - matmul(zg.T, zg)
-        partial = Partial(f_rest, g_rest, ff_rest, gg_rest, outputs, z, matmul(w, white_cross))
+        f_rest, g_rest = jnp.hsplit(outputs - matmul(white_z, on_z.cross), 2)
+        ff_rest = ff.covariance - on_z.explained(slice(width))
+        gg_rest = gg.covariance - on_z.explained(slice(width, None))
+        partial = Partial(f_rest, g_rest, ff_rest, gg_rest, outputs, z, on_z.slopes)
         return partial, old._replace(f=ff, g=gg, z=zz, cross=cross)
 
 
@@ -129,9 +129,9 @@ class OnlineRegression(NamedTuple):
 
     def init(self, f: Array, g: Array, z: Array) -> OnlineStats:
         _, mean, zz = stats.moments(z)
-        z, outputs, w = z - mean[None], jnp.hstack([f, g]), inverse_factor(add_ridge(zz, self.ridge))
-        precision = matmul(w, w.T)
-        slopes = matmul(precision, mean_product(z, outputs))
+        z, outputs = z - mean[None], jnp.hstack([f, g])
+        on_z = stats.OnWhite.of(zz, mean_product(z, outputs), self.ridge)
+        slopes, precision = on_z.slopes, matmul(on_z.root, on_z.root.T)
         f_rest, g_rest = jnp.hsplit(outputs - matmul(z, slopes), 2)
         return OnlineStats(stats.moments(f_rest), stats.moments(g_rest), slopes, mean[None], precision)
 

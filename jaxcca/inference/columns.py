@@ -20,6 +20,7 @@ from jaxcca._formulas.whitening import regression
 from jaxcca._inputs.inputs import Views, read_weights
 from jaxcca._inputs.schemas import Schemas
 from jaxcca._runtime.arrays import to_host
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca.inference.held_out import are_seen
 
 MOST_COLUMNS = 2000  # the work grows with their square
@@ -37,6 +38,7 @@ class ByView(dict[int, pd.DataFrame]):
         return self[self._schemas.number(name)]
 
 
+@outside_any_mesh
 def importance(
     fitted: Fitted,
     views: Views,

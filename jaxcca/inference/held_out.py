@@ -23,11 +23,13 @@ from jaxcca._inputs.schemas import Schemas
 from jaxcca._inputs.text import TextFeatures
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime.arrays import to_host
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca.transforms._given import leak_predictors
 
 _MOST_ROWS = 20_000
 
 
+@outside_any_mesh
 def leak(
     fitted: Fitted,
     views: Views,
@@ -81,6 +83,7 @@ def leak(
     return table
 
 
+@outside_any_mesh
 def held_out_test(
     fitted: Fitted,
     views: Views,

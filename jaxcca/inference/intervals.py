@@ -23,6 +23,7 @@ from jaxcca._resampling.refits import refits
 from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import namespace
 from jaxcca._runtime.memory import require_memory
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca._runtime.progress import counter
 from jaxcca.inference.study import Study
 from jaxcca.linear._base import Solution, Structure
@@ -46,6 +47,7 @@ class Intervals(NamedTuple):
     weights: list[pd.DataFrame]
 
 
+@outside_any_mesh
 def bootstrap(
     model: Model,
     views: Views,
@@ -121,6 +123,7 @@ def bootstrap(
     return Intervals(correlations, loadings, weights)
 
 
+@outside_any_mesh
 def stability(
     model: Model,
     views: Views,

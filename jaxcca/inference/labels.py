@@ -12,8 +12,10 @@ from jaxcca._fit.result import Fitted
 from jaxcca._inputs.categories import as_levels
 from jaxcca._inputs.inputs import Views, read_weights
 from jaxcca._inputs.schemas import Schemas
+from jaxcca._runtime.meshes import outside_any_mesh
 
 
+@outside_any_mesh
 def confusion(
     fitted: Fitted,
     views: Views | Mapping[Any, Any],

@@ -23,6 +23,7 @@ from jaxcca._resampling.dependence import Dependence
 from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import to_host
 from jaxcca._runtime.memory import require_memory
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca._runtime.progress import counter
 from jaxcca.inference import flips, statistics
 from jaxcca.inference.flips import Null
@@ -63,6 +64,7 @@ class Permutations(_Result):
         return f"{self.table}\nfrom {len(self.null):,} {self.method}; correlations are of training rows"
 
 
+@outside_any_mesh
 def permutation_test(
     model: Model,
     views: Views,

@@ -26,6 +26,7 @@ from jaxcca._inputs.schema import paired
 from jaxcca._resampling.dependence import Dependence
 from jaxcca._resampling.folds import Folds, Held
 from jaxcca._runtime import blas
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca._runtime.progress import counter
 from jaxcca.inference.labels import balanced_error, label_view
 from jaxcca.inference.refitting import confusions, one_by_one
@@ -39,6 +40,7 @@ KEEPS = (5, 10, 20, 50, 100, 200)
 BOUNDS = (0.1, 0.15, 0.2, 0.3, 0.5, 0.7)
 
 
+@outside_any_mesh
 def cross_validate(
     model: Model,
     views: Views,
@@ -79,6 +81,7 @@ def cross_validate(
     return _tables(_Problem.of([model], views, given, **options))[0]
 
 
+@outside_any_mesh
 def tune(
     model: Model,
     views: Views,
@@ -122,6 +125,7 @@ def best_row(table: pd.DataFrame) -> int:
     return int(np.argmin(table[ERROR]) if ERROR in table else tuning_scores(table).argmax())
 
 
+@outside_any_mesh
 def choose_ridge(
     model: Model, views: Views, given: Any = None, *, ridges: Sequence[float] = RIDGES, **options: Any
 ) -> tuple[Model, pd.DataFrame]:

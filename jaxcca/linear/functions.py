@@ -32,7 +32,7 @@ class Canonical(NamedTuple):
     ranks: Array
 
 
-@pure("n_components")
+@pure("n_components", offset_free=("x", "y"))
 def cca(x: ArrayLike, y: ArrayLike, n_components: int, ridge: ArrayLike = 0.0) -> Canonical:
     """The SVD of Σ_xx^(-1/2) Σ_xy Σ_yy^(-1/2) (Hotelling 1936).
 
@@ -61,7 +61,7 @@ def cca(x: ArrayLike, y: ArrayLike, n_components: int, ridge: ArrayLike = 0.0) -
     return Canonical(rho, a, b, jnp.stack([x_rank, y_rank]))
 
 
-@pure("n_components")
+@pure("n_components", offset_free=("x", "y", "given"))
 def pcca(x: ArrayLike, y: ArrayLike, given: ArrayLike, n_components: int, ridge: ArrayLike = 0.0) -> Canonical:
     """CCA of what is left of x and y after a linear regression on Z (Rao 1969).
 
@@ -78,7 +78,7 @@ def pcca(x: ArrayLike, y: ArrayLike, given: ArrayLike, n_components: int, ridge:
     return cca(stats.residuals(x, given), stats.residuals(y, given), n_components, ridge)
 
 
-@pure("n_components", "pairs")
+@pure("n_components", "pairs", offset_free=("views",))
 def gcca(
     views: Sequence[ArrayLike],
     n_components: int,

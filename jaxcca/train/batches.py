@@ -11,6 +11,7 @@ from jaxcca._core.batch import Batch, Rows
 from jaxcca._inputs.stream import prefetched
 from jaxcca._runtime import device_memory, devices, platforms
 from jaxcca._runtime.arrays import on_device
+from jaxcca.train.flowing import Flowing
 from jaxcca.train.packed import Packed
 from jaxcca.train.resident import Resident
 
@@ -67,6 +68,12 @@ class Streamed(NamedTuple):
     rows: Rows
     prepare: Callable[[Rows], Rows]
     sharding: NamedSharding | None = None
+    next_reading: Callable[[], Rows | None] | None = None  # of a stream that may give other rows each time
+
+    def renewed(self) -> "Streamed":
+        """Return the feed of the next epoch."""
+        rows = self.next_reading and self.next_reading()
+        return self._replace(rows=rows) if rows else self
 
     def segments(self, batches: np.ndarray, _: float) -> Iterator[tuple[Batch, np.ndarray]]:
         steps = max(1, _SEGMENT_NUMBERS // (batches.shape[1] * sum(x.shape[1] for x in self.rows.matrices)))
@@ -81,4 +88,4 @@ class Streamed(NamedTuple):
         return parts if devices.spans_processes(self.sharding) else prefetched(parts)
 
 
-Feed = InMemory | Streamed | Packed | Resident
+Feed = InMemory | Streamed | Flowing | Packed | Resident

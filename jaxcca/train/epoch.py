@@ -18,7 +18,9 @@ from jaxcca.deep.base import DeepModel, encoder_name
 from jaxcca.encoders._encoder import TABLES
 from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
 from jaxcca.train.resident import ResidentRows
-from jaxcca.train.step import State, step
+from jaxcca.train.step import State, take_step
+
+_LAST_INDEX = np.iinfo(np.int32).max
 
 
 def run_epoch(
@@ -82,15 +84,16 @@ def compiled_epoch(mapped: bool = False, donate: bool = True, tables: bool = Fal
 def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array]:
     """`step`, at a cost that does not grow with the tables, if the optimiser allows it."""
     if not skips_rows(state.opt_state):
-        state, info = step(model, optimizer, state, batch)
-        return state, info.loss
+        return take_step(model, optimizer, state, batch)[:2]
     tables, views = state.params[TABLES], list(batch.views)
     used = {}
     for name, table in tables.items():
         sharing = [view for view in range(len(views)) if encoder_name(model, view) == name]
         used[name] = rows = jnp.concatenate([views[view].used for view in sharing])
         if len(sharing) > 1:
-            used[name] = rows = jnp.unique(rows, size=len(rows), fill_value=np.iinfo(np.int32).max)
+            rows = jnp.unique(rows, size=len(rows), fill_value=_LAST_INDEX)
+            # The padding must not repeat either, since the updates promise unique indices.
+            used[name] = rows = jnp.minimum(rows, _LAST_INDEX - jnp.arange(len(rows), dtype=rows.dtype)[::-1])
         for view in sharing:
             places = jnp.searchsorted(rows, views[view].used) if len(sharing) > 1 else None
             views[view] = views[view].replace(whole_table=table, places=places)
@@ -111,9 +114,9 @@ def _step_on_used_rows(model: DeepModel, optimizer: Optimizer, state: State, bat
     zeros = jax.tree.map(lambda table, rows: jnp.zeros((len(rows), table.shape[1]), table.dtype), tables, used)
     opt_state = map_squares(lambda rows, squares: pick(squares, rows), state.opt_state)
     small = state._replace(params=state.params | {TABLES: zeros}, opt_state=opt_state)
-    small, info = step(model, optimizer, small, batch._replace(views=tuple(views)))
+    small, loss, _ = take_step(model, optimizer, small, batch._replace(views=tuple(views)))
     moves = small.params[TABLES]
     tables = jax.tree.map(lambda old, rows, move: old.at[rows].add(move, **sorted_rows), tables, used, moves)
     states = state.opt_state, small.opt_state
     opt_state = map_squares(lambda rows, old, new: old.at[rows].set(new, **sorted_rows), *states)
-    return small._replace(params=small.params | {TABLES: tables}, opt_state=opt_state), info.loss
+    return small._replace(params=small.params | {TABLES: tables}, opt_state=opt_state), loss

@@ -1,7 +1,9 @@
 """The record of a training run."""
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from jaxcca.train.step import State
 
@@ -29,11 +31,17 @@ class Epoch:
     score: float | None
     best_epoch: int
     state: State = dataclasses.field(repr=False, compare=False)
+    _measure: Callable[[], dict[str, Any]] = dataclasses.field(repr=False, compare=False)
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, Any]:
+        """Those of `step`, at this state and on one fixed batch of training rows. They are measured when first read."""
+        return self._measure()
 
     @classmethod
-    def last_of(cls, history: History, state: State) -> "Epoch":
+    def last_of(cls, history: History, state: State, measure: Callable[[], dict[str, Any]]) -> "Epoch":
         loss, score, best = history
-        return cls(len(loss), loss[-1], score[-1] if score else None, best, state)
+        return cls(len(loss), loss[-1], score[-1] if score else None, best, state, measure)
 
 
 def describe(history: History, epoch: int) -> str:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -17,8 +18,9 @@ from jaxcca._core.errors import DivergenceError, InputError
 from jaxcca._core.types import Params, Scalar
 from jaxcca._runtime import blas, device_memory, devices, platforms
 from jaxcca.deep.base import DeepModel
-from jaxcca.train.batches import Feed, InMemory, partners, shuffled
+from jaxcca.train.batches import Feed, InMemory, Streamed, partners, shuffled
 from jaxcca.train.epoch import compiled_epoch
+from jaxcca.train.flowing import Flowing
 from jaxcca.train.history import History
 from jaxcca.train.program import compiled_epochs
 from jaxcca.train.schedule import Schedule
@@ -37,6 +39,7 @@ class Progress(NamedTuple):
     best: Params
     tally: Tally = Tally()
     history: History = History()
+    steps: int = 0  # those of the state, which the host then need not read
 
 
 class Run(NamedTuple):
@@ -50,8 +53,12 @@ class Run(NamedTuple):
 
     @property
     def epochs_left(self) -> int:
-        is_over = self.error or self.progress.tally.waited >= self.schedule.patience
+        is_over = self.error or self.progress.tally.waited >= self.schedule.patience or self.steps_left <= 0
         return 0 if is_over else self.schedule.epochs - len(self.progress.history.loss)
+
+    @property
+    def steps_left(self) -> int:
+        return sys.maxsize if self.schedule.steps is None else self.schedule.steps - self.progress.steps
 
     @property
     def going(self) -> bool:
@@ -64,8 +71,15 @@ class Run(NamedTuple):
     def batches(self, feed: Feed, ahead: int = 1) -> np.ndarray:
         """Return those of an epoch to come, as steps × rows; and with groups, × views."""
         seed, epoch, size = self.schedule.seed, len(self.progress.history.loss) + ahead, self.schedule.batch_size
-        order = shuffled(feed.rows, seed, epoch)
-        batches = order[: len(order) - len(order) % size].reshape(-1, size)
+        if isinstance(feed, Flowing):
+            return feed.batches(self.progress.steps)[: self.steps_left]
+        if (count := feed.rows.size // size) < 1:
+            raise InputError(f"the stream gave {feed.rows.size} rows in epoch {epoch}; give at least a batch of {size}")
+        done = 0
+        if self.schedule.steps is not None:  # a shorter run may have stopped within an epoch
+            whole, done = divmod(self.progress.steps, count)
+            epoch = whole + ahead
+        batches = shuffled(feed.rows, seed, epoch)[: count * size].reshape(count, size)[done:][: self.steps_left]
         return batches if feed.rows.groups is None else partners(feed.rows, seed, epoch)[batches]
 
 
@@ -83,19 +97,24 @@ def epochs(runs: Sequence[Run], feed: Feed, one_by_one: bool = False) -> Iterato
         if not one_by_one and time.monotonic() - begun < _STRETCH_SECONDS / 2:
             most = min(2 * most, _MOST_EPOCHS)
         yield runs
+        if isinstance(feed, Streamed) and any(run.going for run in runs):
+            feed = feed.renewed()
 
 
-def is_one_program(feed: Feed, validation: Validation | None) -> bool:
+def is_one_program(run: Run, feed: Feed) -> bool:
     """Say whether whole epochs can stay on the device. Otherwise the host has batches to make, or rows to pick."""
+    validation, count = run.validation, feed.rows.size // run.schedule.batch_size
+    if run.steps_left < count or run.progress.steps % max(count, 1):
+        return False
     is_whole = validation is None or (validation.seen.present is None and validation.held.present is None)
     return isinstance(feed, InMemory) and feed.sharding is None and is_whole
 
 
 def program_arguments(run: Run, feed: InMemory, most: int) -> tuple[Any, ...]:
     """Return the arguments of `run_epochs` for the next stretch. Their shapes do not depend on its length."""
-    first, (state, best, tally, _) = run.batches(feed), run.progress
+    first, (state, best, tally, *_) = run.batches(feed), run.progress
     batches = np.zeros((np.clip(_MOST_ROW_NUMBERS // first.size, 1, _MOST_EPOCHS), *first.shape), np.int32)
-    most = min(most, len(batches), run.epochs_left)
+    most = min(most, len(batches), run.epochs_left, run.steps_left // len(first))
     for number in range(most):
         batches[number] = run.batches(feed, 1 + number) if number else first
     start = state, best, tally.for_program()
@@ -115,14 +134,15 @@ def _in_one_program(run: Run, feed: InMemory, most: int) -> Run:
         score=(*before.score, *scores[:count].tolist()) if run.validation else (),
         best_epoch=len(before.loss) + int(best_epoch) if best_epoch else before.best_epoch,
     )
-    return run._replace(progress=Progress(stretch.state, stretch.best, tally, history))
+    steps = run.progress.steps + int(count) * (feed.rows.size // run.schedule.batch_size)
+    return run._replace(progress=Progress(stretch.state, stretch.best, tally, history, steps))
 
 
 def _train(runs: Sequence[Run], feed: Feed, most: int) -> list[Run]:
     def alone(run: Run) -> Run:
         if not run.going:
             return run
-        if isinstance(feed, InMemory) and is_one_program(feed, run.validation):
+        if isinstance(feed, InMemory) and is_one_program(run, feed):
             return _in_one_program(run, feed, most)
         return _conclude(run, feed, *_advance(run, run.progress.state, feed, run.batches(feed)))
 
@@ -180,7 +200,7 @@ def _advance(run: Run, state: State, feed: Feed, batches: np.ndarray) -> tuple[S
 def _conclude(run: Run, feed: Feed, state: State, loss: float) -> Run:
     if not math.isfinite(loss):
         return run._replace(error=_divergence(run, feed))
-    _, best, tally, history = run.progress
+    _, best, tally, history, _ = run.progress
     params, is_best, history = final_params(state), True, history._replace(loss=(*history.loss, loss))
     if run.validation:
         scores: Sequence[Scalar] = NO_SCORE, np.inf
@@ -192,7 +212,7 @@ def _conclude(run: Run, feed: Feed, state: State, loss: float) -> Run:
         history = history._replace(score=(*history.score, score))
     if is_best:
         best, history = params, history._replace(best_epoch=len(history.loss))
-    return run._replace(progress=Progress(state, best, tally, history))
+    return run._replace(progress=Progress(state, best, tally, history, int(state.step)))
 
 
 def agreed(scores: Sequence[Scalar], sharding: NamedSharding | None) -> list[float]:
@@ -204,17 +224,17 @@ def agreed(scores: Sequence[Scalar], sharding: NamedSharding | None) -> list[flo
 
 def _divergence(run: Run, feed: Feed) -> DivergenceError:
     """Replay the epoch to find the last finite state. A guard inside the scan would slow every step."""
-    state = run.progress.state
-    for batch in run.batches(feed):
+    state, can_replay = run.progress.state, not isinstance(feed, Flowing)
+    for batch in run.batches(feed) if can_replay else ():
         following, loss = _advance(run, state, feed, batch[None])
         if not math.isfinite(loss):
             break
         state = following
     step, epoch = int(state.step) + 1, len(run.progress.history.loss) + 1
     return DivergenceError(
-        f"the loss or the parameters turned non-finite at step {step}, in epoch {epoch}. The likely cause is "
-        "too large a learning rate, or too small a ridge for a nearly singular covariance; lower the one or "
-        "raise the other",
+        f"the loss or the parameters turned non-finite at step {step}{'' if can_replay else ' or later'}, in epoch "
+        f"{epoch}. The likely cause is too large a learning rate, or too small a ridge for a nearly singular "
+        "covariance; lower the one or raise the other",
         step,
         state,
     )

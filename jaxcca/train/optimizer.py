@@ -71,6 +71,11 @@ def _add_decay(rate: float) -> optax.GradientTransformation:
 
 
 def _keep_average(window: int) -> optax.GradientTransformation:
+    def init(params: Params) -> Average:
+        # In half precision, a small share of a small change would round to nothing.
+        wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), params)
+        return Average(jnp.zeros((), jnp.int32), wide)
+
     def update(updates: Params, state: Average, params: Params = None) -> tuple[Params, Average]:
         share = jnp.maximum(1 / window, 10 / (10 + state.steps))  # early on, the last tenth of the steps
         # In this form a weight that does not move keeps every bit.
@@ -78,7 +83,7 @@ def _keep_average(window: int) -> optax.GradientTransformation:
         average = jax.tree.map(lambda new, old: (old + share * (new - old)).astype(old.dtype), moved, state.average)
         return updates, Average(state.steps + 1, average)
 
-    return optax.GradientTransformation(lambda params: Average(jnp.zeros((), jnp.int32), params), update)
+    return optax.GradientTransformation(init, update)
 
 
 def _scale_by_row_squares() -> optax.GradientTransformation:
@@ -114,7 +119,11 @@ def averaged(params: Params, opt_state: optax.OptState) -> Params:
     """With each weight's running average in its place, where the optimiser keeps one."""
     if not (kept := _parts(opt_state, Average)):
         return params
-    return jax.tree.map(lambda x, mean: x if isinstance(mean, optax.MaskedNode) else mean, params, kept[0].average)
+
+    def pick(weight: Array, mean: Any) -> Array:
+        return weight if isinstance(mean, optax.MaskedNode) else mean.astype(weight.dtype)
+
+    return jax.tree.map(pick, params, kept[0].average)
 
 
 def skips_rows(opt_state: optax.OptState) -> bool:

@@ -19,6 +19,7 @@ from jaxcca._formulas.sparse_rows import pack
 from jaxcca._runtime import blas, device_memory, devices
 from jaxcca._runtime.arrays import astype, is_traced, on_device, to_host, working_dtype
 from jaxcca._runtime.compiling import compiled
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca.deep.base import DeepModel, Task, start_rows
 from jaxcca.selection import HEAD_ROWS, Monitor
 from jaxcca.train.batches import Feed, InMemory, in_memory, shuffled
@@ -47,6 +48,7 @@ class Trained(NamedTuple):
     history: History
 
 
+@outside_any_mesh
 def run(
     model: DeepModel,
     optimizer: Optimizer,
@@ -57,7 +59,7 @@ def run(
     batch_size: int | None = None,
     patience: int | None = None,
     monitor: Monitor = "correlation",
-    seed: int = 0,
+    seed: int | jax.Array = 0,
 ) -> Trained:
     """Train as `fit` does, on rows as they are: shuffle for each epoch, stop early, and keep the best epoch.
 
@@ -82,7 +84,7 @@ def run(
     validation = validation and as_matrices(model, validation, is_like=True)[1]
     seen, held = _ready(model, rows), None if validation is None else _ready(model, validation)
     model = model.settle(Task(is_tabular=monitor == "correlation", is_flat=all(x.ndim == 2 for x in seen.views)))
-    options = Options(None, monitor, seed, epochs, batch_size, optimizer, patience=patience)
+    options = Options(None, monitor, seed, epochs, batch_size, optimizer, patience=patience)  # type: ignore[arg-type]
     data = TrainingData(seen, held, in_memory(seen))
     result = to_end(data.begin(model, Schedule.of(model, seen, options, monitor)), data.feed)
     return Trained(result.model, result.progress.best, result.progress.history)
@@ -157,7 +159,7 @@ class TrainingData(NamedTuple):
     @contextlib.contextmanager
     def _compiling(self, run: Run) -> Iterator[None]:
         """Compile the run's program on another thread meanwhile. Of its state it needs only the shapes."""
-        if not (run.going and isinstance(self.feed, InMemory) and is_one_program(self.feed, run.validation)):
+        if not (run.going and isinstance(self.feed, InMemory) and is_one_program(run, self.feed)):
             yield
             return
         lowered = compiled_epochs().lower(*program_arguments(run, self.feed, most=0))

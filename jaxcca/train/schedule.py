@@ -16,11 +16,13 @@ from jaxcca._core.errors import (
     Whole,
     require_fields,
 )
+from jaxcca._runtime.arrays import as_seed
 from jaxcca.deep.base import DeepModel
 from jaxcca.selection import Monitor
 from jaxcca.train.optimizer import Optimizer, default_optimizer
 
 MAX_EPOCHS = 300
+ROUND = 100  # the steps that stand for an epoch of a stream that may never end
 
 _default_optimizer = functools.cache(default_optimizer)  # the same object, so that a second run finds its program
 
@@ -37,8 +39,10 @@ class Options:
     optimizer: Optimizer = None
     learning_rate: NonNegative | None = None
     patience: Count | None = None
+    steps: Count | None = None
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "seed", as_seed(self.seed))
         require_fields(self)
         if self.learning_rate is not None and self.optimizer is not None:
             raise InputError("learning_rate sets the default optimiser only; give the rate to your own optimizer")
@@ -48,9 +52,14 @@ class Options:
             )
 
     @property
+    def is_bounded(self) -> bool:
+        """Whether the user has said how long to train."""
+        return self.epochs is not None or self.steps is not None
+
+    @property
     def of_training(self) -> dict[str, Any]:
         """Those that only networks have a use for, if they were passed."""
-        names = "epochs", "batch_size", "optimizer", "learning_rate", "patience"
+        names = "epochs", "steps", "batch_size", "optimizer", "learning_rate", "patience"
         return {name: value for name, value in vars(self).items() if name in names and value is not None}
 
 
@@ -63,9 +72,13 @@ class Schedule(NamedTuple):
     min_gain: float | None  # a smaller rise in the validation score does not renew the patience; None is its noise
     seed: int
     monitor: Monitor
+    steps: int | None = None  # the most, in all the epochs
 
     @classmethod
-    def of(cls, model: DeepModel, rows: Rows, options: Options, monitor: Monitor = "correlation") -> "Schedule":
+    def of(
+        cls, model: DeepModel, rows: Rows, options: Options, monitor: Monitor = "correlation", is_endless: bool = False
+    ) -> "Schedule":
+        """The `rows` of a stream that `is_endless` are only a sample of it."""
         traits, optimizer, rate = model.traits, options.optimizer, options.learning_rate
         usual_size, min_gain = traits.batch_size, None if monitor == "correlation" and not options.patience else 0.0
         if model.tables:
@@ -73,16 +86,17 @@ class Schedule(NamedTuple):
             usual_size = max(usual_size, min(rows.size // 16, most))
             min_gain = traits.min_gain  # under Adagrad their score creeps up for ever
         batch_size = min(int(options.batch_size or usual_size), rows.size)
-        steps = rows.size // batch_size
+        steps = ROUND if is_endless else rows.size // batch_size
         return cls(
             optimizer or _default_optimizer(steps_per_epoch=steps, partial=model.needs_given),
             None if optimizer else float(traits.learning_rate if rate is None else rate),
-            MAX_EPOCHS if options.epochs is None else options.epochs,
+            options.epochs if options.epochs is not None else options.steps or MAX_EPOCHS,
             batch_size,
             options.patience or _patience(model, monitor, batch_size, steps),
             min_gain,
             int(options.seed),
             monitor,
+            options.steps,
         )
 
 

@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
-from jax.sharding import PartitionSpec
 
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief
@@ -19,6 +18,7 @@ from jaxcca._core.types import Params, Stats
 from jaxcca._formulas.layout import flatten, is_tree
 from jaxcca._formulas.sparse_rows import is_packed, pack
 from jaxcca._runtime.arrays import converting, without_torch
+from jaxcca._runtime.meshes import on_any_mesh
 from jaxcca.deep.base import DeepModel, trained_encoder, with_layouts
 from jaxcca.encoders._encoder import GIVEN, STATE, Encoder, state_of, weights_of
 from jaxcca.encoders._pretrained import PRETRAINED
@@ -45,9 +45,16 @@ class State(NamedTuple):
 
 
 class Info(NamedTuple):
-    """A step's diagnostics. Traced code cannot raise, so a failure shows as a loss that is not finite."""
+    """A step's diagnostics, on its batch and before its update.
+
+    Attributes:
+        loss: Traced code cannot raise, so a failure shows as a loss that is not finite.
+        metrics: "correlations" has one for each component, from the model's method of that name. "gradient_norm" is
+            over all the parameters. Under your own jit they cost nothing unless you use them.
+    """
 
     loss: Array
+    metrics: dict[str, Array]
 
 
 def init(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, *, params: Params = None) -> State:
@@ -88,7 +95,7 @@ def _convertible(arguments: Any) -> Any:
 
 @functools.partial(jax.jit, static_argnames="optimizer")
 def _jitted_init(model: DeepModel, optimizer: Optimizer, key: Array, batch: Batch, start: Params) -> State:
-    return _on_any_mesh(functools.partial(first_state, model, optimizer), key, batch, start)
+    return _on_mesh(first_state, model, optimizer, key, batch, start)
 
 
 @functools.partial(converting, _convertible)
@@ -104,15 +111,28 @@ def step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> 
             jit `encoders.SparseRows`.
 
     Returns:
-        The next state, and the step's `loss`. Traced code cannot raise, so a failure is a loss that is not finite.
+        The next state, and the step's `loss` and `metrics`. Traced code cannot raise, so a failure is a loss that is
+        not finite.
     """
     model, batch = as_matrices(model, batch)
     require_usable(model, batch)
-    return _on_any_mesh(functools.partial(_step, model, optimizer), state, batch)
+    return _on_mesh(_measured_step, model, optimizer, state, batch)
 
 
-def _step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Info]:
-    key, batch = jax.random.fold_in(state.key, state.step), _as_floats(batch)
+def _measured_step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Info]:
+    following, loss, gradients = take_step(model, optimizer, state, batch)
+    # With the same key, the compiler shares this forward pass with that of the loss.
+    correlations = model.correlations(state.params, state.stats, _as_floats(batch), _key_of(state))
+    return following, Info(loss, {"correlations": correlations, "gradient_norm": optax.tree.norm(gradients)})
+
+
+def _key_of(state: State) -> Array:
+    return jax.random.fold_in(state.key, state.step)
+
+
+def take_step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Array, Params]:
+    """Return the next state, the loss and its gradient."""
+    key, batch = _key_of(state), _as_floats(batch)
 
     def objective(weights: Params) -> tuple[Array, Stats]:
         result = model.loss(_with_state(weights, state.params), state.stats, batch, key)
@@ -124,7 +144,7 @@ def _step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) ->
     moved = optax.apply_updates(weights, updates)
     weights, opt_state = _hold_frozen(gradients, (weights, state.opt_state), (moved, opt_state))
     params = _with_state(weights, _next_network_state(model, state.params, batch, key))
-    return State(params, stats, opt_state, state.key, state.step + 1), Info(loss)
+    return State(params, stats, opt_state, state.key, state.step + 1), loss, gradients
 
 
 def _hold_frozen(gradients: Params, before: Any, after: Any) -> Any:
@@ -153,13 +173,9 @@ def _hold_frozen(gradients: Params, before: Any, after: Any) -> Any:
     return jax.tree.map_with_path(held, after)
 
 
-def _on_any_mesh(function: Callable[..., Any], *arguments: Any) -> Any:
-    """On explicit axes JAX asks each product over the rows for its sharding. The compiler chooses those instead."""
-    meshes = [jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arguments)]
-    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
-        return function(*arguments)
-    with jax.sharding.use_abstract_mesh(mesh):
-        return jax.sharding.auto_axes(function, out_sharding=PartitionSpec())(*arguments)
+def _on_mesh(function: Callable[..., Any], model: DeepModel, optimizer: Optimizer, *arguments: Any) -> Any:
+    """The state is whole on every device, even a part of it that is as long as the batch."""
+    return on_any_mesh(functools.partial(function, model, optimizer), by_row=False)(*arguments)
 
 
 def as_matrices(model: DeepModel, batch: Batch, is_like: bool = False) -> tuple[DeepModel, Batch]:

@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 from scipy import sparse
+from scipy.special import chdtrc
 
 from jaxcca import linalg
 from jaxcca._core.errors import InputError
@@ -12,12 +13,16 @@ from jaxcca._core.types import Dense, Vector
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.dead_columns import faint
 from jaxcca._formulas.moments import Moments, Sums, center, inverse_sqrt, nonzero
-from jaxcca._formulas.whitening import NULL
+from jaxcca._formulas.whitening import NULL, orthonormalizer
 from jaxcca._inputs import categories
 from jaxcca._inputs.schema import paired
 from jaxcca._runtime.arrays import as_array, constant, formula, is_traced, namespace, on_device
 from jaxcca._runtime.memory import require_memory
 from jaxcca.transforms._transform import Erase, Transform, as_matrix, require_finite
+
+_NARROW, _ROWS_A_COLUMN = 16, 4
+_FEW_VALUES, _DEGREE = 12, 5  # a curve of this degree would pass near the means of so few values, whatever they were
+_LEVEL = 1e-4  # the chance that a smooth quantity is taken for labels
 
 
 def erase(x: Any, given: Any, weights: Vector | None = None, *, shrink: bool = False) -> Transform:
@@ -27,8 +32,9 @@ def erase(x: Any, given: Any, weights: Vector | None = None, *, shrink: bool = F
     A nonlinear model may still find Z.
 
     Args:
-        x: Rows × columns.
-        given: Z, the concept. Floats are quantities. Strings, categories and one column of integers are labels.
+        x: Rows × columns. Past 16 columns, there must be four rows for each.
+        given: Z, the concept. Floats are quantities. Strings and categories are labels. So is one column of integers,
+            unless it has over 12 values, and the mean of x follows a smooth curve of them, as it would of age.
             Traced integers may take two values only, and more give NaN: pass `jax.nn.one_hot` of those.
         weights: A frequency for each row.
         shrink: Shrink the covariance of x towards a multiple of the identity (Bodnar, Gupta and Parolya 2014), as
@@ -45,12 +51,14 @@ def erase(x: Any, given: Any, weights: Vector | None = None, *, shrink: bool = F
            [ 1., -1.]])
     """
     x, given = paired({"x": x, "Z": given})
-    x, z = dense(as_matrix(x)), dense(as_matrix(_indicators(given), "Z"))
-    _require_room(x.shape[1], z.shape[1])
+    x = dense(as_matrix(x))
     require_memory(48 * x.shape[1] ** 2, f"the covariance of {x.shape[1]:,} columns", "reduce them first, as by PCA")
+    z = dense(as_matrix(_indicators(given, x), "Z"))
+    _require_room(x.shape[1], z.shape[1])
+    _require_rows(len(x), x.shape[1])
     with np.errstate(invalid="ignore"):
         moments = _moments(x, z, None if weights is None else weights if on_device(weights) else as_array(weights))
-    return erase_by_moments(moments, x.shape[1], shrink=shrink)
+    return _transform(moments, x.shape[1], shrink)
 
 
 def erase_by_moments(moments: Moments, width: int, *, shrink: bool = False) -> Transform:
@@ -65,6 +73,12 @@ def erase_by_moments(moments: Moments, width: int, *, shrink: bool = False) -> T
         The transform.
     """
     _require_room(width, len(moments.mean) - width)
+    if not is_traced(moments):
+        _require_rows(float(moments.weight), width)
+    return _transform(moments, width, shrink)
+
+
+def _transform(moments: Moments, width: int, shrink: bool) -> Transform:
     if is_traced(moments):
         return Transform((_eraser(moments, width, shrink),))
     require_finite(moments := jax.device_get(moments), "x or Z")
@@ -79,7 +93,33 @@ def _require_room(width: int, given_width: int) -> None:
         )
 
 
-def _indicators(given: Any) -> Any:
+def _require_rows(rows: float, width: int) -> None:
+    """The directions are estimated with an error of √(columns / rows), and that much of Z stays in new rows."""
+    if width > _NARROW and rows < _ROWS_A_COLUMN * width:
+        raise InputError(
+            f"{rows:,.0f} rows are too few to erase Z from {width:,} columns: a linear probe would still find it in "
+            f"new rows; use at least {_ROWS_A_COLUMN * width:,} rows, or reduce the columns first, as by PCA"
+        )
+
+
+def _is_quantity(x: np.ndarray, values: np.ndarray, codes: np.ndarray) -> bool:
+    """Say whether a smooth curve through the ascending `values` gives the mean of x at each, up to chance.
+
+    This is a test of lack of fit. If it fails, the values are labels, whose erasure removes more.
+    """
+    if len(values) <= _FEW_VALUES or not np.isfinite(x).all():
+        return False
+    basis, rank = orthonormalizer(x)
+    sizes = np.bincount(codes)
+    sums = np.zeros((len(values), x.shape[1]))
+    np.add.at(sums, codes, basis(x))
+    means, curves = sums / sizes[:, None], np.polynomial.legendre.legvander(np.linspace(-1, 1, len(values)), _DEGREE)
+    roots = np.sqrt(sizes)[:, None]
+    gaps = means - curves @ np.linalg.lstsq(roots * curves, roots * means)[0]
+    return chdtrc(rank * (len(values) - _DEGREE - 1), np.square(roots * gaps).sum()) > _LEVEL
+
+
+def _indicators(given: Any, x: Dense) -> Any:
     if is_traced(given):
         if given.dtype.kind in "iu" and given.size == len(given):
             is_binary = ((given == given.min()) | (given == given.max())).all()
@@ -91,6 +131,8 @@ def _indicators(given: Any) -> Any:
     if sparse.issparse(given) or (values := np.asarray(given)).dtype.kind not in "iu" or values.size > len(values):
         return given
     labels, codes = np.unique(values, return_inverse=True)
+    if not is_traced(x) and _is_quantity(np.asarray(x), labels, codes.ravel()):
+        return values.astype(float)
     require_memory(16 * len(values) * len(labels), f"the {len(labels):,} labels of Z", "pass a quantity as floats")
     return codes.reshape(-1, 1) == np.arange(len(labels) > 1, len(labels))
 

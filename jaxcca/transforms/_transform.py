@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
+from flax import struct
 from jax.typing import DTypeLike
 from scipy import sparse
 
@@ -17,7 +18,8 @@ from jaxcca._runtime.arrays import as_array, astype, formula, is_traced, namespa
 Step = TypeVar("Step")
 
 
-class Transform(NamedTuple):
+@struct.dataclass(eq=False)  # a tuple could not be passed to jit as the function
+class Transform:
     """A map of rows. It is a pytree, and works under jit, vmap and grad.
 
     Attributes:
