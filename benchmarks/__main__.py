@@ -24,7 +24,7 @@ def _of_files(folder: str, names: str) -> dict[str, str]:
 # Each is a module and its arguments.
 FOLDERS = {
     "speed": _of_files("speed", "own-device first-call shared-cores second-run scale million-cells index text-commands")
-    | _of_files("speed", "wide-given")
+    | _of_files("speed", "wide-given streams")
     | {"confound-cost": "quality.confound cost", "linear-z": "quality.confound linear-z"},
     "peers": _of_files("peers", "accelerator search deep deep-families linear-families lstm sweep permutation")
     | _of_files("peers", "defaults sizes resampling pma reading embedding-bag time-to-quality decoder similarity"),

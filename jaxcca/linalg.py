@@ -22,6 +22,7 @@ from scipy.linalg import eigh_tridiagonal, get_lapack_funcs, lapack
 from jaxcca._core.errors import InputError
 from jaxcca._runtime import blas
 from jaxcca._runtime.arrays import without_torch
+from jaxcca._runtime.meshes import on_any_mesh
 from jaxcca._runtime.platforms import by_platform
 
 __all__ = ["add_ridge", "inv_cholesky", "inv_sqrt", "inv_sqrt_newton", "svd", "whiten"]
@@ -364,7 +365,7 @@ def whiten_each(xs: Sequence[Array], covariances: Sequence[Array], ridge: ArrayL
     return list(matmul(as_float(jnp.stack(xs)), _newton(jnp.stack([add_ridge(c, ridge) for c in covariances]))))
 
 
-@jax.custom_jvp
+@on_any_mesh
 def svd(matrix: Array) -> Factors:
     """The thin SVD, with a derivative that is always finite.
 
@@ -376,12 +377,17 @@ def svd(matrix: Array) -> Factors:
     Returns:
         U, s and V, with matrix = U diag(s) Vᵀ and s in descending order.
     """
+    return _svd(matrix)
+
+
+@jax.custom_jvp
+def _svd(matrix: Array) -> Factors:
     return by_platform(as_float(matrix), cpu=sequential_vmap(_plain_svd), accelerator=_when_mapped(_plain_svd))
 
 
-@svd.defjvp
+@_svd.defjvp
 def _svd_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Factors, Factors]:
-    (u, s, v), (change,) = svd(*primals), tangents
+    (u, s, v), (change,) = _svd(*primals), tangents
     eps = float(jnp.finfo(s.dtype).eps)
 
     def reciprocal(x: Array, near: ArrayLike = 0.0) -> Array:

@@ -14,6 +14,7 @@ from jaxcca._formulas.moments import inverse_sqrt, nonzero
 from jaxcca._inputs.words import with_spaces
 from jaxcca._runtime.arrays import pure
 from jaxcca._runtime.memory import require_memory
+from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca._similarity import alignment, held_out
 from jaxcca._similarity.layers import Layers
 
@@ -111,6 +112,7 @@ def bleu_plus_one(retrieved: Sequence[str], references: Sequence[str]) -> float:
     return float(np.mean([bleu.sentence_score(found, [wanted]).score for found, wanted in pairs]))
 
 
+@outside_any_mesh
 def similarity(
     layers: Any,
     other_layers: Any = None,

@@ -10,7 +10,7 @@ import numpy as np
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Pair
 from jaxcca._inputs.stream import Stream
-from jaxcca._runtime import platforms
+from jaxcca._runtime import devices, platforms
 from jaxcca._runtime.arrays import as_array, is_torch, is_traced, namespace
 
 LEAST_EXAMPLES = 10
@@ -108,7 +108,8 @@ def _by_unit(layer: Any, channel_axis: int | None) -> Dense:
     """A map's channels are its units, each averaged over the positions."""
     if is_traced(layer):
         raise InputError("similarity checks values, so it cannot be traced; under jit or grad use metrics.cka")
-    x = layer if isinstance(layer, jax.Array) and platforms.current().is_accelerator else as_array(layer)
+    stays = isinstance(layer, jax.Array) and platforms.current().is_accelerator
+    x = devices.put(layer, devices.home(layer)) if stays else as_array(layer)  # on one device, if it was sharded
     if x.dtype.kind not in "biufV" or not x.ndim or not all(x.shape[1:]):
         raise InputError(f"a layer holds {x.dtype} of shape {x.shape}; give real numbers, with a row for each example")
     dtype = x.dtype if x.dtype == np.float64 else np.float32

@@ -13,6 +13,7 @@ from jaxcca._formulas import canonical
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.sparse_rows import is_packed, pack
 from jaxcca._runtime.arrays import is_traced, on_device, precise
+from jaxcca._runtime.meshes import on_any_mesh
 from jaxcca.linear._iterative import MOST_PASSES, Problem, Variates
 from jaxcca.transforms._transform import as_matrix, require_finite
 
@@ -35,6 +36,7 @@ class Iterated(NamedTuple):
 
 
 @precise
+@on_any_mesh
 def iterative_cca(
     views: Sequence[Any],
     n_components: int,

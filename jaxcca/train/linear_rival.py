@@ -6,7 +6,7 @@ from jaxcca import selection
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Params
 from jaxcca._runtime.arrays import to_host
-from jaxcca.deep.base import DeepModel
+from jaxcca.deep.base import DeepModel, encoder_of
 from jaxcca.encoders._modules import MLP, flat
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import checked, of_many, of_pair
@@ -42,7 +42,7 @@ def linear_rival(model: DeepModel, params: Params, rows: Rows, held: Rows) -> Pa
 
 
 def _can_be_linear(model: DeepModel, view: int, params: Params) -> bool:
-    network = model.network(view)
+    network = encoder_of(model, view, embeds=False).network
     if not isinstance(network, MLP) or network.activation not in ("gelu", "relu") or model.tied or model.tables:
         return False
     columns, *widths = (len(layer["kernel"]) for layer in _layers(params, view))

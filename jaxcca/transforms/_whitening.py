@@ -1,5 +1,6 @@
 """Whitening that outliers cannot steer."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,13 +9,14 @@ import numpy as np
 from jaxcca import linalg
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import require_count, require_range
-from jaxcca._core.types import Dense, Scalar
+from jaxcca._core.types import Dense, Matrix, Scalar
 from jaxcca._formulas.affine import dense
 from jaxcca._formulas.dead_columns import without_faint
 from jaxcca._formulas.krylov import truncated_svd
 from jaxcca._formulas.moments import inverse_sqrt, standardizer
 from jaxcca._formulas.whitening import NULL
 from jaxcca._runtime.arrays import is_traced, iterate, namespace, precise
+from jaxcca._runtime.meshes import on_any_mesh
 from jaxcca.transforms._transform import Clip, Rescale, Transform, as_matrix, require_finite
 
 SAMPLE = 5000  # the rows that a transform is fitted on, however many there are
@@ -54,11 +56,16 @@ def whiten(x: Any, *, ridge: Scalar | None = None, clip: bool = True, width: int
     x = as_matrix(x)
     require_count("width", width)
     require_range("ridge", ridge := default_ridge(*x.shape) if ridge is None else ridge, 0)
-    sample = without_faint(dense(Rows((x,)).sample(SAMPLE).views[0]))
+    sample = _sample(x)
     if is_traced(sample, ridge):
         return _whiten(jax.numpy.asarray(sample), ridge, clip, width)
     require_finite(sample := np.asarray(sample))
     return _whiten(sample, ridge, clip, width)
+
+
+@functools.partial(on_any_mesh, by_row=False)
+def _sample(x: Matrix) -> Dense:
+    return without_faint(dense(Rows((x,)).sample(SAMPLE).views[0]))
 
 
 def default_ridge(rows: int, columns: int) -> float:
@@ -67,6 +74,7 @@ def default_ridge(rows: int, columns: int) -> float:
 
 
 @precise
+@functools.partial(on_any_mesh, by_row=False)
 def _whiten(x: Dense, ridge: Scalar, clip: bool, width: int) -> Transform:
     xp, x = namespace(x), x.astype(float)
     low, high = xp.quantile(x, np.array([0.02, 0.98]), axis=0)
