@@ -40,7 +40,7 @@ def on_any_mesh(function: F, by_row: bool = True) -> F:
             return function(*args, **kwargs)
 
         def of_arrays(arrays: dict[int, Array]) -> Any:
-            args, kwargs = structure.unflatten(arrays.get(place, leaf) for place, leaf in enumerate(leaves))
+            args, kwargs = jax.tree.unflatten(structure, [arrays.get(place, leaf) for place, leaf in enumerate(leaves)])
             return function(*args, **kwargs)
 
         row_axes = {own.shape[0]: own.sharding.spec[0] for own in types if own.ndim and own.sharding.spec[0]}
