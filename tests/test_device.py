@@ -181,10 +181,15 @@ def test_with_an_accelerator_numpy_input_uses_it_and_keeps_float64_detail(
 @pytest.mark.parametrize("job", ["bootstrap", "cross_validate", "deep", "sweep"])
 def test_with_an_accelerator_the_rest_uses_it_too(job, request, no_host_factorisation, unchecked):
     grid, options = {"rho": [0.3, 0.6]}, {"epochs": 2, "batch_size": 64, "validation": 0.2}
+
+    def deep():
+        with jax.enable_x64(True):  # in float32, a change in the last bit of X can move this by 1e-3
+            return fit(DEEP, jaxcca.Stream([reference.views(400)]), epochs=2, batch_size=64).predict(X)
+
     run = {
         "bootstrap": lambda: jaxcca.inference.bootstrap(PCCA(2), (X, Y), Z, draws=5).loadings[0],
         "cross_validate": lambda: jaxcca.inference.cross_validate(PCCA(2), (X, Y), Z, folds=2),
-        "deep": lambda: fit(DEEP, jaxcca.Stream([(X, Y, Z)]), epochs=2, batch_size=64).predict(X),
+        "deep": deep,
         "sweep": lambda: jaxcca.sweep(DEEP, (X, Y), Z, grid=grid, **options).table["score"],
     }[job]
     expected = run()
