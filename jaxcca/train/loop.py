@@ -39,7 +39,7 @@ class Progress(NamedTuple):
     best: Params
     tally: Tally = Tally()
     history: History = History()
-    steps: int = 0  # those of the state, which the host then need not read
+    steps: int = 0  # taken so far. `Run.ended` drops the state, which has the same count
 
 
 class Run(NamedTuple):
