@@ -40,7 +40,8 @@ accelerator:
 accelerator-test: WORKERS ?= 8
 accelerator-test:
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal \
-		$(patsubst %,tests/test_%.py,contract device linalg linear losses noi platforms retrieval stats tables)
+		tests/test_contract.py tests/test_linalg.py tests/test_losses.py tests/test_retrieval.py \
+		tests/stats tests/linear tests/deep tests/train
 
 # XLA's GPU compiler, with no card. It has a folder of its own, so that the tests never meet it.
 gpu-check: $(VENV)/.gpu-compiler
@@ -52,7 +53,7 @@ newest:
 	$(NEWEST) -m venv $(VENV)/newest
 	$(VENV)/newest/bin/pip install --quiet --no-compile --upgrade --upgrade-strategy eager . pytest pytest-xdist
 	$(VENV)/newest/bin/python -m pytest -q -n 2 --dist worksteal -o filterwarnings='error::DeprecationWarning:jaxcca' \
-		tests/test_stats.py tests/test_own_code.py tests/test_contract.py tests/test_meshes.py \
+		tests/stats tests/fitting/test_own_code.py tests/test_contract.py tests/test_meshes.py \
 		-k "test_stats or test_own_code or pcca-a or one_all_reduce or set_mesh"
 
 $(BIN)/python:

@@ -20,15 +20,8 @@ from ._core.batch import Batch as Batch
 from ._core.errors import DivergenceError as DivergenceError
 from ._core.errors import InputError as InputError
 from ._core.errors import JaxccaWarning as JaxccaWarning
-from ._fit.finishing import finish as finish
-from ._fit.fit import fit as fit
-from ._fit.index import Index as Index
-from ._fit.result import Fitted as Fitted
-from ._fit.saving import load as load
-from ._fit.saving import save as save
-from ._fit.sweep import sweep as sweep
-from ._inputs.stream import Stream as Stream
-from ._inputs.text import TextFeatures as TextFeatures
+from .data.stream import Stream as Stream
+from .data.text import TextFeatures as TextFeatures
 from .deep.barlow_twins import BarlowTwins as BarlowTwins
 from .deep.base import DeepModel as DeepModel
 from .deep.bcn import BCN as BCN
@@ -43,7 +36,11 @@ from .deep.dpcca_online import OnlineDPCCA as OnlineDPCCA
 from .deep.dvcca import DVCCA as DVCCA
 from .deep.image_pivot import ImagePivot as ImagePivot
 from .deep.vicreg import VICReg as VICReg
-from .encoders._pretrained import Pretrained as Pretrained
+from .encoders.pretrained import Pretrained as Pretrained
+from .fitting.finishing import finish as finish
+from .fitting.fit import fit as fit
+from .fitting.index import Index as Index
+from .fitting.result import Fitted as Fitted
 from .linear.canonical import CCA as CCA
 from .linear.generalized import GCCA as GCCA
 from .linear.invariant import InvariantCCA as InvariantCCA
@@ -56,9 +53,12 @@ from .linear.robust import RobustCCA as RobustCCA
 from .linear.sparse_cca import SparseCCA as SparseCCA
 from .linear.sparse_generalized import SGCCA as SGCCA
 from .linear.tensor import TCCA as TCCA
+from .storage.models import load as load
+from .storage.models import save as save
 from .train.optimizer import default_optimizer as default_optimizer
 from .train.step import State as State
 from .train.step import init as init
 from .train.step import step as step
+from .train.sweep import sweep as sweep
 
 __version__: str

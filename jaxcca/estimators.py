@@ -8,14 +8,14 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from jaxcca._core.arrays import without_torch
 from jaxcca._core.batch import MIN_PAIRED
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model
-from jaxcca._fit.fit import fit
-from jaxcca._fit.zoo import lookup
-from jaxcca._inputs.schema import paired
-from jaxcca._runtime.arrays import without_torch
+from jaxcca.data.schema import paired
 from jaxcca.deep.base import DeepModel
+from jaxcca.fitting.fit import fit
+from jaxcca.fitting.zoo import lookup
 
 __all__ = ["DeepCCA", "LinearCCA"]
 

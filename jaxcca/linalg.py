@@ -19,11 +19,11 @@ from jax.scipy.linalg import solve_triangular
 from jax.typing import ArrayLike
 from scipy.linalg import eigh_tridiagonal, get_lapack_funcs, lapack
 
+from jaxcca._core import blas
+from jaxcca._core.arrays import without_torch
 from jaxcca._core.errors import InputError
-from jaxcca._runtime import blas
-from jaxcca._runtime.arrays import without_torch
-from jaxcca._runtime.meshes import on_any_mesh
-from jaxcca._runtime.platforms import by_platform
+from jaxcca._core.meshes import on_any_mesh
+from jaxcca._core.platforms import by_platform
 
 __all__ = ["add_ridge", "inv_cholesky", "inv_sqrt", "inv_sqrt_newton", "svd", "whiten"]
 

@@ -13,11 +13,12 @@ from jax.lax import rsqrt, stop_gradient
 from jax.typing import ArrayLike
 
 from jaxcca import stats
+from jaxcca._core.arrays import precise, pure
 from jaxcca._core.errors import InputError, require_choice
-from jaxcca._runtime.arrays import precise, pure
-from jaxcca._runtime.meshes import AxisName, summed
+from jaxcca._core.meshes import AxisName, summed
 from jaxcca.linalg import Whitening, as_float, inv_sqrt_newton, svd, whiten_each
 from jaxcca.retrieval import similarity, unit_rows
+from jaxcca.stats.functions import tables as as_tables
 
 __all__ = ["cca", "contrastive", "correlation", "eckart_young", "noi", "pcca", "ranking", "reconstruction", "sdl"]
 
@@ -39,7 +40,7 @@ def cca(f: ArrayLike, g: ArrayLike, ridge: ArrayLike | None = None, *, axis_name
     >>> round(float(cca(jnp.array([1, 2, 3, 4]), jnp.array([1, 3, 2, 4]))), 3)
     -0.8
     """
-    f, g = sorted(stats.tables(f, g), key=lambda x: -x.shape[1])
+    f, g = sorted(as_tables(f, g), key=lambda x: -x.shape[1])
     if (rows := summed(len(f), axis_name)) <= f.shape[1]:
         raise InputError(
             f"a batch of {rows} rows cannot estimate {f.shape[1]} components; use more rows than that, or "
@@ -320,7 +321,7 @@ def _row_mean(values: Array, weights: ArrayLike | None, axis_name: AxisName = No
 
 
 def _alike(*views: ArrayLike) -> list[Array]:
-    tables = stats.tables(*views)
+    tables = as_tables(*views)
     if len({x.shape for x in tables}) > 1:
         raise InputError(f"the embeddings have shapes {[x.shape for x in tables]}; this loss needs one shape for all")
     return tables

@@ -11,13 +11,13 @@ import numpy as np
 from jax import Array
 from numpy.typing import ArrayLike
 
+from jaxcca._core import platforms
+from jaxcca._core.arrays import as_array, is_traced, namespace, on_device, pure
+from jaxcca._core.blocks import in_blocks
 from jaxcca._core.errors import InputError, require_choice, require_count
-from jaxcca._formulas.moments import inverse_sqrt, nonzero
-from jaxcca._runtime import platforms
-from jaxcca._runtime.arrays import as_array, is_traced, namespace, on_device, pure
-from jaxcca._runtime.blocks import in_blocks
-from jaxcca._runtime.memory import require_memory
+from jaxcca._core.memory import require_memory
 from jaxcca.linalg import as_float, matmul
+from jaxcca.stats.sums import inverse_sqrt, nonzero
 
 __all__ = ["Matches", "ranks", "top_k"]
 

@@ -8,19 +8,19 @@ import numpy as np
 from jax import Array
 
 from jaxcca import linalg, retrieval
+from jaxcca._core.arrays import astype, formula, namespace, pure
 from jaxcca._core.batch import MIN_PAIRED, Batch, Rows
 from jaxcca._core.errors import InputError, RankError, require_choice, require_count, require_range
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Pair, RowNumbers, Scalar, Vector
-from jaxcca._formulas.moments import center, correlation, inverse_sqrt, mean_correlations, standardizer, weighted
-from jaxcca._formulas.repeats import unrepeated
-from jaxcca._formulas.whitening import NULL, regression, residuals, whitener
-from jaxcca._runtime.arrays import astype, formula, namespace, pure
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._outputs import of_outputs, require_rank
 from jaxcca.linear.invariant import WORTHWHILE
-from jaxcca.transforms._transform import Rescale, Transform, Transforms, apply, as_matrix
-from jaxcca.transforms._whitening import SAMPLE, WIDTH, default_ridge, whiten
+from jaxcca.stats.repeats import unrepeated
+from jaxcca.stats.sums import center, correlation, inverse_sqrt, mean_correlations, standardizer, weighted
+from jaxcca.stats.whitening import NULL, regression, residuals, whitener
+from jaxcca.transforms.transform import Rescale, Transform, Transforms, apply, as_matrix
+from jaxcca.transforms.whitening import SAMPLE, WIDTH, default_ridge, whiten
 
 __all__ = ["beats", "best_whitening", "hold_out", "score"]
 

@@ -11,7 +11,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # idle BLAS and XLA threads spin, and w
 import jax
 import pytest
 
-from jaxcca._runtime import platforms
+from jaxcca._core import platforms
 from jaxcca.cli import main
 
 # The contract suite shards across two devices, and a CPU must be split before JAX starts.

@@ -17,8 +17,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import DeepModel
-from jaxcca._fit.zoo import registry
 from jaxcca.deep.noi import NOIModel
+from jaxcca.fitting.zoo import registry
 from tests import reference
 from tests.reference import H
 

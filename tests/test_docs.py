@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks import manual, results
 from tests import reference
-from tests.test_scenes import write_corpus
+from tests.scenes.test_scenes import write_corpus
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]

@@ -10,29 +10,33 @@ import pytest
 
 import jaxcca
 from jaxcca._core.model import settings
-from jaxcca._fit.zoo import registry
 from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.deep.regression import ExactRegression
+from jaxcca.fitting.zoo import registry
 from jaxcca.linear._base import JointModel
 
 PACKAGE = Path(jaxcca.__file__).parent
-# A part may import itself and the parts before it.
-ORDER = ["_core", "_runtime", "linalg", "_formulas", "stats", "retrieval", "_inputs", "data", "scenes", "transforms"]
-ORDER += [
-    "linear",
-    "losses",
-    "_similarity",
-    "metrics",
-    "encoders",
-    "deep",
-    "selection",
-    "_resampling",
-    "decode",
-    "train",
-    "_storage",
-    "_fit",
+# A part may import the parts in its own tier and in those before it.
+TIERS = [
+    ["_core"],
+    ["linalg"],
+    ["stats"],
+    ["retrieval", "encoders"],
+    ["data"],
+    ["scenes", "transforms"],
+    ["confounds", "transforms.given"],
+    ["linear"],
+    ["losses", "metrics"],
+    ["deep"],
+    ["selection", "decode"],
+    ["train"],
+    ["fitting", "inference", "storage", "train.sweep"],
+    ["confounds.adjusting", "confounds.trial", "confounds.evidence", "confounds.new_levels", "confounds.leaks"],
+    ["caption", "words", "estimators", "plot"],
+    ["cli"],
 ]
-ORDER += ["caption", "words", "inference", "estimators", "plot", "_bench", "cli"]
+TIERS[-4:-2] = [TIERS[-4] + TIERS[-3]]
+TIER = {part: number for number, parts in enumerate(TIERS) for part in parts}
 CORE = ["loss", "init_stats", "network", "outputs", "encode"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or not path.name.startswith("__")]
 
@@ -58,19 +62,19 @@ def imports(source):
 
 
 def part_of(name):
-    return max((part for part in ORDER if f"{name}.".startswith(f"jaxcca.{part}.")), key=len, default="cli")
+    return max((part for part in TIER if f"{name}.".startswith(f"jaxcca.{part}.")), key=len, default="cli")
 
 
 def backward(module, source):
     """What a module imports from a later part. The top-level package imports everything, and so comes last."""
     ours = [name for name in imports(source) if name.split(".")[0] == "jaxcca"]
-    return [name for name in ours if ORDER.index(part_of(name)) > ORDER.index(part_of(module))]
+    return [name for name in ours if TIER[part_of(name)] > TIER[part_of(module)]]
 
 
 def test_imports_point_one_way():
     for module, source in SOURCES.items():
         assert not backward(module, source), module
-        if part_of(module) in ("train", "_fit", "_storage"):
+        if part_of(module) in ("train", "fitting", "storage"):
             concrete = r"jaxcca\.(linear|deep)\.(?!_|base|invariant)"
             assert not [name for name in imports(source) if re.match(concrete, name)], f"{module} knows a model"
 

@@ -5,7 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcca import linalg
-from jaxcca._formulas.krylov import truncated_svd
+from jaxcca.stats.krylov import truncated_svd
 from tests import reference
 from tests.reference import H, finite_difference, spd
 

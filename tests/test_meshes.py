@@ -15,7 +15,7 @@ from numpy.testing import assert_allclose
 
 import jaxcca
 from jaxcca import linalg, linear, losses, metrics, retrieval, stats, transforms
-from jaxcca._runtime import platforms
+from jaxcca._core import platforms
 from tests import reference
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]

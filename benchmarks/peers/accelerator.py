@@ -21,8 +21,8 @@ import numpy as np
 
 import jaxcca
 from benchmarks.common import print_table, seconds
-from jaxcca._bench import jobs
-from jaxcca._bench.timing import product_rate
+from jaxcca.cli.throughput import jobs
+from jaxcca.cli.throughput.timing import product_rate
 from jaxcca.train.epoch import compiled_epoch
 
 ON_CPU, ROUNDS, COLUMNS, COMPONENTS = jax.default_backend() == "cpu", 5, 500, 128

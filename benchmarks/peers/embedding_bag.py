@@ -20,11 +20,11 @@ import jaxcca
 from benchmarks.common import data_folder, print_table
 from benchmarks.peers.torch_noi import DEVICE, tensor, wait
 from jaxcca._core.batch import Rows
-from jaxcca._fit import training
-from jaxcca._fit.preparing import fit_transforms
-from jaxcca._fit.reading import Source
-from jaxcca._fit.recipe import plan
-from jaxcca._inputs.inputs import Inputs
+from jaxcca.data.inputs import Inputs
+from jaxcca.fitting import training
+from jaxcca.fitting.preparing import fit_transforms
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.recipe import plan
 from jaxcca.train.outputs import encode as encode_rows
 from jaxcca.train.schedule import Options
 

@@ -15,8 +15,8 @@ from torch import nn
 
 import jaxcca
 from benchmarks.common import data_folder, print_table, seconds
-from jaxcca._runtime import platforms
-from jaxcca.encoders import _lstm as lstm
+from jaxcca._core import platforms
+from jaxcca.encoders import lstm
 
 BATCH, BATCHES, ROUNDS, WIDTHS = 256, 4, 5, (128,)
 

@@ -17,8 +17,8 @@ import torch
 import jaxcca
 from benchmarks.common import data_folder, print_table
 from benchmarks.peers import torch_noi
-from jaxcca._fit.preparing import given_transform
-from jaxcca._fit.reading import Source
+from jaxcca.fitting.preparing import given_transform
+from jaxcca.fitting.reading import Source
 
 BATCH, WIDTHS = 128, [500, 500, 500, 128]
 

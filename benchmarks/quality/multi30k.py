@@ -18,9 +18,9 @@ from scipy import sparse
 
 import jaxcca
 from benchmarks.quality import flickr8k, zoo
-from jaxcca._fit.zoo import registry
-from jaxcca._storage.folder import digest
+from jaxcca.fitting.zoo import registry
 from jaxcca.linear import _variates
+from jaxcca.storage.folder import digest
 
 COMPONENTS, PATIENCE = 128, 5
 WRONG = ", wrong photographs"

@@ -16,7 +16,7 @@ import jaxcca
 from benchmarks.common import print_table
 from jaxcca import DeepModel
 from jaxcca._core.model import Model
-from jaxcca._fit.zoo import lookup
+from jaxcca.fitting.zoo import lookup
 
 # A model's first trial is its default. The rest take these values, in order, for the first setting that it has.
 TRIALS = {

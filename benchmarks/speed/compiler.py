@@ -16,10 +16,10 @@ import jax
 from benchmarks import results
 from benchmarks.common import print_table
 from jaxcca import DeepModel
-from jaxcca._bench import cards, programs
-from jaxcca._bench.cards import Facts
-from jaxcca._bench.jobs import Sizes
-from jaxcca._fit.zoo import registry
+from jaxcca.cli.throughput import cards, programs
+from jaxcca.cli.throughput.cards import Facts
+from jaxcca.cli.throughput.jobs import Sizes
+from jaxcca.fitting.zoo import registry
 
 HEADER = ["job", "launches", "kernels", "waits", "collectives", "memory, GB"]
 DEEP = [name for name, entry in registry().items() if issubclass(entry.cls, DeepModel)]

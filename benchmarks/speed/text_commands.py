@@ -13,7 +13,7 @@ from pathlib import Path
 
 import jaxcca
 from benchmarks.common import COMMAND, data_folder, measure, print_table
-from jaxcca._fit.zoo import lookup
+from jaxcca.fitting.zoo import lookup
 
 MODELS = ["contrastive", "dpcca", "cca", "sparse-cca"]
 

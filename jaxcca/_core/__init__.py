@@ -1,1 +1,1 @@
-"""Errors, batches, and what every model provides."""
+"""What every other part relies on: errors, types, the interface of a model, arrays and devices."""

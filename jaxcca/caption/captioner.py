@@ -13,12 +13,10 @@ import numpy as np
 from jax.sharding import Mesh
 from scipy import sparse
 
+from jaxcca._core import devices
+from jaxcca._core.compiling import compiled
 from jaxcca._core.errors import InputError, require_count, warn
-from jaxcca._formulas.affine import Affine
-from jaxcca._inputs.words import without_spaces
-from jaxcca._runtime import devices
-from jaxcca._runtime.compiling import compiled
-from jaxcca._runtime.memory import require_memory
+from jaxcca._core.memory import require_memory
 from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.energy import Query, Scoring
 from jaxcca.caption.inputs import Reader
@@ -26,10 +24,12 @@ from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.required import read_required
 from jaxcca.caption.search import Pool, best_starts, block_size, by_inputs, search
 from jaxcca.caption.settings import LEARNED, Settings, with_costs
+from jaxcca.data.words import without_spaces
 from jaxcca.decode import Annealed, Language, Sentence, Trace, tables
 from jaxcca.decode.ngrams import LONGEST_SENTENCE, Words, usual_lengths
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.decode.splices import openness
+from jaxcca.stats.affine import Affine
 
 
 class Decoded(NamedTuple):

@@ -16,11 +16,11 @@ from scipy import sparse, special
 
 from jaxcca._core.batch import Batch, Rows
 from jaxcca._core.types import Dense, Matrix, Params, Stats
-from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.moments import column_means, standardizer
-from jaxcca._formulas.sparse_rows import is_packed
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.deep.base import DeepModel
+from jaxcca.encoders.sparse_rows import is_packed
+from jaxcca.stats.affine import Affine
+from jaxcca.stats.sums import column_means, standardizer
 from jaxcca.train.batches import in_memory
 from jaxcca.train.loop import Progress, Run
 from jaxcca.train.runs import initial_state, to_end

@@ -10,9 +10,9 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix
-from jaxcca._inputs.schema import Schema, learn, paired
-from jaxcca._inputs.text import TextFeatures
 from jaxcca.caption.settings import Settings
+from jaxcca.data.schema import Schema, learn, paired
+from jaxcca.data.text import TextFeatures
 from jaxcca.scenes import Scene, features
 
 _MOST_NAMES = 16_000

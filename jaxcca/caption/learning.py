@@ -8,17 +8,17 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, require_count
 from jaxcca._core.types import Matrix
-from jaxcca._formulas.affine import Affine
-from jaxcca._inputs.text import TextFeatures
 from jaxcca.caption import consensus, lengths
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.inputs import Reader, kind_of
 from jaxcca.caption.projections import ridge_cca
 from jaxcca.caption.settings import Settings
+from jaxcca.data.text import TextFeatures
 from jaxcca.decode.ngrams import LONGEST_NGRAM, require_short, tokenize
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.linear.diagonal import diagonal_cca
 from jaxcca.scenes.symmetry import swap
+from jaxcca.stats.affine import Affine
 
 
 def train(

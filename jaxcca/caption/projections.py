@@ -3,16 +3,16 @@
 import numpy as np
 from scipy import sparse
 
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Matrix
-from jaxcca._formulas.affine import Affine, sparse_product
-from jaxcca._formulas.krylov import truncated_svd
-from jaxcca._formulas.moments import column_means, nonzero
-from jaxcca._formulas.whitening import orthonormalizer
-from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._by_passes import converged
 from jaxcca.linear._iterative import Problem
 from jaxcca.linear._lanczos import SparseWhitener, lanczos_pays
+from jaxcca.stats.affine import Affine, sparse_product
+from jaxcca.stats.krylov import truncated_svd
+from jaxcca.stats.sums import column_means, nonzero
+from jaxcca.stats.whitening import orthonormalizer
 
 Factors = tuple[np.ndarray, np.ndarray, np.ndarray]
 

@@ -7,9 +7,9 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.errors import InputError
-from jaxcca._formulas.affine import dense
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.scoring import References, grouped
+from jaxcca.stats.affine import dense
 
 _NEIGHBOURS, _KEYWORDS = 30, 5
 _OTHER_TERMS = ("eta", "fluency", "consensus", "shortfall_cost", "length_cost")

@@ -4,15 +4,15 @@ import dataclasses
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
-from jaxcca._formulas.affine import Affine
-from jaxcca._storage import folder as store
-from jaxcca._storage import migrations, trees
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.settings import Settings
 from jaxcca.decode.phrases import PhraseTable
+from jaxcca.stats.affine import Affine
+from jaxcca.storage import folder as store
+from jaxcca.storage import migrations, trees
 
 
 def save(path: StrPath, captioner: Captioner) -> None:

@@ -11,10 +11,10 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
+from jaxcca._core import platforms
+from jaxcca._core.blocks import in_blocks
+from jaxcca._core.devices import in_this_precision
 from jaxcca._core.errors import InputError
-from jaxcca._runtime import platforms
-from jaxcca._runtime.blocks import in_blocks
-from jaxcca._runtime.devices import in_this_precision
 from jaxcca.caption.energy import Energy, Query, Scoring
 from jaxcca.caption.required import planted, with_more_fluency
 from jaxcca.decode import Annealed, Language, anneal, backoff_proposal, keeping, published_proposal

@@ -13,7 +13,7 @@ from jaxcca import __version__
 from jaxcca._core.errors import InputError, warn
 
 if TYPE_CHECKING:
-    from jaxcca._bench.jobs import Sizes
+    from jaxcca.cli.throughput.jobs import Sizes
 
 _SMALL: dict[str, Any] = {"batch": 32, "width": 16, "components": 4, "columns": 16}
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
@@ -43,7 +43,7 @@ def bench(
 
     With no model, size or type, it takes four models' steps, the sparse step, a linear fit, retrieval and the decoder.
     """
-    from jaxcca._bench.jobs import USUAL_MODELS, Sizes
+    from jaxcca.cli.throughput.jobs import USUAL_MODELS, Sizes
 
     passed: dict[str, Any] = {"batch": batch, "width": width, "components": components, "dtype": dtype, "depth": depth}
     passed["columns"] = None if columns is None else _widths(columns)
@@ -73,7 +73,7 @@ def _widths(columns: str) -> int | tuple[int, ...]:
 def _timed(names: Sequence[str], sizes: "Sizes", everything: bool, small: bool, quiet: bool) -> dict[str, Any]:
     import jax
 
-    from jaxcca._bench import timing
+    from jaxcca.cli.throughput import timing
 
     device, rate = jax.devices()[0], timing.product_rate(sizes.dtype, small)
     results = [*timing.of_models(names, sizes, rate), *(timing.of_other_jobs(rate, small) if everything else ())]
@@ -93,7 +93,7 @@ def _timed(names: Sequence[str], sizes: "Sizes", everything: bool, small: bool, 
 def _compiled(card: str, count: int, names: Sequence[str], sizes: "Sizes", everything: bool, quiet: bool) -> dict:
     import jax
 
-    from jaxcca._bench import cards, programs
+    from jaxcca.cli.throughput import cards, programs
 
     jax.config.update("jax_platforms", "cpu")  # or the plugin would insist on a card
     mesh = cards.mesh_of(card := card.lower(), count)

@@ -52,7 +52,7 @@ def train(
     encoder: Encoder = None,
 ) -> None:
     """Learn from photographs or scenes, and their captions."""
-    from jaxcca._storage import folder as store
+    from jaxcca.storage import folder as store
 
     caption = jaxcca.caption
     changes = _given(n_components=components, min_count=min_count, eta=eta, fluency=fluency)
@@ -99,7 +99,7 @@ def decode(
     encoder: Encoder = None,
 ) -> None:
     """Print the file name of each photograph, or the id of each scene, and after a tab its caption."""
-    from jaxcca.data.writing import replacing, require_harmless, require_local
+    from jaxcca.data.files.writing import replacing, require_harmless, require_local
     from jaxcca.scenes.reading import Corpus, read_scenes, scene_file
 
     changes = _given(eta=eta, fluency=fluency, max_length=max_length, consensus=consensus)
@@ -182,7 +182,7 @@ def _photographs(
 ) -> tuple[Any, Any]:
     """Return the features of the photographs that the table lists, and the captions of each."""
     from jaxcca.cli import photographs
-    from jaxcca.data.delimited import Format
+    from jaxcca.data.files.delimited import Format
 
     if not table:
         raise InputError("photographs need a table of their file names and captions; pass it as --captions")

@@ -8,16 +8,16 @@ import pandas as pd
 
 from jaxcca import inference
 from jaxcca._core.errors import InputError
-from jaxcca._fit.diagnostics import Assessment
-from jaxcca._fit.reading import Source
-from jaxcca._fit.recipe import held_out
-from jaxcca._fit.result import Fitted
-from jaxcca._inputs import cells
-from jaxcca._inputs.inputs import Inputs
-from jaxcca._resampling.dependence import Dependence
 from jaxcca.cli.findings import Findings, Request
+from jaxcca.data import cells
+from jaxcca.data.inputs import Inputs
 from jaxcca.deep.base import DeepModel
+from jaxcca.fitting.diagnostics import Assessment
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.recipe import held_out
+from jaxcca.fitting.result import Fitted
 from jaxcca.inference.columns import Tables
+from jaxcca.inference.dependence import Dependence
 from jaxcca.train.schedule import Options
 
 _DRAWS, _QUICK = 200, 2e9  # the bootstrap is the default up to this many rows × columns × the fewer of the two

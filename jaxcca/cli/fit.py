@@ -8,8 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Context, Option
 
 import jaxcca
+from jaxcca._core import memory
 from jaxcca._core.errors import DivergenceError, InputError, LeakError, RankError, optional, require_choice
-from jaxcca._runtime import memory
 from jaxcca.cli import findings, printing
 from jaxcca.cli import report as reports
 from jaxcca.cli.options import (
@@ -148,11 +148,11 @@ def fit(
     if text:
         memory.share_between_threads()
     from jaxcca._core import model as models
-    from jaxcca._inputs.cells import count_rows
-    from jaxcca._storage import folder as store
     from jaxcca.cli import reading
-    from jaxcca.data import writing
+    from jaxcca.data.cells import count_rows
+    from jaxcca.data.files import writing
     from jaxcca.linear._penalized import for_given
+    from jaxcca.storage import folder as store
 
     name = model or ("gcca" if more else "pcca" if given else "cca")
     own = {"ridge": _ridge(ridge), "hidden": None if hidden is None else _widths(hidden), "partial": partial}
@@ -280,7 +280,7 @@ def _require_plot(file: Path, model: Any, text: bool) -> None:
 
 def _model(name: str, **options: Any) -> Any:
     from jaxcca._core.model import settings
-    from jaxcca._fit.zoo import lookup
+    from jaxcca.fitting.zoo import lookup
 
     cls, _, fixed = lookup(name)
     options = {key: value for key, value in options.items() if value is not None}
@@ -301,7 +301,7 @@ def _settings(changes: list[str]) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _text_features(model: Any, changes: dict[str, Any], apply: bool) -> "jaxcca.TextFeatures":
-    from jaxcca._inputs.text import FOR_TABLES
+    from jaxcca.data.text import FOR_TABLES
 
     if not apply:
         raise InputError(f"--set {min(changes)} is for a plain fit with --text; leave it, or any tests and tuning, out")

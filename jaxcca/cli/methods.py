@@ -8,9 +8,9 @@ from typing import Any
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import settings
-from jaxcca._fit.result import Fitted
-from jaxcca._fit.zoo import registry
-from jaxcca._inputs.schema import Schema
+from jaxcca.data.schema import Schema
+from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.zoo import registry
 
 _NOTATION = {
     r"\bs\(": "s(x) is a natural cubic spline of x, with any degrees of freedom after the comma",

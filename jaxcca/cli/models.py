@@ -3,7 +3,7 @@
 
 def models() -> None:
     """List the models that --model accepts."""
-    from jaxcca._fit.zoo import registry
+    from jaxcca.fitting.zoo import registry
 
     for name, entry in registry().items():
         print(f"{name:<15} {entry.description}")

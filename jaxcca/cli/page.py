@@ -17,12 +17,12 @@ import pandas as pd
 
 from jaxcca import plot
 from jaxcca._core.errors import InputError, printable
-from jaxcca._fit.result import Fitted
 from jaxcca.cli import explaining
 from jaxcca.cli.findings import Call, Findings, Request, Table, interval_tables
 from jaxcca.cli.methods import methods
-from jaxcca.data.writing import as_csv
-from jaxcca.plot._effects import draw_effects
+from jaxcca.data.files.writing import as_csv
+from jaxcca.fitting.result import Fitted
+from jaxcca.plot.curves import draw_effects
 
 _ROWS, _DRAWN = 25, 20  # of a table on the page; and the components that get pictures
 _PACKAGES = ("jaxcca", "jax", "flax", "optax", "numpy", "scipy", "pandas", "scikit-learn")

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError, warn
-from jaxcca._inputs import annotated, ids
-from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.order import require_same_order
-from jaxcca._inputs.suspects import require_no_matrix
-from jaxcca.data.frames import Words, require_ids, variables
-from jaxcca.data.tables import Table
+from jaxcca.data import annotated, ids
+from jaxcca.data.cells import Missing
+from jaxcca.data.files.frames import Words, require_ids, variables
+from jaxcca.data.files.suspects import require_no_matrix
+from jaxcca.data.files.tables import Table
+from jaxcca.data.order import require_same_order
 
 
 class Choice(NamedTuple):

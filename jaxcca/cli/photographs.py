@@ -9,11 +9,11 @@ import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError
-from jaxcca._inputs.schema import Schema
-from jaxcca.data.delimited import Format
-from jaxcca.data.frames import expand
+from jaxcca.data.files.delimited import Format
+from jaxcca.data.files.frames import expand
+from jaxcca.data.files.tables import open_table
 from jaxcca.data.photographs import ENCODER, image_features, photographs_in
-from jaxcca.data.tables import open_table
+from jaxcca.data.schema import Schema
 
 
 class Captions(NamedTuple):

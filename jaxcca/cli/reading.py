@@ -13,13 +13,13 @@ import pandas as pd
 
 import jaxcca
 from jaxcca._core.errors import InputError, printable, require_choice, warn
-from jaxcca._fit.result import column_means
 from jaxcca.cli import photographs
 from jaxcca.cli.pairing import Choice, assemble, joined, lie_across
-from jaxcca.data.delimited import Format
-from jaxcca.data.frames import Words, expand, listed, selected
-from jaxcca.data.lines import parallel, read_lines
-from jaxcca.data.tables import Table, is_table, of_array, open_table
+from jaxcca.data.files.delimited import Format
+from jaxcca.data.files.frames import Words, expand, listed, selected
+from jaxcca.data.files.lines import parallel, read_lines
+from jaxcca.data.files.tables import Table, is_table, of_array, open_table
+from jaxcca.fitting.result import column_means
 
 _LABELS = ("groups", "blocks")
 

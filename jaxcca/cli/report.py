@@ -25,8 +25,8 @@ _FILES = re.compile(
 
 def require_folder(folder: Path, inputs: Iterable[Path]) -> None:
     """Refuse now, rather than after a long fit."""
-    from jaxcca._storage.places import locked
-    from jaxcca.data.writing import require_harmless, require_local
+    from jaxcca.data.files.writing import require_harmless, require_local
+    from jaxcca.storage.places import locked
 
     optional("matplotlib", "plot")
     require_local(folder)
@@ -42,7 +42,7 @@ def require_folder(folder: Path, inputs: Iterable[Path]) -> None:
 
 def write(folder: Path, texts: dict[str, str], inputs: Iterable[Path]) -> None:
     """Replace the folder's report with the one that has these files."""
-    from jaxcca._storage.places import locked
+    from jaxcca.storage.places import locked
 
     files = {name: text.encode("utf-8", "backslashreplace") for name, text in texts.items()}
     assert all(map(_FILES.fullmatch, files))
@@ -62,7 +62,7 @@ def write(folder: Path, texts: dict[str, str], inputs: Iterable[Path]) -> None:
 
 def _write_draft(folder: Path, earlier: dict[str, str], files: dict[str, bytes]) -> None:
     """Put both reports in the draft, and on record, so that a stopped run leaves no file that seems the user's."""
-    from jaxcca.data.writing import flush_tree
+    from jaxcca.data.files.writing import flush_tree
 
     draft = folder / _DRAFT
     (draft / "old").mkdir(parents=True)
@@ -92,7 +92,7 @@ def _make_pointers(draft: Path) -> bool:
 
 
 def _switch_at_once(folder: Path, old: set[str], new: set[str]) -> None:
-    from jaxcca.data.writing import flush
+    from jaxcca.data.files.writing import flush
 
     draft = folder / _DRAFT
     flush(draft)
@@ -114,7 +114,7 @@ def _switch_in_turn(folder: Path, old: set[str], new: set[str]) -> None:
 
 def _settle(folder: Path) -> None:
     """Replace each link into the draft with the file that it shows, if any, and then remove the draft."""
-    from jaxcca.data.writing import flush
+    from jaxcca.data.files.writing import flush
 
     if not (folder / _DRAFT).exists():
         return
@@ -131,7 +131,7 @@ def _settle(folder: Path) -> None:
 
 def _earlier_report(folder: Path, inputs: Iterable[Path]) -> dict[str, str]:
     """The record of each file that has a report's name. Any that is not as a report left it belongs to the user."""
-    from jaxcca.data.writing import require_harmless
+    from jaxcca.data.files.writing import require_harmless
 
     record = (folder / _RECORD).read_text("utf-8", "replace") if (folder / _RECORD).is_file() else ""
     files = sorted(path for path in folder.iterdir() if _FILES.fullmatch(path.name.lower()))

@@ -50,8 +50,8 @@ def retrieve(
     Prints query, candidate, score and any text, with tabs between. Lines count from 0, and a photograph has its
     file name.
     """
-    from jaxcca._storage.folder import exists
     from jaxcca.cli.reading import Reader
+    from jaxcca.storage.folder import exists
 
     fitted = jaxcca.load(folder)
     if from_view is None:  # a folder of queries holds photographs, and beside photographs any others are sentences
@@ -103,9 +103,9 @@ def _indexed(
     reader: Any,
 ) -> "jaxcca.Index":
     """The index in `kept` is used again if it is of these very files, and else replaced."""
-    from jaxcca._fit.index import with_sentences
-    from jaxcca._storage import folder
-    from jaxcca.data.lines import file_and_part
+    from jaxcca.data.files.lines import file_and_part
+    from jaxcca.fitting.index import with_sentences
+    from jaxcca.storage import folder
 
     if folder.exists(candidates, "index"):
         if kept or typical:
@@ -135,7 +135,7 @@ def _indexed(
 
 def _digest(path: str) -> str:
     """Digest a file, or the names and contents of the photographs in a folder."""
-    from jaxcca.data.lines import read_bytes
+    from jaxcca.data.files.lines import read_bytes
     from jaxcca.data.photographs import photographs_in
 
     if Path(path).is_dir():

@@ -108,7 +108,7 @@ def _view(text: str) -> int | str:
 
 
 def _require_out(out: Path | None, inputs: list[Path | None]) -> None:
-    from jaxcca.data.writing import require_harmless
+    from jaxcca.data.files.writing import require_harmless
 
     if out:
         require_harmless("--out", [out], inputs)
@@ -126,7 +126,7 @@ def _read(fitted: Any, files: dict[int, Path], given: list[Path], options: tuple
 def _write(values: Any, columns: list[str], rows: Any, out: Path | None) -> None:
     import pandas as pd
 
-    from jaxcca.data.writing import as_csv, write_text
+    from jaxcca.data.files.writing import as_csv, write_text
 
     labels = rows if isinstance(rows, list) else getattr(rows, "index", range(len(values)))
     index = (

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxcca._core.errors import InputError, require_choice, require_count
 from jaxcca._core.types import StrPath
-from jaxcca.data.lines import parallel, read_lines
+from jaxcca.data.files.lines import parallel, read_lines
 
 
 class Multi30K(NamedTuple):

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcca._core.errors import InputError, optional
+from jaxcca._core.progress import counter
 from jaxcca._core.types import StrPath
-from jaxcca._runtime.progress import counter
 
 ENCODER = "microsoft/resnet-50"
 

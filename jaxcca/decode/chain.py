@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcca._core.arrays import is_traced
 from jaxcca._core.errors import InputError, require_count, warn
-from jaxcca._runtime.arrays import is_traced
 from jaxcca.decode.language import Language
 from jaxcca.decode.ngrams import BEGIN, END, PAD
 from jaxcca.decode.proposal import Proposal, backoff_proposal, require_start

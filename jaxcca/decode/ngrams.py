@@ -9,7 +9,7 @@ import numpy as np
 import regex
 
 from jaxcca._core.errors import InputError
-from jaxcca._inputs.words import with_spaces
+from jaxcca.data.words import with_spaces
 
 LONGEST_SENTENCE, LONGEST_NGRAM = 1000, 30  # in words
 _WORD = regex.compile(r"[\p{L}\p{M}\p{N}]+(?:['-][\p{L}\p{M}\p{N}]+)*")

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
-from jaxcca.data.lines import read_lines
+from jaxcca.data.files.lines import read_lines
 from jaxcca.decode.ngrams import BEGIN, END, NGrams, Words, tokenize
 from jaxcca.decode.splices import SEAM
 

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcca._core.arrays import is_traced
 from jaxcca._core.errors import InputError
-from jaxcca._runtime.arrays import is_traced
 from jaxcca.decode.language import Language
 from jaxcca.decode.ngrams import END
 from jaxcca.decode.pairs import read

@@ -17,12 +17,12 @@ from jaxcca._core.batch import MAX_COLUMNS, Batch
 from jaxcca._core.errors import InputError, Share, require_choice, require_count
 from jaxcca._core.model import Model, Traits, static
 from jaxcca._core.types import Pair, Params, Stats
-from jaxcca._formulas.layout import Layout
-from jaxcca._formulas.sparse_rows import SparseRows, is_packed
-from jaxcca.encoders._encoder import EmbeddingBag, Encoder, LinearPlus, has_table, merged
-from jaxcca.encoders._modules import MLP, Width, flat, layer_widths
-from jaxcca.encoders._nnx import as_linen
-from jaxcca.encoders._pretrained import require_module
+from jaxcca.encoders.encoder import EmbeddingBag, Encoder, LinearPlus, has_table, merged
+from jaxcca.encoders.layout import Layout
+from jaxcca.encoders.modules import MLP, Width, flat, layer_widths
+from jaxcca.encoders.nnx import as_linen
+from jaxcca.encoders.pretrained import require_module
+from jaxcca.encoders.sparse_rows import SparseRows, is_packed
 from jaxcca.stats import correlation
 
 # The DPCCA supplement gives every DCCA variant these networks.

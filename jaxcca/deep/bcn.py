@@ -13,7 +13,7 @@ from jaxcca._core.model import register, static
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel, both_present, to_rebuild
 from jaxcca.deep.pivot import PivotModel
-from jaxcca.encoders._modules import MLP
+from jaxcca.encoders.modules import MLP
 
 
 @register("bcn", "Bridge correlational network: links views through a pivot, with no direct pairs")

@@ -11,8 +11,8 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, Share, Within
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Stats
-from jaxcca._formulas.sparse_rows import is_packed
 from jaxcca.deep.base import DeepModel, Task
+from jaxcca.encoders.sparse_rows import is_packed
 from jaxcca.retrieval import unit_rows
 
 _EMBEDDING = 256  # columns. A dense view as wide as this beside text is most likely the output of a network already

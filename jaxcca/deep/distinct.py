@@ -14,8 +14,8 @@ from jax.lax import rsqrt, stop_gradient
 from jaxcca._core.batch import Batch
 from jaxcca._core.types import Params, Scalar
 from jaxcca.deep.regression import ExactRegression, ExactStats, Partial
-from jaxcca.encoders._encoder import EARLIER, Encoder
-from jaxcca.encoders._modules import MLP, flat
+from jaxcca.encoders.encoder import EARLIER, Encoder
+from jaxcca.encoders.modules import MLP, flat
 
 FEATURES = 16
 _PENALTY = 3.0  # on the mean square of what is explained

@@ -14,17 +14,17 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, NonNegative, require_choice
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Scalar
-from jaxcca._formulas.canonical import unit_variance
-from jaxcca._formulas.invariant import invariant_cca
-from jaxcca._formulas.repeats import MOST_COMPONENTS
 from jaxcca.deep.base import Task, default_mlp
 from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.deep.regression import ExactRegression, ExactStats, Partial
-from jaxcca.encoders._encoder import GIVEN, Encoder, merged
-from jaxcca.encoders._modules import ACTIVATIONS, flat
-from jaxcca.encoders._nnx import as_linen
-from jaxcca.encoders._pretrained import require_module
+from jaxcca.encoders.encoder import GIVEN, Encoder, merged
+from jaxcca.encoders.modules import ACTIVATIONS, flat
+from jaxcca.encoders.nnx import as_linen
+from jaxcca.encoders.pretrained import require_module
+from jaxcca.linear._canonical import unit_variance
+from jaxcca.linear._invariant import invariant_cca
 from jaxcca.linear.invariant import INVARIANCE, InvariantCCA
+from jaxcca.stats.repeats import MOST_COMPONENTS
 
 
 @register("dpcca", "Deep partial CCA; a third network learns what Z predicts, and that is removed")

@@ -12,8 +12,8 @@ from jaxcca._core.errors import Positive, Whole
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel, default_mlp, to_rebuild
-from jaxcca.encoders._encoder import Encoder
-from jaxcca.encoders._modules import MLP
+from jaxcca.encoders.encoder import Encoder
+from jaxcca.encoders.modules import MLP
 
 _FIRST_LOG_DEVIATION = -2.0  # a sharp posterior lets the decoders see the means from the first step
 

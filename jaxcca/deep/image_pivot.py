@@ -15,7 +15,7 @@ from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair, Params, Stats
 from jaxcca.deep.base import Task, both_present
 from jaxcca.deep.pivot import PivotModel
-from jaxcca.encoders._lstm import LSTM, as_a_sum
+from jaxcca.encoders.lstm import LSTM, as_a_sum
 
 _MARGINS = {"cosine": (0.4, 0.2), "order": (0.2, 0.05)}  # chosen on held-out Multi30K sentences, and the authors'
 

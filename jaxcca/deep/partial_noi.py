@@ -9,7 +9,7 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.types import Params, Scalar, Stats
 from jaxcca.deep.noi import NOIModel
 from jaxcca.deep.regression import ExactRegression, OnlineRegression, Partial
-from jaxcca.encoders._modules import flat
+from jaxcca.encoders.modules import flat
 from jaxcca.stats import correlation
 
 

@@ -13,6 +13,7 @@ from jaxcca._core.types import Scalar
 from jaxcca.linalg import matmul
 from jaxcca.losses import mean_square
 from jaxcca.stats import Moments
+from jaxcca.stats.functions import OnWhite
 
 Hold = Callable[[Array], Array]  # `stop_gradient`, or a function that lets the gradient pass
 
@@ -102,7 +103,7 @@ class ExactRegression(NamedTuple):
         (f, ff), (g, gg), (z, zz) = a.track(old.f, rho), b.track(old.g, rho), c.track(old.z, rho)
         cross = stats.running(old.cross, _recentred(cross, self.hold_z(c.mean), jnp.hstack([a.mean, b.mean]), rho), rho)
         # This is `stats.condition` by blocks: Σ_FG is not kept, and a gradient through Σ_ZZ may be spared.
-        on_z = stats.OnWhite.of(self.hold_zz(zz.covariance), cross, self.ridge)
+        on_z = OnWhite.of(self.hold_zz(zz.covariance), cross, self.ridge)
         white_z = _centred(matmul(self.hold_z(c.rows), on_z.root), matmul(self.hold_z(c.mean), on_z.root), rho)
         outputs, width = jnp.hstack([f, g]), f.shape[1]
         # Update conditional variables: F|Z ← F - Σ_FZ Σ_ZZ⁻¹ Z and Σ_FF|Z ← Σ_FF - Σ_FZ Σ_ZZ⁻¹ Σ_ZF; G likewise.
@@ -130,7 +131,7 @@ class OnlineRegression(NamedTuple):
     def init(self, f: Array, g: Array, z: Array) -> OnlineStats:
         _, mean, zz = stats.moments(z)
         z, outputs = z - mean[None], jnp.hstack([f, g])
-        on_z = stats.OnWhite.of(zz, mean_product(z, outputs), self.ridge)
+        on_z = OnWhite.of(zz, mean_product(z, outputs), self.ridge)
         slopes, precision = on_z.slopes, matmul(on_z.root, on_z.root.T)
         f_rest, g_rest = jnp.hsplit(outputs - matmul(z, slopes), 2)
         return OnlineStats(stats.moments(f_rest), stats.moments(g_rest), slopes, mean[None], precision)

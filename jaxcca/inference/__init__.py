@@ -1,23 +1,6 @@
 """Is a correlation real, and how sure is it?"""
 
-from jaxcca.inference.columns import importance
-from jaxcca.inference.held_out import held_out_test, leak
-from jaxcca.inference.intervals import Intervals, bootstrap, stability
-from jaxcca.inference.labels import confusion
-from jaxcca.inference.permutation import Permutations, permutation_test
-from jaxcca.inference.validation import choose_ridge, cross_validate, tune
+import lazy_loader
 
-__all__ = [
-    "Intervals",
-    "Permutations",
-    "bootstrap",
-    "choose_ridge",
-    "confusion",
-    "cross_validate",
-    "held_out_test",
-    "importance",
-    "leak",
-    "permutation_test",
-    "stability",
-    "tune",
-]
+# `fit` needs the folds of this package, and its tests need `fit`, so the names load on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, brief, require_count
+from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import require_inputs
-from jaxcca._fit.leaks import MIN_ROWS
-from jaxcca._fit.new_levels import without_offsets
-from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted
-from jaxcca._fit.scoring import features_of, read_given, view_scores
-from jaxcca._formulas.affine import dense
-from jaxcca._formulas.moments import correlation
-from jaxcca._formulas.whitening import regression
-from jaxcca._inputs.inputs import Views, read_weights
-from jaxcca._inputs.schemas import Schemas
-from jaxcca._runtime.arrays import to_host
-from jaxcca._runtime.meshes import outside_any_mesh
+from jaxcca.confounds.leaks import MIN_ROWS
+from jaxcca.confounds.new_levels import without_offsets
+from jaxcca.data.inputs import Views, read_weights
+from jaxcca.data.schemas import Schemas
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.scoring import features_of, read_given, view_scores
 from jaxcca.inference.held_out import are_seen
+from jaxcca.stats.affine import dense
+from jaxcca.stats.sums import correlation
+from jaxcca.stats.whitening import regression
 
 MOST_COLUMNS = 2000  # the work grows with their square
 _MOST_ROWS, _NEIGHBOURS = 5000, 20

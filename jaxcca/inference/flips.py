@@ -13,13 +13,13 @@ import scipy  # its parts load on first use
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
-from jaxcca._formulas.bases import beside, indicators, orthonormal, standard, unit_columns
-from jaxcca._formulas.levels import ManyLevels
-from jaxcca._formulas.moments import nonzero
-from jaxcca._formulas.whitening import NULL
-from jaxcca._inputs.inputs import renumbered
-from jaxcca._resampling.dependence import Dependence
+from jaxcca.data.inputs import renumbered
+from jaxcca.inference.dependence import Dependence
 from jaxcca.inference.statistics import Draws
+from jaxcca.stats.bases import beside, indicators, orthonormal, standard, unit_columns
+from jaxcca.stats.levels import ManyLevels
+from jaxcca.stats.sums import nonzero
+from jaxcca.stats.whitening import NULL
 
 MOST_PLACES = 5000  # the time to find their modes grows with the cube
 _CHANGES = 100  # a change is measured over this part of a series

@@ -5,26 +5,26 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, brief, require_count, warn
+from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import require_inputs
-from jaxcca._fit.evidence import Evidence
-from jaxcca._fit.leaks import MIN_ROWS
-from jaxcca._fit.preparing import given_transform
-from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted
-from jaxcca._fit.scoring import read_given
-from jaxcca._formulas.bases import indicators
-from jaxcca._formulas.moments import nonzero
-from jaxcca._inputs.copies import share_seen
-from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order, read_weights
-from jaxcca._inputs.schema import Schema, learn, paired
-from jaxcca._inputs.schemas import Schemas
-from jaxcca._inputs.text import TextFeatures
-from jaxcca._resampling.dependence import Dependence
-from jaxcca._runtime.arrays import to_host
-from jaxcca._runtime.meshes import outside_any_mesh
-from jaxcca.transforms._given import leak_predictors
+from jaxcca.confounds.evidence import Evidence
+from jaxcca.confounds.leaks import MIN_ROWS
+from jaxcca.data.copies import share_seen
+from jaxcca.data.inputs import Inputs, Stated, Views, in_order, read_weights
+from jaxcca.data.schema import Schema, learn, paired
+from jaxcca.data.schemas import Schemas
+from jaxcca.data.text import TextFeatures
+from jaxcca.fitting.preparing import given_transform
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.scoring import read_given
+from jaxcca.inference.dependence import Dependence
+from jaxcca.stats.bases import indicators
+from jaxcca.stats.sums import nonzero
+from jaxcca.transforms.given import leak_predictors
 
 _MOST_ROWS = 20_000
 

@@ -8,23 +8,23 @@ import numpy as np
 import pandas as pd
 import scipy  # its parts load on first use
 
+from jaxcca._core import blas
+from jaxcca._core.arrays import namespace
 from jaxcca._core.errors import InputError, require_count, require_range, warn
+from jaxcca._core.memory import require_memory
+from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
-from jaxcca._fit.fold_terms import held_out_scores
-from jaxcca._fit.reading import Source
-from jaxcca._fit.ridges import folds_of
-from jaxcca._fit.scoring import score_rows
-from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Stated, Views
-from jaxcca._inputs.preparation import Prepare
-from jaxcca._resampling import influence
-from jaxcca._resampling.folds import Held
-from jaxcca._resampling.refits import refits
-from jaxcca._runtime import blas
-from jaxcca._runtime.arrays import namespace
-from jaxcca._runtime.memory import require_memory
-from jaxcca._runtime.meshes import outside_any_mesh
-from jaxcca._runtime.progress import counter
+from jaxcca._core.progress import counter
+from jaxcca.data.cells import Missing
+from jaxcca.data.inputs import Stated, Views
+from jaxcca.data.preparation import Prepare
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.scoring import score_rows
+from jaxcca.inference import influence
+from jaxcca.inference.fold_terms import held_out_scores
+from jaxcca.inference.folds import Held
+from jaxcca.inference.refits import refits
+from jaxcca.inference.ridges import folds_of
 from jaxcca.inference.study import Study
 from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._penalized import PenalizedModel

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from jaxcca._core.errors import InputError, brief
-from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted
-from jaxcca._inputs.categories import as_levels
-from jaxcca._inputs.inputs import Views, read_weights
-from jaxcca._inputs.schemas import Schemas
-from jaxcca._runtime.meshes import outside_any_mesh
+from jaxcca._core.meshes import outside_any_mesh
+from jaxcca.data.categories import as_levels
+from jaxcca.data.inputs import Views, read_weights
+from jaxcca.data.schemas import Schemas
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.result import Fitted
 
 
 @outside_any_mesh

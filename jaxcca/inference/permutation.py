@@ -8,30 +8,30 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from jaxcca._core import blas
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice, require_count, warn
+from jaxcca._core.memory import require_memory
+from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, settings
-from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted
-from jaxcca._formulas.bases import beside, orthonormal, unit_columns
-from jaxcca._formulas.moments import inverse_sqrt
-from jaxcca._formulas.whitening import NULL, leading
-from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Stated, Views, in_order
-from jaxcca._inputs.preparation import Prepare
-from jaxcca._resampling.dependence import Dependence
-from jaxcca._runtime import blas
-from jaxcca._runtime.arrays import to_host
-from jaxcca._runtime.memory import require_memory
-from jaxcca._runtime.meshes import outside_any_mesh
-from jaxcca._runtime.progress import counter
+from jaxcca._core.progress import counter
+from jaxcca.data.cells import Missing
+from jaxcca.data.inputs import Stated, Views, in_order
+from jaxcca.data.preparation import Prepare
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.result import Fitted
 from jaxcca.inference import flips, statistics
+from jaxcca.inference.dependence import Dependence
 from jaxcca.inference.flips import Null
 from jaxcca.inference.statistics import Draws
 from jaxcca.inference.study import Study, blocks_and_groups
 from jaxcca.linear._dense import forced
 from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
 from jaxcca.linear._spectral import standardizes
+from jaxcca.stats.bases import beside, orthonormal, unit_columns
+from jaxcca.stats.sums import inverse_sqrt
+from jaxcca.stats.whitening import NULL, leading
 
 MOST_PERMUTATIONS = 1_000_000
 _FEW_GROUPS = 5  # their signs have too few patterns for p ≤ 0.05

@@ -9,11 +9,11 @@ import numpy as np
 from jaxcca._core.batch import PerInput, Rows
 from jaxcca._core.model import Model
 from jaxcca._core.types import RowNumbers
-from jaxcca._fit.fit import fit
-from jaxcca._fit.result import Fitted
-from jaxcca._inputs import cells, missing
-from jaxcca._resampling.folds import MARKED, Folds, Held, sums_of
-from jaxcca._resampling.held import MOST_REFITS, require_fold_count
+from jaxcca.data import cells, missing
+from jaxcca.fitting.fit import fit
+from jaxcca.fitting.result import Fitted
+from jaxcca.inference.folds import MARKED, Folds, Held, sums_of
+from jaxcca.inference.held import MOST_REFITS, require_fold_count
 from jaxcca.inference.labels import counted
 
 

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxcca._core import devices, platforms
+from jaxcca._core.arrays import formula, namespace, on_device, precise
+from jaxcca._core.blocks import THREADS, in_blocks
+from jaxcca._core.compiling import compiled
 from jaxcca._core.types import Dense
-from jaxcca._formulas.moments import nonzero
-from jaxcca._formulas.selection import View, shrunk, sweep, unit
-from jaxcca._runtime import devices, platforms
-from jaxcca._runtime.arrays import formula, namespace, on_device, precise
-from jaxcca._runtime.blocks import THREADS, in_blocks
-from jaxcca._runtime.compiling import compiled
 from jaxcca.linalg import unbatched
+from jaxcca.linear._thresholds import View, shrunk, sweep, unit
+from jaxcca.stats.sums import nonzero
 
 # Any function of the rows gives a valid test, so the ascent need not converge.
 _STEPS, _SPARSE_STEPS = 16, 5

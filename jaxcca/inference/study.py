@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxcca._core import blas
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice
-from jaxcca._fit.adjusting import dependence_of
-from jaxcca._fit.fit import require_model, solve
-from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted
-from jaxcca._fit.scoring import with_features
-from jaxcca._inputs.inputs import Inputs, crossed, read_levels
-from jaxcca._resampling.dependence import Dependence
-from jaxcca._runtime import blas
+from jaxcca.confounds.adjusting import dependence_of
+from jaxcca.data.inputs import Inputs, crossed, read_levels
+from jaxcca.fitting.fit import require_model, solve
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.scoring import with_features
+from jaxcca.inference.dependence import Dependence
 from jaxcca.linear._penalized import PenalizedModel, for_given
 from jaxcca.train.schedule import Options
 

@@ -8,30 +8,30 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
+from jaxcca._core import blas
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
+from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs, settings
-from jaxcca._fit.adjusting import with_terms_of
-from jaxcca._fit.fit import require_model
-from jaxcca._fit.fold_terms import held_out_scores
-from jaxcca._fit.reading import Source
-from jaxcca._fit.result import Fitted
-from jaxcca._fit.ridges import RIDGES, lacks_ridge, tuning_scores
-from jaxcca._fit.scoring import with_features
-from jaxcca._fit.sweep import Grid, expand
-from jaxcca._inputs import categories, cells
-from jaxcca._inputs.cells import Missing
-from jaxcca._inputs.inputs import Inputs, Stated, Views, in_order
-from jaxcca._inputs.preparation import Prepare
-from jaxcca._inputs.schema import paired
-from jaxcca._resampling.dependence import Dependence
-from jaxcca._resampling.folds import Folds, Held
-from jaxcca._runtime import blas
-from jaxcca._runtime.meshes import outside_any_mesh
-from jaxcca._runtime.progress import counter
+from jaxcca._core.progress import counter
+from jaxcca.confounds.adjusting import with_terms_of
+from jaxcca.data import categories, cells
+from jaxcca.data.cells import Missing
+from jaxcca.data.inputs import Inputs, Stated, Views, in_order
+from jaxcca.data.preparation import Prepare
+from jaxcca.data.schema import paired
+from jaxcca.fitting.fit import require_model
+from jaxcca.fitting.reading import Source
+from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.scoring import with_features
+from jaxcca.inference.dependence import Dependence
+from jaxcca.inference.fold_terms import held_out_scores
+from jaxcca.inference.folds import Folds, Held
 from jaxcca.inference.labels import balanced_error, label_view
 from jaxcca.inference.refitting import confusions, one_by_one
+from jaxcca.inference.ridges import RIDGES, lacks_ridge, tuning_scores
 from jaxcca.inference.study import Study
 from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, for_labels, unpenalized
+from jaxcca.train.sweep import Grid, expand
 
 Score = Literal["correlation", "balanced_error"]
 

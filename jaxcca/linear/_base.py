@@ -7,10 +7,10 @@ import numpy as np
 from jaxcca._core.batch import Rows
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Params, Vector
-from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.moments import Blocks
-from jaxcca._formulas.scatter import Standardized
-from jaxcca.transforms._transform import Transform
+from jaxcca.stats.affine import Affine
+from jaxcca.stats.scatter import Standardized
+from jaxcca.stats.sums import Blocks
+from jaxcca.transforms.transform import Transform
 
 
 class Structure(NamedTuple):

@@ -9,12 +9,6 @@ import numpy as np
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.types import Pair
-from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.lobpcg import Components, Links
-from jaxcca._formulas.moments import inverse_sqrt, nonzero
-from jaxcca._formulas.products import Covariances, Frame
-from jaxcca._formulas.scatter import fits_in_memory
-from jaxcca._formulas.whitening import whitener
 from jaxcca.linear._base import ScoreMoments, Solution, Structure
 from jaxcca.linear._iterative import (
     FEW_COMPONENTS,
@@ -28,6 +22,12 @@ from jaxcca.linear._iterative import (
     default_tolerance,
     with_defaults,
 )
+from jaxcca.linear._lobpcg import Components, Links
+from jaxcca.linear._products import Covariances, Frame
+from jaxcca.stats.affine import Affine
+from jaxcca.stats.scatter import fits_in_memory
+from jaxcca.stats.sums import inverse_sqrt, nonzero
+from jaxcca.stats.whitening import whitener
 
 _PASSES_TO_SET_UP = 5  # what copying the rows and checking a solution cost
 _FAINT, _NOTHING_SHARED = 1e-3, 1e-4  # of the first eigenvalue

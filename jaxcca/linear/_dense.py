@@ -9,15 +9,15 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxcca._core.arrays import formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import RankError, warn
 from jaxcca._core.types import Pair
-from jaxcca._formulas import canonical
-from jaxcca._formulas.moments import blocks_of, column_means, mean_correlations, nonzero, total, weighted
-from jaxcca._formulas.whitening import residuals
-from jaxcca._runtime.arrays import formula, namespace
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._joint import Joint
+from jaxcca.stats.sums import blocks_of, column_means, mean_correlations, nonzero, total, weighted
+from jaxcca.stats.whitening import residuals
 
 Pairs = tuple[Pair, ...]
 

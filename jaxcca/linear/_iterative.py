@@ -9,18 +9,20 @@ import jax
 import numpy as np
 
 from jaxcca import linalg
+from jaxcca._core import blas
+from jaxcca._core.arrays import formula, is_traced, namespace, working_dtype
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
+from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Dense, Pair, Vector
-from jaxcca._formulas import canonical, lobpcg, passes
-from jaxcca._formulas.lobpcg import Components, Links, Metric
-from jaxcca._formulas.moments import Blocks, inverse_sqrt
-from jaxcca._formulas.passes import Passes
-from jaxcca._formulas.products import Covariances, Frame, is_sparse
-from jaxcca._formulas.whitening import NULL, whitener
-from jaxcca._runtime import blas
-from jaxcca._runtime.arrays import formula, is_traced, namespace, working_dtype
-from jaxcca._runtime.memory import require_memory
+from jaxcca.linear import _canonical as canonical
+from jaxcca.linear import _lobpcg as lobpcg
+from jaxcca.linear import _passes as passes
+from jaxcca.linear._lobpcg import Components, Links, Metric
+from jaxcca.linear._passes import Passes
+from jaxcca.linear._products import Covariances, Frame, is_sparse
+from jaxcca.stats.sums import Blocks, inverse_sqrt
+from jaxcca.stats.whitening import NULL, whitener
 
 PAIR: Links = ((0, 1), (1, 0))
 MOST_PASSES, USUAL_PASSES = 1000, 30

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcca import linalg
+from jaxcca._core.arrays import formula, namespace
 from jaxcca._core.batch import Rows
+from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Pair
-from jaxcca._formulas import canonical
-from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.levels import ManyLevels
-from jaxcca._formulas.moments import Blocks, column_means, inverse_sqrt, nonzero, standardizer, total, weighted
-from jaxcca._formulas.scatter import Columns, Scatter, Standardized
-from jaxcca._formulas.whitening import NULL, residuals, whitener
-from jaxcca._runtime.arrays import formula, namespace
-from jaxcca._runtime.memory import require_memory
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._base import Solution, Structure
+from jaxcca.stats.affine import Affine
+from jaxcca.stats.levels import ManyLevels
+from jaxcca.stats.scatter import Columns, Scatter, Standardized
+from jaxcca.stats.sums import Blocks, column_means, inverse_sqrt, nonzero, standardizer, total, weighted
+from jaxcca.stats.whitening import NULL, residuals, whitener
 
 
 class Dual(NamedTuple):

@@ -10,20 +10,20 @@ import numpy as np
 import scipy.linalg
 from scipy import sparse
 
+from jaxcca._core import platforms
 from jaxcca._core.batch import MAX_COLUMNS, Rows
+from jaxcca._core.blocks import in_threads
 from jaxcca._core.errors import InputError
+from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Matrix
-from jaxcca._formulas import canonical
-from jaxcca._formulas.affine import Affine, sparse_product
-from jaxcca._formulas.krylov import truncated_svd
-from jaxcca._formulas.moments import column_means, total
-from jaxcca._formulas.whitening import orthonormalizer
-from jaxcca._runtime import platforms
-from jaxcca._runtime.blocks import in_threads
-from jaxcca._runtime.memory import require_memory
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._base import Solution
 from jaxcca.linear._by_passes import require_shared
 from jaxcca.linear._iterative import FEW_COMPONENTS, SMALL_RIDGE, with_defaults
+from jaxcca.stats.affine import Affine, sparse_product
+from jaxcca.stats.krylov import truncated_svd
+from jaxcca.stats.sums import column_means, total
+from jaxcca.stats.whitening import orthonormalizer
 
 _CHECKED = 8  # components
 

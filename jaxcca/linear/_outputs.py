@@ -2,16 +2,16 @@
 
 import jax
 
+from jaxcca._core.arrays import all_finite, formula, namespace, on_device
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.types import Pair, Scalar
-from jaxcca._formulas import canonical
-from jaxcca._formulas.repeats import repeated_shares
-from jaxcca._formulas.whitening import residuals
-from jaxcca._runtime.arrays import all_finite, formula, namespace, on_device
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._dense import of_many, of_pair, of_rows
 from jaxcca.linear._joint import Joint
+from jaxcca.stats.repeats import repeated_shares
+from jaxcca.stats.whitening import residuals
 
 _REPEAT_ROWS = 4096  # enough to see whether one score repeats another
 

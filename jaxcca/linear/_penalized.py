@@ -11,7 +11,7 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, Within, brief, require_choice, require_count, require_range
 from jaxcca._core.model import M, Traits, settings, static
 from jaxcca._core.types import Pair
-from jaxcca._inputs.schema import is_pandas
+from jaxcca.data.schema import is_pandas
 from jaxcca.linear._base import LinearModel, Solution
 
 _PENALTIES = ("ridge", "pca", "bound", "keep")

@@ -11,10 +11,10 @@ import numpy as np
 import scipy
 
 from jaxcca._core.batch import Rows
-from jaxcca._formulas.moments import nonzero
-from jaxcca._formulas.scatter import Scatter
 from jaxcca.linear._base import Solution
 from jaxcca.linear._joint import Joint
+from jaxcca.stats.scatter import Scatter
+from jaxcca.stats.sums import nonzero
 
 _VAGUE, _MOST_STEPS, _TOLERANCE = 1e-14, 1000, 1e-6
 _FLOOR = 1e-6  # of a column's noise variance, for one that repeats another

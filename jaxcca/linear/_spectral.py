@@ -6,17 +6,17 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, settings, static
 from jaxcca._core.types import Dense
-from jaxcca._formulas.lobpcg import Links
-from jaxcca._runtime.arrays import to_host
 from jaxcca.linear import _by_passes, _lanczos
 from jaxcca.linear._base import JointModel, Solution
 from jaxcca.linear._dense import forced, of_pair, solve_pair, warn_if_forced
 from jaxcca.linear._iterative import LOOSEST, MOST_PASSES, PAIR, SMALL_RIDGE, Problem
 from jaxcca.linear._joint import Joint
+from jaxcca.linear._lobpcg import Links
 from jaxcca.linear._penalized import PenalizedModel, Penalty
 
 _ROUGH, _ROUGH_PASSES = 0.03, 60  # held-out correlations settle long before the weights do

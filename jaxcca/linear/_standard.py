@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import jax
 from scipy import sparse
 
+from jaxcca._core.arrays import namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import warn
 from jaxcca._core.types import Matrix, Pair
-from jaxcca._formulas import canonical
-from jaxcca._formulas.affine import Affine, sparse_product
-from jaxcca._formulas.moments import column_means, inverse_sqrt, standardizer, total
-from jaxcca._formulas.selection import MOST_STEPS
-from jaxcca._formulas.whitening import NULL, orthonormalizer
-from jaxcca._runtime.arrays import namespace
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._base import Solution, Structure
+from jaxcca.linear._thresholds import MOST_STEPS
+from jaxcca.stats.affine import Affine, sparse_product
+from jaxcca.stats.sums import column_means, inverse_sqrt, standardizer, total
+from jaxcca.stats.whitening import NULL, orthonormalizer
 
 
 class Standard(NamedTuple):

@@ -7,8 +7,8 @@ from jaxcca._core.model import Model
 from jaxcca.linear import _by_passes, _lanczos
 from jaxcca.linear._base import Solution
 from jaxcca.linear._iterative import Problem
-from jaxcca.transforms._scaling import standardize_view
-from jaxcca.transforms._transform import Saturate, Transform
+from jaxcca.transforms.scaling import standardize_view
+from jaxcca.transforms.transform import Saturate, Transform
 
 # Variates of sparse features have heavy tails, in which one rare word outweighs the rest of its sentence.
 # A steep tanh lets each count about once. The gain was chosen on held-out Multi30K sentences.

@@ -4,18 +4,18 @@ import functools
 
 import numpy as np
 
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_count
 from jaxcca._core.types import Matrix
-from jaxcca._formulas import passes
-from jaxcca._formulas.canonical import leading_signs
-from jaxcca._formulas.krylov import truncated_svd
-from jaxcca._formulas.products import Frame
-from jaxcca._runtime.arrays import to_host
+from jaxcca.linear import _passes as passes
 from jaxcca.linear._by_passes import converged
+from jaxcca.linear._canonical import leading_signs
 from jaxcca.linear._iterative import Problem
 from jaxcca.linear._lanczos import lanczos_pays
-from jaxcca.transforms._transform import as_matrix, require_finite
+from jaxcca.linear._products import Frame
+from jaxcca.stats.krylov import truncated_svd
+from jaxcca.transforms.transform import as_matrix, require_finite
 
 
 def diagonal_cca(x: Matrix, y: Matrix, n_components: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

@@ -9,11 +9,11 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcca import stats
+from jaxcca._core.arrays import pure
 from jaxcca._core.errors import InputError
-from jaxcca._formulas import canonical
-from jaxcca._formulas.dead_columns import LEAST_WIDTH, faint, ranges, stands_out
-from jaxcca._formulas.moments import blocks_of, nonzero, standardizer
-from jaxcca._runtime.arrays import pure
+from jaxcca.linear import _canonical as canonical
+from jaxcca.stats.dead_columns import LEAST_WIDTH, faint, ranges, stands_out
+from jaxcca.stats.sums import blocks_of, nonzero, standardizer
 
 
 class Canonical(NamedTuple):

@@ -8,15 +8,15 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_range
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair
-from jaxcca._formulas.lobpcg import Links
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import checked, of_many, of_rows, warn_if_forced
 from jaxcca.linear._iterative import FEW_COMPONENTS
 from jaxcca.linear._joint import Joint
+from jaxcca.linear._lobpcg import Links
 from jaxcca.linear._penalized import Penalty
 from jaxcca.linear._spectral import SpectralModel
 from jaxcca.linear._variates import variates
-from jaxcca.transforms._transform import Transform
+from jaxcca.transforms.transform import Transform
 
 
 @register("gcca", "Generalised CCA: two views or more, with weights and missing rows")

@@ -6,22 +6,23 @@ import jax
 import numpy as np
 from scipy.linalg import block_diag
 
+from jaxcca._core.arrays import formula
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Dense, Vector
-from jaxcca._formulas import canonical, repeats
-from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.invariant import explained, invariant_cca
-from jaxcca._formulas.moments import nonzero, standardizer
-from jaxcca._formulas.scatter import Scatter
-from jaxcca._formulas.whitening import least_squares, orthonormalizer, residuals, whitener
-from jaxcca._runtime.arrays import formula
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import require_ranks
+from jaxcca.linear._invariant import explained, invariant_cca
 from jaxcca.linear._variates import saturated_variates
-from jaxcca.transforms import _given
-from jaxcca.transforms._transform import Transform
+from jaxcca.stats import repeats
+from jaxcca.stats.affine import Affine
+from jaxcca.stats.scatter import Scatter
+from jaxcca.stats.sums import nonzero, standardizer
+from jaxcca.stats.whitening import least_squares, orthonormalizer, residuals, whitener
+from jaxcca.transforms import given as _given
+from jaxcca.transforms.transform import Transform
 
 INVARIANCE = 10.0
 WORTHWHILE = 0.02  # the gain in mean correlation for which a model may grow more complex

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxcca._core.arrays import is_traced, on_device, precise
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_count, require_range
-from jaxcca._formulas import canonical
-from jaxcca._formulas.affine import dense
-from jaxcca._formulas.sparse_rows import is_packed, pack
-from jaxcca._runtime.arrays import is_traced, on_device, precise
-from jaxcca._runtime.meshes import on_any_mesh
+from jaxcca._core.meshes import on_any_mesh
+from jaxcca.encoders.sparse_rows import is_packed, pack
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._iterative import MOST_PASSES, Problem, Variates
-from jaxcca.transforms._transform import as_matrix, require_finite
+from jaxcca.stats.affine import dense
+from jaxcca.transforms.transform import as_matrix, require_finite
 
 
 class Iterated(NamedTuple):

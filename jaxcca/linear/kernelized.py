@@ -6,20 +6,20 @@ import jax
 import numpy as np
 from scipy.spatial.distance import cdist
 
+from jaxcca._core.arrays import formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, Positive, RankError, Within, require_count
+from jaxcca._core.memory import require_memory
 from jaxcca._core.model import register, static
-from jaxcca._formulas import canonical
-from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.moments import Sums
-from jaxcca._formulas.whitening import whitener
-from jaxcca._runtime.arrays import formula, namespace
-from jaxcca._runtime.memory import require_memory
+from jaxcca.linear import _canonical as canonical
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
-from jaxcca.transforms._kernel import Expansion, gaussian
-from jaxcca.transforms._transform import Transform, Transforms, apply
+from jaxcca.stats.affine import Affine
+from jaxcca.stats.sums import Sums
+from jaxcca.stats.whitening import whitener
+from jaxcca.transforms.kernel import Expansion, gaussian
+from jaxcca.transforms.transform import Transform, Transforms, apply
 
 _MOST_LANDMARKS = 10_000
 

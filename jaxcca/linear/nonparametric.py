@@ -8,16 +8,16 @@ from scipy import sparse
 
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, Positive, Within
+from jaxcca._core.memory import require_memory
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Matrix
-from jaxcca._formulas.affine import Affine
-from jaxcca._formulas.krylov import truncated_svd
-from jaxcca._runtime.memory import require_memory
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
-from jaxcca.transforms._kernel import Expansion, nearest, neighbour_weights
-from jaxcca.transforms._transform import Transform
+from jaxcca.stats.affine import Affine
+from jaxcca.stats.krylov import truncated_svd
+from jaxcca.transforms.kernel import Expansion, nearest, neighbour_weights
+from jaxcca.transforms.transform import Transform
 
 
 @register("ncca", "Nonparametric CCA from nearest neighbours; no training")

@@ -5,18 +5,18 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxcca._core.arrays import hstack
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import register, static
-from jaxcca._formulas.moments import total
-from jaxcca._formulas.whitening import regression
-from jaxcca._runtime.arrays import hstack
 from jaxcca.linear import _relevance
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import solve_pair
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._variates import variates
-from jaxcca.transforms._transform import Transform
+from jaxcca.stats.sums import total
+from jaxcca.stats.whitening import regression
+from jaxcca.transforms.transform import Transform
 
 _VAGUE = 1e-6  # the shape and rate of each Gamma prior
 

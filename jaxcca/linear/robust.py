@@ -6,15 +6,15 @@ from typing import Annotated, Any
 import numpy as np
 import scipy
 
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, NonNegative, Within
 from jaxcca._core.model import register
-from jaxcca._formulas.whitening import whitener
-from jaxcca._runtime.arrays import to_host
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._variates import variates
 from jaxcca.linear.canonical import CCA
-from jaxcca.transforms._transform import Transform
+from jaxcca.stats.whitening import whitener
+from jaxcca.transforms.transform import Transform
 
 _LEVEL = 0.01  # the chance that Gaussian rows have any outlier; and if there is one, that a Gaussian row is called one
 _MOST_STEPS, _MOST_FITS = 20, 5

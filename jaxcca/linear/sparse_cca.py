@@ -5,17 +5,17 @@ from typing import Any, ClassVar
 import numpy as np
 from scipy import sparse
 
+from jaxcca._core.arrays import fold, formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.model import register, static
-from jaxcca._formulas.moments import nonzero
-from jaxcca._formulas.selection import settle, shrunk, unit
-from jaxcca._runtime.arrays import fold, formula, namespace
 from jaxcca.linear._base import Solution
 from jaxcca.linear._dense import of_pair
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._penalized import PenalizedModel, Penalty
 from jaxcca.linear._standard import Standard, settled, solution
+from jaxcca.linear._thresholds import settle, shrunk, unit
 from jaxcca.linear.pls import PLS
+from jaxcca.stats.sums import nonzero
 
 _TOGETHER = 32  # components of sparse views, whose products cost a fifth as much that way
 

@@ -5,17 +5,17 @@ from typing import Any, ClassVar, Literal
 import jax
 import numpy as np
 
+from jaxcca._core.arrays import fold, formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import RankError
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Pair
-from jaxcca._formulas.moments import inverse_sqrt
-from jaxcca._formulas.selection import View, settle, shrunk, sweep, unit
-from jaxcca._formulas.whitening import NULL
-from jaxcca._runtime.arrays import fold, formula, namespace
 from jaxcca.linear._base import Solution
 from jaxcca.linear._penalized import PenalizedModel, Penalty
 from jaxcca.linear._standard import Standard, settled, solution
+from jaxcca.linear._thresholds import View, settle, shrunk, sweep, unit
+from jaxcca.stats.sums import inverse_sqrt
+from jaxcca.stats.whitening import NULL
 
 
 @register("sgcca", "Sparse generalised CCA: several blocks, a design, and a few columns from each")

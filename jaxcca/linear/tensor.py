@@ -6,16 +6,16 @@ from typing import Any, ClassVar
 import jax
 import numpy as np
 
+from jaxcca._core.arrays import formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import NonNegative, warn
 from jaxcca._core.model import register
-from jaxcca._formulas.moments import nonzero, total, weighted
-from jaxcca._runtime.arrays import formula, namespace
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import checked, of_many, require_ranks, warn_if_forced
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._variates import variates
-from jaxcca.transforms._transform import Transform
+from jaxcca.stats.sums import nonzero, total, weighted
+from jaxcca.transforms.transform import Transform
 
 _STARTS, _TRIAL_SWEEPS, _MOST_SWEEPS, _TOLERANCE = 4, 10, 1000, 1e-6
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.types import StrPath
-from jaxcca.data.lines import read_lines
+from jaxcca.data.files.lines import read_lines
 from jaxcca.scenes.clipart import SCALES, Clipart, Scene
 
 _CAPTION = re.compile(r"\s*(\d{1,12})\s+\d+(?:\s+(.*))?", re.DOTALL)

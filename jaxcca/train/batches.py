@@ -7,10 +7,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 from scipy import sparse
 
+from jaxcca._core import device_memory, devices, platforms
+from jaxcca._core.arrays import on_device
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._inputs.stream import prefetched
-from jaxcca._runtime import device_memory, devices, platforms
-from jaxcca._runtime.arrays import on_device
+from jaxcca.data.stream import prefetched
 from jaxcca.train.flowing import Flowing
 from jaxcca.train.packed import Packed
 from jaxcca.train.resident import Resident

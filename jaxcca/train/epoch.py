@@ -11,11 +11,11 @@ from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxcca._core.batch import Batch
-from jaxcca._formulas.sparse_rows import pick
-from jaxcca._runtime.compiling import compiled
-from jaxcca._runtime.platforms import Use
+from jaxcca._core.compiling import compiled
+from jaxcca._core.platforms import Use
 from jaxcca.deep.base import DeepModel, encoder_name
-from jaxcca.encoders._encoder import TABLES
+from jaxcca.encoders.encoder import TABLES
+from jaxcca.encoders.sparse_rows import pick
 from jaxcca.train.optimizer import Optimizer, RowSquares, skips_rows
 from jaxcca.train.resident import ResidentRows
 from jaxcca.train.step import State, take_step

@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxcca._core import devices
 from jaxcca._core.batch import Batch, Rows
 from jaxcca._core.errors import InputError
-from jaxcca._inputs.flow import Flow, Place, Window
-from jaxcca._inputs.stream import prefetched
-from jaxcca._runtime import devices
+from jaxcca.data.flow import Flow, Place, Window
+from jaxcca.data.stream import prefetched
 from jaxcca.train.schedule import ROUND, Schedule
 
 _WINDOW_NUMBERS = 2**23

@@ -3,11 +3,11 @@
 import numpy as np
 
 from jaxcca import selection
+from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Params
-from jaxcca._runtime.arrays import to_host
 from jaxcca.deep.base import DeepModel, encoder_of
-from jaxcca.encoders._modules import MLP, flat
+from jaxcca.encoders.modules import MLP, flat
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import checked, of_many, of_pair
 from jaxcca.linear._joint import Joint

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding
 
+from jaxcca._core import blas, device_memory, devices, platforms
 from jaxcca._core.errors import DivergenceError, InputError
 from jaxcca._core.types import Params, Scalar
-from jaxcca._runtime import blas, device_memory, devices, platforms
 from jaxcca.deep.base import DeepModel
 from jaxcca.train.batches import Feed, InMemory, Streamed, partners, shuffled
 from jaxcca.train.epoch import compiled_epoch

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxcca._core.errors import require_count
 from jaxcca._core.types import Params, Scalar
-from jaxcca.encoders._encoder import roles
+from jaxcca.encoders.encoder import roles
 
 Optimizer = Any  # an Optax gradient transformation, or `optax.MultiSteps`
 

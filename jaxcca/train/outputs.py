@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import jax
 
+from jaxcca._core.arrays import is_traced, on_device
 from jaxcca._core.batch import Rows
+from jaxcca._core.blocks import in_blocks
+from jaxcca._core.compiling import compiled
 from jaxcca._core.types import Matrix, Params
-from jaxcca._formulas.sparse_rows import pack
-from jaxcca._runtime.arrays import is_traced, on_device
-from jaxcca._runtime.blocks import in_blocks
-from jaxcca._runtime.compiling import compiled
 from jaxcca.deep.base import DeepModel
+from jaxcca.encoders.sparse_rows import pack
 
 Inputs = tuple[tuple[Matrix, ...], Matrix]  # the views and Z; any may be None
 

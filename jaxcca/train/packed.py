@@ -10,10 +10,10 @@ import numpy as np
 from jax.sharding import NamedSharding
 from scipy import sparse
 
+from jaxcca._core import devices
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._formulas.sparse_rows import SparseRows
-from jaxcca._inputs.stream import prefetched
-from jaxcca._runtime import devices
+from jaxcca.data.stream import prefetched
+from jaxcca.encoders.sparse_rows import SparseRows
 
 SEGMENT_STEPS = 4
 

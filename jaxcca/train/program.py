@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxcca._core.batch import Batch
+from jaxcca._core.compiling import compiled
 from jaxcca._core.types import Params
-from jaxcca._runtime.compiling import compiled
 from jaxcca.deep.base import DeepModel
 from jaxcca.train.epoch import run_epoch
 from jaxcca.train.optimizer import Optimizer

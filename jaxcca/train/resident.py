@@ -11,9 +11,9 @@ from jax import Array
 from jax.sharding import NamedSharding
 from scipy import sparse
 
+from jaxcca._core import devices
 from jaxcca._core.batch import Batch, Rows
-from jaxcca._formulas.sparse_rows import SparseRows
-from jaxcca._runtime import devices
+from jaxcca.encoders.sparse_rows import SparseRows
 from jaxcca.train.packed import doubled_to_hold
 
 

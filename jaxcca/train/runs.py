@@ -12,15 +12,15 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca import selection
+from jaxcca._core import blas, device_memory, devices
+from jaxcca._core.arrays import astype, is_traced, on_device, to_host, working_dtype
 from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.compiling import compiled
 from jaxcca._core.errors import InputError, RankError, brief
+from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.types import Params
-from jaxcca._formulas.sparse_rows import pack
-from jaxcca._runtime import blas, device_memory, devices
-from jaxcca._runtime.arrays import astype, is_traced, on_device, to_host, working_dtype
-from jaxcca._runtime.compiling import compiled
-from jaxcca._runtime.meshes import outside_any_mesh
 from jaxcca.deep.base import DeepModel, Task, start_rows
+from jaxcca.encoders.sparse_rows import pack
 from jaxcca.selection import HEAD_ROWS, Monitor
 from jaxcca.train.batches import Feed, InMemory, in_memory, shuffled
 from jaxcca.train.history import History

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import optax
 
+from jaxcca._core.arrays import as_seed
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import (
     Count,
@@ -16,7 +17,6 @@ from jaxcca._core.errors import (
     Whole,
     require_fields,
 )
-from jaxcca._runtime.arrays import as_seed
 from jaxcca.deep.base import DeepModel
 from jaxcca.selection import Monitor
 from jaxcca.train.optimizer import Optimizer, default_optimizer

@@ -11,17 +11,17 @@ import numpy as np
 import optax
 from jax import Array
 
+from jaxcca._core.arrays import converting, without_torch
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief
+from jaxcca._core.meshes import on_any_mesh
 from jaxcca._core.model import require_inputs
 from jaxcca._core.types import Params, Stats
-from jaxcca._formulas.layout import flatten, is_tree
-from jaxcca._formulas.sparse_rows import is_packed, pack
-from jaxcca._runtime.arrays import converting, without_torch
-from jaxcca._runtime.meshes import on_any_mesh
 from jaxcca.deep.base import DeepModel, trained_encoder, with_layouts
-from jaxcca.encoders._encoder import GIVEN, STATE, Encoder, state_of, weights_of
-from jaxcca.encoders._pretrained import PRETRAINED
+from jaxcca.encoders.encoder import GIVEN, STATE, Encoder, state_of, weights_of
+from jaxcca.encoders.layout import flatten, is_tree
+from jaxcca.encoders.pretrained import PRETRAINED
+from jaxcca.encoders.sparse_rows import is_packed, pack
 from jaxcca.linalg import as_float
 from jaxcca.train.optimizer import Optimizer, averaged, propose
 

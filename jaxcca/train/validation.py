@@ -12,9 +12,9 @@ from flax import struct
 from jax import Array
 
 from jaxcca import selection
+from jaxcca._core.arrays import is_traced, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Params, Scalar
-from jaxcca._runtime.arrays import is_traced, namespace
 from jaxcca.deep.base import DeepModel
 from jaxcca.selection import Monitor
 from jaxcca.train.outputs import encode_each

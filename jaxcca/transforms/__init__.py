@@ -1,9 +1,6 @@
 """Fitted maps of rows. Each function fits one, and the result maps rows when it is called."""
 
-from jaxcca.transforms._erasing import erase, erase_by_moments
-from jaxcca.transforms._given import given_features
-from jaxcca.transforms._scaling import standardize
-from jaxcca.transforms._transform import Transform
-from jaxcca.transforms._whitening import whiten
+import lazy_loader
 
-__all__ = ["Transform", "erase", "erase_by_moments", "given_features", "standardize", "whiten"]
+# `given_features` needs `jaxcca.confounds`, which needs the other transforms, so the names load on first use.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

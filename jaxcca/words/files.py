@@ -7,9 +7,9 @@ import re
 import numpy as np
 
 from jaxcca._core.errors import InputError, require_count
+from jaxcca._core.memory import require_unpacked
 from jaxcca._core.types import StrPath
-from jaxcca._runtime.memory import require_unpacked
-from jaxcca.data.lines import Opener, opener, split_lines, undecodable
+from jaxcca.data.files.lines import Opener, opener, split_lines, undecodable
 from jaxcca.words.vectors import Vectors
 
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?\s*(\d{1,12})[ \t]+(\d{1,12})[ \t]*(?:\r\n|\r|\n)")

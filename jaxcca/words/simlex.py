@@ -11,8 +11,8 @@ import scipy
 
 from jaxcca._core.errors import InputError, require_count, warn
 from jaxcca._core.types import StrPath
-from jaxcca._formulas.moments import correlation
-from jaxcca.data.lines import read_lines
+from jaxcca.data.files.lines import read_lines
+from jaxcca.stats.sums import correlation
 from jaxcca.words.vectors import Vectors
 
 _PARTS = {"A": "adjectives", "N": "nouns", "V": "verbs"}

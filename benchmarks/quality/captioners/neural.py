@@ -15,7 +15,7 @@ import optax
 
 from benchmarks.quality.captioners.choosing import tuned
 from jaxcca import TextFeatures
-from jaxcca._runtime.blocks import in_blocks
+from jaxcca._core.blocks import in_blocks
 from jaxcca.caption import Settings
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.scoring import grouped

@@ -1,1 +1,0 @@
-"""Where work runs: the host or a device, compilation, and memory."""

@@ -1,1 +1,0 @@
-"""How alike two networks' layers are, for every pair of them at once."""

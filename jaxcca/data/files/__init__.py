@@ -1,0 +1,1 @@
+"""Reading tables and lines from files, and writing results to them."""

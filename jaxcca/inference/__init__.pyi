@@ -1,0 +1,12 @@
+from .columns import importance as importance
+from .held_out import held_out_test as held_out_test
+from .held_out import leak as leak
+from .intervals import Intervals as Intervals
+from .intervals import bootstrap as bootstrap
+from .intervals import stability as stability
+from .labels import confusion as confusion
+from .permutation import Permutations as Permutations
+from .permutation import permutation_test as permutation_test
+from .validation import choose_ridge as choose_ridge
+from .validation import cross_validate as cross_validate
+from .validation import tune as tune

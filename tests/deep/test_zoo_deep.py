@@ -1,0 +1,254 @@
+"""Each deep model does its own job."""
+
+import itertools
+
+import chex
+import jax
+import numpy as np
+import optax
+import pytest
+import scipy.stats
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.datasets import load_digits
+from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
+
+import jaxcca
+from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCASDL, Batch, ImagePivot, InputError, fit
+from jaxcca._core import platforms
+from jaxcca.encoders import lstm
+from tests import reference
+
+pytestmark = pytest.mark.tiny
+
+X, Y, Z = reference.views(1024)
+
+
+def recall(fitted, queries, answers, view=0, to=1):
+    vectors = fitted.embed(queries, view), fitted.embed(answers, to)
+    return jaxcca.metrics.recall_at_k(jaxcca.retrieval.ranks(*vectors, method=fitted.metric(view, to)))
+
+
+@pytest.mark.parametrize("cls", [DCCA, DCCAE])
+def test_a_batch_no_larger_than_the_components(cls):
+    with pytest.raises(InputError, match=r"batch_size=4 cannot estimate 4 components.*DCCANOI"):
+        fit(cls(4), (X, Y), batch_size=4)
+
+
+@pytest.mark.parametrize("cls", [DCCA, DCCASDL, DCCAEY, jaxcca.BarlowTwins, jaxcca.VICReg])
+def test_a_relation_that_cca_misses(cls):
+    x, noise = np.random.default_rng(0).normal(size=(2, 2000, 2))
+    y = np.abs(x) + 0.1 * noise
+    fitted = fit(cls(2), (x[:1500], y[:1500]), epochs=40, batch_size=250)
+    assert jaxcca.stats.correlation(fitted.transform(x[1500:]), fitted.transform(y[1500:], 1)).min() > 0.9
+
+
+def test_sdl_decorrelates_the_raw_outputs():
+    def overlap(weight):
+        fitted = fit(DCCASDL(3, hidden=(), decorrelation=weight), (X, Y), epochs=150, learning_rate=0.01)
+        outputs = fitted.model.encode(fitted.params, (X - X.mean(0)) / X.std(0), 0)
+        return np.abs(np.corrcoef(outputs.T) - np.eye(3)).max()
+
+    assert overlap(0.5) < 0.15
+    assert overlap(0.0) > 0.8
+
+
+def test_only_the_absolute_penalty_lets_components_repeat():
+    views = jaxcca.data.digit_halves()[:2]
+
+    def overlap(penalty):
+        fitted = fit(DCCASDL(24, hidden=(64,), penalty=penalty), views, epochs=40, learning_rate=0.01)
+        outputs = fitted.model.encode(fitted.params, fitted.transforms.views[0](views[0], np.float32), 0)
+        return np.abs(np.corrcoef(outputs.T) - np.eye(24)).max()
+
+    assert overlap("squared") < 0.3
+    assert overlap("absolute") > 0.9
+
+
+@pytest.mark.parametrize("cls", [DCCA, DCCAE, DCCASDL, jaxcca.DCCANOI, jaxcca.DPCCA, BCN])
+def test_a_published_form_trains_and_opens_again(cls, tmp_path):
+    partial = cls is jaxcca.DPCCA
+    fitted = fit(cls.published(2, **{"variant": "b"} if partial else {}), (X, Y), Z if partial else None, epochs=2)
+    for name, x in {"view0": X, "view1": Y, **({"given": Z} if partial else {})}.items():
+        shapes = [own.shape for own in jax.tree.leaves(fitted.params[name]) if own.ndim == 2]
+        assert shapes == [(x.shape[1],) * 2] * (0 if cls is BCN else 3) + [(x.shape[1], 2)]
+    jaxcca.save(tmp_path, fitted)
+    loaded = jaxcca.load(tmp_path)
+    assert loaded.model == fitted.model
+    assert_array_equal(loaded.transform(X, raw=True), fitted.transform(X, raw=True))
+
+
+def loss_at_random(model, views):
+    """With no parameter left at 0. Also those, in float64."""
+    rng, batch = np.random.default_rng(0), Batch(tuple(x.astype(np.float32) for x in views))
+    params = jax.tree.map(lambda x: 0.1 * rng.normal(size=x.shape), model.init_params(jax.random.key(0), batch))
+    return model.loss(params, (), batch, jax.random.key(0))[0], params
+
+
+def linear_outputs(params, views):
+    return [x @ params[f"view{i}"]["network"]["Dense_0"]["kernel"] for i, x in enumerate(views)]
+
+
+def test_the_authors_bridge_objective():
+    found, params = loss_at_random(BCN.published(3), views := (X, Y, Z))
+    inputs, biases, expected = linear_outputs(params, views), params["biases"], 0
+    for own in (0, 1):
+        codes = [1 / (1 + np.exp(-a - biases["code"])) for a in (inputs[own], inputs[2], inputs[own] + inputs[2])]
+        expected -= 5 * np.corrcoef(codes[0].T, codes[1].T).diagonal(3).sum()
+        for code, view in itertools.product(codes, (own, 2)):
+            rebuilt = code @ params[f"decoder{view}"]["Dense_0"]["kernel"] + biases[f"decoder{view}"]
+            expected += np.square(rebuilt - views[view]).sum(1).mean()
+    assert_allclose(found, expected, rtol=1e-4)
+
+
+def test_the_barlow_twins_and_vicreg_losses():
+    found, params = loss_at_random(jaxcca.BarlowTwins(4, hidden=(), redundancy=0.6), views := (X, Y, Z))
+    outputs, apart = linear_outputs(params, views), 1 - np.eye(4)
+    crosses = [np.corrcoef(f.T, g.T)[:4, 4:] for f, g in itertools.combinations(outputs, 2)]
+    assert_allclose(found, sum(((c - np.eye(4)) ** 2 * (1 - 0.7 * apart)).sum() for c in crosses), rtol=1e-4)
+    f, g = outputs[:2]
+    spread = sum(np.maximum(1 - np.sqrt(x.var(0, ddof=1) + 1e-4), 0).mean() / 2 for x in (f, g))
+    paper = 25 * np.square(f - g).mean() + 25 * spread + sum(((np.cov(x.T) * apart) ** 2).sum() / 4 for x in (f, g))
+    assert_allclose(25 * loss_at_random(jaxcca.VICReg.published(4, hidden=()), (X, Y))[0], paper, rtol=1e-4)
+
+
+def test_many_views_do_not_collapse_vicreg():
+    rng = np.random.default_rng(0)
+    views = rng.normal(size=(1000, 3)) + 0.7 * rng.normal(size=(6, 1000, 3))
+    views = [(x - x.mean(0)) / x.std(0) for x in views]
+    fitted = fit(jaxcca.VICReg(3, hidden=(), variance=1.2), views, epochs=60, learning_rate=0.01)
+    assert fitted.model.encode(fitted.params, views[0], 0).std(0).min() > 0.8
+
+
+def test_private_latents_keep_what_one_view_has_out_of_the_shared_ones():
+    rng = np.random.default_rng(0)
+    shared, *private = rng.normal(size=(3, 3000, 1))
+    views = [np.hstack([shared] * 3 + [own] * 12) + 0.3 * rng.normal(size=(3000, 15)) for own in private]
+
+    def found(size):
+        fitted = fit(jaxcca.DVCCA(1, hidden=(), private=size, noise=0.3), views, epochs=80, learning_rate=0.01)
+        return reference.correlations(fitted.transform(views[0]), shared)[0]
+
+    assert found(1) > 0.95
+    assert found(0) < 0.8
+
+
+def test_cross_decoding_keeps_what_is_shared_out_of_the_private_latents():
+    images, labels = load_digits(return_X_y=True)
+    partners = np.empty(len(labels), int)  # other images of the same digits
+    partners[np.argsort(labels)] = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+
+    def error(cross):  # little noise stands for many columns
+        model = jaxcca.DVCCA(8, hidden=(64,), noise=0.3, cross_decoding=cross)
+        scores = fit(model, (images, images[partners]), epochs=40, learning_rate=3e-3).transform(images)
+        return 1 - LinearDiscriminantAnalysis().fit(scores, labels).score(scores, labels)
+
+    assert error(True) < 0.75 * error(False)
+
+
+def test_the_variational_loss_bounds_the_exact_likelihood():
+    """Linear decoders make the model Gaussian. With no shared signal to miss, the trained bound is tight."""
+    rng = np.random.default_rng(0)
+    views = [rng.normal(size=(4000, 1)) * [1, -2, 1] + 0.5 * rng.normal(size=(4000, 3)) for _ in range(2)]
+    model = jaxcca.DVCCA(1, hidden=(8,), noise=0.5, standardize=False, cross_decoding=False)
+    fitted = fit(model, views, epochs=100, learning_rate=3e-3)
+    covariance = np.outer([1, -2, 1], [1, -2, 1]) + 0.25 * np.eye(3)
+    exact = sum(-scipy.stats.multivariate_normal(cov=covariance).logpdf(x).mean() for x in views)
+    assert 0 < fitted.history.loss[-1] + 3 * np.log(2 * np.pi * 0.25) - exact < 0.3
+
+
+def test_the_lstm_that_skips_padding_equals_flaxs(unrounded):
+    rng = np.random.default_rng(0)
+    tokens = rng.integers(1, 20, (150, 9)) * (np.arange(9) < rng.integers(0, 10, (150, 1)))
+    encoder = lstm.LSTM(20, 6, 4)
+    params = jax.tree.map(lambda x: 0.5 * rng.normal(size=x.shape), encoder.init(jax.random.key(0), tokens))
+
+    def run():
+        return jax.jit(jax.value_and_grad(lambda own: jax.numpy.sin(encoder.apply(own, tokens)).sum()))(params)
+
+    with platforms.assumed(platforms.CPU):
+        tiled = run()
+    with platforms.assumed(platforms.GPU):
+        chex.assert_trees_all_close(tiled, run(), atol=1e-3)
+
+
+def test_dccae_keeps_what_describes_a_view_though_the_other_lacks_it():
+    rng = np.random.default_rng(0)
+    shared, private = rng.normal(size=(2, 2000, 1))
+    x, y = (np.hstack([shared] * 2 + [own] * 6 + [rng.normal(size=(2000, 6))]) for own in (private, private[::-1]))
+    x, y = (view + 0.1 * rng.normal(size=view.shape) for view in (x, y))
+
+    def kept(weight):
+        fitted = fit(DCCAE(2, hidden=(), reconstruction=weight), (x, y), epochs=300, learning_rate=0.01)
+        return reference.correlations(fitted.transform(x), private)[0]
+
+    assert kept(3.0) > 0.95
+    assert kept(0.0) < 0.8
+
+
+def test_the_eckart_young_minimum_is_the_sum_of_squared_correlations():
+    fitted = fit(DCCAEY(3, hidden=()), (X, Y), epochs=1500, batch_size=1024, optimizer=optax.adam(0.01))
+    expected = reference.correlations(X, Y)[:3]
+    assert_allclose(fitted.correlations, expected, atol=3e-3)
+    assert_allclose(fitted.history.loss[-1], -np.square(expected).sum(), rtol=0.02)
+
+
+def three_views(rows, seed):
+    maps, rng = np.random.default_rng(0).normal(size=(3, 8, 16)), np.random.default_rng(seed)
+    signal = rng.normal(size=(rows, 8))
+    return [signal @ m + 0.3 * rng.normal(size=(rows, 16)) for m in maps]
+
+
+def test_eckart_young_ties_three_views():
+    fitted, new = fit(DCCAEY(8), three_views(1000, 1), epochs=30), three_views(100, 2)
+    assert min(recall(fitted, new[a], new[b], a, b) for a, b in ((0, 1), (1, 2), (2, 0))) > 0.9
+
+
+@pytest.mark.parametrize("pivot", [0, 2])
+def test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot):
+    views, new, (a, b) = three_views(2000, 1), three_views(100, 2), {0, 1, 2} - {pivot}
+    views[a][:1000] = views[b][1000:] = np.nan
+    model = BCN(8, hidden=(), pivot=pivot, linear_start=None if pivot else False)
+    fitted = fit(model, views, epochs=30, validation=0.1, learning_rate=0.01)
+    assert recall(fitted, new[a], new[b], a, b) > 0.9
+    assert np.square(fitted.predict(new[a], a, to=b) - new[b]).mean() < 0.2 * new[b].var()
+    state = fitted.model.encode
+    raw = [np.asarray(state(fitted.params, fitted.transforms.views[i](new[i]), i)) for i in (a, b)]
+    assert jaxcca.metrics.recall_at_k(jaxcca.retrieval.ranks(*raw)) > 0.7  # the networks align them, not the head
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "order"])
+def test_the_ranking_loss(similarity):
+    batch = Batch(tuple(view[:5].astype(np.float32) for view in three_views(5, 1)))
+    model = ImagePivot(4, hidden=(), similarity=similarity, margin=0.3)
+    params = model.init_params(jax.random.key(0), batch)
+    first, second, image = map(np.asarray, model.outputs(params, batch))
+
+    def score(a, b):
+        return a @ b if similarity == "cosine" else -np.square(np.maximum(b - a, 0)).sum()
+
+    expected = sum(
+        max(0, 0.3 - score(a[i], b[i]) + score(a[j], b[i])) + max(0, 0.3 - score(a[i], b[i]) + score(a[i], b[j]))
+        for a, b in ((image, first), (image, second), (first, second))
+        for i in range(5)
+        for j in set(range(5)) - {i}
+    )
+    assert_allclose(model.loss(params, (), batch, jax.random.key(0))[0], expected / 5, rtol=1e-4)
+    if similarity == "order":
+        table = np.array([[score(a, b) for b in second] for a in first])
+        method = jaxcca.selection.retrieval_method(model, 3, view=0, to=1)
+        assert_array_equal(jaxcca.retrieval.top_k(first, second, method=method).indices[:, 0], table.argmax(1))
+        assert_array_equal(jaxcca.retrieval.top_k(second, first, method="reverse-order").indices[:, 0], table.argmax(0))
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "order"])
+def test_image_pivot_reads_the_order_of_words(similarity, tmp_path):
+    picks = np.random.default_rng(0).integers(5, size=(1000, 3))
+    image = np.eye(5)[picks].reshape(1000, -1)
+    a, b = ([" ".join(words[i] for i in row) for row in picks] for words in ("abcde", "vwxyz"))
+    model = ImagePivot(12, similarity=similarity, width=32, parallel=False)
+    jaxcca.save(tmp_path, fit(model, (a, b), image, epochs=40, batch_size=50, learning_rate=0.01))
+    fitted = jaxcca.load(tmp_path)
+    orders = np.array([[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]])
+    queries, answers = ([" ".join(words[i] for i in row) for row in orders] for words in ("abcde", "vwxyz"))
+    assert recall(fitted, queries, answers) == recall(fitted, answers, queries, 1, 0) == 1
+    assert_allclose(fitted.embed("a b"), fitted.embed(["a b c", "a b"])[1], atol=1e-6)
