@@ -1,12 +1,17 @@
-"""One formula for three kinds of array.
+"""Running one formula on NumPy arrays, on JAX arrays, and inside the user's own transformations.
 
-NumPy arrays run on the host in float64, with nothing to compile. JAX arrays run on their device, compiled, with
-float64 enabled; a TPU has none, and hands them to the host. Inside a user's jit, vmap or grad, the precision is the
-user's.
+A formula is written once, with `namespace` in place of `numpy` or `jax.numpy`, and decorated with `formula`:
+
+- NumPy arrays run on the host in float64, with nothing to compile.
+- JAX arrays run on their device, compiled, with float64 enabled. A TPU has no float64, and hands them to the host.
+- Inside a user's jit, vmap or grad, the precision is the user's.
+
+A public function is decorated with `pure` instead, and always runs under jit in the caller's precision.
 """
 
 import functools
 import inspect
+import itertools
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -15,6 +20,8 @@ from typing import Any, TypeVar, cast
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from jaxtyping import PyTree
 
 from jaxcca._core import platforms
 from jaxcca._core.compiling import compiled
@@ -23,78 +30,89 @@ from jaxcca._core.meshes import on_any_mesh
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-def on_device(*trees: Any) -> bool:
+def on_device(*trees: PyTree) -> bool:
+    """Say whether any leaf is a JAX array, traced or not."""
     return any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(trees))
 
 
-def to_host(arrays: Any) -> Any:
+def is_traced(*trees: PyTree) -> bool:
+    """Say whether any leaf is being traced by jit, vmap or grad, and so has no value to read."""
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: PyTree) -> Any:
+    """Return the module that computes on these arrays: `jax.numpy` or `numpy`."""
+    return jnp if on_device(*trees) else np
+
+
+def to_host(arrays: PyTree) -> PyTree:
+    """Return the tree with each JAX array as a NumPy array. Other leaves, such as sparse matrices, are kept."""
     return jax.tree.map(lambda x: np.asarray(x) if isinstance(x, jax.Array) else x, arrays)
 
 
-def is_torch(x: Any) -> bool:
-    torch = sys.modules.get("torch")  # loaded already if x came from it
+def constant(x: PyTree) -> PyTree:
+    """Return x, with no gradient passing through it."""
+    return jax.lax.stop_gradient(x) if is_traced(x) else x
+
+
+def widest_float() -> Any:
+    """Return float64 if the user has enabled it in JAX, and float32 otherwise."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+def working_dtype(views: Sequence[Any]) -> Any:
+    """Return float64 if the user has enabled it in JAX and some view has it, and float32 otherwise."""
+    if widest_float() == np.float64 and any(x.dtype == np.float64 for x in views):
+        return np.float64
+    return np.float32
+
+
+def is_torch(x: object) -> bool:
+    """Say whether x is a PyTorch tensor, without importing PyTorch."""
+    torch = sys.modules.get("torch")
     return torch is not None and isinstance(x, torch.Tensor)
 
 
 def as_array(x: Any) -> np.ndarray:
-    """A PyTorch tensor may be on any device, have a gradient, or be of a type that NumPy lacks."""
+    """Return x as a NumPy array. It may be a PyTorch tensor on any device, with a gradient."""
     if not is_torch(x):
         return np.asarray(x)
-    return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy(force=True)
+    if x.is_floating_point() and x.element_size() < 4:  # NumPy has no bfloat16
+        x = x.float()
+    return x.numpy(force=True)
+
+
+def without_torch(tree: PyTree) -> PyTree:
+    """Return the tree with each PyTorch tensor as a NumPy array."""
+    if "torch" not in sys.modules or not any(map(is_torch, jax.tree.leaves(tree))):
+        return tree
+    return jax.tree.map(lambda x: as_array(x) if is_torch(x) else x, tree)
 
 
 def as_seed(seed: Any) -> Any:
     """Return the integer that stands for a JAX key, so that `jax.random.key(3)` gives 3; or another seed as it is."""
     if isinstance(seed, jax.Array) and jnp.issubdtype(seed.dtype, jax.dtypes.prng_key) and not seed.ndim:
         seed = jax.random.key_data(seed)
-    if isinstance(seed, jax.Array | np.ndarray) and seed.dtype == np.uint32 and seed.shape in ((2,), (4,)):
+    is_raw_key = isinstance(seed, jax.Array | np.ndarray) and seed.dtype == np.uint32 and seed.shape in ((2,), (4,))
+    if is_raw_key:
         return int(np.bitwise_xor.reduce(np.asarray(seed)))
     return seed
 
 
-def without_torch(tree: Any) -> Any:
-    if "torch" not in sys.modules or not any(map(is_torch, jax.tree.leaves(tree))):
-        return tree
-    return jax.tree.map(lambda x: as_array(x) if is_torch(x) else x, tree)
+def split_offset(x: Any) -> tuple[Any, Any]:
+    """Return the first row of a 64-bit NumPy array, and the rows less that; or for any other input, 0 and itself.
 
-
-def converting(convert: Callable[[Any], Any], jitted: Any) -> Any:
-    """JAX reads a jitted function's arguments before any of our code runs, and refuses types that it does not know."""
-
-    @functools.wraps(jitted)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args, kwargs = convert((args, kwargs))
-        return jitted(*args, **kwargs)
-
-    vars(call).update({name: getattr(jitted, name) for name in ("trace", "lower", "eval_shape")})  # for jax.export
-    return call
-
-
-def is_traced(*trees: Any) -> bool:
-    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
-
-
-def namespace(*trees: Any) -> Any:
-    return jnp if on_device(*trees) else np
-
-
-def constant(x: Any) -> Any:
-    """No gradient passes through."""
-    return jax.lax.stop_gradient(x) if is_traced(x) else x
-
-
-def widest_float() -> Any:
-    """float64 if the user has enabled it in JAX, else float32."""
-    return jax.dtypes.canonicalize_dtype(np.float64)
-
-
-def working_dtype(views: Sequence[Any]) -> Any:
-    """float64 if the user has enabled it in JAX and brought it, else float32."""
-    return np.float64 if widest_float() == np.float64 and any(x.dtype == np.float64 for x in views) else np.float32
+    On the way to 32 bits, JAX would wrap large integers, and round away what varies about a large offset.
+    """
+    has_64_bits = isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and x.dtype.itemsize == 8
+    if not has_64_bits or not x.ndim or not len(x) or widest_float() == np.float64:
+        return 0, x
+    origin = np.nan_to_num(x[0].astype(float), posinf=0, neginf=0)
+    return origin, x - origin
 
 
 def precise(function: F) -> F:
-    """Trace with products at full precision. GPUs otherwise round them to TF32, and TPUs to bfloat16."""
+    """Trace a function with products at full precision. GPUs otherwise round them to TF32, and TPUs to bfloat16."""
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
@@ -108,43 +126,52 @@ def precise(function: F) -> F:
     return cast(F, call)
 
 
+def converting(convert: Callable[[Any], Any], jitted: Any) -> Any:
+    """Return a jitted function whose `(args, kwargs)` first go through `convert`.
+
+    JAX reads a jitted function's arguments before any of our code runs, and refuses types that it does not know.
+    """
+
+    @functools.wraps(jitted)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = convert((args, kwargs))
+        return jitted(*args, **kwargs)
+
+    for name in ("trace", "lower", "eval_shape"):  # `jax.export` needs these
+        setattr(call, name, getattr(jitted, name))
+    return call
+
+
 def pure(*static: str, offset_free: Sequence[str] = ()) -> Callable[[F], F]:
-    """For a public function: jitted, so that the formulas under it run in the caller's precision.
+    """Decorate a public function. It is jitted, so that the formulas under it run in the caller's precision.
 
     `static` names the arguments that fix shapes or code. `offset_free` names those whose columns may be shifted with no
-    change to the result.
+    change to the result; their offsets come off before JAX rounds them.
     """
 
     def decorate(function: F) -> F:
         names = list(inspect.signature(function).parameters)
 
-        def converted(name: str | None, value: Any) -> Any:
-            return jax.tree.map(lambda x: split_offset(x)[1], value) if name in offset_free else value
+        def shifted(name: str | None, value: PyTree) -> PyTree:
+            if name not in offset_free:
+                return value
+            return jax.tree.map(lambda x: split_offset(x)[1], value)
 
         def convert(arguments: tuple[tuple, dict]) -> tuple[tuple, dict]:
             args, kwargs = without_torch(arguments)
-            args = tuple(converted(name, x) for x, name in zip(args, names + [None] * len(args), strict=False))
-            return args, {name: converted(name, x) for name, x in kwargs.items()}
+            positions = itertools.chain(names, itertools.repeat(None))
+            args = tuple(map(shifted, positions, args))
+            kwargs = {name: shifted(name, value) for name, value in kwargs.items()}
+            return args, kwargs
 
-        return cast(F, converting(convert, jax.jit(precise(on_any_mesh(function)), static_argnames=static)))
+        jitted = jax.jit(precise(on_any_mesh(function)), static_argnames=static)
+        return cast(F, converting(convert, jitted))
 
     return decorate
 
 
-def split_offset(x: Any) -> tuple[Any, Any]:
-    """Return the first row of a 64-bit NumPy array, and the rows less that; or for any other input, 0 and itself.
-
-    On the way to 32 bits, JAX would wrap large integers, and round away what varies about a large offset.
-    """
-    is_wide = isinstance(x, np.ndarray) and x.dtype.kind in "iuf" and x.dtype.itemsize == 8
-    if not is_wide or not x.ndim or not len(x) or widest_float() == np.float64:
-        return 0, x
-    origin = np.nan_to_num(x[0].astype(float), posinf=0, neginf=0)
-    return origin, x - origin
-
-
 def formula(*static: str) -> Callable[[F], F]:
-    """Run where the arguments are. `static` names those that fix shapes or code.
+    """Decorate a function to run where its arguments are. `static` names those that fix shapes or code.
 
     On a device the results may be float64, which JAX would round in any other operation. Pass them only to other
     formulas, index them, or read them back.
@@ -161,7 +188,8 @@ def formula(*static: str) -> Callable[[F], F]:
                 return traceable(*args, **kwargs)
             if not platforms.current().has_float64:
                 return function(*to_host(args), **to_host(kwargs))
-            with jax.core.eval_context(), jax.enable_x64(True):  # now, even inside the caller's jit
+            # The arguments are constants, so compute now, even inside the caller's jit.
+            with jax.core.eval_context(), jax.enable_x64(True):
                 return compiled(traceable, *static)(*args, **kwargs)
 
         return cast(F, call)
@@ -169,33 +197,39 @@ def formula(*static: str) -> Callable[[F], F]:
     return decorate
 
 
-def astype(x: Any, dtype: Any) -> Any:
+def astype(x: Any, dtype: DTypeLike) -> Any:
+    """Return x with this type, and with no copy if it has it already."""
     return x if x.dtype == dtype else _astype(x, dtype)
 
 
 @formula("dtype")
-def _astype(x: Any, dtype: Any) -> Any:
-    return x.astype(jax.dtypes.canonicalize_dtype(dtype)) if on_device(x) else x.astype(dtype)
+def _astype(x: Any, dtype: DTypeLike) -> Any:
+    if on_device(x):
+        dtype = jax.dtypes.canonicalize_dtype(dtype)
+    return x.astype(dtype)
 
 
 @formula()
-def hstack(parts: Any) -> Any:
+def hstack(parts: Sequence[Any]) -> Any:
+    """Put matrices side by side, keeping float64 on a device."""
     return namespace(parts).hstack(parts)
 
 
 @formula()
-def vstack(parts: Any) -> Any:
+def vstack(parts: Sequence[Any]) -> Any:
+    """Put matrices one below another, keeping float64 on a device."""
     return namespace(parts).vstack(parts)
 
 
 @formula()
-def all_finite(tree: Any) -> Any:
+def all_finite(tree: PyTree) -> Any:
+    """Say whether no leaf has a NaN or an infinity."""
     xp = namespace(tree)
     return xp.all(xp.array([xp.isfinite(leaf).all() for leaf in jax.tree.leaves(tree)]))
 
 
-def iterate(going: Callable[[Any], Any], step: Callable[[Any], Any], state: Any) -> Any:
-    """A while loop, inside a formula."""
+def iterate(going: Callable[[PyTree], Any], step: Callable[[PyTree], PyTree], state: PyTree) -> PyTree:
+    """Apply `step` to the state while `going(state)` holds. This is a formula's while loop."""
     if on_device(state):
         return jax.lax.while_loop(going, step, state)
     while going(state):
@@ -203,10 +237,12 @@ def iterate(going: Callable[[Any], Any], step: Callable[[Any], Any], state: Any)
     return state
 
 
-def fold(step: Callable[[Any, Any], Any], state: Any, items: Any) -> Any:
-    """A loop over the first axis of some arrays, inside a formula."""
+def fold(step: Callable[[PyTree, PyTree], PyTree], state: PyTree, items: PyTree) -> PyTree:
+    """Apply `step(state, item)` along the first axis of `items`. This is a formula's for loop."""
     if on_device(state, items):
-        return jax.lax.scan(lambda own, item: (step(own, item), None), state, items)[0]
-    for i in range(len(jax.tree.leaves(items)[0])):
+        final, _ = jax.lax.scan(lambda carried, item: (step(carried, item), None), state, items)
+        return final
+    n_items = len(jax.tree.leaves(items)[0])
+    for i in range(n_items):
         state = step(state, jax.tree.map(operator.itemgetter(i), items))
     return state

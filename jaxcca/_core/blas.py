@@ -15,10 +15,15 @@ _SMALL_WORK = 2e9  # rows × columns², which one core multiplies in a twentieth
 
 
 class _Limit:
-    """The setting belongs to the whole process. The first to ask for one thread sets it, and the last restores it."""
+    """A context in which BLAS has one thread.
+
+    The setting belongs to the whole process, so the first to enter sets it, and the last to leave restores it.
+    """
 
     def __init__(self) -> None:
-        self._lock, self._users, self._usual = threading.Lock(), 0, 1
+        self._lock = threading.Lock()
+        self._users = 0
+        self._usual = 1
         self._restore = contextlib.ExitStack()
 
     def __enter__(self) -> int:
@@ -48,7 +53,10 @@ def threads_for(rows: Rows) -> contextlib.AbstractContextManager:
 
 @contextlib.contextmanager
 def one_thread_a_task(wanted: bool) -> Iterator[Callable[..., Any]]:
-    """Give a `map` that takes over BLAS's threads. Then NumPy's elementwise work, which has none, is parallel too."""
+    """Yield a `map` that runs tasks on as many threads as BLAS had, or the plain `map` if that is not `wanted`.
+
+    NumPy's elementwise work has no threads of its own, and is parallel this way too.
+    """
     if not wanted:
         yield map
         return

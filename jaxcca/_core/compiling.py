@@ -15,19 +15,23 @@ from jaxcca._core.platforms import Use
 
 
 def compiled(function: Callable[..., Any], *static: str, use: Use = "often", donate: str | None = None) -> Any:
-    """`static` names arguments. Compiling is most of the cost of a function that runs "once"."""
-    return _jitted(function, static, donate, tuple(platforms.current().options.get(use, {}).items()))
+    """Return the function under jit, with the compiler's options for this `use`.
+
+    `static` and `donate` name arguments. Compiling is most of the cost of a function that runs "once".
+    """
+    options = platforms.current().options.get(use, {})
+    return _jitted(function, static, donate, tuple(options.items()))
 
 
 @functools.cache
 def _jitted(function: Callable[..., Any], static: tuple[str, ...], donate: str | None, options: tuple) -> Any:
-    known = {name: value for name, value in options if name in _known()}
+    known = {name: value for name, value in options if name in _known_options()}
     return jax.jit(function, static_argnames=static, donate_argnames=donate, compiler_options=known)
 
 
 @functools.cache
-def _known() -> set[str]:
-    """Our options, less any that this version of XLA does not have."""
+def _known_options() -> set[str]:
+    """Return the names of our options that this version of XLA has, found by compiling a trivial program."""
     uses = [*platforms.CPU.options.values(), *platforms.GPU.options.values()]
     options: Any = {name: value for use in uses for name, value in use.items()}
     while options:
@@ -35,5 +39,7 @@ def _known() -> set[str]:
             jax.jit(jnp.negative).lower(0.0).compile(options)
             break
         except jax.errors.JaxRuntimeError as error:
-            del options[next((name for name in options if name in str(error)), next(iter(options)))]
+            named = [name for name in options if name in str(error)]
+            suspects = named if named else list(options)
+            del options[suspects[0]]
     return set(options)

@@ -10,6 +10,10 @@ from collections.abc import Collection
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin
 
+_CONTROL_CHARACTERS = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
+_LINE_WIDTH = 80  # of a terminal
+_LARGEST_INT64 = 2**63 - 1
+
 
 class InputError(ValueError):
     """Data, a setting or a file that cannot be used. The message names the cause and the fix."""
@@ -53,22 +57,28 @@ class JaxccaWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Give a `JaxccaWarning` that is safe to print."""
     warnings.warn(printable(message), JaxccaWarning, stacklevel=3)
 
 
 def printable(text: str, keep: str = "\n") -> str:
-    """With control characters spelled out. A terminal would obey those in users' text."""
-    controls = r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]"
-    return re.sub(controls, lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+    """Return the text with its control characters spelled out, except those to `keep`. A terminal would obey them."""
+
+    def spelled_out(match: re.Match[str]) -> str:
+        character = match[0]
+        return character if character in keep else ascii(character)[1:-1]
+
+    return re.sub(_CONTROL_CHARACTERS, spelled_out, text)
 
 
 def brief(value: Any) -> str:
-    """A value for a message, or only its type if it would fill the screen."""
+    """Return a value as text for a message, or only its type if it would fill more than a line."""
     text = repr(value)
-    return text if len(text) <= 80 and "\n" not in text else f"<{type(value).__name__}>"
+    return text if len(text) <= _LINE_WIDTH and "\n" not in text else f"<{type(value).__name__}>"
 
 
-def require_count(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> None:
+def require_count(name: str, value: Any, least: int = 1, most: int = _LARGEST_INT64) -> None:
+    """Require a whole number from `least` to `most`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise InputError(f"{name}={brief(value)} is not valid; use a whole number of at least {least}")
     if int(value) > most:
@@ -88,6 +98,7 @@ def require_range(name: str, value: Any, low: float, high: float = math.inf) -> 
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+    """Require one of the choices. An array is never one."""
     if getattr(value, "ndim", 0) or value not in list(choices):
         raise InputError(f"{name}={brief(value)} is not known; use one of {', '.join(map(repr, choices))}")
 
@@ -109,17 +120,27 @@ Whole = Annotated[int, Within(0)]
 def require_fields(settings: Any) -> None:
     """Check each field of a dataclass whose type is a `Literal`, a bool, or a number `Within` limits."""
     for field in dataclasses.fields(settings):
-        name, value = field.name, vars(settings)[field.name]
-        kind, *others = get_args(field.type) if get_origin(field.type) in (Union, UnionType) else [field.type]
-        if value is field.default or (value is None and others == [NoneType]):
-            continue
-        if (kind is bool or get_origin(kind) is Literal) and others in ([], [NoneType]):
-            require_choice(name, value, [None] * len(others) + list(get_args(kind) or (True, False)))
-        match get_args(kind):
-            case (number, Within(low, high)) if number is int:
-                require_count(name, value, int(low), int(min(high, 2**63)) - 1)
-            case (_, Within(low, high)):
-                require_range(name, value, low, high)
+        value = vars(settings)[field.name]
+        if value is not field.default:
+            _require_annotated(field.name, value, field.type)
+
+
+def _require_annotated(name: str, value: Any, annotation: Any) -> None:
+    """Check a value against the first type of its annotation, which may also allow None."""
+    is_union = get_origin(annotation) in (Union, UnionType)
+    kind, *alternatives = get_args(annotation) if is_union else [annotation]
+    is_optional = alternatives == [NoneType]
+    if value is None and is_optional:
+        return
+    is_choice = kind is bool or get_origin(kind) is Literal
+    if is_choice and (is_optional or not alternatives):
+        choices: tuple = (True, False) if kind is bool else get_args(kind)
+        require_choice(name, value, (None, *choices) if is_optional else choices)
+    match get_args(kind):
+        case (number, Within(low, high)) if number is int:
+            require_count(name, value, int(low), int(min(high - 1, _LARGEST_INT64)))
+        case (_, Within(low, high)):
+            require_range(name, value, low, high)
 
 
 def optional(module: str, extra: str) -> Any:

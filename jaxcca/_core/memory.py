@@ -10,12 +10,15 @@ from pathlib import Path
 
 from jaxcca._core.errors import InputError
 
-MOST_UNPACKED = 2**28
+# Real data shrinks to a tenth or so. A small file that claims far more would only fill the memory.
+MOST_UNPACKED = 2**28  # bytes, from a file however small
+_MOST_COMPRESSION = 100
+_M_ARENA_MAX = -8  # glibc's number for the setting that limits its pools of memory
 
 
 @functools.cache
 def capacity() -> float:
-    """The machine's memory in bytes, or the limit of its container or this process. Infinite if none is known."""
+    """Return the machine's memory in bytes, or any lower limit of its container or this process."""
     limits = [_most_address_space()]
     with contextlib.suppress(AttributeError, ValueError, OSError):
         limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
@@ -26,30 +29,37 @@ def capacity() -> float:
 
 
 def _most_address_space() -> float:
+    """Return the limit that `ulimit -v` sets, in bytes."""
     if sys.platform == "win32":
         return math.inf
     import resource
 
-    return min([math.inf, *(own for own in resource.getrlimit(resource.RLIMIT_AS) if own > 0)])
+    limits = [limit for limit in resource.getrlimit(resource.RLIMIT_AS) if limit > 0]
+    return min(limits, default=math.inf)
 
 
 def _address_space_left() -> float:
-    """Under `ulimit -v`, the libraries and their threads have taken gigabytes before any work starts."""
-    if (most := _most_address_space()) == math.inf or sys.platform != "linux":
+    """Return what is left under `ulimit -v`. The libraries and their threads take gigabytes before any work starts."""
+    most = _most_address_space()
+    if most == math.inf or sys.platform != "linux":
         return most
-    return most - int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGE_SIZE")
+    used_pages = int(Path("/proc/self/statm").read_text().split()[0])
+    return most - used_pages * os.sysconf("SC_PAGE_SIZE")
 
 
 def require_memory(size: float, what: str, alternative: str) -> None:
-    if size > (room := min(capacity(), _address_space_left())):
+    """Raise `InputError` unless this many bytes fit on the host."""
+    room = min(capacity(), _address_space_left())
+    if size > room:
         raise InputError(
             f"{what} would take about {size / 1e9:,.1f} GB, and there are {room / 1e9:,.1f}; {alternative}"
         )
 
 
 def require_unpacked(size: float, packed: int, path: object) -> None:
-    """Real data shrinks to a tenth or so. A small file that claims far more would only fill the memory."""
-    if size > (limit := max(MOST_UNPACKED, 100 * packed)):
+    """Raise `InputError` if a file of `packed` bytes claims to unpack to an implausible or impossible `size`."""
+    limit = max(MOST_UNPACKED, _MOST_COMPRESSION * packed)
+    if size > limit:
         raise InputError(
             f"{path} unpacks to over {limit / 2**20:,.0f} MB, the limit for a file of its size; "
             "if it really is that large, store it uncompressed"
@@ -58,15 +68,19 @@ def require_unpacked(size: float, packed: int, path: object) -> None:
 
 
 def release() -> None:
-    """glibc keeps what has been freed. Training tables would otherwise hold half as much again as it uses."""
+    """Give freed memory back to the system. Training embedding tables would otherwise hold half as much again."""
     _glibc("malloc_trim", 0)
 
 
 def share_between_threads() -> None:
-    """Let each thread reuse what the others have freed. It is a setting of the whole process, so not for a library."""
-    _glibc("mallopt", -8, 1)  # M_ARENA_MAX
+    """Let each thread reuse what the others have freed. That affects the whole process, so only a command may ask."""
+    _glibc("mallopt", _M_ARENA_MAX, 1)
 
 
 def _glibc(name: str, *arguments: int) -> None:
-    if sys.platform == "linux" and (function := getattr(ctypes.CDLL(None), name, None)):
+    """Call a function of the C library, if this system has it."""
+    if sys.platform != "linux":
+        return
+    function = getattr(ctypes.CDLL(None), name, None)
+    if function is not None:
         function(*arguments)

@@ -35,24 +35,27 @@ def on_any_mesh(function: F, by_row: bool = True) -> F:
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Array)}
-        types = [own for own in map(jax.typeof, arrays.values()) if own.sharding.mesh.explicit_axes]
-        if not types:
+        sharded = [kind for kind in map(jax.typeof, arrays.values()) if kind.sharding.mesh.explicit_axes]
+        if not sharded:
             return function(*args, **kwargs)
 
         def of_arrays(arrays: dict[int, Array]) -> Any:
             args, kwargs = jax.tree.unflatten(structure, [arrays.get(place, leaf) for place, leaf in enumerate(leaves)])
             return function(*args, **kwargs)
 
-        row_axes = {own.shape[0]: own.sharding.spec[0] for own in types if own.ndim and own.sharding.spec[0]}
+        # The mesh's axis that splits the rows, by their number.
+        row_axes = {kind.shape[0]: kind.sharding.spec[0] for kind in sharded if kind.ndim and kind.sharding.spec[0]}
 
         def layout(result: jax.ShapeDtypeStruct) -> PartitionSpec:
-            is_by_row = by_row and result.ndim and result.shape[0] in row_axes
-            return PartitionSpec(row_axes[result.shape[0]]) if is_by_row else PartitionSpec()
+            if by_row and result.ndim and result.shape[0] in row_axes:
+                return PartitionSpec(row_axes[result.shape[0]])
+            return PartitionSpec()
 
         traced_once = jax.jit(of_arrays)
-        with jax.sharding.use_abstract_mesh(types[0].sharding.mesh):
+        with jax.sharding.use_abstract_mesh(sharded[0].sharding.mesh):
             results = jax.eval_shape(jax.sharding.auto_axes(traced_once, out_sharding=PartitionSpec()), arrays)
-            return jax.sharding.auto_axes(traced_once, out_sharding=jax.tree.map(layout, results))(arrays)
+            layouts = jax.tree.map(layout, results)
+            return jax.sharding.auto_axes(traced_once, out_sharding=layouts)(arrays)
 
     return cast(F, call)
 

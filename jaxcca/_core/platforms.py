@@ -10,7 +10,10 @@ Use = Literal["often", "once", "steps", "table steps", "chains"]
 
 
 class Platform(NamedTuple):
-    """A CPU wants work that stays in its cache. An accelerator wants few, large launches."""
+    """The sizes and compiler options that suit a kind of device.
+
+    A CPU wants work that stays in its cache. An accelerator wants few, large launches.
+    """
 
     name: str
     has_float64: bool
@@ -42,16 +45,34 @@ _GPU_OPTIONS: dict[Use, dict[str, Any]] = {use: {"xla_gpu_enable_triton_gemm": F
 # A step is many small kernels, and those of the two views can run side by side.
 _GPU_OPTIONS["steps"] |= {"xla_gpu_command_buffer_scheduling_mode": "CONCURRENT"}
 
-CPU = Platform("cpu", True, 2**20, (128,), 2**18, 128, _CPU_OPTIONS)
-GPU = Platform("gpu", True, 2**27, (64, 512, 4096), 2**24, 1024, _GPU_OPTIONS)
+CPU = Platform(
+    name="cpu",
+    has_float64=True,
+    tile=2**20,
+    chains=(128,),
+    batched_numbers=2**18,
+    batched_draws=128,
+    options=_CPU_OPTIONS,
+)
+GPU = Platform(
+    name="gpu",
+    has_float64=True,
+    tile=2**27,
+    chains=(64, 512, 4096),
+    batched_numbers=2**24,
+    batched_draws=1024,
+    options=_GPU_OPTIONS,
+)
 TPU = GPU._replace(name="tpu", has_float64=False, options={})
 
 _assumed: list[Platform] = []
 
 
 def current() -> Platform:
-    """That of JAX's default device."""
-    return _assumed[-1] if _assumed else {"cpu": CPU, "tpu": TPU}.get(jax.default_backend(), GPU)
+    """Return the platform of JAX's default device, unless another is `assumed`."""
+    if _assumed:
+        return _assumed[-1]
+    return {"cpu": CPU, "tpu": TPU}.get(jax.default_backend(), GPU)
 
 
 @contextlib.contextmanager
@@ -65,7 +86,10 @@ def assumed(platform: Platform) -> Iterator[None]:
 
 
 def by_platform(*arguments: Any, cpu: Callable[..., Any], accelerator: Callable[..., Any]) -> Any:
-    """For traced code. The choice is made when the program is lowered, so an export gets that of its target."""
+    """Call one of two functions, in traced code.
+
+    The choice is made when the program is lowered, so an exported program gets that of its target.
+    """
     if _assumed and current().is_accelerator:
         return accelerator(*arguments)
     return jax.lax.platform_dependent(*arguments, cpu=cpu, default=accelerator)

@@ -9,11 +9,19 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 @contextlib.contextmanager
 def bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]]:
-    """With `enabled` None, report only where someone is watching."""
+    """Yield a function that shows how many of the `total` steps are done, with a line of text.
+
+    If `enabled` is None, progress is shown only in a terminal or a notebook.
+    """
     console = Console(stderr=True)
-    live = console.is_terminal or console.is_jupyter
-    if not (live and enabled is not False):
-        yield lambda _, text: console.out(text, highlight=False) if enabled else None
+
+    def write_line(_: int, text: str) -> None:
+        if enabled:
+            console.out(text, highlight=False)
+
+    is_watched = console.is_terminal or console.is_jupyter
+    if enabled is False or not is_watched:
+        yield write_line
         return
     with Progress(
         BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}"), console=console, transient=True
@@ -24,5 +32,6 @@ def bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]
 
 @contextlib.contextmanager
 def counter(enabled: bool | None, total: int, unit: str) -> Iterator[Callable[[int], None]]:
+    """Yield a function that shows a count, as in "3 of 10 folds"."""
     with bar(enabled, total) as show:
         yield lambda done: show(done, f"{done} of {total} {unit}")
