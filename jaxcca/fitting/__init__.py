@@ -1,1 +1,1 @@
-"""`fit` and its stages, and the fitted model."""
+"""`fit`, its stages and its result. Begin with `fit.py`, which names the stages in order."""

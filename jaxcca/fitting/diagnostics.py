@@ -1,4 +1,4 @@
-"""What a fit found out beside the model."""
+"""What a fit found out beside the model, from which its summary is made."""
 
 from collections.abc import Callable
 from typing import Any, Self
@@ -14,10 +14,11 @@ from jaxcca.train.history import History
 
 
 class Assessment(struct.PyTreeNode):
-    """Each component's held-out correlation over the ends of its 95% interval, and how; or None, and why not."""
+    """How well a model's components hold on rows that it has not seen."""
 
+    # Three rows: each component's held-out correlation, and the low and high ends of its 95% interval.
     figures: np.ndarray | None
-    method: str = struct.field(pytree_node=False)
+    method: str = struct.field(pytree_node=False)  # how the figures were found, or why there are none
     withheld: str | None = struct.field(pytree_node=False, default=None)  # why the classical tests do not hold
     repeated: np.ndarray | None = None  # the share of each held-out score that the earlier ones predict
     # A component that rests on a few rows: its number, its correlation without them, and their numbers.
@@ -26,16 +27,21 @@ class Assessment(struct.PyTreeNode):
 
     @classmethod
     def of(cls, correlations: Any, reach: float | np.ndarray, method: str) -> Self:
-        """The intervals `reach` this far to each side, on Fisher's scale."""
+        """Return an assessment whose intervals `reach` this far to each side, on Fisher's scale."""
         centre = fisher(correlations)
-        return cls(np.array([correlations, np.tanh(centre - reach), np.tanh(centre + reach)], float), method)
+        low = np.tanh(centre - reach)
+        high = np.tanh(centre + reach)
+        return cls(np.array([correlations, low, high], float), method)
 
 
 class Findings:
-    """What takes refits or forests to find. Each part is worked out when it is first read, and its rows then let go.
+    """The figures that take refits or forests to find.
 
-    It is a static part of a `Fitted`, so that a copy keeps it. All are equal, so that jit need not compile for each.
-    A tree may then get another's, and so each knows the `correlations` of its own model.
+    Each may be a function that holds training rows. It is called when the figure is first read, and then let go.
+
+    This is a static field of a `Fitted`, so that a copy of the model keeps it. Any two compare equal, so that jit need
+    not compile again for each model. A model that jit returns may therefore carry another's, and the `correlations`
+    tell whose they are.
     """
 
     def __init__(
@@ -44,7 +50,9 @@ class Findings:
         evidence: Evidence | Callable[[], Evidence] | None,
         correlations: np.ndarray | None = None,
     ) -> None:
-        self._assessment, self._evidence, self.correlations = assessment, evidence, correlations
+        self._assessment = assessment
+        self._evidence = evidence
+        self.correlations = correlations
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Findings)
@@ -54,30 +62,35 @@ class Findings:
 
     @property
     def assessment(self) -> Assessment | None:
+        """The held-out correlations. The first reading may run the refits."""
         if callable(self._assessment):
             self._assessment = self._assessment()
         return self._assessment
 
     @property
     def evidence(self) -> Evidence | None:
+        """The table of leaks of Z. The first reading may grow the forests."""
         if callable(self._evidence):
             self._evidence = self._evidence()
         return self._evidence
 
     @property
     def has_evidence(self) -> bool:
-        """Whether it is at hand, with no forests to grow."""
+        """Whether the evidence is at hand, with no forests to grow."""
         return isinstance(self._evidence, Evidence)
 
 
 class Diagnostics(struct.PyTreeNode):
-    """All its leaves are float arrays, so that grad can pass, and jit need not compile for each fitted model."""
+    """The record of one fit.
+
+    All its leaves are float arrays, so that grad can pass, and jit need not compile for each fitted model.
+    """
 
     structure: Structure
     evidence: Evidence | None = None  # of a leak of Z, in a saved model
     epochs: tuple[np.ndarray, ...] | None = None  # the fields of `History`
     assessment: Assessment | None = None  # in a saved model; `fit` leaves it until it is asked for
-    sketch: np.ndarray | None = None  # by which to know the training rows again
+    sketch: np.ndarray | None = None  # digests, by which to know the training rows again
     total_weight: np.ndarray | None = None  # of the training rows
     codes: np.ndarray | None = None  # the column and value of each number in Z that is a label
     fallback: str | None = struct.field(pytree_node=False, default=None)  # why a deep model has linear encoders
@@ -86,14 +99,16 @@ class Diagnostics(struct.PyTreeNode):
     caveat: str | None = struct.field(pytree_node=False, default=None)  # that Z may still be in the scores
     lone_code: str | None = struct.field(pytree_node=False, default=None)  # a column with a code that one row has
     chose_ridge: bool = struct.field(pytree_node=False, default=False)
-    is_free: bool = struct.field(pytree_node=False, default=False)  # of Z, are the scores that are taken without it
+    is_free: bool = struct.field(pytree_node=False, default=False)  # `transform` needs no Z, for its scores hold none
 
     def updated(self, history: History | None = None, **parts: Any) -> Self:
+        """Return a copy with this history and these fields, as float arrays."""
         epochs = self.epochs if history is None else tuple(map(np.array, history))
         return jax.tree.map(lambda x: np.asarray(x, float), self.replace(epochs=epochs, **parts))
 
     @property
     def history(self) -> History | None:
+        """The record of training, or None if there was none."""
         if self.epochs is None:
             return None
         loss, score, best_epoch = map(np.asarray, self.epochs)

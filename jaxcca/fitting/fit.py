@@ -1,11 +1,21 @@
-"""`fit`: the one verb for every model."""
+"""`fit`: the one verb for every model.
+
+Its stages are these, each in a file of this package:
+
+1. `reading` turns what the user passed into matrices.
+2. `planning` fills in the defaults, holds rows out, and fits the transforms.
+3. `training` trains the networks, if the model has any.
+4. `choosing` has `solving` fit the last linear stage, and sees that Z has gone.
+
+A linear model of a stream has no rows in memory to plan with, and `streaming` solves it as the chunks arrive.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 
 from jaxcca._core import blas, devices
 from jaxcca._core.errors import InputError, brief
@@ -19,11 +29,9 @@ from jaxcca.data.preparation import Prepare
 from jaxcca.data.stream import Stream
 from jaxcca.data.text import TextFeatures
 from jaxcca.deep.base import DeepModel
-from jaxcca.fitting import closed_form
 from jaxcca.fitting.choosing import conclude, too_few_rows
-from jaxcca.fitting.preparing import continued_transforms, fit_transforms
+from jaxcca.fitting.planning import NOT_HELD_OUT, Recipe, is_solved_directly, plan, shared_transforms
 from jaxcca.fitting.reading import Source
-from jaxcca.fitting.recipe import NOT_HELD_OUT, Recipe, plan
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.streaming import solve_stream
 from jaxcca.fitting.training import train
@@ -124,75 +132,117 @@ def fit(
         DivergenceError: Training turned non-finite. The error holds the last good state and model.
     """
     require_model(model)
-    model, sharding = for_given(model, given is not None), devices.by_rows(mesh)
+    model = for_given(model, given is not None)
+    sharding = devices.by_rows(mesh)
     options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience, steps)  # type: ignore[arg-type]
-    source = Source(views, given, text, sample_weight, groups, missing, devices.spans_processes(sharding), dependence)
-    source = source._replace(
-        blocks=blocks, coordinates=coordinates, prepare=prepare, shuffles_pairs=monitor == "retrieval"
+    source = Source(
+        views=views,
+        given=given,
+        text=text,
+        weights=sample_weight,
+        groups=groups,
+        blocks=blocks,
+        coordinates=coordinates,
+        dependence=dependence,
+        missing=missing,
+        prepare=prepare,
+        shared=devices.spans_processes(sharding),
+        shuffles_pairs=monitor == "retrieval",
     )
+
     if isinstance(model, LinearModel):
         unused: dict[str, Any] = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback}
-        unused |= {} if model.traits.closed_form else {"validation": validation}
+        if is_solved_directly(model):
+            unused["validation"] = validation
         require_no_training(model, options.of_training | unused)
-        if stream := source.as_stream(model):
+        stream = source.as_stream(model)
+        if stream is not None:
             return assessing.of_stream(*solve_stream(model, stream, source.shared, dependence), options.seed)
         inputs = source.read(model)
-        with blas.threads_for(inputs.rows):
-            return solve(model, inputs, options)
-    if callback is not None and not callable(callback):
-        raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
-    if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):
-        raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
-    model, source = as_begun(model, checkpoint), source.as_begun(checkpoint)
-    options = options_as_begun(options, checkpoint)
-    if isinstance(views, Stream) and not (isinstance(validation, tuple | list) or options.is_bounded):
-        raise InputError(NOT_HELD_OUT)  # before a long reading, or an endless one
-    inputs = source.for_training(model, start.schemas if start else None, by_steps=steps is not None)
+    else:
+        _require_training_options(views, options, start, callback)
+        model = as_begun(model, checkpoint)
+        source = source.as_begun(checkpoint)
+        options = options_as_begun(options, checkpoint)
+        inputs = source.for_training(model, start.schemas if start else None, by_steps=steps is not None)
+
     with blas.threads_for(inputs.rows):
-        recipe = with_split_as_begun(plan(model, inputs, options, start), checkpoint)
-        folder = None if checkpoint is None else open_checkpoint(checkpoint, recipe)
-        transforms = transforms_of(recipe, folder)
-        skips_networks = too_few_rows(recipe, transforms) and not (folder and folder.saved)
-        run = None if skips_networks else train(recipe, transforms, folder, callback, progress, sharding)
+        recipe = plan(model, inputs, options, start)
+        folder = None
+        if checkpoint is not None:
+            recipe = with_split_as_begun(recipe, checkpoint)
+            folder = open_checkpoint(checkpoint, recipe)
+        transforms, run = _transform_and_train(recipe, folder, callback, progress, sharding)
         return finished(recipe, transforms, run)
 
 
 def solve(model: LinearModel, inputs: Inputs, options: Options) -> Fitted:
-    """`InvariantCCA` goes through the stages of a deep model, less the training. The others need no held-out rows."""
-    if not model.traits.closed_form:
-        fitted = closed_form.solve(model, inputs)
-        refit = functools.partial(closed_form.solve, with_terms_of(fitted, model))
-        return assessing.by_folds(fitted, inputs, refit, options.seed)
+    """Fit a model in closed form to inputs that have been read already."""
     recipe = plan(model, inputs, options)
     return finished(recipe, transforms_of(recipe), None)
 
 
-def finished(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
-    refit = functools.partial(_refit, recipe.model, recipe.options, recipe.start)
-    return assessing.of_training(*conclude(recipe, transforms, run), recipe.split, refit, recipe.options.seed)
-
-
-def _refit(model: Model, options: Options, start: Fitted | None, inputs: Inputs) -> Fitted:
-    transforms = transforms_of(recipe := plan(model, inputs, options, start))
-    trains = recipe.schedule and not too_few_rows(recipe, transforms)
-    return conclude(recipe, transforms, train(recipe, transforms, None, None, False, None) if trains else None)[0]
+def _transform_and_train(
+    recipe: Recipe,
+    checkpoint: Checkpoint | None = None,
+    callback: Callable[[Epoch], Any] | None = None,
+    progress: bool | None = False,
+    sharding: NamedSharding | None = None,
+) -> tuple[Transforms, Run | None]:
+    """Return the transforms, and the training run if the model has networks that are worth training."""
+    transforms = transforms_of(recipe, checkpoint)
+    is_resumed = checkpoint is not None and checkpoint.saved
+    if recipe.schedule is None or (too_few_rows(recipe, transforms) and not is_resumed):
+        return transforms, None
+    return transforms, train(recipe, transforms, checkpoint, callback, progress, sharding)
 
 
 def transforms_of(recipe: Recipe, checkpoint: Checkpoint | None = None) -> Transforms:
-    if checkpoint and checkpoint.saved:
+    """Return the transforms that a checkpoint holds, or else new ones."""
+    if checkpoint is not None and checkpoint.saved:
         return checkpoint.transforms
-    if recipe.start:
-        return continued_transforms(recipe.model, recipe.split.seen, recipe.start.transforms)
-    return fit_transforms(recipe.model, recipe.split.seen)
+    return shared_transforms(recipe)
+
+
+def finished(recipe: Recipe, transforms: Transforms, run: Run | None) -> Fitted:
+    """Return the fitted model, with what its summary will need to find the held-out correlations."""
+    fitted, trial = conclude(recipe, transforms, run)
+    model, split, _, start, _, options = recipe
+    if is_solved_directly(model):
+        refit = functools.partial(_refit, with_terms_of(fitted, model), options, None)
+        return assessing.by_folds(fitted, split.everything, refit, options.seed)
+    refit = functools.partial(_refit, model, options, start)
+    return assessing.of_training(fitted, trial, split, refit, options.seed)
+
+
+def _refit(model: Model, options: Options, start: Fitted | None, inputs: Inputs) -> Fitted:
+    """Fit the model to the rows of one fold, in silence."""
+    recipe = plan(model, inputs, options, start)
+    transforms, run = _transform_and_train(recipe)
+    fitted, _ = conclude(recipe, transforms, run)
+    return fitted
 
 
 def open_checkpoint(path: StrPath, recipe: Recipe) -> Checkpoint:
+    """Return the checkpoint of this recipe's run. If the folder holds another run's, raise `InputError`."""
     assert recipe.schedule
-    seen, held = recipe.split.seen, recipe.split.held
-    return Checkpoint.of(path, recipe.model, recipe.schedule, seen, held, recipe.start and recipe.start.params)
+    first_params = None if recipe.start is None else recipe.start.params
+    return Checkpoint.of(path, recipe.model, recipe.schedule, recipe.split.seen, recipe.split.held, first_params)
+
+
+def _require_training_options(views: Views | Stream, options: Options, start: Any, callback: Any) -> None:
+    """Check a deep model's options before its rows are read, which for a stream may take long or never end."""
+    if callback is not None and not callable(callback):
+        raise InputError(f"callback={brief(callback)} cannot be called; pass a function of one record, such as print")
+    if start is not None and not (isinstance(start, Fitted) and isinstance(start.model, DeepModel)):
+        raise InputError("start is not a fitted deep model; pass one, or for a start from CCA set linear_start=True")
+    has_validation_rows = isinstance(options.validation, tuple | list)
+    if isinstance(views, Stream) and not has_validation_rows and not options.is_bounded:
+        raise InputError(NOT_HELD_OUT)
 
 
 def require_model(model: Any) -> None:
+    """Raise `InputError` unless this is a model that has not been fitted, with valid settings."""
     if isinstance(model, Fitted):
         raise InputError("this takes a model, which it fits itself, and got the result of fit; pass fitted.model")
     if not isinstance(model, LinearModel | DeepModel):
@@ -201,5 +251,7 @@ def require_model(model: Any) -> None:
 
 
 def require_no_training(model: LinearModel, chosen: dict[str, Any]) -> None:
-    if unused := [name for name, value in chosen.items() if value is not None]:
+    """Raise `InputError` if any of these options of training was passed for a model in closed form."""
+    unused = [name for name, value in chosen.items() if value is not None]
+    if unused:
         raise InputError(f"{type(model).__name__} is solved in closed form; leave out {', '.join(unused)}")

@@ -77,8 +77,10 @@ class Index:
             Queries × k positions among the candidates, and their similarities.
         """
         self._require_model(fitted)
-        view = int(not self.view) if view is None else view
-        vectors, (candidates, penalty) = np.atleast_2d(fitted.embed(queries, view)), self._uploaded
+        if view is None:
+            view = 1 if self.view == 0 else 0
+        vectors = np.atleast_2d(fitted.embed(queries, view))
+        candidates, penalty = self._uploaded
         method = fitted.metric(view, self.view) if penalty is None else "csls"
         return retrieval.search(vectors, candidates, k, method, penalty)
 
@@ -93,7 +95,8 @@ class Index:
         """
         if "text" not in self._extras:
             return None
-        start, stop = self._extras["starts"][range(len(self))[position] :][:2]
+        position = range(len(self))[position]  # a negative one counts from the end, and one beyond is an IndexError
+        start, stop = self._extras["starts"][position : position + 2]
         return self._extras["text"][start:stop].tobytes().decode("utf-8", "surrogatepass")
 
     def save(self, path: StrPath) -> None:
@@ -138,7 +141,8 @@ class Index:
         return len(self.vectors)
 
     def __repr__(self) -> str:
-        return f"Index({len(self):,} candidates of view {self.view}{', CSLS' * ('penalty' in self._extras)})"
+        method = ", CSLS" if "penalty" in self._extras else ""
+        return f"Index({len(self):,} candidates of view {self.view}{method})"
 
 
 def with_sentences(index: Index, sentences: Any) -> Index:
@@ -149,22 +153,24 @@ def with_sentences(index: Index, sentences: Any) -> Index:
 
 
 def _fingerprint(fitted: Fitted) -> str:
-    """The heads are fitted last, so they differ if anything before them does."""
+    """Return a digest of a model. The heads are fitted last, so they differ if anything before them does."""
     arrays = [fitted.correlations, *(head.scores.weights for head in fitted.heads)]
     return folder.digest(np.asarray(x, np.float32) for x in arrays)
 
 
 def _embed(fitted: Fitted, candidates: Any, view: int) -> np.ndarray:
+    """Return the candidates' vectors. Many sentences go a chunk at a time, with one warning for all the chunks."""
     if not fitted.is_text(view) or len(candidates) <= _CHUNK:
         return np.asarray(fitted.embed(candidates, view), np.float32)
     vectors = np.empty((len(candidates), len(fitted.correlations)), np.float32)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", JaxccaWarning)
-        first = None
+        first_warned = None
         for start in range(0, len(vectors), _CHUNK):
             vectors[start : start + _CHUNK] = fitted.embed(list(candidates[start : start + _CHUNK]), view)
-            first = start if first is None and caught else first
+            if caught and first_warned is None:
+                first_warned = start
     if caught:
-        later = f" (and likewise in {len(caught) - 1} later parts)" * (len(caught) > 1)
-        warn(f"counting from candidate {first}, in the next {_CHUNK:,}{later}: {caught[0].message}")
+        later = f" (and likewise in {len(caught) - 1} later parts)" if len(caught) > 1 else ""
+        warn(f"counting from candidate {first_warned}, in the next {_CHUNK:,}{later}: {caught[0].message}")
     return vectors

@@ -21,22 +21,23 @@ from jaxcca._core.batch import PerInput
 from jaxcca._core.errors import InputError
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs
-from jaxcca._core.types import Dense, Params
+from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca.confounds.new_levels import require_within_curves, unpredictable, without_offsets
 from jaxcca.data.schemas import Schemas
 from jaxcca.deep.base import DeepModel, trained_encoder
-from jaxcca.fitting.blocks import Known
 from jaxcca.fitting.diagnostics import Diagnostics, Findings
 from jaxcca.fitting.heads import Head
 from jaxcca.fitting.scoring import (
+    Output,
     embedding,
     given_with_new_levels,
     prediction,
     read_given,
     require_no_overflow,
-    traced_stage,
+    traced_output,
     view_scores,
 )
+from jaxcca.fitting.several_views import KnownScores
 from jaxcca.retrieval import Method
 from jaxcca.selection import retrieval_method
 from jaxcca.stats.affine import Affine, dense, require_float32_suffices
@@ -126,15 +127,19 @@ class Fitted:
             is NaN, with a warning.
         """
         known = {self.schemas.number(key): rows for key, rows in self._by_view(x, view).items()}
-        if self.schemas.views[to := self.schemas.target(to, list(known), labels_first=True)].is_labels:
-            return astype(self._known(*self._several(known, given), to).probabilities(), widest_float())
-        if self.schemas.views[to].layout:
+        to = self.schemas.target(to, list(known), labels_first=True)
+        target = self.schemas.views[to]
+        if target.is_labels:
+            views, given = self._matched(known, given)
+            return astype(self._known_scores(views, given, to).probabilities(), widest_float())
+        if target.layout:
             raise InputError(f"view {to} is a pytree, which has no mean; retrieve with embed instead")
         if self._are_several(x, view):
-            views, given = self._several(known, given)
-            correction, first = to_host(self._known(views, given, to)).correction(), next(iter(views))
+            views, given = self._matched(known, given)
+            correction = to_host(self._known_scores(views, given, to)).correction()
+            first = next(iter(views))
             return np.asarray(self.predict(views[first], first, given, to=to)) + correction
-        if self.schemas.views[to].is_tokens:
+        if target.is_tokens:
             raise InputError(f"view {to} is a sequence of words, which has no mean; retrieve with embed instead")
         return self._apply(prediction, x, view, given, to)
 
@@ -150,11 +155,12 @@ class Fitted:
         Returns:
             A label for each row, as text.
         """
-        views, given = self._several(self._by_view(x, view), given)
+        views, given = self._matched(self._by_view(x, view), given)
         to = self.schemas.target(to, list(views), labels_first=True)
         if not self.schemas.views[to].is_labels:
             raise InputError(f"view {to} is not one column of labels; fit with a categorical series as a view")
-        return np.array(self.schemas.views[to].names)[to_host(self._known(views, given, to)).probabilities().argmax(-1)]
+        probabilities = to_host(self._known_scores(views, given, to)).probabilities()
+        return np.array(self.schemas.views[to].names)[probabilities.argmax(-1)]
 
     def embed(self, x: Any, view: int | str = 0) -> Any:
         """Vectors for retrieval. Compare them by `metric`.
@@ -191,7 +197,8 @@ class Fitted:
             Columns × components. The scores are the centred columns times these, after any `prepare`.
         """
         view = self.schemas.number(view)
-        steps, weights = self.transforms.views[view].steps, self.heads[view].scores.weights
+        steps = self.transforms.views[view].steps
+        weights = self.heads[view].scores.weights
         if isinstance(self.model, DeepModel) or not all(isinstance(step, Affine) for step in steps):
             raise InputError(f"{type(self.model).__name__} is not linear in its columns, so it has no weights")
         return steps[0].then(weights).weights if steps else weights
@@ -206,13 +213,18 @@ class Fitted:
         Returns:
             `weights` and `bias`. The scores are `x @ weights + bias`, for x with labels as indicators.
         """
-        weights, view = np.asarray(self.weights(view), float), self.schemas.number(view)
-        if preparation := self.schemas.views[view].preparation:
+        view = self.schemas.number(view)
+        weights = np.asarray(self.weights(view), float)
+        preparation = self.schemas.views[view].preparation
+        if preparation:
             raise InputError(f'view {view} is prepared by "{preparation.kind}", which is not affine; use transform')
         if not raw:
             self._require_free("raw=True to keep it in, or use transform with given=")
         origin: Any = np.zeros((1, len(weights)))
-        return weights, to_host(self.heads[view].scores)(to_host(self.transforms.views[view])(origin))[0]
+        transform = to_host(self.transforms.views[view])
+        project = to_host(self.heads[view].scores)
+        bias = project(transform(origin))[0]
+        return weights, bias
 
     def encoder(self, view: int | str = 0) -> Any:
         """A deep model's trained network, as a Flax module.
@@ -238,8 +250,9 @@ class Fitted:
         """
         from jaxcca.fitting.summary import Summary  # pandas is slow to import
 
-        arrays = self.correlations, [head.scores.weights for head in self.heads], self.diagnostics
-        return Summary(self.model, self.schemas, self.ranks, findings_of(self), *jax.device_get(arrays))
+        weights = [head.scores.weights for head in self.heads]
+        correlations, weights, diagnostics = jax.device_get((self.correlations, weights, self.diagnostics))
+        return Summary(self.model, self.schemas, self.ranks, findings_of(self), correlations, weights, diagnostics)
 
     @property
     def terms(self) -> str | None:
@@ -268,79 +281,132 @@ class Fitted:
         return self.schemas.flat[view].vocabulary is not None
 
     def _require_free(self, way_out: str) -> None:
+        """Raise `InputError` if scores that are taken without Z would still hold its effect."""
         if self.model.needs_given and not self.diagnostics.is_free:
             name = type(self.model).__name__
             raise InputError(f"without Z, the scores of this {name} still hold its effect; pass {way_out}")
 
     def _are_several(self, x: Any, view: int | str) -> bool:
+        """Say whether x is a dict of views. A view that is a pytree may be a dict itself."""
         return isinstance(x, Mapping) and not self.schemas.views[self.schemas.number(view)].layout
 
     def _by_view(self, x: Any, view: int | str) -> dict[Any, Any]:
-        return {key: rows for key, rows in x.items() if rows is not None} if self._are_several(x, view) else {view: x}
+        """Return the views that were passed, by their names or numbers."""
+        if not self._are_several(x, view):
+            return {view: x}
+        return {key: rows for key, rows in x.items() if rows is not None}
 
-    def _several(self, views: Mapping[Any, Any], given: Any) -> tuple[dict[int, Any], Any]:
-        """By number, and with their rows matched."""
+    def _matched(self, views: Mapping[Any, Any], given: Any) -> tuple[dict[int, Any], Any]:
+        """Return the views by their numbers, and Z, with the rows of data frames matched by their index."""
         numbered = {self.schemas.number(view): x for view, x in views.items()}
         if not numbered or (len(numbered) > 1 and self.diagnostics.structure.scores is None):
             raise InputError("this takes one view, or several for a linear model of dense views; pass one")
         require_inputs(self.model, self.n_views, given is not None)
-        if all(self.schemas.views[view].as_rows(x)[1] for view, x in numbered.items()):  # lone rows
+        are_lone_rows = all(self.schemas.views[view].as_rows(x)[1] for view, x in numbered.items())
+        if are_lone_rows:
             return numbered, given
         matched = self.schemas.matched(numbered, Z=given)
         return {view: matched[view] for view in numbered}, matched.get("Z")
 
-    def _known(self, views: dict[int, Any], given: Any, to: int) -> Known:
+    def _known_scores(self, views: dict[int, Any], given: Any, to: int) -> KnownScores:
+        """Return the scores of these views, with the moments that predict view `to` from them."""
         scores = {view: self.transform(x, view, given) for view, x in views.items()}
         covariance = self.diagnostics.structure.scores
-        covariance = np.eye(self.n_views * len(self.correlations)) if covariance is None else covariance
-        weight = self.diagnostics.total_weight
-        return Known.of(scores, to, self.heads, self.schemas, covariance * (1 if weight is None else 1 - 1 / weight))
+        if covariance is None:
+            covariance = np.eye(self.n_views * len(self.correlations))
+        n_rows = self.diagnostics.total_weight
+        if n_rows is not None:
+            covariance = covariance * (1 - 1 / n_rows)
+        return KnownScores.of(scores, to, self.heads, self.schemas, covariance)
 
     @outside_any_mesh
-    def _apply(self, stage: Callable[..., Dense], x: Any, view: Any, given: Any, to: int | None = None) -> Any:
+    def _apply(self, output: Output, x: Any, view: int | str, given: Any, to: int | None = None) -> Any:
+        """Read the user's rows, compute an output of them, and return it in the form that they came in."""
         view = self.schemas.number(view)
-        if (schema := self.schemas.views[view].padded_like(x)) is not self.schemas.views[view]:
-            views = (*self.schemas.views[:view], schema, *self.schemas.views[view + 1 :])
-            model = self.model.replace(layouts=tuple(each.layout for each in views))
-            self = self.replace(model=model, schemas=self.schemas._replace(views=views))
+        self = self._padded_like(x, view)
         if given is not None:
             require_inputs(self.model, self.n_views, has_given=True)
-        arrays = [rows for rows in (x, given) if isinstance(rows, jax.Array) and not is_traced(rows)]
-        if arrays and not isinstance(self.model, DeepModel) and not is_traced(self, x, given):
-            x, given = devices.for_formulas(x), devices.for_formulas(given)
-        x, z, is_lone = self.schemas.as_rows(x, view, given)
-        x, new, unknown = self.schemas.views[view].read(x), np.zeros(0), None
-        if z is not None and stage is view_scores:
-            z, new = read_given(self, z)
+        users_arrays = [rows for rows in (x, given) if isinstance(rows, jax.Array) and not is_traced(rows)]
+        if users_arrays and not isinstance(self.model, DeepModel) and not is_traced(self, x, given):
+            x = devices.for_formulas(x)
+            given = devices.for_formulas(given)
+
+        x, z, is_lone_row = self.schemas.as_rows(x, view, given)
+        x = self.schemas.views[view].read(x)
+        # A level of Z that the fit has not seen gets an offset in scores, and NaN in predictions.
+        unseen_levels = np.zeros(0)
+        nan_where_unseen = None
+        if z is not None and output is view_scores:
+            z, unseen_levels = read_given(self, z)
         elif z is not None:
-            z, named = given_with_new_levels(self, z)
-            unknown = unpredictable(named)
-        traced, stays, dtype = is_traced(self, x, z), on_device(arrays, x, z), working_dtype([x])
-        if self.needs_float64.views[view] or (z is not None and self.needs_float64.given):
-            is_whole = self.heads[view].scores.mean.dtype == np.float64  # it is not, once it has been through jit
-            is_wide = widest_float() == np.float64 and all(rows.dtype == np.float64 for rows in jax.tree.leaves((x, z)))
-            require_float32_suffices(is_whole and (is_wide or not traced))
-        if traced:
+            z, named_levels = given_with_new_levels(self, z)
+            nan_where_unseen = unpredictable(named_levels)
+
+        self._require_precision(x, z, view)
+        if is_traced(self, x, z):
             bare = self.replace(findings=_NO_FINDINGS)  # or jit's cache would keep the training rows
-            values = without_offsets(traced_stage(stage, bare, dense(x), dense(z), view, to, dtype), new)
+            values = traced_output(output, bare, dense(x), dense(z), view, to, working_dtype([x]))
+            values = without_offsets(values, unseen_levels)
         else:
             with jax.core.eval_context():  # these rows are constants, even inside the caller's jit
-                x, z = devices.place((x, z))
-                fitted = self._on_device if on_device(x) else self._on_host
-                if (home := devices.home((x, z))) is not None:
-                    fitted = fitted.replace(params=jax.device_put(fitted.params, home))
-                values = stage(fitted, x, z, view, to, np.float64 if stage is prediction and not stays else dtype)
-                values = without_offsets(values, new)
-                values = values if stays else np.asarray(values)
-                require_no_overflow(values)
-                if stage is view_scores and z is not None:
-                    raw = functools.partial(view_scores, fitted, x, None, view, None, dtype)
-                    require_within_curves(z, np.asarray(values), raw, self.transforms.given, self.curves)
-                values = jax.device_put(values, devices.home(arrays)) if stays else values
-        if unknown is not None:
-            values = values * unknown.astype(values.dtype)
-        values = values if to is None else self.schemas.views[to].unflatten(values)
-        return values[0] if is_lone else values
+                values = self._compute_and_check(output, x, z, view, to, unseen_levels, users_arrays)
+
+        if nan_where_unseen is not None:
+            values = values * nan_where_unseen.astype(values.dtype)
+        if to is not None:
+            values = self.schemas.views[to].unflatten(values)
+        return values[0] if is_lone_row else values
+
+    def _padded_like(self, x: Any, view: int) -> "Fitted":
+        """Return the model for a pytree view whose leaves are padded to other lengths than in training."""
+        schema = self.schemas.views[view].padded_like(x)
+        if schema is self.schemas.views[view]:
+            return self
+        views = (*self.schemas.views[:view], schema, *self.schemas.views[view + 1 :])
+        model = self.model.replace(layouts=tuple(schema.layout for schema in views))
+        return self.replace(model=model, schemas=self.schemas._replace(views=views))
+
+    def _require_precision(self, x: Matrix, z: Matrix, view: int) -> None:
+        """Raise `InputError` if an input has a large offset, and float32 would round away what varies about it."""
+        if not self.needs_float64.views[view] and (z is None or not self.needs_float64.given):
+            return
+        model_has_float64 = (
+            self.heads[view].scores.mean.dtype == np.float64
+        )  # it does not, once it has been through jit
+        rows_have_float64 = all(rows.dtype == np.float64 for rows in jax.tree.leaves((x, z)))
+        trace_has_float64 = widest_float() == np.float64 and rows_have_float64
+        require_float32_suffices(model_has_float64 and (trace_has_float64 or not is_traced(self, x, z)))
+
+    def _compute_and_check(
+        self,
+        output: Output,
+        x: Matrix,
+        z: Matrix,
+        view: int,
+        to: int | None,
+        unseen_levels: np.ndarray,
+        users_arrays: list[jax.Array],
+    ) -> Dense:
+        """Return an output of rows that are not traced. It is a JAX array if the user passed any."""
+        stays_on_device = on_device(users_arrays, x, z)
+        dtype = working_dtype([x])
+        x, z = devices.place((x, z))
+        fitted = self._on_device if on_device(x) else self._on_host
+        device = devices.home((x, z))
+        if device is not None:
+            fitted = fitted.replace(params=jax.device_put(fitted.params, device))
+
+        # A prediction is in the user's own units, whose offset may be too large for float32.
+        wants_float64 = output is prediction and not stays_on_device
+        values = output(fitted, x, z, view, to, np.float64 if wants_float64 else dtype)
+        values = without_offsets(values, unseen_levels)
+        if not stays_on_device:
+            values = np.asarray(values)
+        require_no_overflow(values)
+        if output is view_scores and z is not None:
+            raw_scores = functools.partial(view_scores, fitted, x, None, view, None, dtype)
+            require_within_curves(z, np.asarray(values), raw_scores, self.transforms.given, self.curves)
+        return jax.device_put(values, devices.home(users_arrays)) if stays_on_device else values
 
     @functools.cached_property
     def _on_host(self) -> "Fitted":
@@ -351,20 +417,30 @@ class Fitted:
         return self._moved(devices.put)
 
     def _moved(self, move: Callable[[Any], Any]) -> "Fitted":
-        """The networks run on a device, wherever the rows are."""
+        """Return a copy whose linear maps have been moved. The networks run on a device, wherever the rows are."""
         transforms, curves, heads = move((self.transforms, self.curves, self.heads))
-        correlations, params = np.asarray(self.correlations), jax.device_put(self.params)
-        return self.replace(transforms=transforms, curves=curves, heads=heads, correlations=correlations, params=params)
+        return self.replace(
+            transforms=transforms,
+            curves=curves,
+            heads=heads,
+            correlations=np.asarray(self.correlations),
+            params=jax.device_put(self.params),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
-        """For a copy that goes to another process, as with joblib."""
+        """Give a copy for another process, as joblib makes, the findings themselves and no training rows."""
         return vars(assessed(self))
 
     def __repr__(self) -> str:
-        if not isinstance(self.correlations, np.ndarray):
-            return f"Fitted({type(self.model).__name__}, correlations={self.correlations}, ranks={self.ranks})"
-        correlations = np.array2string(self.correlations, precision=4, threshold=8, separator=", ")
+        correlations: Any = self.correlations
+        if isinstance(correlations, np.ndarray):  # under jit it is traced
+            correlations = np.array2string(correlations, precision=4, threshold=8, separator=", ")
         return f"Fitted({type(self.model).__name__}, correlations={correlations}, ranks={self.ranks})"
+
+
+def with_diagnostics(fitted: Fitted, **fields: Any) -> Fitted:
+    """Return the model with these fields of its `Diagnostics` replaced."""
+    return fitted.replace(diagnostics=fitted.diagnostics.updated(**fields))
 
 
 def with_findings(fitted: Fitted, assessment: Any, evidence: Any) -> Fitted:
@@ -373,6 +449,7 @@ def with_findings(fitted: Fitted, assessment: Any, evidence: Any) -> Fitted:
 
 
 def findings_of(fitted: Fitted) -> Findings:
+    """Return the model's own findings: those that `fit` left with it, or else those that it was saved with."""
     if np.array_equal(fitted.findings.correlations, fitted.correlations):  # type: ignore[arg-type]
         return fitted.findings
     return Findings(fitted.diagnostics.assessment, fitted.diagnostics.evidence)
@@ -381,15 +458,21 @@ def findings_of(fitted: Fitted) -> Findings:
 def assessed(fitted: Fitted) -> Fitted:
     """Return the model with all its findings inside, for a copy or a file. Rows are named by their numbers alone."""
     findings = findings_of(fitted)
-    assessment = findings.assessment and findings.assessment.replace(labels=())
+    assessment = findings.assessment
+    if assessment is not None:
+        assessment = assessment.replace(labels=())
     diagnostics = fitted.diagnostics.updated(assessment=assessment, evidence=findings.evidence)
     return fitted.replace(diagnostics=diagnostics, findings=_NO_FINDINGS)
 
 
 def column_means(fitted: Fitted, view: int) -> list[float]:
-    """Of a view's training rows, or of Z's for -1. A column of labels has that of its first indicator."""
-    if affine := step_of(fitted.transforms.flat[view], Affine) or (fitted.heads[0].explained if view < 0 else None):
-        means = affine.mean
-    else:  # another view's prediction from average scores
-        means = fitted.heads[int(not view)].other.offset[fitted.schemas.columns_of(view, int(not view))]
+    """Return the training mean of each column of a view, or of Z for -1. A label has that of its first indicator."""
+    centring = step_of(fitted.transforms.flat[view], Affine)
+    if centring is None and view < 0:
+        centring = fitted.heads[0].explained
+    if centring is not None:
+        means = centring.mean
+    else:  # take another view's prediction of this one from average scores
+        other = 1 if view == 0 else 0
+        means = fitted.heads[other].other.offset[fitted.schemas.columns_of(view, other)]
     return [float(means[span.start]) for span in fitted.schemas.flat[view].spans]

@@ -20,71 +20,84 @@ from jaxcca.data.inputs import Inputs, Stated
 from jaxcca.data.pooled import require_alike
 from jaxcca.data.schemas import Schemas
 from jaxcca.fitting import heads
-from jaxcca.fitting.assembling import assemble
-from jaxcca.fitting.closed_form import from_scatter, with_valid_tests
-from jaxcca.fitting.preparing import with_curves
 from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.scoring import with_curves
+from jaxcca.fitting.solving import assemble, no_transforms, solve_moments, with_valid_tests
 from jaxcca.linear import _passes as passes
 from jaxcca.linear._base import JointModel, LinearModel
 from jaxcca.linear._iterative import Problem
 from jaxcca.linear._products import Frame
 from jaxcca.linear._spectral import SpectralModel, ridges_of, solve_problem, standardizes
 from jaxcca.stats.scatter import Scatter, fits_in_memory
-from jaxcca.transforms.transform import Transform, identities
+from jaxcca.transforms.transform import Transform
+
+_ORIGIN_ROWS = 256  # of the first process, from which all take the origin of their sums
 
 
 class Streamed(NamedTuple):
-    """A model, the sums of products that it was solved from if it was, and some of the rows."""
+    """A model of a stream, and what its summary needs."""
 
     fitted: Fitted
-    scatter: Scatter | None
-    sample: Inputs
-    size: int
+    scatter: Scatter | None  # the moments that it was solved from; None if it was solved by many passes
+    sample: Inputs  # of the rows
+    size: int  # the number of all the rows
 
 
 def solve_stream(model: LinearModel, source: stream.Stream, shared: bool, dependence: Stated) -> Streamed:
-    """If the rows are `shared` out between processes, each sums its own, and only the sums travel."""
+    """Fit a linear model to a stream, and check on a sample of its rows that Z has gone.
+
+    If the rows are `shared` out between processes, each sums its own, and only the sums travel.
+    """
     if model.traits.splines or model.traits.terms:
         raise InputError("splines and terms need all the rows at once; pass arrays, or put their columns in Z")
     if not isinstance(model, JointModel):
         raise InputError(f"{type(model).__name__} needs all its rows at once; pass arrays, or a sample of the rows")
-    tries = [_solve(model, source, shared)]
-    sample = tries[0].sample._replace(dependence=dependence)
+    latest = _solve(model, source, shared)
+    sample = latest.sample._replace(dependence=dependence)
     require_no_shared_column(sample.schemas.views, sample.rows)
 
-    def again(curves: Transform) -> Fitted:
+    def refit(curves: Transform) -> Fitted:
+        nonlocal latest
         if shared or not source.is_repeatable:
             raise InputError(
                 "Z still predicts both views once its linear effect is removed, and its curves take another pass; give "
                 "Stream a function that returns the chunks, in one process, or put the curves in Z. To remove the "
                 "linear effect alone, set splines=()"
             )
-        tries.append(_solve(model, source, shared, curves))
-        return tries[-1].fitted
+        latest = _solve(model, source, shared, curves)
+        return latest.fitted
 
-    fitted = tries[0].fitted if model.traits.splines == () else adjusted(tries[0].fitted, again, sample)
-    return tries[-1]._replace(fitted=fitted, sample=sample)
+    fitted = latest.fitted
+    if model.traits.splines != ():
+        fitted = adjusted(fitted, refit, sample)
+    return latest._replace(fitted=fitted, sample=sample)
 
 
 def _solve(model: JointModel, source: stream.Stream, shared: bool, curves: Transform | None = None) -> Streamed:
+    """Read the stream and fit the model, which regresses on any further `curves` of Z too."""
     schemas, chunks = stream.read(source, model.needs_given, allows_sparse=isinstance(model, SpectralModel))
     require_inputs(model, len(schemas.views), model.needs_given)
     schemas.require_flat()
-    first, sampler = next(chunks), stream.Sampler()
+    first = next(chunks)
     if shared:
         require_alike(schemas, first)
+    sampler = stream.Sampler()
     chunks = sampler.watching(itertools.chain([first], chunks))
-    is_wide = any(map(sparse.issparse, first.views)) or not fits_in_memory(sum(x.shape[1] for x in first.matrices))
+    n_columns = sum(x.shape[1] for x in first.matrices)
+    is_wide = any(map(sparse.issparse, first.views)) or not fits_in_memory(n_columns)
     if is_wide and isinstance(model, SpectralModel):
         fitted, size = _by_passes(model, source, schemas, first, chunks, shared, curves)
         return Streamed(fitted, None, Inputs(schemas, sampler.rows), size)
     scatter = _scatter(first, chunks, shared, curves)
-    fitted = with_valid_tests(from_scatter(model, scatter, schemas, curves), weighted=False)
+    fitted = with_valid_tests(solve_moments(model, scatter, schemas, curves), weighted=False)
     return Streamed(fitted, scatter, Inputs(schemas, sampler.rows), scatter.size)
 
 
 def _scatter(first: Rows, chunks: Iterator[Rows], shared: bool, curves: Transform | None) -> Scatter:
-    sample = first.map(lambda x: devices.from_every_process(x[:256])[0]) if shared else first
+    """Gather the moments of all the chunks in one pass. The `first` of them sets the shapes and the origin."""
+    sample = first
+    if shared:
+        sample = first.map(lambda x: devices.from_every_process(x[:_ORIGIN_ROWS])[0])
     scatter = Scatter(with_curves(sample, sample.given, curves), device=devices.wanted(first, always=True))
     for chunk in chunks:
         curved = with_curves(chunk, chunk.given, curves)
@@ -105,7 +118,7 @@ def _by_passes(
     shared: bool,
     curves: Transform | None,
 ) -> tuple[Fitted, int]:
-    """Return the model, and the number of rows. The `chunks` are those of the first pass."""
+    """Solve by the iterative solver, and return the model and the number of rows. `chunks` is the first pass."""
     stream.require_repeatable(source, "sparse or very wide views take many passes")
     if model.pca is not None:
         raise InputError("pca needs dense views that have a covariance in memory; leave it out")
@@ -116,16 +129,18 @@ def _by_passes(
         return (with_curves(chunk, chunk.given, curves) for chunk in next(readings))
 
     sample = jax.device_get(with_curves(first, first.given, curves))
-    frame = devices.of_first_process(Frame.of(sample)) if shared else Frame.of(sample)
+    frame = Frame.of(sample)
+    if shared:
+        frame = devices.of_first_process(frame)
     ways = functools.partial(passes.streamed, read, shared=shared)
     scaled = tuple(standardizes(model) and not sparse.issparse(x) for x in first.views)
     problem = Problem.by_passes(ways, sample, frame, ridges_of(model, len(scaled)), scaled)
-    _require_rows(size := int(np.round(problem.covariances.dof)) + 1)
+    size = int(np.round(problem.covariances.dof)) + 1
+    _require_rows(size)
     solution = solve_problem(model, problem)
     assert solution and solution.moments  # noqa: PT018
-    transforms = identities(len(schemas.views), schemas.given and Transform())
     maps = heads.from_moments(solution.projections, solution.moments)
-    return assemble(model, solution, schemas, transforms, maps, curves), size
+    return assemble(model, solution, schemas, no_transforms(schemas), maps, curves), size
 
 
 def _require_rows(size: int) -> None:

@@ -1,4 +1,4 @@
-"""The fourth stage of `fit` and `sweep`: training, with checkpoints. Nothing that watches a run changes its result."""
+"""The third stage of `fit` and `sweep`: training, with checkpoints. Nothing that watches a run changes its result."""
 
 import contextlib
 import functools
@@ -15,13 +15,13 @@ from scipy import sparse
 
 from jaxcca._core import devices, memory
 from jaxcca._core.batch import Rows
-from jaxcca._core.errors import InputError
+from jaxcca._core.errors import DivergenceError, InputError
 from jaxcca._core.progress import bar
 from jaxcca.data.flow import Flow
 from jaxcca.deep.base import DeepModel
-from jaxcca.fitting.finishing import networks_of
-from jaxcca.fitting.preparing import prepare
-from jaxcca.fitting.recipe import Recipe
+from jaxcca.fitting.planning import Recipe
+from jaxcca.fitting.scoring import prepare
+from jaxcca.fitting.solving import solve_networks
 from jaxcca.storage.checkpoint import Checkpoint
 from jaxcca.train import loop
 from jaxcca.train.batches import Feed, Streamed, in_memory
@@ -33,19 +33,23 @@ from jaxcca.train.schedule import ROUND
 from jaxcca.train.step import step
 from jaxcca.transforms.transform import Transforms
 
-DISK_SAMPLE = 20_000
+DISK_SAMPLE = 20_000  # rows on disk that are held in memory, to start the networks and to score them
 
 
 def training_data(recipe: Recipe, transforms: Transforms, sharding: NamedSharding | None) -> TrainingData:
+    """Return the training and held-out rows as the networks take them, and the source of the batches."""
     assert recipe.schedule
-    seen, held = recipe.split.seen, recipe.split.held
+    seen = recipe.split.seen
+    held = recipe.split.held
     ready = devices.in_this_precision(functools.partial(prepare, transforms=transforms, inputs=seen))
     rows = ready(seen.rows.sample(DISK_SAMPLE) if seen.on_disk else seen.rows)
     feed: Feed
     if isinstance(seen.stream, Flow):
         feed = Flowing(seen.stream, ready, recipe.schedule, sharding)
+    elif seen.on_disk:
+        feed = Streamed(seen.rows, ready, sharding, seen.stream)
     else:
-        feed = Streamed(seen.rows, ready, sharding, seen.stream) if seen.on_disk else in_memory(rows, sharding)
+        feed = in_memory(rows, sharding)
     return TrainingData(rows, ready(held.rows) if held else None, feed)
 
 
@@ -57,28 +61,39 @@ def epochs(
     save_seconds: float = 0,
     one_by_one: bool = False,
 ) -> Iterator[list[Run]]:
-    """Yield the runs as they begin or resume, and then after each stretch of epochs."""
-    runs = []
-    for recipe, checkpoint in zip(recipes, checkpoints, strict=True):
-        assert isinstance(recipe.model, DeepModel) and recipe.schedule  # noqa: PT018
-        if checkpoint and checkpoint.saved:
-            runs.append(checkpoint.resume(recipe.model, recipe.schedule, data))
-        else:
-            model = recipe.model
-            if model.linear_start is None and any(map(sparse.issparse, recipe.split.seen.rows.views)):
-                model = model.replace(linear_start=True)  # they have been reduced to their canonical variates
-            runs.append(data.begin(model, recipe.schedule, recipe.start and recipe.start.params))
-    yield runs
-    writes, last_save = not (devices.spans_processes(data.feed.sharding) and jax.process_index()), time.monotonic()
-    for runs in loop.epochs(runs, data.feed, one_by_one or any(checkpoints)):  # noqa: B020
+    """Train one run for each recipe, in step. Yield the runs as they begin, and then after each stretch of epochs.
+
+    A stretch is one epoch if there are checkpoints, or with `one_by_one`. Saves are at least `save_seconds` apart.
+    """
+    first_runs = [_begin(recipe, checkpoint, data) for recipe, checkpoint in zip(recipes, checkpoints, strict=True)]
+    yield first_runs
+    is_writer = not devices.spans_processes(data.feed.sharding) or jax.process_index() == 0
+    last_save = time.monotonic()
+    stretches = loop.epochs(first_runs, data.feed, one_by_one or any(checkpoints))
+    del first_runs  # or their parameters would stay in memory
+    for runs in stretches:
         if runs[0].model.tables:
             memory.release()
-        if writes and (time.monotonic() - last_save >= save_seconds or not any(run.going for run in runs)):
+        is_due = time.monotonic() - last_save >= save_seconds
+        is_last = not any(run.going for run in runs)
+        if is_writer and (is_due or is_last):
             for run, checkpoint in zip(runs, checkpoints, strict=True):
                 if checkpoint and not run.error:
                     checkpoint.save(run, transforms, data.feed)
             last_save = time.monotonic()
         yield runs
+
+
+def _begin(recipe: Recipe, checkpoint: Checkpoint | None, data: TrainingData) -> Run:
+    """Return a run before its first epoch, or as its checkpoint left it."""
+    model = recipe.model
+    assert isinstance(model, DeepModel)
+    assert recipe.schedule
+    if checkpoint and checkpoint.saved:
+        return checkpoint.resume(model, recipe.schedule, data)
+    if model.linear_start is None and any(map(sparse.issparse, recipe.split.seen.rows.views)):
+        model = model.replace(linear_start=True)  # the views have been reduced to their canonical variates
+    return data.begin(model, recipe.schedule, None if recipe.start is None else recipe.start.params)
 
 
 def train(
@@ -89,46 +104,60 @@ def train(
     progress: bool | None,
     sharding: NamedSharding | None,
 ) -> Run:
-    """One run, with its progress shown."""
-    assert recipe.schedule
+    """Train one run to its end, showing its progress and calling the user's callback after each epoch."""
     # The last epoch may end finite but too large to use. Without validation to say so, keep the one before too.
     recent: deque[Run] = deque(maxlen=1 if recipe.split.held else 2)
     with bar(progress, _most_epochs(recipe)) as show:
-        data, shown = training_data(recipe, transforms, sharding), None
+        data = training_data(recipe, transforms, sharding)
         for (run,) in epochs([recipe], [checkpoint], transforms, data, one_by_one=callback is not None):
-            if error := run.error:
-                for good in reversed(recent):
-                    with contextlib.suppress(InputError):
-                        error.fitted = error.fitted or networks_of(good, transforms, recipe.split.everything)
-                raise error
-            is_watched, history = bool(recent), run.progress.history  # the first is not an epoch, but the start
+            if run.error:
+                _keep_last_good_model(run.error, recent, transforms, recipe)
+                raise run.error
+            history = run.progress.history
+            has_trained = bool(recent)  # the first yield is the start, and no epoch
+            first_unshown = len(recent[-1].progress.history.loss) + 1 if has_trained else len(history.loss)
             recent.append(run.ended())
-            for epoch in range(len(history.loss) if shown is None else shown + 1, len(history.loss) + 1):
+            for epoch in range(first_unshown, len(history.loss) + 1):
                 show(epoch, describe(history, epoch))
-            shown = len(history.loss)
-            if callback and is_watched:
+            if callback and has_trained:
                 record = Epoch.last_of(history, run.progress.state, functools.partial(_metrics, run, data.rows))
-                if _stops(callback(record), sharding):
+                if _asks_to_stop(callback(record), sharding):
                     break
     return recent[-1]
 
 
+def _keep_last_good_model(
+    error: DivergenceError, recent: Sequence[Run], transforms: Transforms, recipe: Recipe
+) -> None:
+    """Give the error the model of the latest run from which one can be made."""
+    for run in reversed(recent):
+        if error.fitted is None:
+            with contextlib.suppress(InputError):
+                error.fitted = solve_networks(run, transforms, recipe.split.everything)
+
+
 def _most_epochs(recipe: Recipe) -> int:
-    schedule, seen = recipe.schedule, recipe.split.seen
+    """Return the number of epochs that the run takes if it does not stop early."""
+    schedule = recipe.schedule
     assert schedule
-    steps_each = ROUND if isinstance(seen.stream, Flow) else seen.rows.size // schedule.batch_size
-    return schedule.epochs if schedule.steps is None else min(schedule.epochs, math.ceil(schedule.steps / steps_each))
+    if schedule.steps is None:
+        return schedule.epochs
+    seen = recipe.split.seen
+    steps_per_epoch = ROUND if isinstance(seen.stream, Flow) else seen.rows.size // schedule.batch_size
+    return min(schedule.epochs, math.ceil(schedule.steps / steps_per_epoch))
 
 
 def _metrics(run: Run, rows: Rows) -> dict[str, np.ndarray]:
-    """Return those of a step on one batch of the training rows. The step itself is thrown away."""
+    """Return the metrics of a step on one batch of the training rows. The step itself is thrown away."""
     batch = rows.sample(run.schedule.batch_size).batch
-    return jax.device_get(step(run.model, run.schedule.optimizer, run.progress.state, batch)[1].metrics)
+    _, info = step(run.model, run.schedule.optimizer, run.progress.state, batch)
+    return jax.device_get(info.metrics)
 
 
-def _stops(answer: Any, sharding: NamedSharding | None) -> bool:
-    """Only True does: `file.write`, say, returns a count. Processes stop together."""
-    stops = isinstance(answer, bool | np.bool_ | jax.Array) and np.asarray(answer).dtype == bool and bool(answer)
+def _asks_to_stop(answer: Any, sharding: NamedSharding | None) -> bool:
+    """Say whether the callback of any process returned True. No other value counts: `file.write` returns a number."""
+    is_boolean = isinstance(answer, bool | np.bool_ | jax.Array) and np.asarray(answer).dtype == bool
+    stops = is_boolean and bool(answer)
     if devices.spans_processes(sharding):
         return bool(np.any(devices.from_every_process(np.array([[stops]], float))))
     return stops

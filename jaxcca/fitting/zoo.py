@@ -9,7 +9,7 @@ from jaxcca._core.model import REGISTERED, Entry
 
 
 def registry() -> dict[str, Entry]:
-    """Each file in the model folders is imported, so a new one needs no listing."""
+    """Return every registered model by name. Each file in the model folders is imported, so none needs listing."""
     for folder in (linear, deep):
         for module in pkgutil.iter_modules(folder.__path__):
             importlib.import_module(f"{folder.__name__}.{module.name}")
@@ -17,5 +17,6 @@ def registry() -> dict[str, Entry]:
 
 
 def lookup(name: str) -> Entry:
+    """Return the model that is registered under a name, or raise `InputError` with the names that there are."""
     require_choice("model", name, registry())
     return REGISTERED[name]

@@ -51,7 +51,7 @@ def test_a_default_fit_of_jax_arrays_compiles_few_programs(signal):
 
 
 @pytest.mark.tiny
-@pytest.mark.parametrize(("rows", "options"), [(300, {}), (300, {"epochs": 3}), (1500, {})])
+@pytest.mark.parametrize(("rows", "options"), [(300, {}), (300, {"epochs": 3}), (1500, {"patience": 1})])
 def test_watching_a_run_does_not_change_it(rows, options, tmp_path):
     x, y, z = Generator("smooth", rows, 2, signal="curved").draw(5)[0][:3]
     plain = fit(DPCCA(2), (x, y), z, **options)
