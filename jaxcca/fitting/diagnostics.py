@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 from jaxcca.confounds.evidence import Evidence
+from jaxcca.inference.dependence import Dependence
 from jaxcca.inference.influence import fisher
 from jaxcca.linear._base import Structure
 from jaxcca.train.history import History
@@ -49,9 +50,11 @@ class Findings:
         assessment: Assessment | Callable[[], Assessment] | None,
         evidence: Evidence | Callable[[], Evidence] | None,
         correlations: np.ndarray | None = None,
+        dependence: Dependence | Callable[[], Dependence] | None = None,
     ) -> None:
         self._assessment = assessment
         self._evidence = evidence
+        self._dependence = dependence
         self.correlations = correlations
 
     def __eq__(self, other: object) -> bool:
@@ -65,7 +68,15 @@ class Findings:
         """The held-out correlations. The first reading may run the refits."""
         if callable(self._assessment):
             self._assessment = self._assessment()
+            _ = self.dependence  # its function holds the rows too
         return self._assessment
+
+    @property
+    def dependence(self) -> Dependence | None:
+        """How the training rows depend on each other. The first reading may ask the data. It is never saved."""
+        if callable(self._dependence):
+            self._dependence = self._dependence()
+        return self._dependence
 
     @property
     def evidence(self) -> Evidence | None:

@@ -443,9 +443,9 @@ def with_diagnostics(fitted: Fitted, **fields: Any) -> Fitted:
     return fitted.replace(diagnostics=fitted.diagnostics.updated(**fields))
 
 
-def with_findings(fitted: Fitted, assessment: Any, evidence: Any) -> Fitted:
+def with_findings(fitted: Fitted, assessment: Any, evidence: Any, dependence: Any = None) -> Fitted:
     """Return the model with these `Findings`. A plain `fit` should not pay for refits, so they may be functions."""
-    return fitted.replace(findings=Findings(assessment, evidence, fitted.correlations))
+    return fitted.replace(findings=Findings(assessment, evidence, fitted.correlations, dependence))
 
 
 def findings_of(fitted: Fitted) -> Findings:
