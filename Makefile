@@ -2,11 +2,11 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Tests marked tiny spend their time compiling. These flags make that three times as fast, if XLA has them.
-QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
+QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1
 # Only what is imported gets compiled, and the tests start Python many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench accelerator accelerator-test gpu-check newest
+.PHONY: demo test lint docs bench simulations accelerator accelerator-test gpu-check newest
 
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
@@ -31,6 +31,9 @@ docs: $(VENV)/.docs
 
 bench: $(VENV)/.core
 	$(BIN)/jaxcca bench
+
+simulations: $(VENV)/.dev
+	$(BIN)/pytest -n 2 --dist worksteal benchmarks/simulations
 
 # The next two install nothing: set BIN to the folder of a Python that has JAX for your device.
 accelerator:

@@ -102,16 +102,17 @@ def test_units_and_offsets_do_not_matter(name):
 
 @every_model
 def test_constant_and_repeated_columns_are_harmless(name):
-    rows, z = np.c_[X, X[:, 0], np.ones(256)], np.c_[Z, Z[:, 0], np.zeros(256)]
+    x, z_alone = X[:, :4], Z[:, :1]  # the shapes stay those of the other tests, which share their programs
+    rows, z = np.c_[x, x[:, 0], np.ones(256)], np.c_[z_alone, z_alone, np.zeros(256)]
     awkward = fit(name, rows, z)
     # Nothing was learned about the constant, and the copy's rounding error is no signal.
     assert_allclose(
-        awkward.transform(rows + 1e3 * np.eye(8)[7], raw=True), awkward.transform(rows, raw=True), atol=1e-4
+        awkward.transform(rows + 1e3 * np.eye(6)[5], raw=True), awkward.transform(rows, raw=True), atol=1e-4
     )
-    rounded = fit(name, np.c_[X, X[:, 0] / 3 + 1e3, np.full(256, 0.1)], z)
+    rounded = fit(name, np.c_[x, x[:, 0] / 3 + 1e3, np.full(256, 0.1)], z)
     assert_allclose(rounded.correlations, awkward.correlations, atol=1e-3)
     if name in ("cca", "gcca", "pcca", "ppcca"):  # these depend on the span of the columns alone
-        assert_allclose(awkward.correlations, reference.correlations(X, Y, given(name))[:3], atol=1e-5)
+        assert_allclose(awkward.correlations, reference.correlations(x, Y, given(name, z_alone))[:3], atol=1e-5)
 
 
 @every_model

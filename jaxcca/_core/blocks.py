@@ -1,19 +1,27 @@
-"""Working through rows a block at a time."""
+"""Working through dense or sparse rows a block at a time, on the host's threads."""
 
 import math
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import PyTree
+from scipy import sparse
 
-from jaxcca._core.arrays import is_traced
+from jaxcca._core.arrays import is_traced, on_device
+from jaxcca._core.types import Dense, Matrix
 
 THREADS = min(8, os.cpu_count() or 1)  # each holds a block in memory
+_CHUNK_ENTRIES = 2**19  # 4 MB in float64, which stays in a core's cache
+_LEAST_CHUNK_ROWS = 16
+_SPARSE_CHUNK_ROWS = 8192
+_THREADED_ENTRIES = 2**20  # With fewer stored entries, starting threads costs more than they save.
+_PRODUCT_COLUMNS = 64  # A sparse product is quickest on about this many dense columns at once.
 
 
 def in_blocks(function: Callable[[PyTree], PyTree], size: int, arrays: PyTree, threads: int = 1) -> PyTree:
@@ -50,3 +58,58 @@ def in_threads(function: Callable[[Any], Any], items: Iterable[Any]) -> list[Any
     """Return the function of each item, computed on the host's threads."""
     with ThreadPoolExecutor(THREADS) as pool:
         return list(pool.map(function, items))
+
+
+def dense(x: Matrix) -> Dense:
+    """Return a sparse matrix as an array, and an array as it is."""
+    return x.toarray() if sparse.issparse(x) else x
+
+
+def as_csr(x: Matrix) -> sparse.csr_array:
+    """Return sparse rows with one entry for each cell, so that a function of the entries is one of the cells."""
+    x = sparse.csr_array(x)
+    if not x.has_canonical_format:
+        x = x.copy()
+        x.sum_duplicates()
+    return x
+
+
+def sparse_product(x: Matrix, other: np.ndarray, order: Literal["C", "F"] = "C") -> np.ndarray:
+    """Return `x @ other`. SciPy's sparse products use one thread, so each of ours takes some columns of `other`."""
+    count = max(THREADS, other.shape[1] // _PRODUCT_COLUMNS)
+    product = np.empty((x.shape[0], other.shape[1]), np.result_type(x.dtype, other.dtype), order)
+    outputs = np.array_split(product, count, axis=1)
+    inputs = np.array_split(other, count, axis=1)
+    in_threads(lambda part: np.copyto(outputs[part], x @ inputs[part]), range(count))
+    return product
+
+
+def row_chunks(x: Matrix) -> Iterator[slice]:
+    """Yield slices of rows whose float64 copies stay small on the host. A device takes all the rows at once."""
+    if on_device(x):
+        size = max(x.shape[0], 1)
+    elif sparse.issparse(x):
+        size = _SPARSE_CHUNK_ROWS
+    else:
+        size = max(_LEAST_CHUNK_ROWS, _CHUNK_ENTRIES // max(x.shape[1], 1))
+    for start in range(0, x.shape[0], size):
+        yield slice(start, start + size)
+
+
+def by_chunks(function: Callable[[Matrix], Dense], x: Matrix, dtype: DTypeLike) -> np.ndarray:
+    """Apply a function of each row on the host, with only a few rows in float64 at a time."""
+    chunks = list(row_chunks(x))
+    if len(chunks) <= 1 and isinstance(x, np.ndarray):
+        return np.asarray(function(x)).astype(dtype, order="C", copy=False)
+    width = function(x[:1]).shape[1]
+    result = np.empty((x.shape[0], width), dtype)
+
+    def fill(rows: slice) -> None:
+        result[rows] = function(x[rows])
+
+    if sparse.issparse(x) and x.nnz > _THREADED_ENTRIES:
+        in_threads(fill, chunks)
+    else:  # A dense product has BLAS's threads already.
+        for rows in chunks:
+            fill(rows)
+    return result

@@ -4,6 +4,7 @@ JAX takes options for an outermost call only, so the public pure functions canno
 """
 
 import functools
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -31,9 +32,13 @@ def _jitted(function: Callable[..., Any], static: tuple[str, ...], donate: str |
 
 @functools.cache
 def _known_options() -> set[str]:
-    """Return the names of our options that this version of XLA has, found by compiling a trivial program."""
+    """Return the names of our options that the user has not set in `XLA_FLAGS`, and that this version of XLA has.
+
+    XLA has no list of its options, so this compiles a trivial program with them.
+    """
+    users_flags = os.environ.get("XLA_FLAGS", "")
     uses = [*platforms.CPU.options.values(), *platforms.GPU.options.values()]
-    options: Any = {name: value for use in uses for name, value in use.items()}
+    options: Any = {name: value for use in uses for name, value in use.items() if f"--{name}=" not in users_flags}
     while options:
         try:
             jax.jit(jnp.negative).lower(0.0).compile(options)

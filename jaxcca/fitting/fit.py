@@ -132,7 +132,6 @@ def fit(
         DivergenceError: Training turned non-finite. The error holds the last good state and model.
     """
     require_model(model)
-    model = for_given(model, given is not None)
     sharding = devices.by_rows(mesh)
     options = Options(validation, monitor, seed, epochs, batch_size, optimizer, learning_rate, patience, steps)  # type: ignore[arg-type]
     source = Source(
@@ -151,6 +150,7 @@ def fit(
     )
 
     if isinstance(model, LinearModel):
+        model = for_given(model, given is not None)
         unused: dict[str, Any] = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback}
         if is_solved_directly(model):
             unused["validation"] = validation

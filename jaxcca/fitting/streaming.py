@@ -23,9 +23,9 @@ from jaxcca.fitting import heads
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import with_curves
 from jaxcca.fitting.solving import assemble, no_transforms, solve_moments, with_valid_tests
-from jaxcca.linear import _passes as passes
 from jaxcca.linear._base import JointModel, LinearModel
 from jaxcca.linear._iterative import Problem
+from jaxcca.linear._passes import streamed
 from jaxcca.linear._products import Frame
 from jaxcca.linear._spectral import SpectralModel, ridges_of, solve_problem, standardizes
 from jaxcca.stats.scatter import Scatter, fits_in_memory
@@ -132,7 +132,7 @@ def _by_passes(
     frame = Frame.of(sample)
     if shared:
         frame = devices.of_first_process(frame)
-    ways = functools.partial(passes.streamed, read, shared=shared)
+    ways = functools.partial(streamed, read, shared=shared)
     scaled = tuple(standardizes(model) and not sparse.issparse(x) for x in first.views)
     problem = Problem.by_passes(ways, sample, frame, ridges_of(model, len(scaled)), scaled)
     size = int(np.round(problem.covariances.dof)) + 1
