@@ -5,7 +5,6 @@ or "headlines" for headlines.md, in which {table | row | column} stands for a ce
 """
 
 import re
-import textwrap
 from pathlib import Path
 
 from benchmarks.results import markdown
@@ -39,6 +38,5 @@ def _headlines(tables: dict[str, dict]) -> str:
         value = row[tables[name]["header"].index(column.removesuffix("%"))].split()[0]  # without any spread
         return f"{float(value):.0%}" if column.endswith("%") else value
 
-    text = re.sub(r"\s*\n  ", " ", Path(__file__).with_name("headlines.md").read_text("utf-8"))
-    lines = re.sub(r"\{(.+?)\}", cell, text).splitlines()
-    return "\n".join(textwrap.fill(line, 120, subsequent_indent="  ", break_on_hyphens=False) for line in lines)
+    template = Path(__file__).with_name("headlines.md").read_text("utf-8")
+    return re.sub(r"\{(.+?)\}", cell, template)
