@@ -13,6 +13,8 @@ from flax import struct
 from jaxcca._core.errors import Count, InputError, brief, require_count, require_fields
 from jaxcca._core.types import Pair
 
+_MOST_VIEWS = 1000  # a longer list is more likely the rows of one view
+
 
 class Traits(NamedTuple):
     """What `fit` must know of a model before it reads the rows."""
@@ -46,16 +48,23 @@ class Traits(NamedTuple):
 
 
 def static(**options: Any) -> Any:
-    """A setting that fixes shapes or code. The other settings are leaves, which vmap can sweep."""
+    """Declare a setting that fixes shapes or code. The other settings are leaves, which vmap can sweep."""
     return struct.field(pytree_node=False, **options)
 
 
 def _tuples(value: Any) -> Any:
+    """Turn nested lists into tuples, which jit can hash."""
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
+def _may_be_traced(annotation: Any, default: Any) -> bool:
+    """Say whether a setting holds a float or an array, to judge by its annotation or its default."""
+    without_choices = re.sub(r"Literal\[.*?\]", "", str(annotation))
+    return isinstance(default, float) or bool(re.search("float|Array|ndarray", without_choices))
+
+
 class Model(struct.PyTreeNode):
-    """Settings only. What is learned lives in the training state and in `Fitted`."""
+    """The base of every model. It holds settings only: what is learned lives in the training state and in `Fitted`."""
 
     n_components: Count = static()
 
@@ -74,15 +83,16 @@ class Model(struct.PyTreeNode):
         Returns:
             The model.
         """
-        textbook = {"splines": ()} if any(field.name == "splines" for field in dataclasses.fields(cls)) else {}
+        names = [field.name for field in dataclasses.fields(cls)]
+        textbook = {"splines": ()} if "splines" in names else {}  # no paper searches for curves of Z
         return cls(n_components, **textbook | cls.paper | settings)
 
     def __init_subclass__(cls, **options: Any) -> None:
         # Only floats and arrays can be traced, so a user's other settings are static without being marked.
         for name, annotation in inspect.get_annotations(cls).items():
             default = vars(cls).get(name, dataclasses.MISSING)
-            kept = re.search("float|Array|ndarray|ClassVar", re.sub(r"Literal\[.*?\]", "", str(annotation)))
-            if not kept and not isinstance(default, dataclasses.Field | float):
+            is_declared = isinstance(default, dataclasses.Field) or "ClassVar" in str(annotation)
+            if not is_declared and not _may_be_traced(annotation, default):
                 setattr(cls, name, static(default=default))
         # JAX takes two dataclasses with equal fields for one kind of tree, and jit could then run the other's code.
         cls.__annotations__ = inspect.get_annotations(cls) | {"_kind": type}
@@ -91,26 +101,29 @@ class Model(struct.PyTreeNode):
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if isinstance(value, list):  # jit hashes static settings
+            if isinstance(value, list):
                 object.__setattr__(self, name, _tuples(value))
 
     def validate(self) -> None:
         """Raise `InputError` for a setting that cannot be used."""
         require_fields(self)
-        if not isinstance(splines := settings(self).get("splines"), tuple | None):
+        splines = settings(self).get("splines")
+        terms = settings(self).get("terms")
+        if not isinstance(splines, tuple | None):
             raise InputError(f'splines={splines!r} is not valid; give a list of columns of Z, as in ["age"]')
-        if not isinstance(terms := settings(self).get("terms"), str | None) or terms == "":
+        if not isinstance(terms, str | None) or terms == "":
             raise InputError(f'terms={brief(terms)} is not valid; give a formula, as in "s(age) + sex*age + site"')
         if terms and splines:
             raise InputError("terms and splines both say how Z acts; write each spline in terms, as in s(age)")
 
     @property
     def traits(self) -> Traits:
+        """What `fit` must know of this model. A subclass replaces the fields in which it differs."""
         curves = {name: value for name, value in vars(self).items() if name in ("splines", "spline_dof", "terms")}
         return Traits(self.many_views, "confound" if self.needs_given else None, **curves)
 
     def pairs(self, n_views: int) -> list[Pair]:
-        """The pairs of views that the model ties together. Raise `InputError` if it cannot take that many."""
+        """Return the pairs of views that the model ties together. Raise `InputError` if it cannot take that many."""
         if n_views < 2 or (n_views > 2 and not self.many_views):
             counts = "two views or more" if self.many_views else "two views"
             raise InputError(f"{type(self).__name__} takes {counts}, as in (x, y), but got {n_views}")
@@ -118,8 +131,8 @@ class Model(struct.PyTreeNode):
 
 
 def require_inputs(model: Model, n_views: int, has_given: bool) -> None:
-    """`has_given` is for a Z that is not among the views."""
-    require_count("the number of views", n_views, 0, 1000)
+    """Raise `InputError` unless the model takes this many views, and a Z beside them if and only if `has_given`."""
+    require_count("the number of views", n_views, 0, _MOST_VIEWS)
     model.pairs(n_views)
     name = type(model).__name__
     if model.needs_given and not has_given:
@@ -130,11 +143,13 @@ def require_inputs(model: Model, n_views: int, has_given: bool) -> None:
 
 
 def settings(model: Model) -> dict[str, Any]:
-    """The constructor's arguments, by name."""
+    """Return the constructor's arguments, by name."""
     return {field.name: vars(model)[field.name] for field in dataclasses.fields(model) if field.name != "_kind"}
 
 
 class Entry(NamedTuple):
+    """A model of the zoo: a class, and the settings that its name stands for."""
+
     cls: type[Model]
     description: str
     settings: dict[str, Any]
