@@ -1,144 +1,101 @@
-"""A training run to and from a folder, with a check that a resumed run is the same run."""
+"""A training run to and from a folder, for the `checkpoint` of `fit` and `sweep`.
 
-import dataclasses
-import functools
-from pathlib import Path
-from typing import Any, NamedTuple
+A checkpoint holds the run's state and its identity: all the settings and data that determine its result. Only a run
+with the same identity may resume it.
+"""
+
+from typing import NamedTuple
 
 import jax
 import numpy as np
-import optax
-from scipy import sparse
+from jaxtyping import PyTree
 
-from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
-from jaxcca._core.model import M, Model
+from jaxcca._core.model import Model
 from jaxcca._core.types import Params, StrPath
 from jaxcca.data.flow import Flow, Place
 from jaxcca.data.inputs import Inputs
 from jaxcca.data.schemas import Schemas
 from jaxcca.deep.base import DeepModel
-from jaxcca.encoders.encoder import weights_of
 from jaxcca.storage import folder, migrations, trees
-from jaxcca.storage.folder import Stored
-from jaxcca.storage.probe import behaves_alike, probe
-from jaxcca.storage.settings import describe
+from jaxcca.storage.fingerprints import behaves_alike, data_digest, describe, first_step_size, probe
+from jaxcca.storage.folder import Json, Stored
 from jaxcca.train.batches import Feed
 from jaxcca.train.flowing import Flowing
 from jaxcca.train.history import History
 from jaxcca.train.loop import Progress, Run
-from jaxcca.train.optimizer import Optimizer, propose
 from jaxcca.train.runs import TrainingData
-from jaxcca.train.schedule import Options, Schedule, patience_for_any_gain
-from jaxcca.train.step import by_path
+from jaxcca.train.schedule import Schedule
 from jaxcca.train.validation import Tally
 from jaxcca.transforms.transform import Transforms
 
 KIND = "checkpoint"
-
-
-def as_begun(model: M, path: StrPath | None) -> M:
-    """A run that an earlier release began keeps that release's defaults."""
-    if not (each := list(map(migrations.earlier_defaults, _manifests(path)))):
-        return model
-    now = describe(model)["settings"]
-    shared = {name: values for name, values in each[0].items() if all(name in other for other in each)}
-    return model.replace(**{name: then for name, (today, then) in shared.items() if now.get(name, ...) == today})
-
-
-def began_earlier(path: StrPath | None) -> bool:
-    """Whether the run began in format 1 or 2."""
-    return any("dependence" in migrations.earlier_defaults(manifest) for manifest in _manifests(path))
-
-
-def earlier_digests(path: StrPath | None) -> set[str]:
-    """Return the digests of the data of the runs that began in format 3 or before."""
-    earlier = (own for own in _manifests(path) if "rows" in migrations.earlier_defaults(own))
-    return {manifest["contents"]["identity"]["data"] for manifest in earlier}
-
-
-def options_as_begun(options: Options, path: StrPath | None) -> Options:
-    """Runs that began in format 3 or before keep the batch size and learning rate that were the defaults then."""
-    identities = [own["contents"]["identity"] for own in _manifests(path) if "rows" in migrations.earlier_defaults(own)]
-    for name in ("batch_size", "learning_rate") if options.optimizer is None else ("batch_size",):
-        if getattr(options, name) is None and len(values := {identity[name] for identity in identities}) == 1:
-            options = dataclasses.replace(options, **{name: values.pop()})
-    return options
-
-
-def data_digest(seen: Inputs, held: Inputs | None) -> str:
-    arrays, parts = [], [inputs.rows for inputs in (seen, held) if inputs]
-    if seen.stream is not None:  # it may give other rows each time, so only their widths can be compared
-        parts[0] = Rows(tuple(np.array([x.shape[1]]) for x in seen.rows.matrices))
-    for x in jax.tree.leaves(parts):
-        arrays += [x.data, x.indices.astype(np.int64), x.indptr.astype(np.int64)] if sparse.issparse(x) else [x]
-    return folder.digest(arrays)
-
-
-def _manifests(path: StrPath | None) -> list[dict[str, Any]]:
-    places = [] if path is None else [path, *_subfolders(path)]
-    return list(filter(None, (folder.peek(place, KIND) for place in places)))
-
-
-def _subfolders(path: StrPath) -> list[Path]:
-    """Those of a sweep."""
-    return [manifest.parent for manifest in Path(path).expanduser().glob(f"*/{KIND}.json")]
+_STEP_TOLERANCE = 1e-3  # the relative difference that another device's rounding can make to an optimiser's first step
 
 
 class Checkpoint(NamedTuple):
-    """A folder, the settings of the run that may use it, and what that run has `saved` so far."""
+    """A folder, the identity of the run that may use it, and what was `saved` there when that run began or resumed."""
 
     path: StrPath
-    identity: dict[str, Any]
+    identity: Json
     schemas: Schemas
-    saved: Any = None
+    saved: Stored | None = None
 
     @classmethod
     def of(
         cls, path: StrPath, model: Model, schedule: Schedule, seen: Inputs, held: Inputs | None, start: Params
     ) -> "Checkpoint":
+        """Return the checkpoint of a run. Raise `InputError` if the folder cannot be written, or has another run."""
         folder.require_writable(path, KIND)
         description = describe(model)
-        identity = {"model": description["class"], **description["settings"], "data": data_digest(seen, held)}
-        identity["splines"] = identity["splines"] or None  # the curves that `fit` adds come after training
-        identity["optimizer"] = "own" if schedule.learning_rate is None else "default"
-        identity |= {name: schedule._asdict()[name] for name in ("batch_size", "seed", "monitor", "learning_rate")}
-        identity["start"] = start and folder.digest(jax.tree.leaves(start))
-        identity["by_steps"] = isinstance(seen.stream, Flow) or None
+        identity = {
+            "model": description["class"],
+            **description["settings"],
+            "data": data_digest(seen, held),
+            "optimizer": "own" if schedule.learning_rate is None else "default",
+            "batch_size": schedule.batch_size,
+            "seed": schedule.seed,
+            "monitor": schedule.monitor,
+            "learning_rate": schedule.learning_rate,
+            "start": None if start is None else folder.digest(jax.tree.leaves(start)),
+            "by_steps": True if isinstance(seen.stream, Flow) else None,  # None matches formats that lack the key
+        }
+        if not identity["splines"]:  # () and None train alike: any curves that `fit` finds come after training
+            identity["splines"] = None
         checkpoint = cls(path, identity, seen.schemas)
-        return checkpoint._opened(path) if folder.exists(path, KIND) else checkpoint
+        if folder.exists(path, KIND):
+            return checkpoint._with_run_in(path)
+        return checkpoint
 
     def from_earlier_sweep(self, root: StrPath) -> "Checkpoint":
-        """Other formats name their subfolders otherwise. The shortest run of these settings is part of any longer."""
-        lengths = {
-            place: len(manifest["contents"]["history"]["loss"])
-            for place in _subfolders(root)
-            if (manifest := folder.peek(place, KIND)).get("version", folder.FORMAT_VERSION) < folder.FORMAT_VERSION
-            and not self._differences(migrations.identity(manifest["contents"]["identity"], self.identity))
-        }
-        return self._opened(min(lengths, key=lengths.__getitem__)) if lengths else self
+        """Return this checkpoint, with any run of its settings that an earlier release's sweep left in `root`."""
+        path = migrations.run_in_earlier_sweep(root, self.identity)
+        return self if path is None else self._with_run_in(path)
 
-    def _opened(self, path: StrPath) -> "Checkpoint":
+    def _with_run_in(self, path: StrPath) -> "Checkpoint":
+        """Return this checkpoint with what a folder holds, provided that it is of the same run."""
         saved = migrations.checkpoint(folder.read(path, KIND), self.identity, len(self.schemas.views))
-        if differences := self._differences(saved.contents["identity"]):
-            raise self._another_run(", ".join(differences))
+        differing = migrations.differing_settings(saved.contents["identity"], self.identity)
+        if differing:
+            raise self._another_run(", ".join(differing))
         return self._replace(saved=saved)
-
-    def _differences(self, other: dict[str, Any]) -> list[str]:
-        return [key for key in other | self.identity if self.identity.get(key) != other.get(key)]
 
     @property
     def transforms(self) -> Transforms:
+        """The transforms that the saved run was trained with."""
+        assert self.saved
         return trees.unpack(self.saved.contents["transforms"], self.saved.arrays)
 
     def save(self, run: Run, transforms: Transforms, feed: Feed) -> None:
+        """Write all that a later call needs to go on with a run."""
         state, best, tally, history, steps = run.progress
-        arrays = by_path({"state": state, "best": best}) | probe(run.model, state.params, self.schemas, transforms)
+        arrays = trees.named_arrays(state, "state") | trees.named_arrays(best, "best")
+        arrays |= probe(run.model, state.params, self.schemas, transforms)
         contents = {
             "identity": self.identity,
             "earlier_defaults": self.saved.contents["earlier_defaults"] if self.saved else {},
             "linear_start": run.model.linear_start,
-            "step_size": _step_size(run.schedule.optimizer, state.params),
+            "step_size": first_step_size(run.schedule.optimizer, state.params),
             "transforms": trees.pack(transforms, "transforms", arrays),
             "best_score": float(tally.best_score),
             "level": float(tally.level),
@@ -149,54 +106,67 @@ class Checkpoint(NamedTuple):
         folder.write(self.path, KIND, contents, arrays)
 
     def resume(self, model: DeepModel, schedule: Schedule, data: TrainingData) -> Run:
-        saved: Stored = self.saved
-        model = model.replace(linear_start=saved.contents["linear_start"])
+        """Return the saved run, ready for its next epoch. Raise `InputError` if its networks or optimiser differ."""
+        assert self.saved
+        _, contents, arrays = self.saved
+        model = model.replace(linear_start=contents["linear_start"])
         shapes = data.shapes(model, schedule)
-        wanted = by_path(template := {"state": shapes, "best": shapes.params})
-        stored = {name: x.shape for name, x in saved.arrays.items() if name.startswith(("state/", "best/"))}
-        if {name: x.shape for name, x in wanted.items()} != stored:
-            raise self._another_run("optimizer or encoders")
-        leaves = [saved.arrays[name].astype(x.dtype) for name, x in wanted.items()]
-        restored = jax.device_put(jax.tree.unflatten(jax.tree.structure(template), leaves))
-        params = restored["state"].params
-        if not behaves_alike(model, params, self.schemas, self.transforms, saved.arrays):
+        state = self._restore(shapes, "state")
+        best = self._restore(shapes.params, "best")
+        if not behaves_alike(model, state.params, self.schemas, self.transforms, arrays):
             raise self._another_run("what the encoders compute, as with another activation")
-        if not np.isclose(_step_size(schedule.optimizer, params), saved.contents["step_size"], 1e-3, 0):
+        step_size = first_step_size(schedule.optimizer, state.params)
+        if not np.isclose(step_size, contents["step_size"], rtol=_STEP_TOLERANCE, atol=0):
             raise self._another_run("optimizer")
-        history = History(**saved.contents["history"])
-        history = history._replace(loss=tuple(history.loss), score=tuple(history.score))
-        if (done := len(history.loss)) > schedule.epochs:
-            raise InputError(
-                f"the checkpoint in {self.path} has run {done} epochs; use epochs >= {done}, or another folder"
-            )
-        if (taken := int(restored["state"].step)) > (schedule.steps or taken):
-            raise InputError(f"the checkpoint in {self.path} has run {taken} steps; use as many, or another folder")
-        if isinstance(data.feed, Flowing):
-            data.feed.seek(Place.restored(saved.contents["place"]), taken)
-        if "rows" in saved.contents["earlier_defaults"] and schedule.min_gain is None:  # it stops as its release would
-            steps = data.feed.rows.size // schedule.batch_size
-            schedule = schedule._replace(patience=patience_for_any_gain(steps), min_gain=0.0)
-        best_score = saved.contents["best_score"]
-        since_best = done - history.best_epoch  # what earlier formats waited by
-        tally = Tally(best_score, saved.contents.get("level", best_score), saved.contents.get("waited", since_best))
-        progress = Progress(restored["state"], restored["best"], tally, history, taken)
-        return Run(model, schedule, data.validation(model, schedule), progress)
 
-    def _another_run(self, what: str) -> InputError:
+        history = History(**contents["history"])
+        history = history._replace(loss=tuple(history.loss), score=tuple(history.score))
+        epochs = len(history.loss)
+        if epochs > schedule.epochs:
+            raise InputError(
+                f"the checkpoint in {self.path} has run {epochs} epochs; use epochs >= {epochs}, or another folder"
+            )
+        steps = int(state.step)
+        if schedule.steps is not None and steps > schedule.steps:
+            raise InputError(f"the checkpoint in {self.path} has run {steps} steps; use as many, or another folder")
+        if isinstance(data.feed, Flowing):
+            data.feed.seek(Place.restored(contents["place"]), steps)
+        schedule = migrations.schedule_as_begun(schedule, contents, data.feed.rows.size)
+        tally = Tally(contents["best_score"], contents["level"], contents["waited"])
+        return Run(model, schedule, data.validation(model, schedule), Progress(state, best, tally, history, steps))
+
+    def _restore(self, template: PyTree, path: str) -> PyTree:
+        """Return the tree that was saved under a path, on the device, with the template's structure and types."""
+        assert self.saved
+        if trees.differences(template, path, self.saved.arrays):
+            raise self._another_run("optimizer or encoders")
+        tree = trees.fill(template, path, self.saved.arrays)
+        return jax.device_put(jax.tree.map(lambda array, wanted: array.astype(wanted.dtype), tree, template))
+
+    def _another_run(self, difference: str) -> InputError:
         return InputError(
-            f"the checkpoint in {self.path} is of another run: it differs in {what}; "
+            f"the checkpoint in {self.path} is of another run: it differs in {difference}; "
             "use the same data and settings, or another folder"
         )
 
 
-def _step_size(optimizer: Optimizer, params: Params) -> float:
-    """An optimiser is code, and cannot be compared. Its first step on a gradient of ones can."""
-    return float(_first_step(optimizer, jax.tree.map(lambda x: np.ones(x.shape, x.dtype), weights_of(params))))
+# The calls that `migrations.earlier_run` replaces.
 
 
-@functools.partial(jax.jit, static_argnames="optimizer")
-def _first_step(optimizer: Optimizer, ones: Params) -> jax.Array:
-    def bowl(params: Params) -> jax.Array:
-        return optax.tree.norm(params, squared=True) / 2
+def as_begun(model, path):
+    earlier = path and migrations.earlier_run(path)
+    return earlier.model(model) if earlier else model
 
-    return optax.tree.norm(propose(optimizer, ones, optimizer.init(ones), ones, bowl(ones), bowl)[0])
+
+def options_as_begun(options, path):
+    earlier = path and migrations.earlier_run(path)
+    return earlier.options(options) if earlier else options
+
+
+def earlier_digests(path):
+    return path and migrations.earlier_run(path)
+
+
+def began_earlier(path):
+    earlier = path and migrations.earlier_run(path)
+    return earlier and earlier.is_before_format_3

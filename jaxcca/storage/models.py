@@ -1,4 +1,4 @@
-"""Fitted models to and from folders."""
+"""`jaxcca.save` and `jaxcca.load`: a fitted model to and from a folder. A training state is passed on to `states`."""
 
 import dataclasses
 from typing import Any
@@ -21,14 +21,16 @@ from jaxcca.fitting.result import Fitted, assessed
 from jaxcca.fitting.zoo import registry
 from jaxcca.linear._base import Structure
 from jaxcca.storage import folder, migrations, states, trees
-from jaxcca.storage.probe import behaves_alike, made_up_rows, probe
-from jaxcca.storage.settings import code_in, describe
-from jaxcca.train.step import State, by_path
+from jaxcca.storage.fingerprints import behaves_alike, code_in, describe, made_up_rows, probe
+from jaxcca.storage.folder import Arrays, Json
+from jaxcca.train.step import State
 
+KIND = "model"
+# The names of these classes, and of their fields, are part of the saved format.
 _CLASSES = (Head, Diagnostics, Assessment, Structure, Evidence)
 # The model and its parameters may be of the user's classes, and the last two follow from the rest.
-_UNPACKED = ("model", "params", "needs_float64", "findings")
-_FIELDS = [field.name for field in dataclasses.fields(Fitted) if field.name not in _UNPACKED]
+_NOT_PACKED = ("model", "params", "needs_float64", "findings")
+_PACKED = [field.name for field in dataclasses.fields(Fitted) if field.name not in _NOT_PACKED]
 
 
 @outside_any_mesh
@@ -39,22 +41,30 @@ def save(path: StrPath, fitted: Fitted | State) -> None:
         path: A folder, which is created if need be.
         fitted: From `fit`, `finish` or `load`; or a `State` from `init` or `step`, or a stack of them.
     """
-    kind, other = (states.KIND, "model") if isinstance(fitted, State) else ("model", states.KIND)
-    if isinstance(fitted, State | Fitted) and folder.exists(path, other):
-        raise InputError(f"{path} holds a {other}; save this {kind} to a folder of its own")
     if isinstance(fitted, State):
-        return states.save(path, fitted)
+        _require_own_folder(path, states.KIND, other_kind=KIND)
+        states.save(path, fitted)
+        return
     if not isinstance(fitted, Fitted):
         raise InputError(f"cannot save a {type(fitted).__name__}; call save(path, fitted) with the result of fit")
-    if column := fitted.diagnostics.lone_code:
+    _require_own_folder(path, KIND, other_kind=states.KIND)
+    column = fitted.diagnostics.lone_code
+    if column:
         raise InputError(
             f"column {column!r} of Z has an offset for each value, and that of a value with one row would give the row "
             'away; mark the column as labels with .astype("category") (--categorical), which leaves such rows out'
         )
     fitted = assessed(fitted)
-    arrays = by_path({"params": fitted.params}) | probe(fitted.model, fitted.params, fitted.schemas, fitted.transforms)
-    fields = {name: trees.pack(vars(fitted)[name], name, arrays, _CLASSES) for name in _FIELDS}
-    folder.write(path, "model", {"model": describe(fitted.model), "fields": fields}, arrays)
+    arrays = trees.named_arrays(fitted.params, "params")
+    arrays |= probe(fitted.model, fitted.params, fitted.schemas, fitted.transforms)
+    fields = {name: trees.pack(getattr(fitted, name), name, arrays, _CLASSES) for name in _PACKED}
+    folder.write(path, KIND, {"model": describe(fitted.model), "fields": fields}, arrays)
+
+
+def _require_own_folder(path: StrPath, kind: str, other_kind: str) -> None:
+    """Refuse to put a model and a state in one folder, since `load` could return only one of them."""
+    if folder.exists(path, other_kind):
+        raise InputError(f"{path} holds a {other_kind}; save this {kind} to a folder of its own")
 
 
 @outside_any_mesh
@@ -70,33 +80,29 @@ def load(path: StrPath, model: Model | State | None = None) -> Any:
     Returns:
         The `Fitted`, or the `State`.
     """
-    if isinstance(model, State) or folder.exists(path, states.KIND):
-        return states.load(path, model if isinstance(model, State) else None)
-    stored = folder.read(path, "model")
-    with folder.interpreting(path, "model"):
+    if isinstance(model, State):
+        return states.load(path, template=model)
+    if folder.exists(path, states.KIND):
+        return states.load(path, template=None)
+    stored = folder.read(path, KIND)
+    with folder.interpreting(path, KIND):
         _, contents, arrays = migrations.model(stored)
-        fields = {name: trees.unpack(contents["fields"][name], arrays, _CLASSES) for name in _FIELDS}
-        rebuilt, heads = _rebuild(contents["model"], model, path), fields["heads"]
+        fields = {name: trees.unpack(contents["fields"][name], arrays, _CLASSES) for name in _PACKED}
+        rebuilt = _rebuild_model(contents["model"], model, path)
+        heads = fields["heads"]
         if {head.scores.weights.shape[1:] for head in heads} != {fields["correlations"].shape}:
             raise ValueError("the arrays have the wrong shapes")
-        saved = {name.removeprefix("params/"): x for name, x in arrays.items() if name.startswith("params/")}
-        params = traverse_util.unflatten_dict(saved, sep="/") or None
         fields["needs_float64"] = needs_float64(rebuilt, fields["transforms"], heads)
-        fitted = Fitted(rebuilt, params=params, **fields)
-        if model is None or not isinstance(rebuilt, DeepModel):
-            return fitted
-        params = _in_its_own_structure(rebuilt, saved, fitted)
-        if params is None or not behaves_alike(rebuilt, params, fitted.schemas, fitted.transforms, arrays):
-            raise InputError(
-                f"model= is not the model in {path}: its networks have other shapes, or compute something else, as "
-                "with another activation; pass the code that it was trained with"
-            )
-        return fitted.replace(params=params)
+        fitted = Fitted(rebuilt, params=_params_as_dicts(arrays), **fields)
+        if model is not None and isinstance(rebuilt, DeepModel):
+            return fitted.replace(params=_params_of_own_code(rebuilt, fitted, arrays, path))
+        return fitted
 
 
-def _rebuild(description: dict[str, Any], model: Model | None, path: StrPath) -> Model:
-    """The saved settings, with the class and any Flax modules from `model`."""
-    name, code = description["class"], code_in(description)
+def _rebuild_model(description: Json, model: Model | None, path: StrPath) -> Model:
+    """Return a model with the saved settings, and with the class and any Flax modules of the one that was passed."""
+    name = description["class"]
+    code = code_in(description)
     if model is None:
         classes = {entry.cls.__name__: entry.cls for entry in registry().values()}
         if name not in classes or code or description["own"]:
@@ -107,17 +113,28 @@ def _rebuild(description: dict[str, Any], model: Model | None, path: StrPath) ->
         model = classes[name](1)
     elif type(model).__name__ != name or not code.items() <= code_in(describe(model)).items():
         raise InputError(f"model= is not the model in {path}; pass a {name} with the modules {code}")
-    values = description["settings"]
-    return model.replace(**{key: values[key] for key in settings(model) if key in values and key not in code})
+    saved = description["settings"]
+    return model.replace(**{key: saved[key] for key in settings(model) if key in saved and key not in code})
 
 
-def _in_its_own_structure(model: DeepModel, saved: dict[str, Any], fitted: Fitted) -> Params:
-    """The names do not say if a user's parameters were lists or classes, but the model does. None if they differ."""
+def _params_as_dicts(arrays: Arrays) -> Params:
+    """Return the saved parameters as nested dicts, which is how jaxcca's networks keep them; None if there are none."""
+    params = {name: array for name, array in arrays.items() if name.startswith("params/")}
+    return traverse_util.unflatten_dict(params, sep="/").get("params")
+
+
+def _params_of_own_code(model: DeepModel, fitted: Fitted, arrays: Arrays, path: StrPath) -> Params:
+    """Return the saved parameters in the lists or classes that the user's model keeps them in, and check its code."""
     batch = pack(made_up_rows(fitted.schemas, fitted.transforms).batch)
     template = jax.eval_shape(model.init_params, jax.random.key(0), batch)
-    if not any(name.startswith(EARLIER) for name in saved) and fitted.model.traits.distinct:
-        del template[EARLIER]  # the closed form has no use for them
-    wanted = {name: x.shape for name, x in by_path(template).items()}
-    if wanted != {name: x.shape for name, x in saved.items()}:
-        return None
-    return jax.tree.unflatten(jax.tree.structure(template), [saved[name] for name in wanted])
+    has_earlier = any(name.startswith(f"params/{EARLIER}") for name in arrays)
+    if model.traits.distinct and not has_earlier:
+        del template[EARLIER]  # the fit fell back on the closed form, which has no such network
+    if not trees.differences(template, "params", arrays):
+        params = trees.fill(template, "params", arrays)
+        if behaves_alike(model, params, fitted.schemas, fitted.transforms, arrays):
+            return params
+    raise InputError(
+        f"model= is not the model in {path}: its networks have other shapes, or compute something else, as "
+        "with another activation; pass the code that it was trained with"
+    )

@@ -1,102 +1,74 @@
-"""A training state to and from a folder."""
+"""A training `State` to and from a folder, for `jaxcca.save` and `jaxcca.load`."""
 
-import sys
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxcca._core.arrays import is_traced
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
-from jaxcca.storage import folder
-from jaxcca.storage.folder import Arrays
+from jaxcca.fitting.zoo import registry
+from jaxcca.storage import folder, migrations, trees
 from jaxcca.train.step import State
 
 KIND = "state"
 _LIBRARIES = ("jaxcca", "optax")  # whose named tuples a manifest may name
 
 
-class _OwnCodeError(Exception):
-    """The state holds a class that is not in those libraries."""
-
-
 def save(path: StrPath, state: State) -> None:
+    """Write a state's arrays, and its structure too unless that has classes of the user's."""
     if is_traced(state):
         raise InputError("a traced state has no values; save it outside jit")
-    arrays: Arrays = {}
-    leaves = [_stored(name, leaf, arrays) for name, leaf in _named(state)]
+    leaves = trees.named_arrays(state, KIND)
+    if len(leaves) != len(jax.tree.leaves(state)):
+        raise InputError('two arrays of the state have the same path; rename the keys that have "/" in them')
+    key_types = {name: str(jax.random.key_impl(leaf)) for name, leaf in leaves.items() if _is_key(leaf)}
+    state = jax.tree.map(_as_numbers, state)
     try:
-        structure = _described(state)
-    except _OwnCodeError:
+        structure = trees.pack(state, KIND, {}, _named_tuples().values())
+    except InputError:
         structure = None
-    folder.write(path, KIND, {"leaves": leaves, "structure": structure}, arrays)
+    folder.write(path, KIND, {"structure": structure, "keys": key_types}, trees.named_arrays(state, KIND))
 
 
-def load(path: StrPath, like: State | None) -> State:
-    _, contents, arrays = folder.read(path, KIND)
+def load(path: StrPath, template: State | None) -> State:
+    """Return the saved state, in the structure of the template if there is one."""
+    stored = folder.read(path, KIND)
+    classes = _named_tuples()
     with folder.interpreting(path, KIND):
-        leaves = [_restored(leaf, arrays) for leaf in contents["leaves"]]
-        if like is None:
-            try:
-                return jax.tree.unflatten(jax.tree.structure(_skeleton(contents["structure"] or ["own"])), leaves)
-            except _OwnCodeError as error:
+        _, contents, arrays = migrations.state(stored, classes)
+        arrays = {name: jnp.asarray(array) for name, array in arrays.items()}
+        for name, key_type in contents["keys"].items():
+            arrays[name] = jax.random.wrap_key_data(arrays[name], impl=key_type)
+        if template is None:
+            if contents["structure"] is None:
                 raise InputError(
                     f"the state in {path} holds classes of your own, and code is never stored; "
                     "call jaxcca.load(path, state) with any state from init of the same model and optimiser"
-                ) from error
-        saved = [(leaf["name"], x.shape) for leaf, x in zip(contents["leaves"], leaves, strict=True)]
-    if differing := set(saved) ^ {(name, jnp.shape(leaf)) for name, leaf in _named(like)}:
-        raise InputError(f"the state in {path} differs from this one in {min(differing)[0]}; use the same settings")
-    return jax.tree.unflatten(jax.tree.structure(like), leaves)
+                )
+            return trees.unpack(contents["structure"], arrays, classes.values())
+    differing = trees.differences(template, KIND, arrays)
+    if differing:
+        raise InputError(f"the state in {path} differs from this one in {differing[0]}; use the same settings")
+    return trees.fill(template, KIND, arrays)
 
 
-def _named(state: State) -> list[tuple[str, Any]]:
-    return [(jax.tree_util.keystr(path), leaf) for path, leaf in jax.tree.leaves_with_path(state)]
+def _is_key(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
 
 
-def _stored(name: str, leaf: Any, arrays: Arrays) -> dict[str, Any]:
-    is_key = isinstance(leaf, jax.Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
-    arrays[name] = jax.random.key_data(leaf) if is_key else leaf
-    return {"name": name, "key": str(jax.random.key_impl(leaf)) if is_key else None}
+def _as_numbers(leaf: Any) -> np.ndarray:
+    return np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf)
 
 
-def _restored(leaf: dict[str, Any], arrays: Arrays) -> jax.Array:
-    values = jnp.asarray(arrays[leaf["name"]])
-    return jax.random.wrap_key_data(values, impl=leaf["key"]) if leaf["key"] else values
+def _named_tuples() -> dict[str, type]:
+    """Return the named tuples of jaxcca and Optax by their bare names, whichever modules they are in.
 
-
-def _described(node: Any) -> list[Any]:
-    kind = type(node)
-    if node is None or jax.tree_util.all_leaves([node]):
-        return ["none" if node is None else "leaf"]
-    if kind is dict and all(isinstance(key, str | int) for key in node):
-        return ["dict", [[key, _described(part)] for key, part in node.items()]]
-    if kind in (tuple, list):
-        return [kind.__name__, list(map(_described, node))]
-    if _record(kind.__module__, kind.__name__) is not kind:
-        raise _OwnCodeError
-    return ["record", list(map(_described, node)), kind.__module__, kind.__name__]
-
-
-def _skeleton(node: list[Any]) -> Any:
-    match node:
-        case ["none"]:
-            return None
-        case ["leaf"]:
-            return 0
-        case ["dict", items]:
-            return {key: _skeleton(part) for key, part in items}
-        case ["tuple" | "list" as kind, parts]:
-            return (tuple if kind == "tuple" else list)(map(_skeleton, parts))
-        case ["record", parts, module, name]:
-            return _record(module, name)._make(map(_skeleton, parts))
-    raise _OwnCodeError
-
-
-def _record(module: str, name: str) -> Any:
-    """Nothing is imported, and a named tuple runs no code of its own."""
-    kind = getattr(sys.modules.get(module), name, None) if module.split(".")[0] in _LIBRARIES else None
-    if not (isinstance(kind, type) and issubclass(kind, tuple) and hasattr(kind, "_make")):
-        raise _OwnCodeError
-    return kind
+    Building a named tuple runs no code of its own. They are found rather than listed, so that a new model can keep its
+    statistics in a new class.
+    """
+    registry()  # which imports every model
+    classes = [cls for cls in tuple.__subclasses__() if cls.__module__.split(".")[0] in _LIBRARIES]
+    return {cls.__name__: cls for cls in classes if hasattr(cls, "_fields")}
