@@ -37,6 +37,8 @@ class BarlowTwins(DeepModel):
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         outputs = [losses.standardized(f) for f in self.outputs(params, batch, key)]
-        cross = jnp.stack([matmul(outputs[i].T, outputs[j]) for i, j in self.pairs(len(outputs))]) / len(outputs[0])
-        invariance, redundancy = jnp.square(1 - cross.diagonal(0, 1, 2)).sum(), losses.off_diagonal(jnp.square(cross))
+        products = [matmul(outputs[i].T, outputs[j]) for i, j in self.pairs(len(outputs))]
+        correlations = jnp.stack(products) / len(outputs[0])  # pairs × components × components
+        invariance = jnp.square(1 - correlations.diagonal(axis1=1, axis2=2)).sum()
+        redundancy = losses.off_diagonal(jnp.square(correlations))
         return invariance + self.redundancy / self.n_components**0.5 * redundancy, stats

@@ -11,9 +11,12 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import DeepModel, both_present, to_rebuild
+from jaxcca.deep.base import DeepModel, Outputs, both_present, decoder_target
 from jaxcca.deep.pivot import PivotModel
-from jaxcca.encoders.modules import MLP
+from jaxcca.encoders.encoder import MLP
+
+_ERRORS_PER_PAIR = 6  # each of two views is rebuilt from each of three codes
+_DECODER_SCALE = 0.1  # decoders start small, so that their first errors do not undo a linear start
 
 
 @register("bcn", "Bridge correlational network: links views through a pivot, with no direct pairs")
@@ -43,37 +46,53 @@ class BCN(PivotModel):
     paper: ClassVar[dict[str, Any]] = {"hidden": (), "linear_start": False, "correlation": 5.0, "like_authors": True}
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
-        inputs = [
+        outputs = [
             DeepModel.encode(self, params, x, view, jax.random.fold_in(key, view)) for view, x in enumerate(batch.views)
         ]
-        terms, weight = [], self.correlation * (self.n_components if self.like_authors else 1)
-        for pair in self.pairs(len(inputs)):
-            (a, b), rows = (inputs[view] for view in pair), both_present(batch, pair)
-            codes = [self._code(params, own) for own in (a, b, a + b)]
-            terms.append(weight * losses.correlation(codes[0], codes[1], rows))
-            for view, x in ((view, to_rebuild(batch.views[view])) for view in pair):
-                rebuilt, share = self.run(params, f"decoder{view}", self.decoder(x), jnp.vstack(codes)), 1 / 6
-                if self.like_authors:
-                    rebuilt, share = rebuilt + params["biases"][f"decoder{view}"], x[0].size
-                terms += [share * losses.reconstruction(own, x, rows) for own in jnp.split(rebuilt, 3)]
+        correlation_weight = self.correlation * (self.n_components if self.like_authors else 1)
+        terms = []
+        for pair in self.pairs(len(outputs)):
+            f = outputs[pair[0]]
+            g = outputs[pair[1]]
+            weights = both_present(batch, pair)
+            codes = [self._code(params, output) for output in (f, g, f + g)]
+            terms.append(correlation_weight * losses.correlation(codes[0], codes[1], weights))
+            for view in pair:
+                terms += self._rebuilding_errors(params, codes, batch, view, weights)
         return jnp.stack(terms).sum(), stats
 
-    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Array:
+    def _rebuilding_errors(
+        self, params: Params, codes: list[Outputs], batch: Batch, view: int, weights: Array | None
+    ) -> list[Array]:
+        """Return the loss's term for rebuilding a view from each of the codes."""
+        target = decoder_target(batch.views[view])
+        rebuilt = self.run(params, f"decoder{view}", self.decoder(target), jnp.vstack(codes))
+        scale = 1 / _ERRORS_PER_PAIR
+        if self.like_authors:
+            rebuilt += params["biases"][f"decoder{view}"]
+            scale = target[0].size
+        return [scale * losses.reconstruction(rows, target, weights) for rows in jnp.split(rebuilt, len(codes))]
+
+    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Outputs:
         return self._code(params, super().encode(params, x, view, key))
 
-    def _code(self, params: Params, x: Array) -> Array:
-        return jax.nn.sigmoid(x + params["biases"]["code"]) if self.like_authors else jnp.tanh(x)
+    def _code(self, params: Params, outputs: Outputs) -> Outputs:
+        """Squash an encoder's outputs, or the sum of two encoders', into a code."""
+        if self.like_authors:
+            return jax.nn.sigmoid(outputs + params["biases"]["code"])
+        return jnp.tanh(outputs)
 
     def decoder(self, x: Array) -> MLP:
+        """Return a linear decoder, whatever layers the encoders have."""
         return MLP((), x[0].size, self.activation, self.dtype)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
-        key, *keys = jax.random.split(key, 1 + len(batch.views))
-        params = self.add_decoders(super().init_params(key, batch), keys, batch, self.n_components)
-        widths = {f"decoder{view}": x[0].size for view, x in enumerate(map(to_rebuild, batch.views))}
-        # Decoders start small, so that their first errors do not undo a linear start.
-        params |= jax.tree.map(lambda w: 0.1 * w, {name: params[name] for name in widths})
+        key, *decoder_keys = jax.random.split(key, 1 + len(batch.views))
+        params = self.add_decoders(super().init_params(key, batch), decoder_keys, batch, self.n_components)
+        widths = {f"decoder{view}": decoder_target(x)[0].size for view, x in enumerate(batch.views)}
+        for name in widths:
+            params[name] = jax.tree.map(lambda weights: _DECODER_SCALE * weights, params[name])
         if self.like_authors:
-            sizes, dtype = widths | {"code": self.n_components}, batch.views[0].dtype
-            params["biases"] = {name: jnp.zeros((1, size), dtype) for name, size in sizes.items()}
+            widths["code"] = self.n_components
+            params["biases"] = {name: jnp.zeros((1, width), batch.views[0].dtype) for name, width in widths.items()}
         return params

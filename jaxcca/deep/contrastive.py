@@ -1,6 +1,6 @@
 """Contrastive learning of a shared space."""
 
-from typing import Annotated, Any, ClassVar, Self
+from typing import Annotated, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -11,13 +11,16 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, Share, Within
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import DeepModel, Task
-from jaxcca.encoders.sparse_rows import is_packed
+from jaxcca.deep.base import DeepModel, Outputs, Task
+from jaxcca.encoders.sparse_rows import SparseRows
 from jaxcca.retrieval import unit_rows
 
-_EMBEDDING = 256  # columns. A dense view as wide as this beside text is most likely the output of a network already
-# Words describe such features loosely, so a model soon memorises them. Both were chosen on held-out photographs.
-_WORD_DROPOUT, _FEATURE_DROPOUT = 0.65, 0.3
+_TEMPERATURE = 0.1
+_GROUPS_TEMPERATURE = 0.06  # pairs that are drawn afresh in each epoch are harder to memorise
+_FEATURE_COLUMNS = 256  # a dense view as wide as this beside text is most likely the output of a network already
+# Words describe such features loosely, so a model soon memorises them. Both shares were chosen on held-out photographs.
+_WORD_DROPOUT = 0.65
+_FEATURE_DROPOUT = 0.3
 
 
 @register("contrastive", "Each row must pick its partner out of the batch; the first choice for retrieval")
@@ -46,38 +49,48 @@ class Contrastive(DeepModel):
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         if self.tables and self.hidden == ():
-            batch = batch._replace(views=tuple(self._dropped(x, key, view) for view, x in enumerate(batch.views)))
+            views = tuple(self._with_dropout(x, key, view) for view, x in enumerate(batch.views))
+            batch = batch._replace(views=views)
         outputs = self.outputs(params, batch, key)
+        temperature = self.temperature
+        if temperature is None:
+            temperature = _TEMPERATURE if batch.groups is None else _GROUPS_TEMPERATURE
         pairs = self.pairs(len(outputs))
-        temperature = (0.1 if batch.groups is None else 0.06) if self.temperature is None else self.temperature
         terms = [losses.contrastive(outputs[i], outputs[j], temperature, batch.groups) for i, j in pairs]
         return jnp.stack(terms).mean(), stats
 
-    def _dropped(self, x: Array, key: Array, view: int) -> Array:
-        if is_packed(x):  # `fit` has hidden some of its entries already
+    def _with_dropout(self, x: Array | SparseRows, key: Array, view: int) -> Array | SparseRows:
+        """Hide some entries of a dense view. `fit` has hidden some of a sparse view's already."""
+        if isinstance(x, SparseRows):
             return x
-        kept = 1 - (_FEATURE_DROPOUT if self.sparse_dropout is None else min(self.sparse_dropout, _FEATURE_DROPOUT))
-        return x * jax.random.bernoulli(jax.random.fold_in(jax.random.split(key)[0], view), kept, x.shape) / kept
+        hidden_share = _FEATURE_DROPOUT
+        if self.sparse_dropout is not None:
+            hidden_share = min(self.sparse_dropout, _FEATURE_DROPOUT)
+        kept_share = 1 - hidden_share
+        view_key = jax.random.fold_in(jax.random.split(key)[0], view)
+        mask = jax.random.bernoulli(view_key, kept_share, x.shape)
+        return x * mask / kept_share
+
+    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Outputs:
+        outputs = super().encode(params, x, view, key)
+        return unit_rows(outputs) if key is None else outputs  # in training, the loss takes cosines itself
 
     def settle(self, task: Task) -> Self:
+        """Fill in the defaults, which differ if an embedding table is paired with a network's features."""
         model = super().settle(task)
-        has_features = model.tables and task.dense_columns >= _EMBEDDING and task.is_flat
-        if not has_features or model.hidden is not None or model.encoders:
-            return model._with_defaults(sparse_dropout=DeepModel.sparse_dropout)
-        if task.start and task.start.hidden != ():
-            return model._with_defaults(hidden=task.start.hidden, sparse_dropout=DeepModel.sparse_dropout)
-        return model._with_defaults(hidden=(), temperature=0.1, sparse_dropout=_WORD_DROPOUT)
-
-    def _with_defaults(self, **defaults: Any) -> Self:
-        return self.replace(**{name: value for name, value in defaults.items() if getattr(self, name) is None})
-
-    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Array:
-        output = super().encode(params, x, view, key)
-        return unit_rows(output) if key is None else output  # the loss takes cosines itself
+        has_features = model.tables and task.dense_columns >= _FEATURE_COLUMNS and task.is_flat
+        if has_features and model.hidden is None and not model.encoders:
+            if task.start and task.start.hidden != ():
+                model = model.replace(hidden=task.start.hidden)
+            else:
+                model = model._with_defaults(hidden=(), temperature=_TEMPERATURE, sparse_dropout=_WORD_DROPOUT)
+        return model._with_defaults(sparse_dropout=DeepModel.sparse_dropout)
 
     @property
     def traits(self) -> Traits:
-        embeds_sparse = self.linear_start is None if self.tables is None else self.tables
+        embeds_sparse = self.tables
+        if embeds_sparse is None:
+            embeds_sparse = self.linear_start is None
         return super().traits._replace(embeds_sparse=embeds_sparse, similarity="cosine")
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:

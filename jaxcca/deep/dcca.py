@@ -9,7 +9,11 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, NonNegative
 from jaxcca._core.model import Traits, register
 from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import PAPER_NETWORKS, DeepModel, has_default_networks, whitened_rate
+from jaxcca.deep.base import PAPER_NETWORKS, DeepModel, default_hidden
+
+_LARGE_BATCH = 1024  # smaller ones bias the gradient
+_ROWS_PER_COMPONENT = 16  # the default networks are narrow, and do as well with this many in a batch
+_RATE_TIMES_WIDTH = 0.512  # a unit's input moves by the rate times the width of the layer before it
 
 
 @register("dcca", "Deep CCA, which whitens each large batch")
@@ -35,10 +39,22 @@ class DCCA(DeepModel):
 
     paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS
 
+    def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        f, g = self.outputs(params, batch, key)
+        return losses.cca(f, g, self.ridge), stats
+
+    def correlations(self, params: Params, stats: Stats, batch: Batch, key: Array) -> Array:
+        f, g = self.outputs(params, batch, key)
+        return losses.matched_correlations(f, g, self.ridge)
+
     @property
     def traits(self) -> Traits:
-        batch_size = min(max(256, 16 * self.n_components), 1024) if has_default_networks(self) else 1024
-        return super().traits._replace(batch_size=batch_size, learning_rate=whitened_rate(self))
+        usual = super().traits
+        batch_size = _LARGE_BATCH
+        if _has_default_networks(self):
+            enough = max(usual.batch_size, _ROWS_PER_COMPONENT * self.n_components)
+            batch_size = min(enough, _LARGE_BATCH)
+        return usual._replace(batch_size=batch_size, learning_rate=whitened_rate(self))
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
         if batch_size <= self.n_components:
@@ -47,10 +63,15 @@ class DCCA(DeepModel):
                 f"use batch_size > {self.n_components} or DCCANOI, which averages over batches"
             )
 
-    def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
-        f, g = self.outputs(params, batch, key)
-        return losses.cca(f, g, self.ridge), stats
 
-    def correlations(self, params: Params, stats: Stats, batch: Batch, key: Array) -> Array:
-        f, g = self.outputs(params, batch, key)
-        return losses.matched_correlations(f, g, self.ridge)
+def whitened_rate(model: DeepModel) -> float:
+    """Return the learning rate for a loss that whitens the outputs. Narrow default MLPs bear a higher one."""
+    usual = Traits().learning_rate
+    if not _has_default_networks(model):
+        return usual
+    width = int(default_hidden(model)[0])
+    return max(usual, _RATE_TIMES_WIDTH / width)
+
+
+def _has_default_networks(model: DeepModel) -> bool:
+    return model.hidden is None and not (model.encoders or model.tables or model.linear_start)

@@ -1,21 +1,25 @@
 """Deep CCA by nonlinear orthogonal iterations."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jax import Array
 
 from jaxcca._core.batch import Batch
 from jaxcca._core.model import Traits, register
-from jaxcca._core.types import Params
-from jaxcca.deep.base import whitened_rate
-from jaxcca.deep.noi import NOIModel, track
-from jaxcca.stats import Moments, moments
+from jaxcca._core.types import Params, Scalar
+from jaxcca.deep.base import Outputs
+from jaxcca.deep.dcca import whitened_rate
+from jaxcca.deep.noi import EarlierStats, NOIModel
+from jaxcca.deep.regression import mean_product
+from jaxcca.stats import Moments, moments, running
 
 
 class NOIStats(NamedTuple):
+    """The running moments of the two views' outputs."""
+
     f: Moments
     g: Moments
-    earlier: Any = None  # of the regression on earlier components, if the model is `distinct`
+    earlier: EarlierStats | None = None  # if the model is `distinct`
 
 
 @register("dcca-noi", "Deep CCA trained by nonlinear orthogonal iterations, on batches of any size")
@@ -49,19 +53,29 @@ class DCCANOI(NOIModel):
     def loss(self, params: Params, stats: NOIStats, batch: Batch, key: Array) -> tuple[Array, NOIStats]:
         rho = self._rho(len(batch.views[0]), stats)
         f, g = self.outputs(params, batch, key)  # F(X), G(Y)
-        (f, ff), (g, gg) = track(stats.f, f, rho), track(stats.g, g, rho)  # update the covariances
-        stats = stats._replace(f=ff, g=gg)
-        return self._noi_loss(params, stats, batch, f, g, ff.covariance, gg.covariance)  # regress each on the other
+        f, f_moments = _track(stats.f, f, rho)
+        g, g_moments = _track(stats.g, g, rho)
+        stats = stats._replace(f=f_moments, g=g_moments)
+        return self._noi_loss(params, stats, batch, f, g, f_moments.covariance, g_moments.covariance)
+
+    def init_stats(self, params: Params, batch: Batch) -> NOIStats:
+        f, g = self.outputs(params, batch)
+        return NOIStats(moments(f), moments(g), self._init_earlier(params, batch, f, g))
 
     @property
     def traits(self) -> Traits:
-        # A regression on the earlier components could not keep up with a higher rate.
-        return super().traits if self.distinct else super().traits._replace(learning_rate=whitened_rate(self))
+        if self.distinct:  # a regression on the earlier components could not keep up with a higher rate
+            return super().traits
+        return super().traits._replace(learning_rate=whitened_rate(self))
 
     @property
     def _suits_tables(self) -> bool:
         return True
 
-    def init_stats(self, params: Params, batch: Batch) -> NOIStats:
-        f, g = self.outputs(params, batch)
-        return NOIStats(moments(f), moments(g), self._init_earlier(params, batch, f, g))
+
+def _track(old: Moments, outputs: Outputs, rho: Scalar) -> tuple[Outputs, Moments]:
+    """Return a batch centred on the new running mean, and the new running moments, as the paper has them."""
+    mean = running(old.mean, outputs.mean(0), rho)
+    centred = outputs - mean[None]
+    covariance = running(old.covariance, mean_product(centred, centred), rho)
+    return centred, old._replace(mean=mean, covariance=covariance)

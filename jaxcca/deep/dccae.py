@@ -7,8 +7,8 @@ from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import register
-from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import to_rebuild
+from jaxcca._core.types import Params, Scalar, Stats
+from jaxcca.deep.base import decoder_target
 from jaxcca.deep.dcca import DCCA
 
 
@@ -31,13 +31,14 @@ class DCCAE(DCCA):
     reconstruction: NonNegative = 0.1
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
-        f, g = outputs = self.outputs(params, batch, key)
-        error = sum(
-            losses.reconstruction(self.run(params, f"decoder{view}", self.decoder(x), outputs[view]), x)
-            for view, x in enumerate(map(to_rebuild, batch.views))
-        )
+        outputs = self.outputs(params, batch, key)
+        error: Scalar = 0
+        for view, x in enumerate(map(decoder_target, batch.views)):
+            rebuilt = self.run(params, f"decoder{view}", self.decoder(x), outputs[view])
+            error += losses.reconstruction(rebuilt, x)
+        f, g = outputs
         return losses.cca(f, g, self.ridge) + self.reconstruction * self.n_components / 2 * error, stats
 
     def init_params(self, key: Array, batch: Batch) -> Params:
-        key, *keys = jax.random.split(key, 3)
-        return self.add_decoders(super().init_params(key, batch), keys, batch, self.n_components)
+        key, *decoder_keys = jax.random.split(key, 3)
+        return self.add_decoders(super().init_params(key, batch), decoder_keys, batch, self.n_components)

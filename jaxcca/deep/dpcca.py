@@ -1,4 +1,4 @@
-"""Deep partial CCA."""
+"""Deep partial CCA. Its algorithm is in `partial_noi.py`. Here are its variants, network of Z and defaults."""
 
 from typing import Any, ClassVar, Literal, Self
 
@@ -16,15 +16,18 @@ from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Scalar
 from jaxcca.deep.base import Task, default_mlp
 from jaxcca.deep.partial_noi import PartialNOI
-from jaxcca.deep.regression import ExactRegression, ExactStats, Partial
-from jaxcca.encoders.encoder import GIVEN, Encoder, merged
-from jaxcca.encoders.modules import ACTIVATIONS, flat
+from jaxcca.deep.regression import ExactRegression, ExactStats, Partial, Regressors
+from jaxcca.encoders.encoder import ACTIVATIONS, GIVEN, Encoder, flat, merged
 from jaxcca.encoders.nnx import as_linen
 from jaxcca.encoders.pretrained import require_module
 from jaxcca.linear._canonical import unit_variance
 from jaxcca.linear._invariant import invariant_cca
 from jaxcca.linear.invariant import INVARIANCE, InvariantCCA
 from jaxcca.stats.repeats import MOST_COMPONENTS
+
+# H needs up to two outputs a component to predict both views, but a batch cannot support a regression on very many.
+_FEWEST_REGRESSORS = 32
+_MOST_REGRESSORS = 128
 
 
 @register("dpcca", "Deep partial CCA; a third network learns what Z predicts, and that is removed")
@@ -65,53 +68,76 @@ class DPCCA(PartialNOI):
 
     paper: ClassVar[dict[str, Any]] = PartialNOI.paper | {"like_authors": True}
 
+    # The parts of Algorithm 1 in which the variants differ.
+
     @property
     def _regression(self) -> ExactRegression:
-        if self.variant != "b":  # only there does the correlation train H
+        if self.variant != "b":
             return ExactRegression(self.ridge)
-        return ExactRegression(self.ridge, jnp.asarray, stop_gradient if self.like_authors else jnp.asarray)
+        # Only in Variant B does the correlation train H. `jnp.asarray` lets its gradient pass.
+        hold_zz = stop_gradient if self.like_authors else jnp.asarray
+        return ExactRegression(self.ridge, hold_z=jnp.asarray, hold_zz=hold_zz)
 
-    def _regressors(self, params: Params, given: Array, key: Array | None = None) -> Array:
-        if (network := self._given_network) is not None:
+    def _regressors(self, params: Params, given: Array, key: Array | None = None) -> Regressors:
+        network = self._given_network
+        if network is not None:
             return self.run(params, GIVEN, network, given, key)
-        return ACTIVATIONS[self.activation](flat(given)) if self.like_authors else flat(given)
+        if self.like_authors:
+            return ACTIVATIONS[self.activation](flat(given))
+        return flat(given)
 
     def _penalties(self, partial: Partial) -> Scalar:
         penalty: Scalar = 0.0
         if self.invariance is not None or self._default_invariance:
             penalty += self._invariance * partial.explained_square()
-        if self.variant == "predictive" and self._given_network:  # H's only loss
+        if self.variant == "predictive" and self._given_network:  # this is H's only loss
             penalty += partial.prediction_error()
         return penalty
 
-    def condition(self, params: Params, given: Array) -> Array:
-        h = self._regressors(params, given)
-        return h if self._given_network is None or given.ndim > 2 else jnp.hstack([given, h])
+    def _running_columns(self, stats: ExactStats) -> int:
+        return stats.cross.shape[0]
 
-    def init_params(self, key: Array, batch: Batch) -> Params:
-        (key, given_key), network = jax.random.split(key), self._given_network
-        params = super().init_params(key, batch)
-        return params if network is None else merged(params, Encoder(network, GIVEN).init(given_key, batch.given))
-
-    def _linear_weights(self, batch: Batch, count: int) -> tuple[Array, ...]:
-        if not self.adapt:
-            return super()._linear_weights(batch, count)
-        (x, y), covariance = batch.views, stats.moments(jnp.hstack([*batch.views, batch.given])).covariance
-        weights, rest = invariant_cca(covariance, (x.shape[1], y.shape[1]), count, self._invariance)
-        return tuple(unit_variance(rest, weights))
+    # The networks.
 
     @property
     def _given_network(self) -> nn.Module | None:
-        if self.variant == "a" or self.given_encoder is not None or (self.adapt and self.hidden == ()):
+        """H, the network of Z; or None if the outputs are regressed on Z itself."""
+        is_closed_form = self.adapt and self.hidden == ()
+        if self.variant == "a" or self.given_encoder is not None or is_closed_form:
             return self.given_encoder
-        # To predict both views takes up to twice their width; past 128 a batch cannot support the regression.
-        width = self.n_components if self.variant == "b" else min(max(32, 2 * self.n_components), 128)
+        width = self.n_components
+        if self.variant == "predictive":
+            width = min(max(_FEWEST_REGRESSORS, 2 * width), _MOST_REGRESSORS)
         network = default_mlp(self, width)
-        # Beside embedding tables, a wide network would be most of a step.
-        return network.clone(hidden=(width, width)) if self.tables and self.hidden is None else network
+        if self.tables and self.hidden is None:  # beside embedding tables, a wide network would be most of a step
+            return network.clone(hidden=(width, width))
+        return network
 
-    def _running_columns(self, stats: ExactStats) -> int:
-        return stats.cross.shape[0]
+    def condition(self, params: Params, given: Array) -> Regressors:
+        """Return H(Z), beside Z itself if that is a matrix."""
+        regressors = self._regressors(params, given)
+        if self._given_network is None or given.ndim > 2:
+            return regressors
+        return jnp.hstack([given, regressors])
+
+    def init_params(self, key: Array, batch: Batch) -> Params:
+        key, given_key = jax.random.split(key)
+        params = super().init_params(key, batch)
+        network = self._given_network
+        if network is None:
+            return params
+        return merged(params, Encoder(network, GIVEN).init(given_key, batch.given))
+
+    def _linear_weights(self, batch: Batch, count: int) -> tuple[Array, ...]:
+        """Return the weights of `InvariantCCA` if the model adapts to a table, and otherwise those of partial CCA."""
+        if not self.adapt:
+            return super()._linear_weights(batch, count)
+        x, y = batch.views
+        covariance = stats.moments(jnp.hstack([x, y, batch.given])).covariance
+        weights, rest = invariant_cca(covariance, (x.shape[1], y.shape[1]), count, self._invariance)
+        return tuple(unit_variance(rest, weights))
+
+    # The settings.
 
     @property
     def _suits_tables(self) -> bool:
@@ -119,7 +145,7 @@ class DPCCA(PartialNOI):
 
     @property
     def _default_invariance(self) -> float:
-        return INVARIANCE * (self.variant == "predictive" and not self.tables)
+        return INVARIANCE if self.variant == "predictive" and not self.tables else 0.0
 
     @property
     def _invariance(self) -> float:
@@ -127,37 +153,40 @@ class DPCCA(PartialNOI):
 
     @property
     def traits(self) -> Traits:
-        encoders = self.hidden, self.encoders, self.linear_start, self.given_encoder
-        linear = InvariantCCA(
+        traits = super().traits._replace(invariance=self._invariance, given_network=self._given_network)
+        if not self.adapt:
+            return traits
+        closed_form = InvariantCCA(
             self.n_components, self._invariance, splines=self.splines, terms=self.terms, distinct=bool(self.distinct)
         )
-        return super().traits._replace(
-            closed_form=linear if self.adapt else None,
-            falls_back=bool(self.adapt) and all(setting is None for setting in encoders),
-            invariance=self._invariance,
-            given_network=self._given_network,
-        )
+        encoder_settings = self.hidden, self.encoders, self.linear_start, self.given_encoder
+        return traits._replace(closed_form=closed_form, falls_back=all(value is None for value in encoder_settings))
 
     def settle(self, task: Task) -> Self:
-        model, invariance, adapt = super().settle(task), self.invariance, self.adapt
+        """Fill in `adapt`, `invariance` and `distinct`. A run that starts from a fitted model follows that one."""
+        model = super().settle(task)
+        is_predictive = self.variant == "predictive"
+
+        adapt = is_predictive if self.adapt is None else self.adapt
         if task.start:
             adapt = task.start.traits.closed_form is not None
+
+        invariance = self.invariance
         if invariance is None and isinstance(task.start, DPCCA):
-            invariance = task.start.invariance or 0.0
+            invariance = task.start.invariance if task.start.invariance else 0.0
         if invariance is None:
-            invariance = model._default_invariance * task.is_tabular
-        is_table = task.is_tabular and task.is_flat and self.variant == "predictive" and not self.contrast
-        is_table &= adapt is not False
-        if model.distinct is None and not task.start and is_table and self.n_components <= MOST_COMPONENTS:
-            model = model.replace(distinct=True)
-        return model.replace(
-            invariance=invariance if invariance or model._default_invariance else None,  # None spares the step the term
-            adapt=task.is_tabular and not self.tied and (self.variant == "predictive" if adapt is None else adapt),
-        )
+            invariance = model._default_invariance if task.is_tabular else 0.0
+        if not invariance and not model._default_invariance:
+            invariance = None  # which spares the step the term
+
+        is_table = task.is_tabular and task.is_flat and is_predictive and adapt and not self.contrast
+        if is_table and not task.start and self.n_components <= MOST_COMPONENTS:
+            model = model._with_defaults(distinct=True)
+        return model.replace(invariance=invariance, adapt=task.is_tabular and not self.tied and adapt)
 
     @classmethod
     def published(cls, n_components: int, **settings: Any) -> Self:
-        """The paper's form.
+        """Return the model in the paper's form.
 
         Args:
             n_components: The paper has 128 or 256.
@@ -171,11 +200,13 @@ class DPCCA(PartialNOI):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "given_encoder", as_linen(self.given_encoder))
+        if self.given_encoder is not None:
+            object.__setattr__(self, "given_encoder", as_linen(self.given_encoder))
 
     def validate(self) -> None:
         super().validate()
-        require_choice("like_authors", self.like_authors, (False,) if self.variant == "predictive" else (False, True))
+        if self.variant == "predictive":  # the authors have no such variant
+            require_choice("like_authors", self.like_authors, (False,))
         if self.given_encoder is not None:
             require_module("given_encoder", self.given_encoder)
             if self.variant == "a":

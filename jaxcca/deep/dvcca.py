@@ -1,21 +1,31 @@
 """Deep variational CCA."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jaxtyping import Float
 
 from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import Positive, Whole
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Params, Stats
-from jaxcca.deep.base import DeepModel, default_mlp, to_rebuild
-from jaxcca.encoders.encoder import Encoder
-from jaxcca.encoders.modules import MLP
+from jaxcca.deep.base import DeepModel, Outputs, decoder_target, default_mlp
+from jaxcca.encoders.encoder import MLP, Encoder
 
 _FIRST_LOG_DEVIATION = -2.0  # a sharp posterior lets the decoders see the means from the first step
+_MOST_LOG_DEVIATION = 3  # keeps its exponential from overflowing
+_LEARNING_RATE = 7e-4  # chosen on held-out noisy MNIST
+
+
+class _Posterior(NamedTuple):
+    """What a view's second network infers: the spread of the shared latent z, and all of its private latent h."""
+
+    z_log_deviation: Outputs
+    h_mean: Float[Array, "rows private"]
+    h_log_deviation: Float[Array, "rows private"]
 
 
 @register("dvcca", "Deep variational CCA: each view is decoded from a shared latent and a private one")
@@ -45,50 +55,63 @@ class DVCCA(DeepModel):
 
     paper: ClassVar[dict[str, Any]] = {"cross_decoding": False}
     many_views: ClassVar[bool] = True
-    _starts_nearly_linear: ClassVar[bool] = False  # its encoders must start level with the private networks
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
-        views, keys = [to_rebuild(x) for x in batch.views], jax.random.split(key, 2 + len(batch.views))
-        rest = [self._posterior(params, x, view) for view, x in enumerate(views)]
-        turn = jax.lax.broadcasted_iota(jnp.int32, (len(views[0]), self.n_components), 0) % len(views)
-        mean = jax.lax.select_n(turn, *self.outputs(params, batch, keys[-1]))
-        z, loss = _draw(keys[-2], mean, jax.lax.select_n(turn, *(own[0] for own in rest)))
+        views = [decoder_target(x) for x in batch.views]
+        keys = jax.random.split(key, 2 + len(views))  # for each view's h, then for z, then for the encoders
+        posteriors = [self._posterior(params, x, view) for view, x in enumerate(views)]
+
+        row_numbers = jax.lax.broadcasted_iota(jnp.int32, (len(views[0]), self.n_components), 0)
+        inferring_view = row_numbers % len(views)
+        z_mean = jax.lax.select_n(inferring_view, *self.outputs(params, batch, keys[-1]))
+        z_log_deviation = jax.lax.select_n(inferring_view, *(posterior.z_log_deviation for posterior in posteriors))
+        z, loss = _draw(keys[-2], z_mean, z_log_deviation)
+
         for view, x in enumerate(views):
-            used = turn[:, :1] == view if self.cross_decoding else 1
-            h, divergence = _draw(keys[view], rest[view][1], rest[view][2], used)
+            mask = inferring_view[:, :1] == view if self.cross_decoding else 1
+            h, divergence = _draw(keys[view], posteriors[view].h_mean, posteriors[view].h_log_deviation, mask)
             rebuilt = self.run(params, f"decoder{view}", self.decoder(x), jnp.hstack([z, h]))
-            loss += divergence + x[0].size * losses.reconstruction(rebuilt, x) / (2 * self.noise**2)
+            squared_error = x[0].size * losses.reconstruction(rebuilt, x)
+            loss += divergence + squared_error / (2 * self.noise**2)
         return loss, stats
 
-    def _posterior(self, params: Params, x: Array, view: int) -> list[Array]:
-        """The log deviation of z, and the mean and log deviation of h."""
-        found = self.run(params, f"private{view}", self._private_network, x)
-        return jnp.split(found, [self.n_components, self.n_components + self._private], 1)
+    def _posterior(self, params: Params, x: Array, view: int) -> _Posterior:
+        outputs = self.run(params, f"private{view}", self._private_network, x)
+        return _Posterior(*jnp.split(outputs, [self.n_components, self.n_components + self._private_size], 1))
 
     @property
-    def _private(self) -> int:
+    def _private_size(self) -> int:
         return self.n_components if self.private is None else self.private
 
     @property
     def _private_network(self) -> MLP:
-        return default_mlp(self, self.n_components + 2 * self._private)
+        return default_mlp(self, self.n_components + 2 * self._private_size)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
-        private, decoders, (key, *_) = jax.random.split(key, (3, len(batch.views)))
+        private_keys, decoder_keys, (key, *_) = jax.random.split(key, (3, len(batch.views)))
         params = super().init_params(key, batch)
-        for view, x in enumerate(map(to_rebuild, batch.views)):
-            params |= Encoder(self._private_network, f"private{view}").init(private[view], x)
-        return self.add_decoders(params, decoders, batch, self.n_components + self._private)
+        for view, x in enumerate(map(decoder_target, batch.views)):
+            params |= Encoder(self._private_network, f"private{view}").init(private_keys[view], x)
+        return self.add_decoders(params, decoder_keys, batch, self.n_components + self._private_size)
+
+    def _init_encoder(self, encoder: Encoder, key: Array, x: Array) -> Params:
+        """Draw an encoder at the usual scale, so that it starts level with the private networks."""
+        return encoder.init(key, x)
 
     @property
     def traits(self) -> Traits:
-        # The rate was chosen on held-out noisy MNIST. The likelihood's `noise` is in standard deviations.
-        return super().traits._replace(learning_rate=7e-4, needs_unit_variance=True)
+        # The likelihood's `noise` is in standard deviations.
+        return super().traits._replace(learning_rate=_LEARNING_RATE, needs_unit_variance=True)
 
 
-def _draw(key: Array, mean: Array, log_deviation: Array, used: Any = 1) -> tuple[Array, Array]:
-    """A sample, and the mean over rows of the divergence from N(0, I). Both are 0 in a row that is not `used`."""
-    log_deviation = jnp.minimum(log_deviation + _FIRST_LOG_DEVIATION, 3)
+def _draw(key: Array, mean: Array, log_deviation: Array, mask: Array | int = 1) -> tuple[Array, Array]:
+    """Return a sample of a Gaussian latent, and the mean over rows of its divergence from N(0, I).
+
+    Both are 0 in a row whose `mask` is 0.
+    """
+    log_deviation = jnp.minimum(log_deviation + _FIRST_LOG_DEVIATION, _MOST_LOG_DEVIATION)
     deviation = jnp.exp(log_deviation)
-    divergence = (used * ((jnp.square(mean) + jnp.square(deviation) - 1) / 2 - log_deviation)).sum() / len(mean)
-    return used * (mean + deviation * jax.random.normal(key, mean.shape, mean.dtype)), divergence
+    divergences = (jnp.square(mean) + jnp.square(deviation) - 1) / 2 - log_deviation
+    divergence = (mask * divergences).sum() / len(mean)
+    sample = mean + deviation * jax.random.normal(key, mean.shape, mean.dtype)
+    return mask * sample, divergence

@@ -1,4 +1,4 @@
-"""Image pivoting."""
+"""Image pivoting: sentences in several languages are ranked against the image that they describe."""
 
 import itertools
 from typing import Any, ClassVar, Literal, Self
@@ -13,11 +13,14 @@ from jaxcca._core.batch import Batch
 from jaxcca._core.errors import Count, InputError, NonNegative
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair, Params, Stats
-from jaxcca.deep.base import Task, both_present
+from jaxcca.deep.base import Outputs, Task, both_present
 from jaxcca.deep.pivot import PivotModel
 from jaxcca.encoders.lstm import LSTM, as_a_sum
 
-_MARGINS = {"cosine": (0.4, 0.2), "order": (0.2, 0.05)}  # chosen on held-out Multi30K sentences, and the authors'
+_MARGINS = {"cosine": 0.4, "order": 0.2}  # chosen on held-out Multi30K sentences
+_AUTHORS_MARGINS = {"cosine": 0.2, "order": 0.05}
+_CORNER = 0.01  # of a row's mean square. It rounds the corner of |x|, so that no output is 0 in every row
+_TINY_SQUARE = 1e-12  # keeps the root of a row of zeros differentiable
 
 
 @register("img-pivot", "Image pivoting with LSTM sentence encoders and a ranking loss: PARALLEL-SYM")
@@ -56,57 +59,69 @@ class ImagePivot(PivotModel):
 
     paper: ClassVar[dict[str, Any]] = {"width": 1024, "like_authors": True}
 
-    def validate(self) -> None:
-        super().validate()
-        if self.linear_start or self.tied:
-            raise InputError("ImagePivot has no linear start, and an encoder a view; leave out linear_start and tied")
-
-    @property
-    def traits(self) -> Traits:
-        return super().traits._replace(reads_tokens=True, similarity=self.similarity)
-
-    def pairs(self, n_views: int) -> list[Pair]:
-        """In each, the first is the more specific under "order"."""
-        spokes = super().pairs(n_views)
-        return spokes + (list(itertools.combinations([view for _, view in spokes], 2)) if self.parallel else [])
-
-    def settle(self, task: Task) -> Self:
-        start = task.start
-        vocabularies = start.vocabularies if isinstance(start, ImagePivot) else task.vocabularies
-        return super().settle(task).replace(vocabularies=vocabularies, linear_start=False)
-
-    def network(self, view: int) -> nn.Module:
-        sizes = self.vocabularies
-        if self.encoders or not sizes:
-            return super().network(view)
-        if sizes[view]:
-            return LSTM(sizes[view], max(self.width, self.n_components), self.n_components, self.dtype)
-        is_image = any(sizes) and view == self.pivot % len(sizes)
-        return super().network(view).clone(hidden=self.hidden or ()) if is_image else super().network(view)
-
-    def init_params(self, key: Array, batch: Batch) -> Params:
-        params = super().init_params(key, batch)
-        for view in range(len(batch.views)):
-            if isinstance(self.network(view), LSTM) and not self.like_authors:
-                params[f"view{view}"]["network"] = as_a_sum(params[f"view{view}"]["network"])
-        return params
-
-    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Array:
-        output = super().encode(params, x, view, key)
-        # The two parts of one output, at unit length, would keep only its sign.
-        if self.similarity == "order" and not self.like_authors and self.n_components > 2:
-            half = output[:, : (self.n_components + 1) // 2]
-            # A rounded corner, so that no output is 0 in every row.
-            size = jnp.sqrt(jnp.square(half) + 0.01 * jnp.square(half).mean(1, keepdims=True) + 1e-12)
-            output = jnp.hstack([size + half, size - half])[:, : self.n_components]
-        output *= rsqrt(jnp.square(output).sum(1, keepdims=True) + 1e-12)
-        return jnp.abs(output) if self.similarity == "order" else output
-
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         outputs = self.outputs(params, batch, key)
-        margin = _MARGINS[self.similarity][self.like_authors] if self.margin is None else self.margin
+        margin = self.margin
+        if margin is None:
+            margins = _AUTHORS_MARGINS if self.like_authors else _MARGINS
+            margin = margins[self.similarity]
         terms = [
             losses.ranking(outputs[i], outputs[j], margin, self.similarity, both_present(batch, (i, j)))
             for i, j in self.pairs(len(outputs))
         ]
         return jnp.stack(terms).sum(), stats
+
+    def pairs(self, n_views: int) -> list[Pair]:
+        """Return the pairs of views that are ranked. Under "order", the first of a pair is the more specific."""
+        pairs = super().pairs(n_views)
+        if self.parallel:
+            other_views = [view for _, view in pairs]
+            pairs += itertools.combinations(other_views, 2)
+        return pairs
+
+    def network(self, view: int) -> nn.Module:
+        if self.encoders or not any(self.vocabularies):
+            return super().network(view)
+        if self.vocabularies[view]:
+            return LSTM(self.vocabularies[view], max(self.width, self.n_components), self.n_components, self.dtype)
+        is_image = view == self.pivot % len(self.vocabularies)
+        if is_image and self.hidden is None:
+            return super().network(view).clone(hidden=())
+        return super().network(view)
+
+    def init_params(self, key: Array, batch: Batch) -> Params:
+        params = super().init_params(key, batch)
+        for view in range(len(batch.views)):
+            if isinstance(self.network(view), LSTM) and not self.like_authors:
+                encoder = params[f"view{view}"]
+                encoder["network"] = as_a_sum(encoder["network"])
+        return params
+
+    def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Outputs:
+        outputs = super().encode(params, x, view, key)
+        # With two components or fewer, the two parts of one output would keep only its sign, once at unit length.
+        if self.similarity == "order" and not self.like_authors and self.n_components > 2:
+            outputs = _positive_and_negative_parts(outputs)
+        outputs *= rsqrt(jnp.square(outputs).sum(1, keepdims=True) + _TINY_SQUARE)
+        return jnp.abs(outputs) if self.similarity == "order" else outputs
+
+    @property
+    def traits(self) -> Traits:
+        return super().traits._replace(reads_tokens=True, similarity=self.similarity)
+
+    def settle(self, task: Task) -> Self:
+        vocabularies = task.start.vocabularies if isinstance(task.start, ImagePivot) else task.vocabularies
+        return super().settle(task).replace(vocabularies=vocabularies, linear_start=False)
+
+    def validate(self) -> None:
+        super().validate()
+        if self.linear_start or self.tied:
+            raise InputError("ImagePivot has no linear start, and an encoder a view; leave out linear_start and tied")
+
+
+def _positive_and_negative_parts(outputs: Outputs) -> Outputs:
+    """Return |x| + x beside |x| - x, for x the first half of the outputs. None is negative, and no sign is lost."""
+    count = outputs.shape[1]
+    half = outputs[:, : (count + 1) // 2]
+    size = jnp.sqrt(jnp.square(half) + _CORNER * jnp.square(half).mean(1, keepdims=True) + _TINY_SQUARE)
+    return jnp.hstack([size + half, size - half])[:, :count]

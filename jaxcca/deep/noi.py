@@ -1,40 +1,42 @@
-"""Nonlinear orthogonal iterations (NOI): what the models that are trained by them share."""
+"""The loss of nonlinear orthogonal iterations (NOI), which `DCCANOI` and the partial models share.
 
-from typing import Any, ClassVar, Self
+Each view's outputs are regressed on the other view's whitened outputs, which are held fixed. That leaves the components
+uncorrelated, but not distinct: the square of a strong factor correlates across the views too, and outranks a weaker
+factor. So with `distinct`, each component is first regressed on Z and on the components before it, as if they were a
+confound. The second half of this file does that.
+"""
+
+import functools
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.lax import rsqrt, stop_gradient
+from jaxtyping import Float
 
-from jaxcca import losses, stats
+from jaxcca import losses
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, NonNegative, Share
 from jaxcca._core.model import Traits, static
 from jaxcca._core.types import Params, Scalar, Stats
-from jaxcca.deep import distinct
-from jaxcca.deep.base import PAPER_NETWORKS, DeepModel, Task
-from jaxcca.deep.regression import mean_product
+from jaxcca.deep.base import PAPER_NETWORKS, Covariance, DeepModel, Outputs, Task
+from jaxcca.deep.regression import ExactRegression, ExactStats, Partial, Regressors
+from jaxcca.encoders.encoder import EARLIER, MLP, Encoder, flat
 from jaxcca.linalg import Whitening
-from jaxcca.stats import Moments
 
-CONTRAST = 10.0  # chosen on held-out Multi30K sentences
+Variances = Float[Array, " components"]
 
-
-def track(old: Moments, rows: Array, rho: Scalar) -> tuple[Array, Moments]:
-    """Centre a batch on the running mean, and fold it in. The published algorithms average products of centred rows."""
-    mean = stats.running(old.mean, rows.mean(0), rho)
-    centred = rows - mean[None]
-    covariance = stats.running(old.covariance, mean_product(centred, centred), rho)
-    return centred, old._replace(mean=mean, covariance=covariance)
-
-
-def _least_rho(batches: float, floor: float) -> float:
-    """For a running average that is worth this many batches."""
-    return max((batches - 1) / (batches + 1), floor)
+_PAPER_RHO = 0.75  # also the least by default, wherever a regression rests on the running moments
+_CONTRAST = 10.0  # chosen on held-out Multi30K sentences
+_MIN_GAIN = 2e-3  # twice the usual, since an epoch costs twice that of a contrastive loss alone
+# By default the running moments average over this many rows. More would be stale, which slows learning down.
+_ROWS_PER_COMPONENT = 8
+_ROWS_PER_REGRESSOR = 2
 
 
 class NOIModel(DeepModel):
-    """A model trained by NOI. `DCCANOI` describes the settings."""
+    """A model that is trained by NOI. `DCCANOI` describes the settings."""
 
     rho: Share | None = None
     ridge: NonNegative = 1e-4
@@ -42,15 +44,16 @@ class NOIModel(DeepModel):
     contrast: NonNegative | None = static(default=None, kw_only=True)
     distinct: bool | None = static(default=None, kw_only=True)
 
-    paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS | {"rho": 0.75}
+    paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS | {"rho": _PAPER_RHO}
 
     def _noi_loss(
-        self, params: Params, stats: Stats, batch: Batch, f: Array, g: Array, ff: Array, gg: Array
+        self, params: Params, stats: Stats, batch: Batch, f: Outputs, g: Outputs, ff: Covariance, gg: Covariance
     ) -> tuple[Array, Stats]:
-        """Of centred outputs, which have these running covariances."""
+        """Return the loss of centred outputs that have these running covariances, and the next stats."""
         if stats.earlier is not None:
-            rho = jnp.maximum(self._rho(len(f), stats), _least_rho(16 * distinct.FEATURES / len(f), 0.75))
-            rest, earlier = distinct.update(params, stats.earlier, f, g, ff.diagonal(), gg.diagonal(), batch.given, rho)
+            least_rho = _rho_to_average(_ROWS_PER_FEATURE * _FEATURES, len(f), least=_PAPER_RHO)
+            rho = jnp.maximum(self._rho(len(f), stats), least_rho)
+            rest, earlier = _given_earlier(params, stats.earlier, f, g, ff.diagonal(), gg.diagonal(), batch.given, rho)
             loss = losses.noi(rest.f, rest.g, jnp.diag(rest.ff), jnp.diag(rest.gg), self.ridge, self.whitening)
             return loss + rest.penalty, stats._replace(earlier=earlier)
         loss = losses.noi(f, g, ff, gg, self.ridge, self.whitening)
@@ -60,61 +63,187 @@ class NOIModel(DeepModel):
 
     def init_params(self, key: Array, batch: Batch) -> Params:
         params = super().init_params(key, batch)
-        if not self.traits.distinct:
-            return params
-        return params | distinct.init_predictors(jax.random.fold_in(key, 2), self.n_components, batch)
+        if self.traits.distinct:
+            params |= _init_predictors(jax.random.fold_in(key, 2), self.n_components, batch)
+        return params
 
-    def _init_earlier(self, params: Params, batch: Batch, f: Array, g: Array) -> Stats:
-        return distinct.init(params, f, g, batch.given) if self.traits.distinct else None
+    def _init_earlier(self, params: Params, batch: Batch, f: Outputs, g: Outputs) -> "EarlierStats | None":
+        """Return the first stats of the regressions on earlier components, if the model has those."""
+        return _first_earlier_stats(params, f, g, batch.given) if self.traits.distinct else None
+
+    def _rho(self, batch_size: int, stats: Stats) -> Scalar:
+        """Return `rho`, or by default the least that averages over enough rows."""
+        if self.rho is not None:
+            return self.rho
+        rows = _ROWS_PER_COMPONENT * self.n_components + _ROWS_PER_REGRESSOR * self._running_columns(stats)
+        return _rho_to_average(rows, batch_size, least=_PAPER_RHO if self.needs_given else 0.0)
+
+    def _running_columns(self, stats: Stats) -> int:
+        """Return the number of columns of Z whose covariance is a running average."""
+        return 0
+
+    @property
+    def _suits_tables(self) -> bool:
+        """Whether sparse views get embedding tables and a contrastive term by default."""
+        return False
+
+    @property
+    def _contrast(self) -> float:
+        """The weight of the contrastive term, with its default filled in."""
+        if self.contrast is not None:
+            return self.contrast
+        return _CONTRAST if self.tables and self._suits_tables and not self.distinct else 0.0
+
+    @property
+    def traits(self) -> Traits:
+        embeds_sparse = self.tables
+        if embeds_sparse is None:
+            embeds_sparse = self._suits_tables and self.linear_start is None and self.encoders is None
+        return super().traits._replace(
+            embeds_sparse=embeds_sparse,
+            similarity="cosine" if self._contrast else None,  # whitening would undo some of the contrastive term
+            centres_outputs=True,
+            distinct=bool(self.distinct) and self.n_components > 1,
+            min_gain=_MIN_GAIN,
+        )
 
     def settle(self, task: Task) -> Self:
-        if self.distinct is None and isinstance(task.start, NOIModel):
-            return super().settle(task).replace(distinct=task.start.distinct)
-        return super().settle(task)
+        model = super().settle(task)
+        if isinstance(task.start, NOIModel):
+            return model._with_defaults(distinct=task.start.distinct)
+        return model
 
     def validate(self) -> None:
         super().validate()
         if self.distinct and self.contrast:
             raise InputError("contrast is for retrieval, where repeats do no harm; leave out contrast or distinct")
 
-    def _rho(self, batch_size: int, stats: Stats) -> Scalar:
-        """`rho`, or the least that averages over 8 rows a component. Stale statistics slow learning down."""
-        if self.rho is not None:
-            return self.rho
-        rows = 8 * self.n_components + 2 * self._running_columns(stats)
-        return _least_rho(rows / batch_size, 0.75 if self.needs_given else 0.0)
-
-    def _running_columns(self, stats: Stats) -> int:
-        """The columns of Z whose covariance is a running one."""
-        return 0
-
-    @property
-    def _suits_tables(self) -> bool:
-        """Whether embedding tables and a contrastive term are its default on sparse views."""
-        return False
-
-    @property
-    def _contrast(self) -> float:
-        by_default = CONTRAST * bool(self.tables and self._suits_tables and not self.distinct)
-        return by_default if self.contrast is None else self.contrast
-
-    @property
-    def traits(self) -> Traits:
-        by_default = self._suits_tables and self.linear_start is None and self.encoders is None
-        return super().traits._replace(
-            embeds_sparse=by_default if self.tables is None else self.tables,
-            similarity="cosine" if self._contrast else None,  # whitening would undo some of the contrastive term
-            centres_outputs=True,
-            distinct=bool(self.distinct) and self.n_components > 1,
-            min_gain=2e-3,  # its epochs cost twice those of a contrastive loss alone
-        )
-
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
-        rho, given = float(self._rho(batch_size, stats)), self._running_columns(stats)
+        rho = float(self._rho(batch_size, stats))
+        z_columns = self._running_columns(stats)
+        columns = self.n_components + z_columns
         rows = batch_size * (1 + rho) / (1 - rho)  # the effective size of an exponential average
-        if rows <= self.n_components + given:
+        if rows <= columns:
+            given = f" given {z_columns} columns of Z" if z_columns else ""
             raise InputError(
                 f"batch_size={batch_size} with rho={rho:g} averages over {rows:.0f} rows, which cannot estimate "
-                f"{self.n_components} components{f' given {given} columns of Z' if given else ''}; "
-                f"use batch_size > {int((self.n_components + given) * (1 - rho) / (1 + rho))} or a larger rho"
+                f"{self.n_components} components{given}; "
+                f"use batch_size > {int(columns * (1 - rho) / (1 + rho))} or a larger rho"
             )
+
+
+def _rho_to_average(rows: int, batch_size: int, least: float) -> float:
+    """Return the ρ at which a running average is worth this many rows, or `least` if that is more."""
+    batches = rows / batch_size
+    return max((batches - 1) / (batches + 1), least)
+
+
+# Distinct components. Each one after the first has a small network, its predictor, which turns both views' earlier
+# components and Z into features. The component is regressed on those features.
+
+_FEATURES = 16
+_PREDICTOR = Encoder(MLP((32, 32), _FEATURES), EARLIER)
+_ROWS_PER_FEATURE = 16  # that the running moments of those regressions average over
+_FEATURE_RIDGE = 1e-3  # the features of a few components are nearly collinear
+_REPEAT_PENALTY = 3.0  # on the mean square of what the features explain
+# With nothing to correlate, a component would shrink until what it repeats was all of it. So its rest keeps this size.
+_LEAST_SIZE = 0.3
+# This share of the predictors' gradient reaches the earlier components, reversed. Without it, a component that mixed
+# two equal factors would block the next one.
+_REVERSED_SHARE = 0.5
+_TINY_VARIANCE = 1e-12  # keeps a constant column from dividing by zero
+
+
+class EarlierStats(NamedTuple):
+    """The running moments of the regressions on earlier components, and the fixed scaling of Z."""
+
+    regressions: ExactStats  # stacked, for the second component and each after it
+    z_mean: Float[Array, " regressors"]
+    z_scale: Float[Array, " regressors"]
+
+
+class _Rest(NamedTuple):
+    """What the earlier components leave of F and of G, the variances of that, and the terms that the loss gains."""
+
+    f: Outputs
+    g: Outputs
+    ff: Variances
+    gg: Variances
+    penalty: Scalar
+
+
+def _init_predictors(key: Array, n_components: int, batch: Batch) -> Params:
+    """Draw the parameters of the predictors, stacked."""
+    count = n_components - 1
+    z_columns = 0 if batch.given is None else batch.given[0].size
+    inputs = jnp.zeros((1, 2 * count + z_columns), batch.views[0].dtype)
+    return jax.vmap(_PREDICTOR.init, (0, None))(jax.random.split(key, count), inputs)
+
+
+def _first_earlier_stats(params: Params, f: Outputs, g: Outputs, given: Array | None) -> EarlierStats:
+    """Return the moments of the first rows. A constant column of Z gets a scale of 0."""
+    z = f[:, :0] if given is None else flat(given)
+    z_mean = z.mean(0)
+    z_scale = rsqrt(z.var(0) + _TINY_VARIANCE) * (z.var(0) > 0)
+    f = f - f.mean(0, keepdims=True)
+    g = g - g.mean(0, keepdims=True)
+    features = _features(params, f, g, f.var(0), g.var(0), (z - z_mean[None]) * z_scale[None])
+    regressions = jax.vmap(ExactRegression(_FEATURE_RIDGE).init)(_later(f), _later(g), features)
+    return EarlierStats(regressions, z_mean, z_scale)
+
+
+def _given_earlier(
+    params: Params,
+    old: EarlierStats,
+    f: Outputs,
+    g: Outputs,
+    ff: Variances,
+    gg: Variances,
+    given: Array | None,
+    rho: Scalar,
+) -> tuple[_Rest, EarlierStats]:
+    """Regress each component on its features. `f` and `g` are centred, and have the running variances `ff` and `gg`."""
+    z = f[:, :0] if given is None else flat(given)
+    z = (z - old.z_mean[None]) * old.z_scale[None]
+    regress = jax.vmap(functools.partial(ExactRegression(_FEATURE_RIDGE).update, rho=rho))
+    later, regressions = regress(old.regressions, _later(f), _later(g), _features(params, f, g, ff, gg, z))
+    rest = _Rest(
+        f=jnp.hstack([f[:, :1], later.f[..., 0].T]),
+        g=jnp.hstack([g[:, :1], later.g[..., 0].T]),
+        ff=jnp.hstack([ff[:1], later.ff.ravel()]),
+        gg=jnp.hstack([gg[:1], later.gg.ravel()]),
+        penalty=jax.vmap(_penalty)(later).sum(),
+    )
+    return rest, old._replace(regressions=regressions)
+
+
+def _later(outputs: Outputs) -> Float[Array, "components-1 rows 1"]:
+    """Return each component after the first as a matrix of one column."""
+    return outputs.T[1:, :, None]
+
+
+def _features(
+    params: Params, f: Outputs, g: Outputs, ff: Variances, gg: Variances, z: Regressors
+) -> Float[Array, "components-1 rows features"]:
+    """Run each predictor on Z and on the components before its own."""
+
+    def standardized_but_last(outputs: Outputs, variances: Variances) -> Array:
+        return outputs[:, :-1] * stop_gradient(rsqrt(variances[None, :-1] + _TINY_VARIANCE))
+
+    earlier = jnp.hstack([standardized_but_last(f, ff), standardized_but_last(g, gg)])
+    earlier = (1 + _REVERSED_SHARE) * stop_gradient(earlier) - _REVERSED_SHARE * earlier  # only the gradient changes
+
+    def predict(predictor: Params, mask: Array) -> Array:
+        return _PREDICTOR.apply({EARLIER: predictor}, jnp.hstack([earlier * mask[None], z]))
+
+    masks = jnp.tile(jnp.tri(f.shape[1] - 1, dtype=f.dtype), 2)  # row k shows components 0 to k of both views
+    return jax.vmap(predict)(params[EARLIER], masks)
+
+
+def _penalty(partial: Partial) -> Array:
+    """Return one component's further terms: for what it repeats, for its predictor's error, and to keep its size."""
+    rest = jnp.hstack([partial.f, partial.g])
+    variances = jnp.hstack([partial.ff, partial.gg])
+    standardized = stop_gradient(rest * rsqrt(variances + _TINY_VARIANCE))
+    size = (rest * standardized).sum(1).mean()
+    return _REPEAT_PENALTY * partial.explained_square() + partial.prediction_error() - 2 * _LEAST_SIZE * size

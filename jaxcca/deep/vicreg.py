@@ -13,6 +13,8 @@ from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel
 from jaxcca.stats import covariance
 
+_VARIANCE_FLOOR = 1e-4  # the paper's ε, which keeps the gradient of the square root finite
+
 
 @register("vicreg", "Brings two views or more together, with penalties that keep the components spread and distinct")
 class VICReg(DeepModel):
@@ -40,9 +42,12 @@ class VICReg(DeepModel):
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
         outputs = self.outputs(params, batch, key)
-        distance: Any = sum(jnp.square(outputs[i] - outputs[j]).mean() for i, j in self.pairs(len(outputs)))
-        distance /= len(outputs) - 1  # or with many views it would outweigh the penalties, and the outputs collapse
-        within = jnp.stack([covariance(f) for f in outputs])
-        shortfall = jnp.maximum(1 - jnp.sqrt(within.diagonal(0, 1, 2) + 1e-4), 0).sum()
-        overlap = losses.off_diagonal(jnp.square(within))
-        return distance + (self.variance * shortfall + self.covariance * overlap) / self.n_components, stats
+        distance = sum(jnp.square(outputs[i] - outputs[j]).mean() for i, j in self.pairs(len(outputs)))
+        # Summed over many views, the distance would outweigh the penalties, and the outputs would collapse.
+        distance_per_view = distance / (len(outputs) - 1)
+        covariances = jnp.stack([covariance(f) for f in outputs])  # views × components × components
+        deviations = jnp.sqrt(covariances.diagonal(axis1=1, axis2=2) + _VARIANCE_FLOOR)
+        shortfall = jnp.maximum(1 - deviations, 0).sum()
+        overlap = losses.off_diagonal(jnp.square(covariances))
+        penalties = self.variance * shortfall + self.covariance * overlap
+        return distance_per_view + penalties / self.n_components, stats

@@ -1,4 +1,7 @@
-"""NNX modules as encoders: into Linen by Flax's bridge, and back again."""
+"""NNX modules as encoders. The library runs Linen modules, so they go into Linen by Flax's bridge, and back again.
+
+`flax.nnx` is slow to import, so this file never imports it. It is loaded already if the user has such a module.
+"""
 
 import dataclasses
 import functools
@@ -13,79 +16,87 @@ from flax import traverse_util
 from jax import Array
 
 from jaxcca._core.types import Params
-from jaxcca.encoders.modules import FLAGS, State, has_frozen_statistics
+from jaxcca.encoders.encoder import FLAGS, NetworkState, has_frozen_statistics
+
+NNXModule = Any  # `flax.nnx.Module`
 
 _NAME = "nnx"  # of the module among its encoder's variables
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Held:
-    """Hashed by identity, and hidden from Flax, which would otherwise adopt a module and compare arrays."""
+    """A value that is hashed by identity and hidden from Flax, which would adopt a module and compare arrays."""
 
     value: Any
 
 
-class _Bridged(nn.Module):
-    """An NNX module, rebuilt in the right mode for each call."""
+def as_linen(module: object) -> Any:
+    """Return an NNX module, or Flax's bridge of one, as a Linen module. Anything else is returned as it is."""
+    nnx = sys.modules.get("flax.nnx")
+    if nnx is None:
+        return module
+    if isinstance(module, nnx.Module):
+        snapshot = nnx.clone(module)  # so that training starts from its weights as they are now
+        module = nnx.bridge.ToLinen(functools.partial(nnx.clone, snapshot), skip_rng=True)
+    if isinstance(module, nnx.bridge.ToLinen):
+        return _Bridged(Held(module))
+    return module
 
-    bridge: Held
+
+class _Bridged(nn.Module):
+    """A Linen module that builds an NNX module afresh for each call, in the right mode."""
+
+    bridge: Held  # an `nnx.bridge.ToLinen`
 
     @nn.compact
-    def __call__(self, x: Array, train: bool = False) -> Any:
-        nnx, bridge = sys.modules["flax.nnx"], self.bridge.value
-        key: Any = self.make_rng("dropout") if train else None
-
+    def __call__(self, x: Array, train: bool = False) -> Array:
+        key = self.make_rng("dropout") if train else None
         # One key serves every stream that the constructor asks for. Only at init do its draws matter.
         seed = self.make_rng("params") if self.is_initializing() else 0
+        build = functools.partial(_build, self.bridge.value, seed, key)
+        linen = sys.modules["flax.nnx"].bridge.ToLinen(build, skip_rng=True, metadata_fn=None, name=_NAME)
+        return linen(x, nnx_method=lambda module, rows: _call(module, rows, train))
 
-        def build() -> Any:
-            module = _built(bridge, seed)
-            frozen = [node for _, node in nnx.iter_graph(module) if has_frozen_statistics(node)]
-            module.train() if train else module.eval()
-            for node in frozen:
-                node.use_running_average = True
-            # The bridge keeps no random state, so a copy would draw the same mask in every step.
-            streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
-            for number, stream in enumerate(streams if train else ()):
-                stream.key[...] = jax.random.wrap_key_data(jax.random.key_data(jax.random.fold_in(key, number)))
-            return module
-
-        def call(module: Any, rows: Array) -> Any:
-            names = [name for name in inspect.signature(module.__call__).parameters if name in FLAGS]
-            flags = {name: FLAGS[name] == train for name in names}
-            if has_frozen_statistics(module) and "use_running_average" in flags:
-                flags["use_running_average"] = True
-            return module(rows, **flags)
-
-        return nnx.bridge.ToLinen(build, skip_rng=True, metadata_fn=None, name=_NAME)(x, nnx_method=call)
+    @nn.nowrap
+    def as_nnx(self, weights: Params, state: NetworkState) -> NNXModule:
+        """Return a new NNX module that has these variables, in evaluation mode."""
+        nnx = sys.modules["flax.nnx"]
+        values = {}
+        for collection in (weights, *state.values()):
+            for path, value in traverse_util.flatten_dict(collection.get(_NAME, {})).items():
+                values[tuple(map(str, path))] = value
+        module = _build(self.bridge.value, seed=0, key=None)
+        for path, node in nnx.iter_graph(module):
+            name = tuple(map(str, path))
+            if isinstance(node, nnx.Variable) and name in values:
+                node.set_value(jnp.asarray(values[name]))
+        return module
 
 
-def _built(bridge: Any, seed: Any) -> Any:
-    rngs = {} if bridge.skip_rng else {"rngs": sys.modules["flax.nnx"].Rngs(seed)}
-    return bridge.nnx_class(*bridge.args, **bridge.kwargs, **rngs)
+def _build(bridge: Any, seed: Array | int, key: Array | None) -> NNXModule:
+    """Construct the module of a bridge: with a key in training mode, and without one in evaluation mode."""
+    nnx = sys.modules["flax.nnx"]
+    rngs = {} if bridge.skip_rng else {"rngs": nnx.Rngs(seed)}
+    module = bridge.nnx_class(*bridge.args, **bridge.kwargs, **rngs)
+    if key is None:
+        module.eval()
+        return module
 
-
-def as_linen(module: Any) -> Any:
-    """Anything but an NNX module is returned as it is."""
-    nnx = sys.modules.get("flax.nnx")  # slow to import, and loaded already if the module came from it
-    if nnx and isinstance(module, nnx.Module):
-        copy = functools.partial(nnx.clone, nnx.clone(module))
-        module = nnx.bridge.ToLinen(copy, skip_rng=True)
-    return _Bridged(Held(module)) if nnx and isinstance(module, nnx.bridge.ToLinen) else module
-
-
-def with_variables(network: nn.Module, weights: Params, state: State) -> Any:
-    """The user's module, ready to call. It is of NNX if theirs was."""
-    if not isinstance(network, _Bridged):
-        return network.bind({"params": weights, **state})
-    nnx, module = sys.modules["flax.nnx"], _built(network.bridge.value, 0)
-    values = {
-        tuple(map(str, path)): value
-        for collection in (weights, *state.values())
-        for path, value in traverse_util.flatten_dict(collection.get(_NAME, {})).items()
-    }
-    for path, node in nnx.iter_graph(module):
-        if isinstance(node, nnx.Variable) and (name := tuple(map(str, path))) in values:
-            node.set_value(jnp.asarray(values[name]))
-    module.eval()
+    frozen = [node for _, node in nnx.iter_graph(module) if has_frozen_statistics(node)]
+    module.train()
+    for node in frozen:
+        node.use_running_average = True
+    # The bridge keeps no random state, so without new keys every step would draw the same mask.
+    streams = [node for _, node in nnx.iter_graph(module) if isinstance(node, nnx.RngStream)]
+    for number, stream in enumerate(streams):
+        stream_key = jax.random.key_data(jax.random.fold_in(key, number))
+        stream.key[...] = jax.random.wrap_key_data(stream_key)  # a stream takes only typed keys
     return module
+
+
+def _call(module: NNXModule, rows: Array, train: bool) -> Array:
+    """Call a module, passing any training flags that it takes."""
+    flags = {name: FLAGS[name] == train for name in inspect.signature(module.__call__).parameters if name in FLAGS}
+    if has_frozen_statistics(module) and "use_running_average" in flags:
+        flags["use_running_average"] = True
+    return module(rows, **flags)

@@ -1,4 +1,4 @@
-"""A Linen module that comes with its weights."""
+"""`Pretrained`, a Linen module that comes with its weights, for use in a deep model's encoders."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -10,7 +10,7 @@ from flax.core import unfreeze
 from jax import Array
 
 from jaxcca._core.errors import InputError, brief
-from jaxcca.encoders.modules import run_network
+from jaxcca.encoders.encoder import run_network
 from jaxcca.encoders.nnx import Held
 
 PRETRAINED = "pretrained"  # the key of the variables of each such module
@@ -36,7 +36,7 @@ class Pretrained(nn.Module):
     frozen: bool = False
 
     def __post_init__(self) -> None:
-        if not isinstance(self.module, Held):
+        if not isinstance(self.module, Held):  # Flax's copies of this module have been through here already
             has_params = isinstance(self.weights, Mapping) and "params" in self.weights
             if not isinstance(self.module, nn.Module) or not has_params:
                 raise InputError(
@@ -47,21 +47,25 @@ class Pretrained(nn.Module):
         super().__post_init__()
 
     @nn.compact
-    def __call__(self, x: Array, train: bool = False) -> Any:
+    def __call__(self, x: Array, train: bool = False) -> Array:
         variables = {
             name: self.variable(name, PRETRAINED, jax.tree.map, jnp.asarray, start)
             for name, start in self.weights.value.items()
         }
         state = {name: variable.value for name, variable in variables.items()}
-        params = jax.lax.stop_gradient(state.pop("params")) if self.frozen else state.pop("params")
+        weights = state.pop("params")
+        if self.frozen:
+            weights = jax.lax.stop_gradient(weights)
         key = self.make_rng("dropout") if train and not self.frozen else None
-        output, state = run_network(self.module.value, params, state, x, key)
-        for name, value in state.items() if key is not None else ():
-            variables[name].value = value
+        output, state = run_network(self.module.value, weights, state, x, key)
+        if key is not None:
+            for name, value in state.items():
+                variables[name].value = value
         return output
 
 
-def require_module(name: str, module: Any) -> None:
+def require_module(name: str, module: object) -> None:
+    """Refuse a value of the setting `name` that is not an unbound Linen module."""
     if not isinstance(module, nn.Module):
         raise InputError(f"{name} holds {brief(module)}; give Flax modules, such as flax.linen.Dense(4)")
     if module.scope is not None:

@@ -1,23 +1,23 @@
-"""Sparse rows with fixed shapes, and their product with a table, for use under jit."""
-
-from typing import Any
+"""Sparse rows with fixed shapes, which jit can trace, and their product with an embedding table."""
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import struct
 from jax import Array
+from jaxtyping import Float, Int, PyTree
 from scipy import sparse
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.platforms import by_platform
+from jaxcca._core.types import AnyArray
 from jaxcca.linalg import matmul
 
-_CHUNK = 64
+_LEAST_CAPACITY = 1024  # so that all small batches share one program
+_CHUNK = 64  # terms that an accelerator adds up in one product
 
 
-@struct.dataclass
-class SparseRows:
+class SparseRows(struct.PyTreeNode):
     """Sparse rows of a fixed size, which jit can trace. Make them with `of`.
 
     Attributes:
@@ -32,18 +32,18 @@ class SparseRows:
         places: Where `used` stands among those rows, if they serve other views too.
     """
 
-    values: Any
-    columns: Any
-    rows: Any
-    row_starts: Any
+    values: Float[AnyArray, " capacity"]
+    columns: Int[AnyArray, " capacity"]
+    rows: Int[AnyArray, " capacity"]
+    row_starts: Int[AnyArray, " rows+1"]
     width: int = struct.field(pytree_node=False)
-    used: Any = None
-    transposed: Any = None
-    whole_table: Any = None
-    places: Any = None
+    used: Int[AnyArray, " used"] | None = None
+    transposed: "SparseRows | None" = None
+    whole_table: Float[Array, "columns outputs"] | None = None
+    places: Int[Array, " used"] | None = None
 
     @classmethod
-    def of(cls, x: Any, capacity: int | None = None) -> "SparseRows":
+    def of(cls, x: sparse.sparray, capacity: int | None = None) -> "SparseRows":
         """Pack a SciPy matrix.
 
         Args:
@@ -54,15 +54,18 @@ class SparseRows:
         Returns:
             The rows.
         """
-        x, capacity = x.tocsr(), capacity or max(1024, 1 << x.nnz.bit_length())
+        x = x.tocsr()
+        if not capacity:
+            capacity = max(_LEAST_CAPACITY, 2 ** x.nnz.bit_length())
         if capacity < x.nnz:
             raise InputError(f"capacity={capacity} is too small for {x.nnz} non-zeros; raise it")
-        x = x if x.dtype in (np.float32, np.float64) else x.astype(np.float32)
-        return cls._of(x.data[: x.nnz], x.indices[: x.nnz], x.indptr, x.shape[1], capacity)
+        if x.dtype not in (np.float32, np.float64):
+            x = x.astype(np.float32)
+        return _from_csr(x.data[: x.nnz], x.indices[: x.nnz], x.indptr, x.shape[1], capacity)
 
     @classmethod
-    def for_training(cls, x: Any, capacity: int, most_used: int) -> "SparseRows":
-        """As `of`, with the transpose too, which makes a table's gradient ten times as fast on a CPU.
+    def for_training(cls, x: sparse.csr_array, capacity: int, most_used: int) -> "SparseRows":
+        """Pack a matrix with its transpose, which makes an embedding table's gradient ten times as fast on a CPU.
 
         Args:
             x: A CSR array.
@@ -72,19 +75,14 @@ class SparseRows:
         Returns:
             The rows.
         """
-        other = x.tocsc()
-        used = np.flatnonzero(np.diff(other.indptr))
-        starts = _padded(other.indptr[used], most_used + 1, x.nnz)
-        return cls.of(x, capacity).replace(  # type: ignore[attr-defined]
-            used=np.concatenate([used, x.shape[1] + np.arange(most_used - len(used))]).astype(np.int32),
-            transposed=cls._of(other.data, other.indices, starts, x.shape[0], capacity),
+        by_column = x.tocsc()
+        used = np.flatnonzero(np.diff(by_column.indptr))
+        column_starts = _padded(by_column.indptr[used], most_used + 1, x.nnz)
+        out_of_range = x.shape[1] + np.arange(most_used - len(used))
+        return cls.of(x, capacity).replace(
+            used=np.concatenate([used, out_of_range]).astype(np.int32),
+            transposed=_from_csr(by_column.data, by_column.indices, column_starts, x.shape[0], capacity),
         )
-
-    @classmethod
-    def _of(cls, values: Any, columns: Any, starts: Any, width: int, capacity: int) -> "SparseRows":
-        rows = np.repeat(np.arange(len(starts) - 1, dtype=np.int32), np.diff(starts))
-        values, columns, rows = (_padded(own, capacity) for own in (values, columns.astype(np.int32), rows))
-        return cls(values, columns, rows, starts.astype(np.int32), width)
 
     def __len__(self) -> int:
         return len(self.row_starts) - 1
@@ -94,11 +92,11 @@ class SparseRows:
         return len(self), self.width
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         return self.values.dtype
 
     def times(self, table: Array) -> Array:
-        """The matrix product.
+        """Return the matrix product.
 
         Args:
             table: A row for each column.
@@ -107,14 +105,15 @@ class SparseRows:
             Rows × the table's width.
         """
         table = table.astype(self.dtype)
-        if self.transposed is None:
+        if self.used is None:
             return _multiply(self, table)
-        if self.whole_table is not None:
-            return _product(self, self.whole_table, table if self.places is None else table[self.places])
-        return _product(self, jax.lax.stop_gradient(table), pick(table, self.used))
+        if self.whole_table is None:
+            return _multiply_for_training(self, jax.lax.stop_gradient(table), take_rows(table, self.used))
+        change = table if self.places is None else table[self.places]
+        return _multiply_for_training(self, self.whole_table, change)
 
     def transposed_times(self, other: Array) -> Array:
-        """The product of the transpose with a matrix.
+        """Return the product of the transpose with a matrix.
 
         Args:
             other: A row for each of these rows.
@@ -122,10 +121,11 @@ class SparseRows:
         Returns:
             Columns × the other's width.
         """
-        other, product = other.astype(self.dtype), jnp.zeros((self.width, other.shape[1]), self.dtype)
+        other = other.astype(self.dtype)
+        zeros = jnp.zeros((self.width, other.shape[1]), self.dtype)
         if self.transposed is None:
-            return product.at[self.columns].add(self.values[:, None] * other[self.rows])
-        return product.at[self.used].set(_multiply(self.transposed, other), mode="drop", indices_are_sorted=True)
+            return zeros.at[self.columns].add(self.values[:, None] * other[self.rows])
+        return zeros.at[self.used].set(_multiply(self.transposed, other), mode="drop", indices_are_sorted=True)
 
     def folded(self, width: int) -> Array:
         """Hash the columns.
@@ -139,16 +139,30 @@ class SparseRows:
         return jnp.zeros((len(self), width), self.dtype).at[self.rows, self.columns % width].add(self.values)
 
 
-def pack(tree: Any) -> Any:
+def pack(tree: PyTree) -> PyTree:
+    """Return a tree with each SciPy matrix in it as `SparseRows`."""
     return jax.tree.map(lambda x: SparseRows.of(x) if sparse.issparse(x) else x, tree)
 
 
-def is_packed(x: Any) -> bool:
+def is_packed(x: object) -> bool:
     return isinstance(x, SparseRows)
 
 
-def pick(table: Array, used: Array) -> Array:
+def take_rows(table: Array, used: Int[AnyArray, " used"]) -> Array:
+    """Return the rows of these ascending numbers. A number that is out of range gets the last row."""
     return jnp.asarray(table).at[used].get(mode="clip", indices_are_sorted=True)
+
+
+def _from_csr(values: np.ndarray, columns: np.ndarray, row_starts: np.ndarray, width: int, capacity: int) -> SparseRows:
+    """Pad the arrays of a CSR matrix. They stay on the host until jit takes them."""
+    rows = np.repeat(np.arange(len(row_starts) - 1, dtype=np.int32), np.diff(row_starts))
+    return SparseRows(
+        values=_padded(values, capacity),
+        columns=_padded(columns.astype(np.int32), capacity),
+        rows=_padded(rows, capacity),
+        row_starts=row_starts.astype(np.int32),
+        width=width,
+    )
 
 
 def _padded(x: np.ndarray, size: int, value: int = 0) -> np.ndarray:
@@ -156,18 +170,19 @@ def _padded(x: np.ndarray, size: int, value: int = 0) -> np.ndarray:
 
 
 @jax.custom_vjp
-def _product(x: SparseRows, table: Array, used_rows: Array) -> Array:
-    """The gradient goes to `used_rows`. JAX's own rule scatters, which on a CPU takes ten times as long."""
+def _multiply_for_training(x: SparseRows, table: Array, used_rows: Array) -> Array:
+    """Return x @ table, and give its gradient to `used_rows`. JAX's own rule scatters, ten times as slowly on a CPU."""
     return _multiply(x, table)
 
 
-_product.defvjp(
+_multiply_for_training.defvjp(
     lambda x, table, _: (_multiply(x, table), x.transposed),
-    lambda transposed, change: (None, None, _multiply(transposed, change)),
+    lambda transposed, d_product: (None, None, _multiply(transposed, d_product)),
 )
 
 
 def _multiply(x: SparseRows, dense: Array) -> Array:
+    """Return x @ dense."""
     from jax.experimental.sparse import BCSR  # slow to import
 
     return by_platform(
@@ -176,21 +191,30 @@ def _multiply(x: SparseRows, dense: Array) -> Array:
     )
 
 
-def _row_sums(x: SparseRows, terms: Array) -> Array:
-    """A GPU's scatter adds in no fixed order, so a run could not be repeated. These additions have one."""
-    starts, ends = x.row_starts[:-1], x.row_starts[1:]
-    return jnp.where((ends > starts)[:, None], _running_sums(terms, x.rows)[ends - 1], 0)
+def _row_sums(x: SparseRows, terms: Float[Array, "capacity outputs"]) -> Float[Array, "rows outputs"]:
+    """Add up each row's terms in a fixed order. A GPU's scatter has none, so a run could not be repeated."""
+    starts = x.row_starts[:-1]
+    ends = x.row_starts[1:]
+    has_terms = (ends > starts)[:, None]
+    return jnp.where(has_terms, _running_sums(terms, x.rows)[ends - 1], 0)
 
 
-def _running_sums(terms: Array, rows: Array) -> Array:
-    """Of each term and the earlier ones of its row: within chunks by a product, and then from chunk to chunk."""
-    size, spare = len(terms), -len(terms) % _CHUNK
-    terms = jnp.pad(terms, ((0, spare), (0, 0))).reshape(-1, _CHUNK, terms.shape[1])
-    rows = jnp.pad(rows, (0, spare)).reshape(-1, _CHUNK)
-    counted = (rows[:, :, None] == rows[:, None]) & np.tri(_CHUNK, dtype=bool)[None]
-    sums = matmul(counted.astype(terms.dtype), terms)
+def _running_sums(terms: Float[Array, "terms outputs"], rows: Int[AnyArray, " terms"]) -> Float[Array, "terms outputs"]:
+    """Return the sum of each term and the earlier ones of its row.
+
+    One product gives the sums within each chunk of terms. A row that spans chunks then gets the sum of its earlier
+    chunks, which is the same problem on the chunks' last terms.
+    """
+    count, outputs = terms.shape
+    padding = -count % _CHUNK
+    terms = jnp.pad(terms, ((0, padding), (0, 0))).reshape(-1, _CHUNK, outputs)
+    rows = jnp.pad(rows, (0, padding)).reshape(-1, _CHUNK)
+    is_same_row = rows[:, :, None] == rows[:, None]
+    is_counted = is_same_row & np.tri(_CHUNK, dtype=bool)[None]
+    sums = matmul(is_counted.astype(terms.dtype), terms)
     if len(rows) > 1:
         last_rows = rows[:-1, -1]
         carried = jnp.pad(_running_sums(sums[:-1, -1], last_rows), ((1, 0), (0, 0)))
-        sums += jnp.where((rows == jnp.pad(last_rows, (1, 0))[:, None])[..., None], carried[:, None], 0)
-    return sums.reshape(-1, sums.shape[2])[:size]
+        continues_row = rows == jnp.pad(last_rows, (1, 0))[:, None]
+        sums += jnp.where(continues_row[..., None], carried[:, None], 0)
+    return sums.reshape(-1, outputs)[:count]

@@ -1,22 +1,27 @@
-"""The linear solution that a run must beat, written as parameters of its own MLPs."""
+"""The linear solution that a run must beat, written as parameters of the run's own MLPs.
+
+If no epoch scores better on the held-out rows, the fitted model has these parameters, and so computes linear CCA.
+"""
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxcca import selection
 from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.types import Params
 from jaxcca.deep.base import DeepModel, encoder_of
-from jaxcca.encoders.modules import MLP, flat
+from jaxcca.encoders.encoder import MLP, flat
 from jaxcca.linear._base import LinearModel, Solution
 from jaxcca.linear._dense import checked, of_many, of_pair
 from jaxcca.linear._joint import Joint
 
-Layer = dict[str, np.ndarray]
+Layer = dict[str, np.ndarray]  # a "kernel", and perhaps a "bias"
 
+# With more rows, or more columns in a view, the closed form would take longer than the training.
 _MOST_ROWS = 16_384
-_MOST_COLUMNS = 2048  # of a view. With more, the closed form would take longer than the training
-_RIDGES = (0.001, 0.03, 0.3, 3.0)
+_MOST_COLUMNS = 2048
+_RIDGES = (0.001, 0.03, 0.3, 3.0)  # from nearly CCA to nearly PLS
 
 
 def linear_rival(model: DeepModel, params: Params, rows: Rows, held: Rows) -> Params | None:
@@ -27,21 +32,29 @@ def linear_rival(model: DeepModel, params: Params, rows: Rows, held: Rows) -> Pa
     Raises:
         RankError: The views have fewer columns than there are components.
     """
-    closed_form, views = model.traits.closed_form, range(len(rows.views))
-    if not all(_can_be_linear(model, view, params) for view in views) or rows.present is not None:
+    if rows.present is not None or not all(_can_be_linear(model, params, view) for view in range(len(rows.views))):
         return None
+    closed_form = model.traits.closed_form
     if model.traits.invariance and closed_form is None:  # partial CCA would leave Z in the scores
         return None
 
-    seen, held = (to_host(part)._replace(groups=None).map(flat) for part in (rows.sample(_MOST_ROWS), held))
-    solution = closed_form.solve(seen) if isinstance(closed_form, LinearModel) else _ridge_cca(model, seen, held)
+    seen = _as_host_matrices(rows.sample(_MOST_ROWS))
+    if isinstance(closed_form, LinearModel):
+        solution = closed_form.solve(seen)
+    else:
+        solution = _best_ridge_cca(model, seen, _as_host_matrices(held))
     params = to_host(params)
-    for view, project in enumerate(solution.projections):
-        _carry(_layers(params, view), project.weights)
+    for view, projection in enumerate(solution.projections):
+        _set_linear_map(_layers(params, view), projection.weights)
     return params
 
 
-def _can_be_linear(model: DeepModel, view: int, params: Params) -> bool:
+def _as_host_matrices(rows: Rows) -> Rows:
+    return to_host(rows)._replace(groups=None).map(flat)
+
+
+def _can_be_linear(model: DeepModel, params: Params, view: int) -> bool:
+    """Say whether a view's encoder is an MLP of its own that `_set_linear_map` can work on."""
     network = encoder_of(model, view, embeds=False).network
     if not isinstance(network, MLP) or network.activation not in ("gelu", "relu") or model.tied or model.tables:
         return False
@@ -49,29 +62,35 @@ def _can_be_linear(model: DeepModel, view: int, params: Params) -> bool:
     return columns <= _MOST_COLUMNS and all(width >= 2 * model.n_components for width in widths)
 
 
-def _ridge_cca(model: DeepModel, seen: Rows, held: Rows) -> Solution:
-    count, pairs = model.n_components, tuple(model.pairs(len(seen.views)))
+def _best_ridge_cca(model: DeepModel, seen: Rows, held: Rows) -> Solution:
+    """Return the CCA of the seen rows, with the ridge that scores best on the held-out ones."""
+    count = model.n_components
+    pairs = tuple(model.pairs(len(seen.views)))
     joint = Joint.of(seen).with_axes()
 
     def solve(ridge: float) -> Solution:
-        is_pair = len(seen.views) == 2
-        return checked(of_pair(joint, count, ridge) if is_pair else of_many(joint, count, pairs, ridge=ridge), count)
+        if len(seen.views) == 2:
+            return checked(of_pair(joint, count, ridge), count)
+        return checked(of_many(joint, count, pairs, ridge=ridge), count)
 
-    return max(map(solve, _RIDGES), key=lambda found: selection.score_of(found, model, seen, held, "correlation"))
+    solutions = list(map(solve, _RIDGES))
+    scores = [selection.score_of(solution, model, seen, held, "correlation") for solution in solutions]
+    return solutions[selection.choose(scores)]
 
 
-def _carry(layers: list[Layer], weights: np.ndarray) -> None:
-    """Make the layers multiply by these weights. The other units keep their inputs, so training can go on.
+def _set_linear_map(layers: list[Layer], weights: Float[np.ndarray, "columns components"]) -> None:
+    """Make an MLP's layers multiply by these weights. The other units keep their inputs, so training can go on.
 
-    GELU(a) - GELU(-a) = a, and likewise for ReLU. So two units in each layer carry a component unchanged.
+    GELU(a) - GELU(-a) = a, and likewise for ReLU. So two units in each hidden layer carry a component unchanged.
     """
-    eye = np.eye(weights.shape[1])
+    identity = np.eye(weights.shape[1])
     for layer in layers:
         columns = weights if layer is layers[-1] else np.hstack([weights, -weights])
         kernel = layer["kernel"].copy()
-        kernel[:, : columns.shape[1]] = np.pad(columns, ((0, len(kernel) - len(columns)), (0, 0)))
+        kernel[:, : columns.shape[1]] = 0
+        kernel[: len(columns), : columns.shape[1]] = columns
         layer["kernel"] = kernel
-        weights = np.vstack([eye, -eye])
+        weights = np.vstack([identity, -identity])  # the next layer takes the difference of each pair of units
 
 
 def _layers(params: Params, view: int) -> list[Layer]:

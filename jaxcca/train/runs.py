@@ -1,10 +1,9 @@
-"""A run from its first step to its last: the first state, and the loop as a public function."""
+"""A run from its first step to its last: how it begins, what a callback is told, and the public `run`."""
 
 import contextlib
-import itertools
-from collections import deque
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+import dataclasses
+import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -22,16 +21,15 @@ from jaxcca._core.types import Params
 from jaxcca.deep.base import DeepModel, Task, start_rows
 from jaxcca.encoders.sparse_rows import pack
 from jaxcca.selection import HEAD_ROWS, Monitor
-from jaxcca.train.batches import Feed, InMemory, in_memory, shuffled
-from jaxcca.train.history import History
+from jaxcca.train.batches import Feed, in_memory, shuffled
 from jaxcca.train.linear_rival import linear_rival
-from jaxcca.train.loop import Progress, Run, agreed, epochs, is_one_program, program_arguments
-from jaxcca.train.optimizer import Optimizer
-from jaxcca.train.outputs import encode
-from jaxcca.train.program import compiled_epochs
-from jaxcca.train.schedule import Options, Schedule
+from jaxcca.train.loop import Progress, Run, agreed_scores, compiling_meanwhile, epochs
+from jaxcca.train.optimizer import Optimizer, Options, Schedule
 from jaxcca.train.step import State, as_matrices, first_state, require_usable
-from jaxcca.train.validation import Tally, Validation
+from jaxcca.train.validation import History, Tally, Validation, encode
+
+_STATE_COPIES = 2.5  # that training holds: the state before and after an epoch, and the gradients
+_SPARSE_START_ROWS = 2048  # an embedding table has no linear start, so these only give the first stats
 
 
 class Trained(NamedTuple):
@@ -81,8 +79,14 @@ def run(
         DivergenceError: Training turned non-finite.
     """
     model, rows = as_matrices(model, rows)
-    validation = validation and as_matrices(model, validation, is_like=True)[1]
-    seen, held = _ready(model, rows), None if validation is None else _ready(model, validation)
+    seen = _as_rows(model, rows)
+    held = None
+    if validation is not None:
+        held_model, validation = as_matrices(model, validation)
+        if held_model.layouts != model.layouts:
+            raise InputError("the validation rows are laid out otherwise than the training rows; pad them alike")
+        held = _as_rows(model, validation)
+
     model = model.settle(Task(is_tabular=monitor == "correlation", is_flat=all(x.ndim == 2 for x in seen.views)))
     options = Options(None, monitor, seed, epochs, batch_size, optimizer, patience=patience)  # type: ignore[arg-type]
     data = TrainingData(seen, held, in_memory(seen))
@@ -90,7 +94,8 @@ def run(
     return Trained(result.model, result.progress.best, result.progress.history)
 
 
-def _ready(model: DeepModel, batch: Batch) -> Rows:
+def _as_rows(model: DeepModel, batch: Batch) -> Rows:
+    """Check the rows that a user has passed, and put their views and Z where training wants them."""
     if is_traced(model, batch):
         raise InputError("train.run checks values, so it cannot be traced; use init and step")
     if not all(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(batch)):
@@ -99,12 +104,15 @@ def _ready(model: DeepModel, batch: Batch) -> Rows:
     dtype = working_dtype(batch.views)
     rows = Rows.of(batch).map(lambda x: astype(x, dtype))
     views, given = devices.place((rows.views, rows.given), always=True)
-    return to_host(rows._replace(views=(), given=None))._replace(views=views, given=given)
+    others = to_host(rows._replace(views=(), given=None))
+    return others._replace(views=views, given=given)
 
 
 def to_end(start: Run, feed: Feed) -> Run:
-    """Raise `DivergenceError` if it gets no further."""
-    last = deque(itertools.chain([[start]], epochs([start], feed)), maxlen=1)[0][0]
+    """Train until the run is over, and return it. Raise `DivergenceError` if that is what ended it."""
+    last = start
+    for runs in epochs([start], feed):
+        last = runs[0]
     if last.error:
         raise last.error
     return last
@@ -121,56 +129,58 @@ class TrainingData(NamedTuple):
         """Return a run at its first step, from the model's own start or from these parameters."""
         has_rival = model.linear_start is None and params is None and not model.traits.falls_back
         model = model.replace(linear_start=bool(model.linear_start))
-        shapes, validation = self.shapes(model, schedule), self.validation(model, schedule)
+        shapes = self.shapes(model, schedule)
         model.require_batch_size(schedule.batch_size, shapes.stats)
-        size = 2.5 * device_memory.size_of(shapes)  # the state before and after an epoch, and the gradients
+        size = _STATE_COPIES * device_memory.size_of(shapes)
         device_memory.require(size, "training these networks", "use narrower layers, or reduce the columns first")
 
-        with blas.one_thread, self._compiling(Run(model, schedule, validation, Progress(shapes, shapes.params))):
+        run = Run(model, schedule, self.validation(model, schedule), Progress(shapes, shapes.params))
+        with blas.one_thread, compiling_meanwhile(run, self.feed):
             state = initial_state(model, schedule, self.rows, params)
-            if self.held is None or validation is None:  # too many components should not cost a whole run
-                selection.checked_head(model, encode(model, state.params, self.rows.sample(HEAD_ROWS)))
-                return Run(model, schedule, None, Progress(state, state.params))
-
-            # The start competes too, so training cannot end below it on the held-out rows; nor below its rival.
-            best = state.params
-            level = best_score = self._checked_score(model, best, validation)
-            with contextlib.suppress(RankError):
-                rival = linear_rival(model, best, self.rows, self.held) if has_rival else None
-                if rival is not None and (score := self._checked_score(model, rival, validation)) > best_score:
-                    best, best_score = jax.device_put(rival, devices.home(best)), score
-        progress = Progress(state, best, Tally(best_score, level), History(score=(best_score,)))
-        return Run(model, schedule, validation, progress)
+            if run.validation:
+                return run._replace(progress=self._scored_start(model, state, run.validation, has_rival))
+            # Too many components should not cost a whole run.
+            selection.checked_head(model, encode(model, state.params, self.rows.sample(HEAD_ROWS)))
+            return run._replace(progress=Progress(state, state.params))
 
     def shapes(self, model: DeepModel, schedule: Schedule) -> State:
+        """Return the shapes and types of a run's state."""
         return _compiled_start().eval_shape(model, *_start_arguments(schedule, self.rows), None)
 
     def validation(self, model: DeepModel, schedule: Schedule) -> Validation | None:
+        """Return what a run's epochs are scored by, if there are held-out rows."""
         if self.held is None:
             return None
         return Validation.of(model, self.rows, self.held, schedule.min_gain, schedule.monitor)
 
+    def _scored_start(self, model: DeepModel, state: State, validation: Validation, has_rival: bool) -> Progress:
+        """Score the start, and any linear rival. The better is the best so far, so training cannot end below it."""
+        candidates = [state.params]
+        scores = [self._checked_score(model, state.params, validation)]
+        with contextlib.suppress(RankError):  # the views are too narrow for a linear solution
+            rival = linear_rival(model, state.params, self.rows, validation.held) if has_rival else None
+            if rival is not None:
+                scores.append(self._checked_score(model, rival, validation))
+                candidates.append(jax.device_put(rival, devices.home(state.params)))
+        winner = selection.choose(scores)
+        tally = Tally(best_score=scores[winner], level=scores[0])
+        return Progress(state, candidates[winner], tally, History(score=(scores[winner],)))
+
     def _checked_score(self, model: DeepModel, params: Params, validation: Validation) -> float:
+        """Return the validation score. Raise `InputError` if no head can be fitted to the outputs."""
         seen, held = validation.outputs(model, params)
         if validation.monitor == "retrieval":  # which may need no head, though the fitted model does
             selection.checked_head(model, seen)
-        return agreed([selection.score(model, seen, held, validation.monitor)], self.feed.sharding)[0]
-
-    @contextlib.contextmanager
-    def _compiling(self, run: Run) -> Iterator[None]:
-        """Compile the run's program on another thread meanwhile. Of its state it needs only the shapes."""
-        if not (run.going and isinstance(self.feed, InMemory) and is_one_program(run, self.feed)):
-            yield
-            return
-        lowered = compiled_epochs().lower(*program_arguments(run, self.feed, most=0))
-        with ThreadPoolExecutor(1) as pool:
-            pool.submit(devices.in_this_precision(lowered.compile))  # the first call repeats any error
-            yield
+        score = selection.score(model, seen, held, validation.monitor)
+        return agreed_scores([score], self.feed.sharding)[0]
 
 
 def initial_state(model: DeepModel, schedule: Schedule, rows: Rows, params: Params = None) -> State:
-    rows = rows if rows.weights is None else rows.take(shuffled(rows, schedule.seed, 0))
-    return _compiled_start()(model, *_start_arguments(schedule, rows), jax.device_put(params, devices.home(rows)))
+    """Return the state before a run's first step, with the schedule's seed and learning rate."""
+    if rows.weights is not None:
+        rows = rows.take(shuffled(rows, schedule.seed, 0))
+    params = jax.device_put(params, devices.home(rows))
+    return _compiled_start()(model, *_start_arguments(schedule, rows), params)
 
 
 def _compiled_start() -> Any:
@@ -178,19 +188,45 @@ def _compiled_start() -> Any:
 
 
 def _start_arguments(schedule: Schedule, rows: Rows) -> tuple[Optimizer, np.uint32, float | None, Batch]:
-    """With an embedding table there is no linear start, and so no need for all the rows."""
+    """Return the arguments of `_start` that stand between the model and the parameters."""
     if any(map(sparse.issparse, rows.views)):
-        batch = pack(rows.sample(2048).batch)
-    else:
-        batch = rows.batch if on_device(rows) else start_rows(rows.batch)  # all the rows may not fit there
+        batch = pack(rows.sample(_SPARSE_START_ROWS).batch)
+    elif on_device(rows):
+        batch = rows.batch
+    else:  # all the rows may not fit on the device
+        batch = start_rows(rows.batch)
     return schedule.optimizer, np.uint32(schedule.seed % 2**32), schedule.learning_rate, batch
 
 
 def _start(
     model: DeepModel, optimizer: Optimizer, seed: jax.Array, rate: jax.Array | None, batch: Batch, params: Params
 ) -> State:
+    """Return the first state. The seed and the default optimiser's rate are traced, so that runs share this program."""
     state = first_state(model, optimizer, jax.random.PRNGKey(seed), batch, params)
     if rate is None:
         return state
     hyperparams = jax.tree.map(lambda default: rate.astype(default.dtype), state.opt_state.hyperparams)
     return state._replace(opt_state=state.opt_state._replace(hyperparams=hyperparams))
+
+
+@dataclasses.dataclass(frozen=True)
+class Epoch:
+    """What `fit` passes to its callback. `score` is the validation score, or None without validation."""
+
+    epoch: int
+    loss: float
+    score: float | None
+    best_epoch: int
+    state: State = dataclasses.field(repr=False, compare=False)
+    _measure: Callable[[], dict[str, np.ndarray]] = dataclasses.field(repr=False, compare=False)
+
+    @functools.cached_property
+    def metrics(self) -> dict[str, np.ndarray]:
+        """The metrics of `step`, at this state and on one fixed batch of training rows, measured when first read."""
+        return self._measure()
+
+    @classmethod
+    def last_of(cls, history: History, state: State, measure: Callable[[], dict[str, np.ndarray]]) -> "Epoch":
+        """Return the record of a history's last epoch."""
+        score = history.score[-1] if history.score else None
+        return cls(len(history.loss), history.loss[-1], score, history.best_epoch, state, measure)
