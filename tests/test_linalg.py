@@ -52,12 +52,14 @@ def test_inverse_cholesky(size):
 
 def test_the_derivative_of_inverse_cholesky_is_that_of_the_factorisation():
     matrix, change = jnp.asarray(spd(9, 50)), jnp.asarray(spd(9, 3))
-    ours, theirs = (jax.jvp(root, (matrix,), (change,))[1] for root in (linalg.inv_cholesky, linalg._by_factor))
+    ours, theirs = (
+        jax.jvp(root, (matrix,), (change,))[1] for root in (linalg.inv_cholesky, linalg._inv_cholesky_by_factor)
+    )
     assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4 * abs(theirs).max())
 
 
 def test_accelerator_branch_of_inverse_cholesky():
-    assert_allclose(linalg._by_factor(jnp.asarray(spd(9, 50))), linalg.inv_cholesky(spd(9, 50)), atol=1e-4)
+    assert_allclose(linalg._inv_cholesky_by_factor(jnp.asarray(spd(9, 50))), linalg.inv_cholesky(spd(9, 50)), atol=1e-4)
 
 
 @pytest.mark.parametrize("method", ["eigh", "newton", "cholesky"])

@@ -1,4 +1,4 @@
-"""Removing all that a linear model could find of a concept."""
+"""Transforms that remove all that a linear model could find of a concept Z, by the least change to the rows."""
 
 from typing import Any
 
@@ -7,26 +7,32 @@ import numpy as np
 from scipy import sparse
 from scipy.special import chdtrc
 
-from jaxcca import linalg
 from jaxcca._core.arrays import as_array, constant, formula, is_traced, namespace, on_device
+from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError
 from jaxcca._core.memory import require_memory
-from jaxcca._core.types import Dense, Vector
+from jaxcca._core.types import Dense, Scalar, Vector
 from jaxcca.data import categories
 from jaxcca.data.schema import paired
-from jaxcca.stats.affine import dense
+from jaxcca.stats.covariances import Moments, indicators, mean_and_centred, nonzero
 from jaxcca.stats.dead_columns import faint
-from jaxcca.stats.sums import Moments, Sums, center, inverse_sqrt, nonzero
-from jaxcca.stats.whitening import NULL, orthonormalizer
+from jaxcca.stats.scatter import Sums
+from jaxcca.stats.whitening import NULL, orthonormalizer, symmetric_root, symmetric_whitener
 from jaxcca.transforms.transform import Erase, Transform, as_matrix, require_finite
 
-_NARROW, _ROWS_A_COLUMN = 16, 4
-_FEW_VALUES, _DEGREE = 12, 5  # a curve of this degree would pass near the means of so few values, whatever they were
+# The directions are estimated with an error of √(columns / rows), and that much of Z stays in new rows.
+_ROWS_A_COLUMN = 4
+_NARROW = 16  # So few columns may come with any number of rows, as a small example does.
+_FLOAT32_NULL = 1e-6  # of the largest variance. In float32 a smaller one is rounding error.
+
+# Integers are a quantity if a polynomial of them gives the mean of x.
+_DEGREE = 5
+_FEW_VALUES = 12  # The polynomial would pass near the means of so few values, whatever they were.
 _LEVEL = 1e-4  # the chance that a smooth quantity is taken for labels
 
 
 def erase(x: Any, given: Any, weights: Vector | None = None, *, shrink: bool = False) -> Transform:
-    """LEACE (Belrose et al. 2023): the least change to x after which no linear model of it predicts Z.
+    """Fit LEACE (Belrose et al. 2023): the least change to x after which no linear model of it predicts Z.
 
     The result keeps the width and the units of x, and needs no Z for new rows. It works under jit, vmap and grad.
     A nonlinear model may still find Z.
@@ -52,17 +58,20 @@ def erase(x: Any, given: Any, weights: Vector | None = None, *, shrink: bool = F
     """
     x, given = paired({"x": x, "Z": given})
     x = dense(as_matrix(x))
-    require_memory(48 * x.shape[1] ** 2, f"the covariance of {x.shape[1]:,} columns", "reduce them first, as by PCA")
-    z = dense(as_matrix(_indicators(given, x), "Z"))
-    _require_room(x.shape[1], z.shape[1])
-    _require_rows(len(x), x.shape[1])
+    size, width = x.shape
+    require_memory(48 * width**2, f"the covariance of {width:,} columns", "reduce them first, as by PCA")
+    z = dense(as_matrix(_concept_columns(given, x), "Z"))
+    _require_room(width, z.shape[1])
+    _require_rows(size, width)
+    if weights is not None and not on_device(weights):
+        weights = as_array(weights)
     with np.errstate(invalid="ignore"):
-        moments = _moments(x, z, None if weights is None else weights if on_device(weights) else as_array(weights))
-    return _transform(moments, x.shape[1], shrink)
+        moments = _joint_moments(x, z, weights)
+    return _checked_eraser(moments, width, shrink)
 
 
 def erase_by_moments(moments: Moments, width: int, *, shrink: bool = False) -> Transform:
-    """`erase`, for rows that come in batches.
+    """Fit `erase` to rows that come in batches.
 
     Args:
         moments: From `stats.moments` and `stats.merge`, of the columns of x and then those of Z, side by side.
@@ -75,14 +84,7 @@ def erase_by_moments(moments: Moments, width: int, *, shrink: bool = False) -> T
     _require_room(width, len(moments.mean) - width)
     if not is_traced(moments):
         _require_rows(float(moments.weight), width)
-    return _transform(moments, width, shrink)
-
-
-def _transform(moments: Moments, width: int, shrink: bool) -> Transform:
-    if is_traced(moments):
-        return Transform((_eraser(moments, width, shrink),))
-    require_finite(moments := jax.device_get(moments), "x or Z")
-    return Transform((_eraser(moments, width, shrink),))
+    return _checked_eraser(moments, width, shrink)
 
 
 def _require_room(width: int, given_width: int) -> None:
@@ -94,7 +96,6 @@ def _require_room(width: int, given_width: int) -> None:
 
 
 def _require_rows(rows: float, width: int) -> None:
-    """The directions are estimated with an error of √(columns / rows), and that much of Z stays in new rows."""
     if width > _NARROW and rows < _ROWS_A_COLUMN * width:
         raise InputError(
             f"{rows:,.0f} rows are too few to erase Z from {width:,} columns: a linear probe would still find it in "
@@ -102,79 +103,99 @@ def _require_rows(rows: float, width: int) -> None:
         )
 
 
-def _is_quantity(x: np.ndarray, values: np.ndarray, codes: np.ndarray) -> bool:
-    """Say whether a smooth curve through the ascending `values` gives the mean of x at each, up to chance.
+def _concept_columns(given: Any, x: Dense) -> Any:
+    """Return Z as numbers: quantities as they are, and labels as indicators."""
+    if is_traced(given):
+        if not _is_integer_column(given):
+            return given
+        # Traced code cannot count the labels, so it takes two, and cannot raise, so it gives NaN for more.
+        is_high = given == given.max()
+        is_binary = (is_high | (given == given.min())).all()
+        return jax.numpy.where(is_binary, is_high, np.nan)
+
+    if not sparse.issparse(given) and not hasattr(given, "iloc"):
+        given = as_array(given)
+    levels = categories.learn(given, "Z", names=True)
+    if levels:
+        return categories.encode(given, levels, "Z")
+    if sparse.issparse(given):
+        return given
+    values = np.asarray(given)
+    if not _is_integer_column(values):
+        return given
+    labels, codes = np.unique(values.ravel(), return_inverse=True)
+    if not is_traced(x) and _is_quantity(np.asarray(x), codes, len(labels)):
+        return values.astype(float)
+    require_memory(16 * len(values) * len(labels), f"the {len(labels):,} labels of Z", "pass a quantity as floats")
+    first = 1 if len(labels) > 1 else 0  # The other indicators determine the first.
+    return codes[:, None] == np.arange(first, len(labels))
+
+
+def _is_integer_column(values: Dense) -> bool:
+    return values.dtype.kind in "iu" and values.size == len(values)
+
+
+def _is_quantity(x: np.ndarray, codes: np.ndarray, n_values: int) -> bool:
+    """Say whether a smooth curve gives the mean of x at each of Z's values, up to chance. `codes` are their ranks.
 
     This is a test of lack of fit. If it fails, the values are labels, whose erasure removes more.
     """
-    if len(values) <= _FEW_VALUES or not np.isfinite(x).all():
+    if n_values <= _FEW_VALUES or not np.isfinite(x).all():
         return False
-    basis, rank = orthonormalizer(x)
-    sizes = np.bincount(codes)
-    sums = np.zeros((len(values), x.shape[1]))
-    np.add.at(sums, codes, basis(x))
-    means, curves = sums / sizes[:, None], np.polynomial.legendre.legvander(np.linspace(-1, 1, len(values)), _DEGREE)
-    roots = np.sqrt(sizes)[:, None]
-    gaps = means - curves @ np.linalg.lstsq(roots * curves, roots * means)[0]
-    return chdtrc(rank * (len(values) - _DEGREE - 1), np.square(roots * gaps).sum()) > _LEVEL
-
-
-def _indicators(given: Any, x: Dense) -> Any:
-    if is_traced(given):
-        if given.dtype.kind in "iu" and given.size == len(given):
-            is_binary = ((given == given.min()) | (given == given.max())).all()
-            return jax.numpy.where(is_binary, given == given.max(), np.nan)
-        return given
-    given = given if sparse.issparse(given) or hasattr(given, "iloc") else as_array(given)
-    if levels := categories.learn(given, "Z", names=True):
-        return categories.encode(given, levels, "Z")
-    if sparse.issparse(given) or (values := np.asarray(given)).dtype.kind not in "iu" or values.size > len(values):
-        return given
-    labels, codes = np.unique(values, return_inverse=True)
-    if not is_traced(x) and _is_quantity(np.asarray(x), labels, codes.ravel()):
-        return values.astype(float)
-    require_memory(16 * len(values) * len(labels), f"the {len(labels):,} labels of Z", "pass a quantity as floats")
-    return codes.reshape(-1, 1) == np.arange(len(labels) > 1, len(labels))
+    to_white, rank = orthonormalizer(x)
+    root_sizes = np.sqrt(np.bincount(codes))[:, None]
+    # Each value's mean, times the root of its number of rows, has a variance of at most 1.
+    means = indicators(codes).T @ to_white(x) / root_sizes
+    curves = root_sizes * np.polynomial.legendre.legvander(np.linspace(-1, 1, n_values), _DEGREE)
+    misfit = means - curves @ np.linalg.lstsq(curves, means)[0]
+    dof = rank * (n_values - _DEGREE - 1)
+    return chdtrc(dof, np.square(misfit).sum()) > _LEVEL
 
 
 @formula()
-def _moments(x: Dense, z: Dense, weights: Vector | None) -> Moments:
-    xp = namespace(x, z, weights)
-    mean, centred = center(xp.hstack([x, z], dtype=float), weights)
+def _joint_moments(x: Dense, z: Dense, weights: Vector | None) -> Moments:
+    """Return the moments of x and Z side by side."""
+    joint = namespace(x, z, weights).hstack([x, z], dtype=float)
+    mean, centred = mean_and_centred(joint, weights)
     return Sums.of(centred, weights).moments(mean)
+
+
+def _checked_eraser(moments: Moments, width: int, shrink: bool) -> Transform:
+    """Return the transform. Unless the moments are traced, they are checked, and the work is on the host."""
+    if not is_traced(moments):
+        moments = jax.device_get(moments)
+        require_finite(moments, "x or Z")
+    return Transform((_eraser(moments, width, shrink),))
 
 
 @formula("width", "shrink")
 def _eraser(moments: Moments, width: int, shrink: bool) -> Erase:
-    """x - Σ_xz (Aᵀ Σ_xz)⁺ Aᵀ x is uncorrelated with Z for nearly any A. The change is least for A = Σ_xx⁺ Σ_xz."""
-    null = NULL if moments.covariance.dtype == np.float64 else 1e-6
-    xp, covariance = namespace(moments), moments.covariance.astype(float)
-    of_x, cross, of_z = covariance[:width, :width], covariance[:width, width:], covariance[width:, width:]
-    cross = cross @ _whitener(of_z, null)
-    is_read = ~faint(constant(of_x.diagonal()) ** 0.5)  # or noise in an embedding's dead column would move every row
-    of_x = _shrunk(of_x, moments.weight) if shrink else of_x
-    root = _whitener(of_x * xp.outer(is_read, is_read), null)
-    white = root.T @ cross
-    inverse = _inv_sqrt(white.T @ white, null)
-    return Erase(moments.mean[:width], root @ white @ inverse, (cross @ inverse).T)
+    """Return LEACE's step, from the moments of `width` columns of x and then those of Z.
+
+    x - Σ_xz (Aᵀ Σ_xz)⁺ Aᵀ x is uncorrelated with Z for nearly any A. The change is least for A = Σ_xx⁺ Σ_xz.
+    """
+    xp = namespace(moments)
+    null = NULL if moments.covariance.dtype == np.float64 else _FLOAT32_NULL
+    joint = moments.covariance.astype(float)
+    xx = joint[:width, :width]
+    xz = joint[:width, width:] @ symmetric_whitener(joint[width:, width:], null)
+
+    # A does not read an embedding's dead columns, or noise in one would move every row.
+    is_dead = faint(constant(xx.diagonal()) ** 0.5)
+    if shrink:
+        xx = _shrunk(xx, moments.weight)
+    root = symmetric_whitener(xp.where(is_dead[:, None] | is_dead, 0, xx), null)
+    white_xz = root.T @ xz
+    inverse = symmetric_root(white_xz.T @ white_xz, null)
+    return Erase(moments.mean[:width], root @ white_xz @ inverse, (xz @ inverse).T)
 
 
-def _whitener(covariance: Dense, null: float) -> Dense:
-    """Taken on standardised columns, so that their units do not matter."""
-    scale = constant(inverse_sqrt(covariance.diagonal()))
-    return scale[:, None] * _inv_sqrt(scale[:, None] * covariance * scale, null)
-
-
-def _inv_sqrt(matrix: Any, null: float) -> Dense:
-    if on_device(matrix):
-        return linalg.inv_sqrt(matrix, cutoff=null * constant(abs(matrix).sum(0).max()))
-    values, vectors = np.linalg.eigh(matrix)
-    return vectors * inverse_sqrt(values, null * abs(matrix).sum(0).max()) @ vectors.T
-
-
-def _shrunk(covariance: Dense, rows: Any) -> Dense:
-    xp, width = namespace(covariance), len(covariance)
-    mean = xp.trace(covariance) / width
-    spread = xp.square(covariance / nonzero(mean) - xp.eye(width)).sum()
+def _shrunk(covariance: Dense, rows: Scalar) -> Dense:
+    """Return a covariance of this many rows, shrunk towards its mean variance times the identity."""
+    xp = namespace(covariance)
+    width = len(covariance)
+    identity = xp.eye(width)
+    mean_variance = xp.trace(covariance) / width
+    spread = xp.square(covariance / nonzero(mean_variance) - identity).sum()
     share = xp.minimum(width**2 / rows / nonzero(spread), 1)
-    return (1 - share) * covariance + share * mean * xp.eye(width)
+    return (1 - share) * covariance + share * mean_variance * identity

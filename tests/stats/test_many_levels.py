@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcca import GCCA, PCCA, fit, inference
-from jaxcca.stats import levels
+from jaxcca.stats import whitening
 from tests import reference
 
 
@@ -40,9 +40,9 @@ def test_the_fit_is_that_of_the_dense_regression(model, is_weighted, monkeypatch
         predictions = fitted.predict(x, given=z), fitted.predict(x)
         return fitted.correlations, fitted.diagnostics.structure, fitted.transform(y, 1, z), predictions
 
-    assert len(levels.ManyLevels.of(pd.get_dummies(z).to_numpy(float)).columns) == 150
+    assert len(whitening.ManyLevels.of(pd.get_dummies(z).to_numpy(float)).columns) == 150
     by_means = results()
-    monkeypatch.setattr(levels, "_MANY", 10**6)
+    monkeypatch.setattr(whitening, "_MANY_LEVELS", 10**6)
     jax.tree.map(lambda ours, theirs: assert_allclose(ours, theirs, atol=1e-4), by_means, results())
 
 
@@ -55,7 +55,7 @@ def test_folds_and_intervals_are_those_of_the_dense_regression(monkeypatch):
         return inference.cross_validate(model, (x, y), z), intervals.correlations, intervals.loadings[0]
 
     by_means = results()
-    monkeypatch.setattr(levels, "_MANY", 10**6)
+    monkeypatch.setattr(whitening, "_MANY_LEVELS", 10**6)
     for ours, theirs in zip(by_means, results(), strict=True):
         assert_allclose(ours, theirs, atol=1e-4)
 
