@@ -1,59 +1,140 @@
-"""The inputs of one call to `fit`, read and checked together."""
+"""All the inputs of one call, taken together: the views, Z, and what the user said of how the rows were sampled.
 
-from collections.abc import Mapping, Sequence
+`paired` matches their rows. `Schemas` holds how each one is read. `Inputs` is the outcome of reading them, which
+`jaxcca.fitting.reading` builds and every later stage of a fit takes.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import jax
 import numpy as np
+from jaxtyping import Float, Int
 from scipy import sparse
 
-from jaxcca._core import devices
-from jaxcca._core.batch import PerInput, Rows
-from jaxcca._core.errors import InputError
+from jaxcca._core.arrays import as_array, is_torch
+from jaxcca._core.batch import Batch, PerInput
+from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.types import RowNumbers
-from jaxcca.data import missing
-from jaxcca.data.pooled import Pooled, require_alike
-from jaxcca.data.schema import Schema, is_pandas, learn, paired
-from jaxcca.data.schemas import Schemas
-from jaxcca.data.text import TextFeatures
+from jaxcca.data.tables.forms import Index, Series, is_anndata, is_annotated, is_pandas, without_anndata
+from jaxcca.data.tables.ids import aligned, without_shared_ids
+from jaxcca.data.tables.missing import with_absent_rows, without_absent_rows
+from jaxcca.data.tables.order import require_same_order
+from jaxcca.data.tables.schema import Schema, learn_schema
+from jaxcca.data.text.vocabulary import DEFAULT_FEATURES
+from jaxcca.encoders.layout import flatten
 
 Views = Sequence[Any] | Mapping[str, Any]
 Stated = Literal["independent", "series"] | None  # how the rows depend on each other, if the user has said
+Codes = Int[np.ndarray, " rows"]  # a number from 0 for each row, which the rows of one level or group share
 
 _LEAST_SUBJECTS = 10  # with fewer, the outer level of an index more likely names conditions
 
 
+class Schemas(PerInput[Schema]):
+    """The schemas of all a model's inputs."""
+
+    def number(self, view: Any, argument: str = "view") -> int:
+        """Return the number of a view that is given by its number or its name. `argument` is for errors."""
+        titles = [schema.title for schema in self.views]
+        require_choice(argument, view, [*range(len(titles)), *filter(None, titles)])
+        return titles.index(view) if isinstance(view, str) else int(view)
+
+    def target(self, to: Any, known: Sequence[int], labels_first: bool = False) -> int:
+        """Return the number of the view `to` predict from the `known` ones.
+
+        By default it is the only one left; or with `labels_first`, the only one left that is a column of labels.
+        """
+        others = [view for view in range(len(self.views)) if view not in known]
+        labels = [view for view in others if self.views[view].is_labels]
+        defaults = labels if labels_first and labels else others
+        if to is None and len(defaults) == 1:
+            return defaults[0]
+        number = self.number(to, "to")
+        require_choice("to", number, others)
+        return number
+
+    def columns_of(self, to: int, view: int) -> range:
+        """Return where view `to` lies among the columns that `view` predicts: all the other views, side by side."""
+        start = sum(schema.width for other, schema in enumerate(self.views[:to]) if other != view)
+        return range(start, start + self.views[to].width)
+
+    def matched(self, views: Any, wanted: Iterable[Any] | None = None, **others: Any) -> dict[Any, Any]:
+        """Return the `wanted` views by number, and any other inputs by name, with their rows matched."""
+        _require_together(views)
+        items = views.items() if isinstance(views, Mapping) else enumerate(views)
+        passed = {self.number(key): x for key, x in items}
+        numbers = list(passed) if wanted is None else list(map(self.number, wanted))
+        for number in numbers:
+            if number not in passed:
+                raise InputError(f"views lacks view {number}; pass its rows too")
+        inputs: dict[Any, Any] = {number: passed[number] for number in numbers}
+        inputs |= {name: x for name, x in others.items() if x is not None}
+        named = {f"view {key}" if key in passed else key: x for key, x in inputs.items()}
+        return dict(zip(inputs, paired(named), strict=True))
+
+    def as_rows(self, x: Any, view: int, given: Any) -> tuple[Any, Any, bool]:
+        """Return a view and any Z with their rows matched, and whether x was a lone row."""
+        schema = self.views[view]
+        x, is_lone = schema.as_rows(as_array(x) if is_torch(x) else x)
+        if given is None or self.given is None:
+            return paired({schema.name: x})[0], None, is_lone
+        if np.isscalar(given):
+            given = [given]
+        elif getattr(given, "ndim", None) == 0:
+            given = given[None]
+        z, _ = self.given.as_rows(given)
+        x, z = paired({schema.name: x, "Z": z})
+        return x, z, is_lone
+
+    def read(self, parts: Sequence[Any], prefix: str, allows_missing: bool = False) -> Batch:
+        """Read later rows of every input: the views, and then any Z. Errors put the `prefix` before an input's name."""
+        n_views = len(self.views)
+        schemas = [schema._replace(name=f"{prefix} {schema.name}") for schema in self.flat]
+        parts = paired({schema.name: x for schema, x in zip(schemas, parts, strict=True)})
+        present = None
+        if allows_missing:
+            parts[:n_views], present = without_absent_rows(parts[:n_views])
+        matrices = list(map(Schema.read, schemas, parts))
+        if present is not None:
+            matrices = with_absent_rows(matrices, present)
+        return Batch(*PerInput.split(matrices, n_views), present)
+
+    def require_flat(self) -> None:
+        """Stop unless every input is plain rows × columns, as a linear model needs."""
+        for schema in self.flat:
+            schema.require_flat()
+
+
 class Inputs(NamedTuple):
-    """The rows as matrices, and how they were read."""
+    """The rows as matrices, how they were read, and how they were sampled.
+
+    Attributes:
+        schemas: How each input was read.
+        rows: The matrices.
+        allows_missing: Whether the model lets a row lack a view.
+        on_disk: Whether the rows are too many for memory, and must be read in parts.
+        kept: The user's number for each row, if some rows were dropped.
+        units: Each row's subject, or other unit of sampling.
+        dependence: What the user stated of it.
+        blocks: Each row's stratum.
+        coordinates: Each row's place.
+        labels: The index of the user's data frame, by which the summary names a row.
+        began_earlier: Whether these resume a run of an earlier release, which keeps its networks.
+        stream: A `Flow` that the rows are a sample of, or a function that gives a stream's next reading.
+    """
 
     schemas: Schemas
-    rows: Rows
+    rows: Batch
     allows_missing: bool = False
     on_disk: bool = False
-    kept: np.ndarray | None = None  # the user's row numbers, if some rows were dropped
-    units: np.ndarray | None = None  # from 0, and shared by the rows of one subject
+    kept: RowNumbers | None = None
+    units: Codes | None = None
     dependence: Stated = None
-    blocks: np.ndarray | None = None  # from 0, and shared by the rows of one stratum
-    coordinates: np.ndarray | None = None  # rows × axes
-    labels: Any = None  # the index of a data frame, by which the summary names a row
-    began_earlier: bool = False  # these resume a run of an earlier release, which keeps its networks
-    stream: Any = None  # a `Flow` that the rows are a sample of, or a function that gives the stream's next reading
-
-    def take(self, index: RowNumbers) -> "Inputs":
-        return self.take_each(index)[0]
-
-    def take_each(self, *indexes: RowNumbers) -> list["Inputs"]:
-        each = zip(self.rows.take_each(*indexes), indexes, strict=True)
-        return [self.with_design_of(index)._replace(rows=rows) for rows, index in each]
-
-    def with_design_of(self, index: RowNumbers) -> "Inputs":
-        """Keep the groups, blocks, coordinates and numbers of these rows alone."""
-        return self._replace(
-            kept=index if self.kept is None else self.kept[index],
-            units=None if self.units is None else renumbered(self.units[index]),
-            blocks=None if self.blocks is None else renumbered(self.blocks[index]),
-            coordinates=None if self.coordinates is None else self.coordinates[index],
-        )
+    blocks: Codes | None = None
+    coordinates: Float[np.ndarray, "rows axes"] | None = None
+    labels: Index = None
+    began_earlier: bool = False
+    stream: Any = None
 
     @property
     def has_table_z(self) -> bool:
@@ -61,77 +142,151 @@ class Inputs(NamedTuple):
         schema = self.schemas.given
         return schema is not None and not schema.vocabulary and not schema.shape
 
-    def view_labels(self) -> list[np.ndarray]:
-        """Return each row's level, for each view that is one column of labels."""
-        each = zip(self.rows.views, self.schemas.views, strict=True)
-        return [np.asarray(x).argmax(1) for x, schema in each if schema.is_labels]
-
-    def label_codes(self) -> list[np.ndarray]:
-        """Return each row's level, for each of Z's columns of labels."""
-        schema = self.schemas.given
-        spans = zip(schema.spans, schema.levels, strict=True) if schema and schema.levels else ()
-        return [np.asarray(self.rows.given[:, span.start : span.stop]).argmax(1) for span, levels in spans if levels]
-
     @property
     def is_dense(self) -> bool:
-        pairs = zip(self.rows.views, self.schemas.views, strict=True)
-        return not any(sparse.issparse(x) or schema.vocabulary for x, schema in pairs)
+        """Whether no view is sparse or text."""
+        is_text = any(schema.vocabulary for schema in self.schemas.views)
+        return not is_text and not any(map(sparse.issparse, self.rows.views))
 
-    def placed(self, always: bool = False) -> "Inputs":
-        """With the views and Z where `devices.place` puts them. The masks and weights steer the host, and stay."""
-        if self.on_disk:
-            return self
-        views, given = devices.place((self.rows.views, self.rows.given), always)
-        return self._replace(rows=self.rows._replace(views=views, given=given))
+    def take(self, index: RowNumbers) -> "Inputs":
+        """Return these rows alone."""
+        return self.take_each(index)[0]
 
-    def gathered(self) -> "Inputs":
-        """The rows of every process, in the order of the processes. Those on disk stay where they are."""
-        rows = self.rows
-        if not self.is_dense or sparse.issparse(rows.given):
-            raise InputError("several processes can share dense numbers only; embed text first, or use one process")
-        if self.units is not None or self.blocks is not None or self.coordinates is not None:
-            raise InputError(
-                "several processes cannot share groups, blocks, coordinates or a repeated index; use one process"
-            )
-        require_alike(self.schemas, rows)
-        if self.on_disk:
-            return self._replace(rows=rows.map(lambda x: Pooled(x, jax.process_index())))
-        # Every process must take part in every exchange, whether or not it has gaps or weights of its own.
-        present = np.ones((rows.size, len(rows.views)), np.float32) * (1 if rows.present is None else rows.present)
-        weights = np.ones((rows.size, 1)) if rows.weights is None else rows.weights[:, None]
-        rows = Rows(rows.views, rows.given, present, weights)
-        rows = jax.tree.map(lambda x: np.vstack(devices.from_every_process(x)), rows)
-        rows = rows._replace(present=None if rows.present.all() else rows.present > 0)
-        return self._replace(rows=rows._replace(weights=None if (rows.weights == 1).all() else rows.weights[:, 0]))
+    def take_each(self, *indexes: RowNumbers) -> list["Inputs"]:
+        """Return each of several sets of rows. All that is on a device is picked by one program."""
+        batches = self.rows.take_each(*indexes)
+        return [self.with_design_of(index)._replace(rows=rows) for rows, index in zip(batches, indexes, strict=True)]
+
+    def with_design_of(self, index: RowNumbers) -> "Inputs":
+        """Keep the units, blocks, coordinates and numbers of these rows alone. The matrices are left as they are."""
+        return self._replace(
+            kept=index if self.kept is None else self.kept[index],
+            units=None if self.units is None else renumbered(self.units[index]),
+            blocks=None if self.blocks is None else renumbered(self.blocks[index]),
+            coordinates=None if self.coordinates is None else self.coordinates[index],
+        )
+
+    def view_labels(self) -> list[Codes]:
+        """Return each row's level, for each view that is one column of labels."""
+        views = zip(self.rows.views, self.schemas.views, strict=True)
+        return [np.asarray(x).argmax(1) for x, schema in views if schema.is_labels]
+
+    def label_codes(self) -> list[Codes]:
+        """Return each row's level, for each of Z's columns of labels."""
+        schema = self.schemas.given
+        if schema is None or schema.levels is None:
+            return []
+        spans = [span for span, levels in zip(schema.spans, schema.levels, strict=True) if levels]
+        return [np.asarray(self.rows.given[:, span.start : span.stop]).argmax(1) for span in spans]
 
     def read_validation(self, validation: Sequence[Any]) -> "Inputs":
-        """Other rows, read as these were."""
-        n_views = len(self.schemas.views)
+        """Read the rows that the user held out, in the way that these were read."""
         if len(validation) != len(self.schemas.flat):
-            form = "(x, y, z)" if self.schemas.given else "(x, y)" if n_views == 2 else "each view"
+            form = "(x, y)" if len(self.schemas.views) == 2 else "each view"
+            if self.schemas.given:
+                form = "(x, y, z)"
             raise InputError(f"validation has {len(validation)} parts; pass {form}, or a share of the rows")
-        schemas = [schema._replace(name=f"validation {schema.name}") for schema in self.schemas.flat]
-        parts, present = paired({s.name: x for s, x in zip(schemas, validation, strict=True)}), None
-        if self.allows_missing:
-            parts[:n_views], present = missing.separate(parts[:n_views])
-        matrices = missing.restore(tuple(map(Schema.read, schemas, parts)), present)
-        rows = Rows(*PerInput.split(matrices, n_views), present)
+        rows = self.schemas.read(validation, "validation", self.allows_missing)
         return Inputs(self.schemas, rows, self.allows_missing, dependence=self.dependence)
 
 
 def in_order(views: Any) -> tuple[Any, ...]:
-    if isinstance(views, Mapping):
-        if not all(isinstance(key, str) for key in views):
-            raise InputError('the keys of views must be names, as in {"genes": x, "lipids": y}; or pass a tuple')
-        return tuple(views.values())
-    if not isinstance(views, tuple | list):
+    """Return the views as a tuple, whether the user passed a tuple, a list or a dict."""
+    _require_together(views)
+    if not isinstance(views, Mapping):
+        return tuple(views)
+    if not all(isinstance(key, str) for key in views):
+        raise InputError('the keys of views must be names, as in {"genes": x, "lipids": y}; or pass a tuple')
+    return tuple(views.values())
+
+
+def _require_together(views: Any) -> None:
+    if not isinstance(views, Mapping | tuple | list):
         raise InputError(f"views is a {type(views).__name__}; pass them together, as in (x, y)")
-    return tuple(views)
 
 
-def read_weights(values: Any, first_view: Any) -> np.ndarray:
-    """Frequencies. Smaller weights, such as shares that sum to 1, are scaled up to a mean of 1."""
-    matrix = learn(paired({"view 0": first_view, "sample_weight": values})[1], "sample_weight", TextFeatures())[1]
+def input_names(n_views: int, has_given: bool) -> list[str]:
+    """Return what schemas and errors call each view, and then any Z."""
+    names = [f"view {number}" for number in range(n_views)]
+    return [*names, "Z"] if has_given else names
+
+
+def count_rows(x: Any, name: str = "a view") -> int:
+    """Return the number of rows of an input in any form, and stop if it has none."""
+    x, _ = flatten(x, name)
+    shape = (len(x),) if isinstance(x, list | tuple) else getattr(x, "shape", ())
+    if not shape:
+        raise InputError(f"{name} is a {type(x).__name__}; pass an array, a data frame or a list of sentences")
+    if not shape[0]:
+        raise InputError(f"{name} has no rows; pass at least one")
+    return shape[0]
+
+
+def paired(inputs: Mapping[str, Any]) -> list[Any]:
+    """Return the inputs with their rows matched. The keys are their names, for errors.
+
+    Data frames are matched by a column of ids that they share, or by index, and other inputs by position. AnnData is
+    matched as a frame is, and comes back in memory.
+    """
+    parts = matched_rows(inputs)
+    for place, x in enumerate(inputs.values()):
+        if is_annotated(x):
+            rows = parts[place].to_numpy()
+            matrix = without_anndata(x)
+            is_in_order = np.array_equal(rows, np.arange(len(rows)))
+            parts[place] = matrix if is_in_order else matrix.take(rows)
+    return parts
+
+
+def matched_rows(inputs: Mapping[str, Any]) -> list[Any]:
+    """Do as `paired` does, but read no AnnData. A series of its row numbers takes its place."""
+    inputs = dict(inputs)
+    for name, x in inputs.items():
+        if is_annotated(x):
+            inputs[name] = _row_numbers_by_id(x)
+        elif is_torch(x):
+            inputs[name] = as_array(x)
+    counts = {name: count_rows(x, name) for name, x in inputs.items()}
+    if len(set(counts.values())) > 1:
+        listing = ", ".join(f"{name} has {count}" for name, count in counts.items())
+        raise InputError(f"the row counts differ: {listing}; row i of each must be the same sample")
+    indexed = {name: x for name, x in inputs.items() if is_pandas(x)}
+    if indexed:
+        inputs |= _matched_by_index(indexed, are_all=len(indexed) == len(inputs))
+    return list(inputs.values())
+
+
+def _row_numbers_by_id(x: Any) -> Series:
+    import pandas as pd  # slow to import
+
+    return pd.Series(np.arange(x.shape[0]), x.obs_names if is_anndata(x) else x.index)
+
+
+def _matched_by_index(tables: dict[str, Any], are_all: bool) -> dict[str, Any]:
+    """Put frames and series in the order of the first. They may be reordered only if they `are_all` the inputs."""
+    tables = tables | without_shared_ids({name: x for name, x in tables.items() if x.ndim == 2})
+    indexes = [x.index for x in tables.values()]
+    if not all(map(indexes[0].equals, indexes[1:])):
+        if not are_all:
+            raise InputError(
+                f"the row indexes of {' and '.join(tables)} differ, and the other inputs have none; give every input "
+                "the same unique labels, or pass .to_numpy() to pair rows by position"
+            )
+        index, places = aligned(indexes, hint="pass .to_numpy() to ignore the indexes, or ")
+        tables = {name: x.iloc[rows].set_axis(index) for (name, x), rows in zip(tables.items(), places, strict=True)}
+    require_same_order({name: x for name, x in tables.items() if x.ndim == 2})
+    return tables
+
+
+def _beside(first_view: Any, values: Any, name: str) -> Any:
+    """Return something that the user gave for each row, with its rows matched to those of the first view."""
+    return paired({"view 0": first_view, name: values})[1]
+
+
+def read_weights(values: Any, first_view: Any) -> Float[np.ndarray, " rows"]:
+    """Return `sample_weight` as frequencies. Smaller weights, such as shares that sum to 1, get a mean of 1."""
+    values = _beside(first_view, values, "sample_weight")
+    _, matrix = learn_schema(values, "sample_weight", DEFAULT_FEATURES)
     if matrix.shape[1] != 1 or sparse.issparse(matrix):
         raise InputError("sample_weight is not one number for each row; give a list or an array of one dimension")
     weights = np.asarray(matrix, np.float64)[:, 0]
@@ -142,39 +297,36 @@ def read_weights(values: Any, first_view: Any) -> np.ndarray:
     return weights / min(1, weights[weights > 0].mean())
 
 
-def read_groups(labels: Any, first_view: Any) -> np.ndarray:
-    """Numbers from 0, in the order that the groups first appear."""
+def read_groups(values: Any, first_view: Any) -> Codes:
+    """Return `groups` as numbers from 0, in the order that they first appear."""
     import pandas as pd  # slow to import
 
-    found = np.asarray(paired({"view 0": first_view, "groups": labels})[1], object)
-    if found.size != len(found):
-        raise InputError(f"groups has shape {found.shape}; give one label for each row")
-    numbers = pd.factorize(found.ravel())[0].astype(np.int32)
-    if numbers.min() < 0:
-        raise InputError(f"groups has no label in row {numbers.argmin()}; give a row that stands alone one of its own")
-    if not numbers.any():
+    labels = np.asarray(_beside(first_view, values, "groups"), object)
+    if labels.size != len(labels):
+        raise InputError(f"groups has shape {labels.shape}; give one label for each row")
+    codes, _ = pd.factorize(labels.ravel())
+    if codes.min() < 0:
+        raise InputError(f"groups has no label in row {codes.argmin()}; give a row that stands alone one of its own")
+    if not codes.any():
         raise InputError("groups has one group only, so no row differs from another; give each thing its own label")
-    return numbers
+    return codes
 
 
-def read_levels(values: Any, name: str, first_view: Any) -> np.ndarray:
-    """Return rows × columns of labels as numbers from 0. A series or frame is matched to the views by index."""
+def read_levels(values: Any, name: str, first_view: Any) -> Int[np.ndarray, "rows columns"]:
+    """Return one or more columns of labels as numbers from 0."""
     import pandas as pd  # slow to import
 
-    values = paired({"view 0": first_view, name: values})[1]
+    values = _beside(first_view, values, name)
     frame = pd.DataFrame(values) if np.ndim(values) <= 2 else pd.DataFrame()
     if frame.empty or frame.isna().any(axis=None):
         raise InputError(f"{name} is not one label for each row; give a list with no missing values")
     return np.column_stack([pd.factorize(column)[0] for _, column in frame.items()])
 
 
-def crossed(levels: np.ndarray) -> np.ndarray:
-    """Return a number for each row, which rows with the same level in every column share."""
-    return renumbered(np.unique(levels, axis=0, return_inverse=True)[1].ravel())
-
-
-def read_coordinates(values: Any, first_view: Any) -> np.ndarray:
-    schema, matrix = learn(paired({"view 0": first_view, "coordinates": values})[1], "coordinates", TextFeatures())
+def read_coordinates(values: Any, first_view: Any) -> Float[np.ndarray, "rows axes"]:
+    """Return `coordinates` as numbers, which must vary."""
+    values = _beside(first_view, values, "coordinates")
+    schema, matrix = learn_schema(values, "coordinates", DEFAULT_FEATURES)
     if schema.levels or schema.vocabulary or sparse.issparse(matrix) or not np.ptp(matrix, axis=0).any():
         raise InputError(
             "coordinates is not a place for each row; give columns of numbers in one unit, such as x and y"
@@ -182,20 +334,30 @@ def read_coordinates(values: Any, first_view: Any) -> np.ndarray:
     return np.asarray(matrix, float)
 
 
-def renumbered(units: np.ndarray) -> np.ndarray:
-    """From 0 with no gaps, in the order that they first appear."""
-    _, first, numbers = np.unique(units, return_index=True, return_inverse=True)
-    return first.argsort().argsort()[numbers]
+def index_groups(index: Index) -> Codes | None:
+    """Return the subjects that a frame's index names, by labels that repeat in it or in its outermost level.
 
-
-def index_groups(parts: Sequence[Any]) -> np.ndarray | None:
-    """Rows that share a label in the frames' index, or in its outermost level, describe one subject."""
-    if (index := next((x.index for x in parts if is_pandas(x)), None)) is None:
-        return None
-    if index.nlevels > 1 and (outer := index.get_level_values(0)).nunique() >= _LEAST_SUBJECTS:
-        index = outer
+    The result is None if no two rows share a label, or if all do.
+    """
+    if index.nlevels > 1 and index.get_level_values(0).nunique() >= _LEAST_SUBJECTS:
+        index = index.get_level_values(0)
     if index.is_unique:
         return None
-    numbers = index.factorize()[0]
-    numbers = np.where(numbers < 0, numbers.max() + np.cumsum(numbers < 0), numbers)  # a row with none stands alone
-    return numbers if 0 < numbers.max() < len(numbers) - 1 else None
+    codes, _ = index.factorize()
+    has_no_label = codes < 0  # such a row stands alone
+    codes = np.where(has_no_label, codes.max() + np.cumsum(has_no_label), codes)
+    n_groups = codes.max() + 1
+    return renumbered(codes) if 1 < n_groups < len(codes) else None
+
+
+def crossed(levels: Int[np.ndarray, "rows columns"]) -> Codes:
+    """Return a number for each row, which rows with the same level in every column share."""
+    _, codes = np.unique(levels, axis=0, return_inverse=True)
+    return renumbered(codes.ravel())
+
+
+def renumbered(codes: np.ndarray) -> Codes:
+    """Number the distinct values from 0 with no gaps, in the order that they first appear."""
+    _, first_rows, sorted_codes = np.unique(codes, return_index=True, return_inverse=True)
+    ranks = first_rows.argsort().argsort()
+    return ranks[sorted_codes]

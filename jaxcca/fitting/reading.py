@@ -1,52 +1,70 @@
-"""The first stage of `fit`, and the only one that knows frames, labels, text and streams."""
+"""The first stage of `fit`, and the only one that knows frames, labels, text and streams.
+
+A `Source` is what the user passed. `read_inputs` turns it into `Inputs` in memory, and `read_for_training` takes
+streams too. The readers of each form of input are in `jaxcca.data`; this file chooses among them for a model.
+"""
 
 import itertools
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import jax
 import numpy as np
 from scipy import sparse
 
 from jaxcca._core import devices, memory
-from jaxcca._core.batch import MIN_PAIRED, PerInput, Rows
+from jaxcca._core.arrays import formula
+from jaxcca._core.batch import Batch, PerInput
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import Model, require_inputs
-from jaxcca._core.types import Matrix, StrPath
-from jaxcca.confounds.new_levels import without_lone_rows
-from jaxcca.data import annotated, categories, cells, missing, spool, stream
-from jaxcca.data.cells import Missing
-from jaxcca.data.copies import require_no_shared_column
-from jaxcca.data.dead_columns import with_dead_columns
-from jaxcca.data.flow import Flow
-from jaxcca.data.ids import require_no_id
+from jaxcca._core.types import Dense, Matrix, StrPath, Vector
 from jaxcca.data.inputs import (
     Inputs,
+    Schemas,
     Stated,
     crossed,
     in_order,
     index_groups,
+    input_names,
+    paired,
     read_coordinates,
     read_groups,
     read_levels,
     read_weights,
-    renumbered,
 )
-from jaxcca.data.preparation import Prepare, kinds_of
-from jaxcca.data.schema import Schema, is_pandas, is_strings, learn, paired
-from jaxcca.data.schemas import Schemas
-from jaxcca.data.stream import Stream
-from jaxcca.data.text import FOR_TABLES, TextFeatures
+from jaxcca.data.streams.disk import on_disk
+from jaxcca.data.streams.flow import Flow
+from jaxcca.data.streams.processes import gathered, pooled
+from jaxcca.data.streams.stream import Stream, read_again, read_stream, with_preparations
+from jaxcca.data.tables import missing
+from jaxcca.data.tables.forms import is_anndata, is_annotated, is_pandas, is_strings
+from jaxcca.data.tables.ids import require_no_id
+from jaxcca.data.tables.labels import BYTES_PER_INDICATOR, MOST_LEVELS
+from jaxcca.data.tables.missing import Missing
+from jaxcca.data.tables.preparation import Kind, Prepare, kinds_of
+from jaxcca.data.tables.schema import Schema, learn_schema
+from jaxcca.data.tables.screening import require_no_shared_column, with_dead_columns
+from jaxcca.data.text.vocabulary import DEFAULT_FEATURES, FOR_TABLES, TextFeatures
 from jaxcca.linear._base import JointModel, LinearModel
 from jaxcca.linear._spectral import SpectralModel
 from jaxcca.storage.checkpoint import began_earlier, earlier_digests
 
 _STREAMED_BYTES = 2**29  # of backed AnnData. A smaller file is read whole, which is quicker
+_BYTES_PER_NUMBER = 12  # that a fit needs for its copies of the rows, unless it takes only their moments
+_MAPPED_SHARE = 1 / 4  # of the memory. Memory-mapped arrays that would need more are streamed
 
 
 class Source(NamedTuple):
-    """The rows as the user passed them. They are `shared` if each process of a mesh has its own."""
+    """The rows as the user passed them. The fields that are not listed here are arguments of `fit`.
+
+    Attributes:
+        weights: The argument `sample_weight`.
+        shared: Whether each process of a mesh has passed its own rows.
+        finds_words: Whether to learn a lexicon for scripts that have no spaces. Runs of formats 1 and 2 did not.
+        shuffles_pairs: Whether to pair the views afresh within groups, even if neither text nor the model calls for it.
+        keeps_rare: Whether to keep the words, and the levels of Z, that a single row has. Runs of format 3 did.
+    """
 
     views: Any
     given: Any = None
@@ -59,12 +77,11 @@ class Source(NamedTuple):
     finds_words: bool = True
     blocks: Any = None
     coordinates: Any = None
-    shuffles_pairs: bool = False  # within groups, as is done in any case for text, and for a model of retrieval
-    keeps_rare: bool = False  # words and levels of Z that a single row has
+    shuffles_pairs: bool = False
+    keeps_rare: bool = False
     prepare: Prepare = None
 
     def as_begun(self, checkpoint: StrPath | None) -> "Source":
-        """A run of an earlier release keeps its rows, pairs and words. Formats 1 and 2 had no lexicon or series."""
         if earlier_digests(checkpoint):
             self = self._replace(shuffles_pairs=True, keeps_rare=True)
         if began_earlier(checkpoint):
@@ -72,177 +89,67 @@ class Source(NamedTuple):
         return self
 
     def read(self, model: Model, known: Schemas | None = None) -> Inputs:
-        """Checked, and placed where the work will be done. Inputs that are `known` are read as they were before."""
-        require_choice("missing", self.missing, ("error", "drop", "mean"))
-        views, given = in_order(self.views), self.given
-        if any(isinstance(x, jax.core.Tracer) for x in (*views, given)):
-            raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
-        if is_linear := isinstance(model, LinearModel):
-            views, given = tuple(map(devices.for_formulas, views)), devices.for_formulas(given)
-        if model.traits.given_as == "view" and given is not None:
-            views, given = (*views, given), None
-        if known and len(known.views) != len(views):
-            raise InputError(f"start was fitted on {len(known.views)} views; pass the same ones")
-        require_inputs(model, len(views), given is not None)
-        inputs = self._as_matrices(model, PerInput(views, given), known.flat if known else [])
-        schemas, rows = inputs.schemas, inputs.rows
-        if rows.size < 2:
-            raise InputError(
-                "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
-            )
-        require_no_shared_column(schemas.views, rows)
-        if rows.present is not None:
-            missing.require_linked(rows.present, model.pairs(len(views)), MIN_PAIRED)
-        if is_linear:
-            schemas.require_flat()
-        return (inputs.gathered() if self.shared else inputs).placed(always=not is_linear)
+        return read_inputs(self, model, known)
 
     def design(self, parts: list[Any]) -> dict[str, Any]:
-        """Return the fields of `Inputs` that say how the rows were sampled. The rows of `parts` have been matched."""
-        require_dependence(self)
-        first = parts[0]
-        units = None if self.dependence else index_groups(parts)
-        units = units if self.groups is None else read_groups(self.groups, first)
-        return {
-            "dependence": self.dependence,
-            "units": None if units is None else renumbered(units),
-            "blocks": None if self.blocks is None else crossed(read_levels(self.blocks, "blocks", first)),
-            "coordinates": None if self.coordinates is None else read_coordinates(self.coordinates, first),
-            "labels": next((x.index for x in parts if is_pandas(x)), None),
-        }
-
-    def _as_matrices(self, model: Model, passed: PerInput[Any], known: list[Schema]) -> Inputs:
-        traits, n_views = model.traits, len(passed.views)
-        names = [*(f"view {i}" for i in range(n_views)), "Z"]
-        titles = list(self.views) if isinstance(self.views, Mapping) else []
-        parts, present = paired(dict(zip(names, passed.flat, strict=False))), None
-        weights = None if self.weights is None else read_weights(self.weights, parts[0])
-        design = self.design(parts)
-        for name, x in zip(names[len(known) : n_views], parts, strict=False):
-            if is_pandas(x) and x.ndim == 2:
-                require_no_id(x, name)
-        if (kept := cells.complete_rows(parts) if self.missing == "drop" else None) is not None:
-            parts = [cells.take(x, kept) for x in parts]
-            weights = None if weights is None else weights[kept]
-        if traits.allows_missing:
-            parts[:n_views], present = missing.separate(parts[:n_views])
-        # Beside sentences, short strings are more likely words than labels.
-        are_strings = [bool(self.text) or is_strings(x) for x in parts[:n_views]]
-        lists = [traits.reads_labels and not all(are_strings)] * n_views + [not all(are_strings)]
-        pivot = model.pairs(n_views)[0][0] if n_views > 2 else None
-
-        kinds = [*kinds_of(self.prepare, n_views), None]
-
-        def read(i: int, x: Any) -> tuple[Schema, Matrix]:
-            if i < len(known):
-                if kinds[i] not in (None, getattr(known[i].preparation, "kind", None)):
-                    raise InputError(f'{names[i]} was not prepared by "{kinds[i]}" for start; leave out prepare')
-                return known[i], known[i].read(x)
-            default = FOR_TABLES if traits.embeds_sparse and i < n_views else TextFeatures()
-            features = None if traits.reads_tokens and i != pivot else self.text or default
-            schema, matrix = learn(
-                x, names[i], features, self.missing == "mean", lists[i], self.finds_words, self.keeps_rare
-            )
-            schema = schema.with_preparation(kinds[i], matrix)._replace(title=titles[i] if i < len(titles) else None)
-            if (is_pandas(x) or annotated.is_annotated(x)) and None not in x.index.names:
-                schema = schema._replace(ids=list(map(str, x.index.names)))
-            return schema, schema.prepared(matrix)
-
-        if traits.tied and not known and all(map(is_strings, parts[:n_views])):  # one vocabulary
-            shared = read(0, [sentence for x in parts[:n_views] for sentence in x])[0]
-            known = [shared._replace(name=names[i], title=titles[i] if titles else None) for i in range(n_views)]
-        schemas, matrices = zip(*itertools.starmap(read, enumerate(parts)), strict=True)
-        rows = Rows(*PerInput.split(missing.restore(matrices, present), n_views), present, weights)
-        if not known and (judged := with_dead_columns(schemas, rows)) != schemas:
-            schemas, (views, given) = judged, PerInput.split(list(map(Schema.whole, judged, rows.matrices)), n_views)
-            rows = rows._replace(views=views, given=given)
-        if sparse.issparse(rows.given) and not schemas[-1].vocabulary:
-            rows = rows._replace(given=_dense_given(rows.given))
-        inputs = Inputs(Schemas.split(schemas, n_views), rows, traits.allows_missing, **design)
-        inputs = inputs._replace(began_earlier=self.keeps_rare)
-        inputs = inputs if kept is None else inputs.with_design_of(kept)
-        is_text = any(schema.vocabulary for schema in inputs.schemas.views)
-        is_retrieval = self.shuffles_pairs or is_text or traits.similarity
-        if is_retrieval and self.groups is not None and not isinstance(model, LinearModel):
-            inputs = inputs._replace(rows=rows._replace(groups=np.asarray(inputs.units, np.int32)))
-        inputs = inputs if weights is None or weights.all() else inputs.take(np.flatnonzero(weights))
-        return inputs if self.keeps_rare else without_lone_rows(inputs)
+        return read_design(self, parts)
 
     def for_training(self, model: Model, known: Schemas | None, by_steps: bool) -> Inputs:
-        """As `read`, but a stream's rows go to disk; or if training is `by_steps`, they are read as they are needed."""
-        if not (source := self.as_stream(model, may_be_endless=by_steps)):
-            return self.read(model, known)
-        if by_steps and not source.is_fixed:
-            if self.shared:
-                raise InputError("several processes cannot read streams by steps; pass epochs=, or use one process")
-            flow = Flow(source, model.needs_given)
-            inputs = Inputs(flow.schemas, flow.sample, on_disk=True, stream=flow)
-        else:
-            schemas, chunks = stream.read(source, model.needs_given)
-            inputs = self._on_disk(source, schemas, chunks)
-        require_inputs(model, len(inputs.schemas.views), model.needs_given)
-        earlier = [schema._replace(ids=None, encoder=None) for schema in known.flat] if known else []
-        if any(ours != theirs for ours, theirs in zip(inputs.schemas.flat, earlier, strict=False)):
-            raise InputError("the stream's columns are not those that start was fitted on; pass the same, in order")
-        return inputs
-
-    def _on_disk(self, source: Stream, schemas: Schemas, chunks: Iterator[Rows]) -> Inputs:
-        def rows_of(chunks: Iterator[Rows]) -> Rows:
-            rows = Rows(*PerInput.split(spool.on_disk(source, schemas, chunks), len(schemas.views)))
-            return Inputs(schemas, rows, on_disk=True).gathered().rows if self.shared else rows
-
-        def next_reading() -> Rows | None:
-            chunks = stream.reread(source, schemas)
-            first = next(chunks, None)  # a function may hand back an iterator that is used up
-            return first and rows_of(itertools.chain([first], chunks))
-
-        may_change = source.is_repeatable and not source.is_fixed and not self.keeps_rare
-        return Inputs(schemas, rows_of(chunks), on_disk=True, stream=next_reading if may_change else None)
+        return read_for_training(self, model, known, by_steps)
 
     def as_stream(self, model: Model, may_be_endless: bool = False) -> Stream | None:
-        """Memory-mapped arrays stream too, if a copy of them would not fit."""
-        require_dependence(self)
-        if isinstance(self.views, Stream) and self.given is not None:
-            raise InputError("given= cannot go with a stream; make Z the last part of each chunk")
-        source = self.views if isinstance(self.views, Stream) else self._mapped(model)
-        if source and source.is_endless and not may_be_endless:
-            raise InputError("the stream never ends; train a deep model with steps=, or pass a part of it")
-        if source and may_be_endless and not source.is_fixed and self.prepare is not None:
-            raise InputError("prepare takes a whole pass, and with steps= a stream may not end; prepare each chunk")
-        if source and self.weights is not None:
-            raise InputError("rows on disk cannot be weighted; leave out sample_weight, or pass arrays in memory")
-        if source and self.missing != "error":
-            raise InputError("rows on disk must be whole; leave out missing, and mend each chunk")
-        for name in ("groups", "blocks", "coordinates"):
-            if source and getattr(self, name) is not None:
-                raise InputError(
-                    f"rows on disk cannot be grouped or placed; leave out {name}, or pass arrays in memory"
-                )
-        return source and stream.with_preparations(source, model.needs_given, self.prepare, self.shared)
-
-    def _mapped(self, model: Model) -> Stream | None:
-        arrays = PerInput(in_order(self.views), self.given).flat
-        if self._is_backed(model, arrays):
-            return Stream.from_arrays(*arrays)
-        size = sum(x.size for x in arrays if isinstance(x, np.ndarray)) * (1 if isinstance(model, JointModel) else 12)
-        if self.shared:  # each process would get the rows of all
-            size = np.sum(devices.from_every_process(np.array([[size]], np.float64)))
-        if any(isinstance(x, np.memmap) for x in arrays) and size > memory.capacity() / 4:
-            require_inputs(model, len(self.views), self.given is not None and model.traits.given_as != "view")
-            return Stream.from_arrays(*arrays)
-        memory.require_memory(size, "working on these rows in memory", "pass memory-mapped arrays, or a jaxcca.Stream")
-        return None
-
-    def _is_backed(self, model: Model, arrays: list[Any]) -> bool:
-        """Say whether some AnnData is in a large file, and the fit can do without all its rows at once."""
-        files = [Path(x.filename) for x in arrays if annotated.is_anndata(x) and x.isbacked]
-        is_plain = all(part is None for part in (self.weights, self.groups, self.blocks, self.coordinates))
-        is_plain &= self.missing == "error" and not (model.traits.splines or model.traits.terms)
-        is_large = sum(file.stat().st_size for file in files) > _STREAMED_BYTES
-        return is_large and is_plain and isinstance(model, SpectralModel)
+        return as_stream(self, model, may_be_endless)
 
 
-def require_dependence(source: Source) -> None:
+def read_inputs(source: Source, model: Model, known: Schemas | None = None) -> Inputs:
+    """Return the rows as checked matrices in memory, placed where the work will be done.
+
+    Inputs whose schemas are `known`, from the model that a fit starts from, are read as they were then.
+    """
+    require_choice("missing", source.missing, get_args(Missing))
+    passed = _views_and_given(source, model)
+    n_views = len(passed.views)
+    if known and len(known.views) != n_views:
+        raise InputError(f"start was fitted on {len(known.views)} views; pass the same ones")
+    require_inputs(model, n_views, passed.given is not None)
+
+    inputs = _read_rows(source, model, passed, known.flat if known else [])
+    if inputs.rows.size < 2:
+        raise InputError(
+            "there is 1 row, and a correlation needs at least 2; rows are samples, so check for a transpose"
+        )
+    require_no_shared_column(inputs.schemas.views, inputs.rows)
+    if inputs.rows.present is not None:
+        missing.require_linked(inputs.rows.present, model.pairs(n_views))
+    is_linear = isinstance(model, LinearModel)
+    if is_linear:
+        inputs.schemas.require_flat()
+    if source.shared:
+        inputs = gathered(inputs)
+
+    # The masks and weights steer the host, so they stay there.
+    views, given = devices.place((inputs.rows.views, inputs.rows.given), always=not is_linear)
+    return inputs._replace(rows=inputs.rows._replace(views=views, given=given))
+
+
+def read_design(source: Source, parts: list[Any]) -> dict[str, Any]:
+    """Return the fields of `Inputs` that say how the rows were sampled. The rows of `parts` have been matched."""
+    _require_one_dependence(source)
+    index = next((x.index for x in parts if is_pandas(x)), None)
+    design = {"dependence": source.dependence, "labels": index}
+    if source.groups is not None:
+        design["units"] = read_groups(source.groups, parts[0])
+    elif index is not None and source.dependence is None:
+        design["units"] = index_groups(index)
+    if source.blocks is not None:
+        design["blocks"] = crossed(read_levels(source.blocks, "blocks", parts[0]))
+    if source.coordinates is not None:
+        design["coordinates"] = read_coordinates(source.coordinates, parts[0])
+    return design
+
+
+def _require_one_dependence(source: Source) -> None:
+    """Stop if the user has said in two ways that conflict how the rows depend on each other."""
     require_choice("dependence", source.dependence, (None, "independent", "series"))
     if source.dependence == "series" and source.groups is not None:
         raise InputError('dependence="series" cannot go with groups; for a series within each group, pass groups alone')
@@ -250,12 +157,264 @@ def require_dependence(source: Source) -> None:
         raise InputError("coordinates say how the rows depend on each other; leave out dependence (--dependence)")
 
 
+def _views_and_given(source: Source, model: Model) -> PerInput[Any]:
+    """Return the inputs as the model counts them. For some models, Z is one more view."""
+    views = in_order(source.views)
+    inputs = PerInput(views, source.given).flat
+    if any(isinstance(x, jax.core.Tracer) for x in inputs):
+        raise InputError("fit checks values, so it cannot be traced; use jaxcca.linear.cca, or init and step")
+    if isinstance(model, LinearModel):
+        inputs = list(map(devices.for_formulas, inputs))
+    n_views = len(inputs) if model.traits.given_as == "view" else len(views)
+    return PerInput.split(inputs, n_views)
+
+
+def _read_rows(source: Source, model: Model, passed: PerInput[Any], known: list[Schema]) -> Inputs:
+    """Match the inputs' rows, convert them to matrices, and drop the rows that cannot count."""
+    n_views = len(passed.views)
+    names = input_names(n_views, passed.given is not None)
+    parts = paired(dict(zip(names, passed.flat, strict=True)))
+    weights = None if source.weights is None else read_weights(source.weights, parts[0])
+    design = read_design(source, parts)
+    for name, x in zip(names, parts[:n_views], strict=False):
+        if not known and is_pandas(x) and x.ndim == 2:
+            require_no_id(x, name)
+
+    complete = missing.complete_rows(parts) if source.missing == "drop" else None
+    if complete is not None:
+        parts = [missing.take_rows(x, complete) for x in parts]
+        weights = None if weights is None else weights[complete]
+    schemas, rows = _as_matrices(source, model, PerInput.split(parts, n_views), known)
+    rows = rows._replace(weights=weights)
+    inputs = Inputs(schemas, rows, model.traits.allows_missing, began_earlier=source.keeps_rare, **design)
+    if complete is not None:
+        inputs = inputs.with_design_of(complete)
+
+    if _shuffles_pairs(source, model, schemas):
+        inputs = inputs._replace(rows=rows._replace(groups=np.asarray(inputs.units, np.int32)))
+    if weights is not None and not weights.all():
+        inputs = inputs.take(np.flatnonzero(weights))
+    return inputs if source.keeps_rare else _without_lone_rows(inputs)
+
+
+def _without_lone_rows(inputs: Inputs) -> Inputs:
+    """Leave out each row that is alone in a level of Z. It has no residual, and its offset would give it away."""
+    if not inputs.has_table_z:
+        return inputs
+    while True:  # leaving out one row may leave another alone, in a level of another column
+        is_any_lone, is_lone = _lone_rows(inputs.rows.given)
+        if not is_any_lone:
+            return inputs
+        others = np.flatnonzero(~np.asarray(is_lone))
+        if len(others) < 2:
+            raise InputError("each row has a level of Z to itself, so nothing is left of it; leave any id out of Z")
+        inputs = inputs.take(others)
+
+
+@formula()
+def _lone_rows(z: Dense) -> tuple[Any, Vector]:
+    """Return whether some row is the only one that an indicator marks, and a mask of those rows."""
+    has_one_row = (z != 0).sum(0) == 1
+    is_lone = ((z == 1) & has_one_row).any(1)
+    return is_lone.any(), is_lone
+
+
+def _shuffles_pairs(source: Source, model: Model, schemas: Schemas) -> bool:
+    """Say whether the rows of a group describe one thing, so that training may pair their views afresh."""
+    if source.groups is None or isinstance(model, LinearModel):
+        return False
+    is_text = any(schema.vocabulary for schema in schemas.views)
+    return bool(source.shuffles_pairs or is_text or model.traits.similarity)
+
+
+def _as_matrices(source: Source, model: Model, parts: PerInput[Any], known: list[Schema]) -> tuple[Schemas, Batch]:
+    """Convert inputs whose rows have been matched. The first few are read by the `known` schemas."""
+    n_views = len(parts.views)
+    present = None
+    if model.traits.allows_missing:
+        views, present = missing.without_absent_rows(parts.views)
+        parts = parts._replace(views=tuple(views))
+    kinds = {} if source.prepare is None else dict(enumerate(kinds_of(source.prepare, n_views)))
+    if not known and model.traits.tied and all(map(is_strings, parts.views)):
+        known = _with_one_vocabulary(source, model, parts, kinds.get(0))
+
+    schemas = []
+    matrices = []
+    for number, x in enumerate(parts.flat):
+        if number < len(known):
+            schema = known[number]
+            _require_same_preparation(schema, kinds.get(number))
+            matrix = schema.read(x)
+        else:
+            schema, matrix = _learn_input(source, model, parts, number, kinds.get(number))
+        schemas.append(schema)
+        matrices.append(matrix)
+
+    if present is not None:
+        matrices = missing.with_absent_rows(matrices, present)
+    if not known:
+        judged = with_dead_columns(schemas, Batch(*PerInput.split(matrices, n_views), present))
+        if judged != schemas:
+            schemas = judged
+            matrices = list(map(Schema.without_gaps, schemas, matrices))
+    rows = Batch(*PerInput.split(matrices, n_views), present)
+    if sparse.issparse(rows.given) and not schemas[-1].vocabulary:
+        rows = rows._replace(given=_dense_given(rows.given))
+    return Schemas.split(schemas, n_views), rows
+
+
+def _learn_input(
+    source: Source, model: Model, parts: PerInput[Any], number: int, kind: Kind | None
+) -> tuple[Schema, Matrix]:
+    """Read one input for the first time, and give it this `kind` of preparation. Z's number follows the views'."""
+    x = parts.flat[number]
+    n_views = len(parts.views)
+    is_view = number < n_views
+    # Beside sentences, short strings are more likely words than labels.
+    are_all_text = source.text is not None or all(map(is_strings, parts.views))
+    schema, matrix = learn_schema(
+        x,
+        f"view {number}" if is_view else "Z",
+        _text_features(source, model, number, n_views),
+        fills_gaps=source.missing == "mean",
+        prefers_labels=not are_all_text and (model.traits.reads_labels or not is_view),
+        finds_words=source.finds_words,
+        keeps_rare=source.keeps_rare,
+    )
+    schema = schema.with_preparation(kind, matrix)._replace(title=_title(source, number))
+    if (is_pandas(x) or is_annotated(x)) and None not in x.index.names:
+        schema = schema._replace(ids=list(map(str, x.index.names)))
+    return schema, schema.prepared(matrix)
+
+
+def _text_features(source: Source, model: Model, number: int, n_views: int) -> TextFeatures | None:
+    """Return how an input becomes features if it is text, or None if the model reads it word by word."""
+    if model.traits.reads_tokens:
+        is_pivot = n_views > 2 and number == model.pairs(n_views)[0][0]
+        if not is_pivot:
+            return None
+    if source.text is not None:
+        return source.text
+    return FOR_TABLES if model.traits.embeds_sparse and number < n_views else DEFAULT_FEATURES
+
+
+def _title(source: Source, number: int) -> str | None:
+    """Return the user's name for an input, which it has if it was passed in a dict of views."""
+    if isinstance(source.views, Mapping) and number < len(source.views):
+        return list(source.views)[number]
+    return None
+
+
+def _with_one_vocabulary(source: Source, model: Model, parts: PerInput[Any], kind: Kind | None) -> list[Schema]:
+    """Return schemas for views of text that share one encoder. They are learned from the sentences of all."""
+    sentences = list(itertools.chain.from_iterable(parts.views))
+    schema, _ = _learn_input(source, model, parts._replace(views=(sentences, *parts.views[1:])), 0, kind)
+    return [schema._replace(name=f"view {view}", title=_title(source, view)) for view in range(len(parts.views))]
+
+
+def _require_same_preparation(schema: Schema, kind: Kind | None) -> None:
+    if kind is not None and (schema.preparation is None or schema.preparation.kind != kind):
+        raise InputError(f'{schema.name} was not prepared by "{kind}" for start; leave out prepare')
+
+
 def _dense_given(z: Matrix) -> np.ndarray:
-    """A reduced Z would leave most of a confound of many levels in."""
+    """Return a sparse Z as an array. Reducing it, as sparse views are, would leave in most of a confound's levels."""
+    n_rows, width = z.shape
     way_out = "merge its rarest levels; or if it is no confound, reduce it first, as by a truncated SVD"
-    if z.shape[1] > categories.MOST_LEVELS:
-        raise InputError(
-            f"Z is sparse with {z.shape[1]:,} columns, and the limit is {categories.MOST_LEVELS:,}; {way_out}"
-        )
-    memory.require_memory(20 * z.shape[0] * z.shape[1], f"the {z.shape[1]:,} columns of Z", way_out)
+    if width > MOST_LEVELS:
+        raise InputError(f"Z is sparse with {width:,} columns, and the limit is {MOST_LEVELS:,}; {way_out}")
+    memory.require_memory(BYTES_PER_INDICATOR * n_rows * width, f"the {width:,} columns of Z", way_out)
     return z.toarray()
+
+
+def read_for_training(source: Source, model: Model, known: Schemas | None, by_steps: bool) -> Inputs:
+    """Do as `read_inputs` does, but take a stream too.
+
+    A stream's rows go to disk. If training is bounded `by_steps`, they are read as they are needed instead, since the
+    stream may never end.
+    """
+    stream = as_stream(source, model, may_be_endless=by_steps)
+    if stream is None:
+        return read_inputs(source, model, known)
+    if by_steps and not stream.is_fixed:
+        if source.shared:
+            raise InputError("several processes cannot read streams by steps; pass epochs=, or use one process")
+        flow = Flow(stream, model.needs_given)
+        inputs = Inputs(flow.schemas, flow.sample, on_disk=True, stream=flow)
+    else:
+        inputs = _read_to_disk(source, stream, model.needs_given)
+    require_inputs(model, len(inputs.schemas.views), model.needs_given)
+    for schema, earlier in zip(inputs.schemas.flat, known.flat if known else [], strict=False):
+        if schema != earlier._replace(ids=None, encoder=None):
+            raise InputError("the stream's columns are not those that start was fitted on; pass the same, in order")
+    return inputs
+
+
+def _read_to_disk(source: Source, stream: Stream, has_given: bool) -> Inputs:
+    """Return one reading of a stream, on disk. If it may give other rows each time, the result can read it again."""
+    schemas, first_reading = read_stream(stream, has_given)
+
+    def store(chunks: Iterator[Batch]) -> Batch:
+        rows = on_disk(stream, schemas, chunks)
+        return pooled(schemas, rows) if source.shared else rows
+
+    def next_reading() -> Batch | None:
+        chunks = read_again(stream, schemas)
+        first = next(chunks, None)
+        if first is None:  # a function may hand back an iterator that is used up
+            return None
+        return store(itertools.chain([first], chunks))
+
+    # Runs of format 3 read a stream once.
+    may_change = stream.is_repeatable and not stream.is_fixed and not source.keeps_rare
+    return Inputs(schemas, store(first_reading), on_disk=True, stream=next_reading if may_change else None)
+
+
+def as_stream(source: Source, model: Model, may_be_endless: bool = False) -> Stream | None:
+    """Return the rows as a stream, if they are one or are too many to read from their files; otherwise None."""
+    _require_one_dependence(source)
+    if isinstance(source.views, Stream):
+        if source.given is not None:
+            raise InputError("given= cannot go with a stream; make Z the last part of each chunk")
+        stream = source.views
+    else:
+        arrays = PerInput(in_order(source.views), source.given).flat
+        if not _stays_in_anndata_files(source, model, arrays) and not _stays_mapped(source, model, arrays):
+            return None
+        stream = Stream.from_arrays(*arrays)
+
+    if stream.is_endless and not may_be_endless:
+        raise InputError("the stream never ends; train a deep model with steps=, or pass a part of it")
+    if may_be_endless and not stream.is_fixed and source.prepare is not None:
+        raise InputError("prepare takes a whole pass, and with steps= a stream may not end; prepare each chunk")
+    if source.weights is not None:
+        raise InputError("rows on disk cannot be weighted; leave out sample_weight, or pass arrays in memory")
+    if source.missing != "error":
+        raise InputError("rows on disk must be whole; leave out missing, and mend each chunk")
+    for name in ("groups", "blocks", "coordinates"):
+        if getattr(source, name) is not None:
+            raise InputError(f"rows on disk cannot be grouped or placed; leave out {name}, or pass arrays in memory")
+    return with_preparations(stream, model.needs_given, source.prepare, source.shared)
+
+
+def _stays_in_anndata_files(source: Source, model: Model, arrays: list[Any]) -> bool:
+    """Say whether some AnnData is in a large file, and the fit can do without all its rows at once."""
+    files = [Path(x.filename) for x in arrays if is_anndata(x) and x.isbacked]
+    is_large = sum(file.stat().st_size for file in files) > _STREAMED_BYTES
+    has_design = any(part is not None for part in (source.weights, source.groups, source.blocks, source.coordinates))
+    needs_all_rows = has_design or source.missing != "error" or model.traits.splines or model.traits.terms
+    return is_large and not needs_all_rows and isinstance(model, SpectralModel)
+
+
+def _stays_mapped(source: Source, model: Model, arrays: list[Any]) -> bool:
+    """Say whether some array is memory-mapped, and copies would crowd the memory. Stop if other arrays cannot fit."""
+    size: Any = sum(x.size for x in arrays if isinstance(x, np.ndarray))
+    if not isinstance(model, JointModel):
+        size *= _BYTES_PER_NUMBER
+    if source.shared:  # each process would get the rows of all
+        size = np.sum(devices.from_every_process(np.array([[size]], np.float64)))
+    if any(isinstance(x, np.memmap) for x in arrays) and size > _MAPPED_SHARE * memory.capacity():
+        require_inputs(model, len(source.views), source.given is not None and model.traits.given_as != "view")
+        return True
+    memory.require_memory(size, "working on these rows in memory", "pass memory-mapped arrays, or a jaxcca.Stream")
+    return False

@@ -1,0 +1,1 @@
+"""Rows that are not all in this process's memory: in chunks, on disk, or in other processes. Begin with `stream`."""

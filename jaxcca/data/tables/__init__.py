@@ -1,0 +1,1 @@
+"""Arrays, sparse matrices, data frames and AnnData become checked matrices. Begin with `schema`."""
