@@ -42,7 +42,7 @@ _STANDARD_ERRORS = 3  # more than the usual two, since the rival was itself chos
 _LARGEST_DISAGREEMENT = 5  # between a row's standardised scores. One outlier may count for no more
 
 _LEAST_SPHERE_WIDTH = 16  # with fewer columns, a row's length is part of its signal
-_RESCALE_SOFTNESS = 1e-3  # keeps a row of length 0 from dividing by 0
+_SHORTEST_ROW = 1e-3  # a shorter row is scaled as if it had this length, so that none is divided by 0
 
 
 def choose(scores: ArrayLike) -> int:
@@ -415,7 +415,7 @@ def best_whitening(model: LinearModel, views: Sequence[Any], given: Any, feature
     if min(x.shape[1] for x in white) < _LEAST_SPHERE_WIDTH:
         return best
     lengths = [float(np.square(x).sum(1).mean() ** 0.5) for x in white]
-    rescalings = [Rescale(length, _RESCALE_SOFTNESS) for length in lengths]
+    rescalings = [Rescale(length, _SHORTEST_ROW) for length in lengths]
     spherical = tuple(map(Transform.then, best, rescalings))
     return spherical if _rank_correlation(model, spherical, sample) > best_score + WORTHWHILE else best
 

@@ -1,4 +1,4 @@
-from .columns import importance as importance
+from .importances import importance as importance
 from .held_out import held_out_test as held_out_test
 from .held_out import leak as leak
 from .intervals import Intervals as Intervals

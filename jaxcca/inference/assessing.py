@@ -1,12 +1,12 @@
-"""The correlations that a model gives on rows that it has not seen, which its summary leads with.
+"""The correlations that a fitted model gives on rows that it has not seen, which its summary leads with.
 
-They take refits, so a plain `fit` only keeps what those need, and `summary` or `save` asks for them.
+They take refits, so a plain `fit` only keeps what those need. The work is done when `summary` or `save` first asks.
+`fit` ends in one of three functions here: `by_folds` for a linear model, `of_stream`, or `of_training`.
 """
 
 import functools
 import warnings
 from collections.abc import Callable
-from typing import cast
 
 import jax
 import numpy as np
@@ -17,6 +17,8 @@ from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Rows
 from jaxcca._core.device_memory import size_of
 from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning
+from jaxcca._core.model import Model
+from jaxcca._core.types import RowNumbers
 from jaxcca.confounds.adjusting import dependence_of
 from jaxcca.confounds.trial import Trial
 from jaxcca.data import copies
@@ -26,24 +28,34 @@ from jaxcca.fitting.diagnostics import Assessment
 from jaxcca.fitting.recipe import Split
 from jaxcca.fitting.result import Fitted, with_findings
 from jaxcca.fitting.scoring import head_inputs, score_rows, scores_of, with_features
-from jaxcca.inference import influence
+from jaxcca.inference.correlations import (
+    MARKED_ROWS,
+    SHARED_ROWS_FACTOR,
+    HeldOut,
+    correlations_of,
+    influential_rows,
+    jackknife_reach,
+    sums_of,
+)
+from jaxcca.inference.cross_fitting import features_by_fold, mean_held_out, run_folds
 from jaxcca.inference.dependence import Dependence
-from jaxcca.inference.fold_terms import held_out_scores, leaves_out_a_level
-from jaxcca.inference.folds import MARKED, Folds, Held, sums_of
-from jaxcca.inference.ridges import folds_of, mean_held_out, tuning_scores
-from jaxcca.linear._penalized import PenalizedModel, candidates, unpenalized
+from jaxcca.inference.folds import Folds, make_folds
+from jaxcca.inference.ridges import best_by_folds
+from jaxcca.linear._penalized import PenalizedModel, candidates
 from jaxcca.stats.bases import regressors
 from jaxcca.stats.scatter import Scatter
 from jaxcca.stats.whitening import regression
 
-Refit = Callable[[Inputs], Fitted]
+Refit = Callable[[Inputs], Fitted]  # it repeats the whole fit on other rows
 
 _ENOUGH_HELD = 200  # validation rows. With fewer, choosing the epoch by them inflates their correlation
-_CHEAP_TRAINING = 1e10  # weights × rows × epochs
+_CHEAP_TRAINING = 1e10  # weights × rows × epochs, which five refits take seconds over
 _FEW_ROWS = 5000  # with more, one fold says enough
-_COPIED_BYTES = 2**25
-_NAMED_COMPONENTS = 6
+_COPIED_BYTES = 2**25  # of rows that are copied, in case the user changes them before the summary
+_LEAST_HEAD_ROWS = 1024  # that are kept to fit a new head, however many bytes they take
+_NAMED_COMPONENTS = 6  # for which a summary names the rows that they rest on
 _MOST_SCORES = 2**20  # rows × components, from which the width of the intervals is judged
+_MOST_LEVERAGE = 1 - 1e-4  # a row that Z fits exactly would divide by 0
 
 
 def by_folds(
@@ -54,39 +66,45 @@ def by_folds(
     whole: Scatter | None = None,
     trial: Trial | None = None,
 ) -> Fitted:
-    """The rows may be a sample of the `whole`."""
+    """Return the model, ready to cross-validate itself on these rows. They may be a sample of a `whole` stream."""
     total_weight = whole.size if whole else inputs.rows.total_weight
     fitted = with_diagnostics(fitted, sketch=copies.sketch(inputs.rows), total_weight=total_weight)
     fingerprint = None
-    if size_of(inputs.rows) <= _COPIED_BYTES:  # the user may go on to change them
-        inputs = inputs._replace(rows=_copied(inputs.rows))
+    if size_of(inputs.rows) <= _COPIED_BYTES:
+        inputs = inputs._replace(rows=_copy(inputs.rows))
     else:
         fingerprint = copies.fingerprint(inputs.rows)
-    copy = fitted.replace()  # or it would keep itself alive
 
-    def correlations(dependence: Dependence) -> Assessment:
+    def cross_validate(dependence: Dependence) -> Assessment:
         if fingerprint is not None and not np.array_equal(copies.fingerprint(inputs.rows), fingerprint):
             raise InputError("the arrays have been changed since the fit")
-        folds = folds_of(inputs, dependence, seed)
-        has_moments = inputs.is_dense and inputs.rows.present is None and copy.ranks is not None
-        if isinstance(copy.model, PenalizedModel) and has_moments:
-            assessment = _from_moments(copy, inputs, folds, dependence, seed, whole)
+        folds = make_folds(inputs, dependence, seed)
+        are_whole_tables = inputs.is_dense and inputs.rows.present is None
+        if isinstance(fitted.model, PenalizedModel) and are_whole_tables and fitted.ranks is not None:
+            assessment = _by_linear_folds(fitted, inputs, folds, dependence, seed, whole)
         else:
             assert refit
-            assessment = _by_refits(copy, inputs, folds, dependence, refit)
-        return assessment if whole else _with_influential_rows(assessment, copy, inputs)
+            assessment = _by_refits(fitted, inputs, folds, dependence, refit)
+        return assessment if whole else _with_influential_rows(assessment, fitted, inputs)
+
+    @functools.cache
+    def find_dependence() -> Dependence:
+        with blas.threads_for(inputs.rows):
+            return dependence_of(fitted, inputs)
 
     def assess() -> Assessment:
+        dependence = find_dependence()
         with blas.threads_for(inputs.rows):
-            dependence = dependence_of(copy, inputs)
-            assessment = _or_why_not(functools.partial(correlations, dependence))
-        is_classical = dependence.is_by_row and dependence.blocks is None
-        return assessment.replace(withheld=None if is_classical else dependence.describe(), repeated=_repeated(trial))
+            assessment = _assess_or_explain(functools.partial(cross_validate, dependence))
+        allows_classical_tests = dependence.is_by_row and dependence.blocks is None
+        withheld = None if allows_classical_tests else dependence.describe()
+        return assessment.replace(withheld=withheld, repeated=trial.repeated if trial else None)
 
-    return with_findings(fitted, assess, trial.evidence if trial else None)
+    return with_findings(fitted, assess, trial.evidence if trial else None, find_dependence)
 
 
 def of_stream(fitted: Fitted, whole: Scatter | None, sample: Inputs, size: int, seed: int) -> Fitted:
+    """Return the model of a stream of `size` rows, ready to cross-validate a sample if the `whole` sums were kept."""
     if whole:
         return by_folds(fitted, sample, None, seed, whole)
     unknown = Assessment(None, "refits of a sparse or very wide stream would take long; score rows of your own")
@@ -94,92 +112,55 @@ def of_stream(fitted: Fitted, whole: Scatter | None, sample: Inputs, size: int, 
 
 
 def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit, seed: int) -> Fitted:
-    """From the rows that `fit` held out; or by refits, where those are few and these are cheap."""
-    (everything, seen, held, dependence), history = split, fitted.history
-    count, evidence = held.rows.size if held else 0, trial.evidence if trial else None
-    weights = sum(x.size for x in jax.tree.leaves(fitted.params))
-    is_cheap = weights * everything.rows.size * (1 + len(history.loss if history else ())) < _CHEAP_TRAINING
-    if count < _ENOUGH_HELD and is_cheap and everything.is_dense and not everything.on_disk:
+    """Return a trained model, ready to score the rows that `fit` held out; or to refit, if those are too few."""
+    everything = split.everything
+    n_held = split.held.rows.size if split.held else 0
+    are_tables_in_memory = everything.is_dense and not everything.on_disk
+    if n_held < _ENOUGH_HELD and are_tables_in_memory and _is_cheap_to_train(fitted, everything.rows.size):
         return by_folds(fitted, everything, refit, seed, trial=trial)
+
     sketch = None if everything.on_disk else copies.sketch(everything.rows)
-    copy = with_diagnostics(fitted, sketch=sketch, total_weight=everything.rows.total_weight)
-    fitted = copy.replace()
-    if held is None or dependence is None:
-        unknown = Assessment(None, "no rows were held out, and refits would take long", repeated=_repeated(trial))
-        return with_findings(fitted, unknown, evidence)
-    has_chosen = bool(history and history.loss and not fitted.diagnostics.fallback)
-    method = f"on {count:,} rows that fit held out{', and chose the epoch by' * has_chosen}; {dependence.describe()}"
-    is_tried = trial is not None and trial.first and trial.given[0].shape[1] == len(fitted.correlations)
-    enough = int(np.clip(_COPIED_BYTES * held.rows.size // size_of(held.rows), 1024, selection.HEAD_ROWS))
-    units = dependence.units if held.units is None and dependence.size == count else held.units
-    parts = None if is_tried else (seen.rows.host_sample(enough), _copied(to_host(held.rows))._replace(groups=units))
-    is_small = everything.is_dense and not everything.on_disk and size_of(everything.rows) <= _COPIED_BYTES
-    training = everything._replace(rows=_copied(everything.rows)) if is_small else None
+    fitted = with_diagnostics(fitted, sketch=sketch, total_weight=everything.rows.total_weight)
+    evidence = trial.evidence if trial else None
+    if split.held is None or split.dependence is None:
+        reason = "no rows were held out, and refits would take long"
+        return with_findings(fitted, Assessment(None, reason, repeated=trial.repeated if trial else None), evidence)
+
+    method = f"on {n_held:,} rows that fit held out"
+    if fitted.history and fitted.history.loss and not fitted.diagnostics.fallback:
+        method += ", and chose the epoch by"
+    method += f"; {split.dependence.describe()}"
+    held_out_scores = _held_out_scorer(fitted, trial, split.seen, split.held, split.dependence)
+    training = None
+    if are_tables_in_memory and size_of(everything.rows) <= _COPIED_BYTES:
+        training = everything._replace(rows=_copy(everything.rows))
 
     def assess() -> Assessment:
-        scores = _with_new_head(copy, *parts) if parts else cast(Trial, trial).held
-        pairs = copy.model.pairs(copy.n_views)
-        among = Dependence(scores.size, None if scores.groups is None else renumbered(scores.groups))
-        rho = Held(sums_of(scores, pairs), None, None).correlations()
-        reach = influence.reach(scores, pairs, among)
-        assessment = Assessment.of(rho, reach, method).replace(repeated=_repeated(trial))
-        return _with_influential_rows(assessment, copy, training) if training else assessment
+        scores = held_out_scores()
+        pairs = fitted.model.pairs(fitted.n_views)
+        groups = None if scores.groups is None else renumbered(scores.groups)
+        reach = jackknife_reach(scores, pairs, Dependence(scores.size, groups))
+        assessment = Assessment.of(correlations_of(sums_of(scores, pairs)), reach, method)
+        assessment = assessment.replace(repeated=trial.repeated if trial else None)
+        return _with_influential_rows(assessment, fitted, training) if training else assessment
 
-    return with_findings(fitted, functools.partial(_or_why_not, assess), evidence)
-
-
-def _repeated(trial: Trial | None) -> np.ndarray | None:
-    return None if trial is None else trial.repeated
+    of_training_rows = None if split.seen is everything else split.dependence  # or it is of the user's validation rows
+    return with_findings(fitted, functools.partial(_assess_or_explain, assess), evidence, of_training_rows)
 
 
-def _from_moments(
-    fitted: Fitted, inputs: Inputs, folds: Folds, dependence: Dependence, seed: int, whole: Scatter | None
-) -> Assessment:
-    model, rows = cast(PenalizedModel, fitted.model), with_features(fitted, inputs.rows)
-    if whole is None and len(candidates(model)) > 1 and not folds.are_small:
-        rho = _tuned_in_each(model, inputs, rows, folds, dependence, seed)
-    elif whole is None and fitted.terms and leaves_out_a_level(fitted, inputs, folds):
-        rho = Held.stack(held_out_scores([model], fitted, inputs, folds)).by_fold(folds).mean(0)[0]
-    else:
-        rho = mean_held_out([model], rows, folds, whole)[0]
-    # Sums of products keep no single rows. So take scores whose regression on Z has not seen their own row.
-    picked = copies.spaced(rows.size, _MOST_SCORES // len(rho) if dependence.is_by_row else rows.size)
-    scores = score_rows(fitted, inputs.rows.take(picked))
-    basis = regressors(None if rows.given is None else to_host(rows.take(picked).given), len(picked))
-    leverage = np.square(basis).sum(1, keepdims=True).clip(max=1 - 1e-4)
-    return _of_folds(rho, scores.map(lambda x: x / (1 - leverage)), picked, folds, dependence, fitted)
+def _is_cheap_to_train(fitted: Fitted, n_rows: int) -> bool:
+    n_weights = sum(x.size for x in jax.tree.leaves(fitted.params))
+    n_epochs = len(fitted.history.loss) if fitted.history else 0
+    return n_weights * n_rows * (1 + n_epochs) < _CHEAP_TRAINING
 
 
-def _with_influential_rows(assessment: Assessment, fitted: Fitted, inputs: Inputs) -> Assessment:
-    scores, (i, j) = score_rows(fitted, inputs.rows), fitted.model.pairs(fitted.n_views)[0]
-    numbers = np.arange(scores.size) if inputs.kept is None else inputs.kept
-    found = []
-    for k in range(min(len(fitted.correlations), _NAMED_COMPONENTS)):
-        rows, without = influence.influential_rows(
-            scores.views[i][:, k], scores.views[j][:, k], scores.pair_weights(i, j)
-        )
-        found += [(k + 1, without, tuple(numbers[rows].tolist()))] if len(rows) else []
-    named = () if inputs.labels is None else sorted({row for *_, rows in found for row in rows})
-    labels = tuple((row, str(inputs.labels[row])) for row in named if str(inputs.labels[row]) != str(row))
-    return assessment.replace(influential=tuple(found), labels=labels)
-
-
-def _copied(rows: Rows) -> Rows:
+def _copy(rows: Rows) -> Rows:
+    """Return rows that the user cannot change. JAX arrays need no copy for that."""
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else x.copy(), rows)
 
 
-def _with_new_head(fitted: Fitted, seen: Rows, held: Rows) -> Rows:
-    """Score the held-out rows by a head that has not seen them, as the fitted one has."""
-    seen, held = (to_host(head_inputs(fitted, rows)) for rows in (seen, held))
-    projections, scores = selection.checked_head(fitted.model, seen).projections, []
-    for view, (project, x) in enumerate(zip(projections, seen.views, strict=True)):
-        scores.append(project(held.views[view]))
-        if seen.given is not None:
-            scores[-1] -= regression(project(x), seen.given, seen.pair_weights(view, view))(held.given)
-    return held._replace(views=tuple(scores), given=None)
-
-
-def _or_why_not(assess: Callable[[], Assessment]) -> Assessment:
+def _assess_or_explain(assess: Callable[[], Assessment]) -> Assessment:
+    """Return the assessment, or one with no figures that says why it failed."""
     with warnings.catch_warnings(action="ignore", category=JaxccaWarning):  # the fit itself has given them
         try:
             return assess()
@@ -187,47 +168,128 @@ def _or_why_not(assess: Callable[[], Assessment]) -> Assessment:
             return Assessment(None, str(error).partition(";")[0])
 
 
-def _tuned_in_each(
-    model: PenalizedModel, inputs: Inputs, rows: Rows, folds: Folds, dependence: Dependence, seed: int
+def _held_out_scorer(
+    fitted: Fitted, trial: Trial | None, seen: Inputs, held: Inputs, dependence: Dependence
+) -> Callable[[], Rows]:
+    """Return a function that gives the held-out rows' scores. It keeps no more rows than it needs for that."""
+    if trial is not None and trial.first and trial.given[0].shape[1] == len(fitted.correlations):
+        return lambda: trial.held  # the check of Z has scored them already
+    affordable_rows = _COPIED_BYTES * held.rows.size // size_of(held.rows)
+    sample = seen.rows.host_sample(int(np.clip(affordable_rows, _LEAST_HEAD_ROWS, selection.HEAD_ROWS)))
+    units = held.units
+    if units is None and dependence.size == held.rows.size:  # the user passed them, and it is of them alone
+        units = dependence.units
+    held_rows = _copy(to_host(held.rows))._replace(groups=units)
+    return functools.partial(_score_by_new_head, fitted, sample, held_rows)
+
+
+def _score_by_new_head(fitted: Fitted, seen: Rows, held: Rows) -> Rows:
+    """Return the held-out rows' scores given Z, by a head that has not seen them. The fitted head has."""
+    seen = to_host(head_inputs(fitted, seen))
+    held = to_host(head_inputs(fitted, held))
+    views = []
+    for view, project in enumerate(selection.checked_head(fitted.model, seen).projections):
+        scores = project(held.views[view])
+        if seen.given is not None:
+            explained = regression(project(seen.views[view]), seen.given, seen.pair_weights(view, view))
+            scores -= explained(held.given)
+        views.append(scores)
+    return held._replace(views=tuple(views), given=None)
+
+
+def _by_linear_folds(
+    fitted: Fitted, inputs: Inputs, folds: Folds, dependence: Dependence, seed: int, whole: Scatter | None
+) -> Assessment:
+    """Cross-validate a penalised linear model of dense views, which needs no whole `fit` in each fold."""
+    assert isinstance(fitted.model, PenalizedModel)
+    rows = with_features(fitted, inputs.rows)
+    if whole is not None:
+        (rho,) = mean_held_out([fitted.model], rows, folds, whole=whole)
+    elif len(candidates(fitted.model)) > 1 and not folds.are_small:
+        rho = _nested_correlations(candidates(fitted.model), inputs, rows, folds, dependence, seed)
+    else:
+        (rho,) = mean_held_out([fitted.model], rows, folds, features=features_by_fold(fitted, inputs, folds))
+
+    # The folds keep no single row's scores, which the intervals need. So take the whole fit's, and scale them to what
+    # a regression on Z that had not seen their own row would leave.
+    picked = copies.spaced(rows.size, _MOST_SCORES // len(rho) if dependence.is_by_row else rows.size)
+    z = None if rows.given is None else to_host(rows.take(picked).given)
+    leverage = np.square(regressors(z, len(picked))).sum(1, keepdims=True).clip(max=_MOST_LEVERAGE)
+    scores = score_rows(fitted, inputs.rows.take(picked)).map(lambda x: x / (1 - leverage))
+    return _with_intervals(fitted, rho, folds, scores, dependence.units[picked], dependence)
+
+
+def _nested_correlations(
+    models: list[PenalizedModel], inputs: Inputs, rows: Rows, folds: Folds, dependence: Dependence, seed: int
 ) -> np.ndarray:
-    """Choose the setting inside each fold, or the figure would be the best of several."""
-    family, each = candidates(model), []
-    batches = [family] if len(set(map(unpenalized, family))) == 1 else [[member] for member in family]
-    for fold, (is_seen, _) in enumerate(folds.masks()):
-        seen = np.flatnonzero(is_seen)
-        inner_folds = folds_of(inputs.take(seen), dependence.take(seen), seed)
-        scores = np.hstack([tuning_scores(mean_held_out(batch, rows.take(seen), inner_folds)) for batch in batches])
-        outer = Folds(rows.size, [folds.left_out[fold]], [folds.scored[fold]])
-        each.append(mean_held_out([family[int(scores.argmax())]], rows, outer)[0])
-    return np.mean([rho[: min(map(len, each))] for rho in each], 0)
+    """Return a tuned model's mean held-out correlations, with the choice among the `models` repeated in each fold.
+
+    Without that, the figure would be the best of several, and too high.
+    """
+    by_fold = []
+    for fold, (seen, _) in enumerate(folds.splits()):
+        inner_folds = make_folds(inputs.take(seen), dependence.take(seen), seed)
+        best = best_by_folds(models, rows.take(seen), inner_folds)
+        by_fold.append(mean_held_out([best], rows, folds.only(fold))[0])
+    count = min(map(len, by_fold))
+    return np.mean([rho[:count] for rho in by_fold], 0)
 
 
 def _by_refits(fitted: Fitted, inputs: Inputs, folds: Folds, dependence: Dependence, refit: Refit) -> Assessment:
+    """Cross-validate any model, by repeating its whole fit in each fold."""
     if inputs.rows.size > _FEW_ROWS and not folds.are_small:
-        folds = Folds(folds.n_rows, folds.left_out[:1], folds.scored[:1])
-    size, model, each, scores = folds.n_rows - max(map(len, folds.left_out)), fitted.model, [], []
-    marked = inputs.rows.take(slice(MARKED))
-    for (seen, _), scored in zip(folds.masks(), folds.scored, strict=True):
-        other = refit(inputs.take(np.flatnonzero(seen)[:size]))  # of one size, so that they share their programs
-        rows = inputs.rows.take(scored)
-        scores.append(score_rows(other, rows))
-        sums = sums_of(scores[-1], model.pairs(fitted.n_views))
-        each.append(Held(sums, scores_of(other, marked)[1][0] if folds.are_small else np.zeros((0, sums.shape[-1])), 0))
-    count = min(held.sums.shape[-1] for held in each)  # a Bayesian model prunes its own
-    held = Held.stack(Held(sums[..., :count], marks[:, :count], 0) for sums, marks, _ in each)
-    scores = [part._replace(views=tuple(x[:, :count] for x in part.views)) for part in scores]
-    pooled = jax.tree.map(lambda *parts: np.concatenate(parts), *scores)
-    return _of_folds(held.by_fold(folds).mean(0), pooled, np.concatenate(folds.scored), folds, dependence, fitted)
+        folds = folds.only(0)
+    marked = inputs.rows.take(slice(MARKED_ROWS))
+    fold_scores = []
+
+    def fit_and_score(model: Model, seen: RowNumbers, scored: RowNumbers) -> HeldOut:
+        other = refit(inputs.take(seen[: folds.least_seen]))  # fits of one size share their compiled programs
+        scores = score_rows(other, inputs.rows.take(scored))
+        fold_scores.append(scores)
+        sums = sums_of(scores, model.pairs(fitted.n_views))
+        if not folds.are_small:  # only folds that are pooled need marks
+            return HeldOut(sums, np.zeros((0, sums.shape[-1])))
+        _, marked_scores = scores_of(other, marked)
+        return HeldOut(sums, marked_scores[0])
+
+    held_out = HeldOut.stack(run_folds([fitted.model], inputs.rows, folds, refit=fit_and_score))
+    (rho,) = held_out.correlations(pooled=folds.are_small).mean(0)
+    common = [scores.map(lambda x: x[:, : len(rho)]) for scores in fold_scores]
+    pooled = jax.tree.map(lambda *parts: np.concatenate(parts), *common)
+    return _with_intervals(fitted, rho, folds, pooled, dependence.units[np.concatenate(folds.scored)], dependence)
 
 
-def _of_folds(
-    rho: np.ndarray, scores: Rows, rows: np.ndarray, folds: Folds, dependence: Dependence, fitted: Fitted
+def _with_intervals(
+    fitted: Fitted, rho: np.ndarray, folds: Folds, scores: Rows, units: np.ndarray, dependence: Dependence
 ) -> Assessment:
-    """The `scores` are of these `rows`. Folds train on each other's rows, which about doubles the variance."""
-    scored, count = sum(map(len, folds.scored)), len(fitted.correlations)
-    among = Dependence(len(rows), renumbered(dependence.units[rows]))
-    reach = influence.reach(scores, fitted.model.pairs(fitted.n_views), among)
-    reach *= np.sqrt(len(rows) / scored * (2 if folds.size > 1 else 1))
-    method = f"in {folds.size} folds" if folds.size > 1 else f"on {scored:,} rows, of a fit to the others"
-    rho, reach = (np.pad(x[:count], (0, max(count - len(x), 0)), constant_values=np.nan) for x in (rho, reach))
-    return Assessment.of(rho, reach, f"{method}; {dependence.describe()}")
+    """Return the folds' correlations with intervals, whose width comes from some rows' `scores` and their `units`."""
+    n_scored = sum(map(len, folds.scored))
+    reach = jackknife_reach(scores, fitted.model.pairs(fitted.n_views), Dependence(len(units), renumbered(units)))
+    reach *= np.sqrt(len(units) / n_scored)
+    method = f"on {n_scored:,} rows, of a fit to the others"
+    if folds.size > 1:
+        reach *= np.sqrt(SHARED_ROWS_FACTOR)
+        method = f"in {folds.size} folds"
+
+    def for_every_component(values: np.ndarray) -> np.ndarray:
+        values = values[: len(fitted.correlations)]
+        return np.pad(values, (0, len(fitted.correlations) - len(values)), constant_values=np.nan)
+
+    return Assessment.of(for_every_component(rho), for_every_component(reach), f"{method}; {dependence.describe()}")
+
+
+def _with_influential_rows(assessment: Assessment, fitted: Fitted, inputs: Inputs) -> Assessment:
+    """Add the few training rows that any leading component rests on, by the user's numbers and labels."""
+    scores = score_rows(fitted, inputs.rows)
+    i, j = fitted.model.pairs(fitted.n_views)[0]
+    user_numbers = np.arange(scores.size) if inputs.kept is None else inputs.kept
+    influential = []
+    for k in range(min(len(fitted.correlations), _NAMED_COMPONENTS)):
+        rows, without = influential_rows(scores.views[i][:, k], scores.views[j][:, k], scores.pair_weights(i, j))
+        if len(rows):
+            influential.append((k + 1, without, tuple(user_numbers[rows].tolist())))
+    labels = []
+    if inputs.labels is not None:
+        named = sorted({row for _, _, numbers in influential for row in numbers})
+        labels = [(row, str(inputs.labels[row])) for row in named if str(inputs.labels[row]) != str(row)]
+    return assessment.replace(influential=tuple(influential), labels=tuple(labels))

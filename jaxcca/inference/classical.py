@@ -1,37 +1,62 @@
-"""The classical tests of canonical correlations, with their F approximations."""
+"""The classical tests of canonical correlations, with their F approximations. A summary shows them as its `tests`."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+from jaxcca._core.types import Vector
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_LARGEST_SQUARE = 1 - 1e-15  # keeps the statistics finite at a correlation of 1
+_TINY = 1e-300  # likewise, for Pillai's F
 
 
-def classical_tests(rho: np.ndarray, p: int, q: int, dof: int) -> Any:
-    """A data frame by test and dimension. Row k tests that correlations k and later are all zero.
+def classical_tests(rho: Vector, p: int, q: int, dof: int) -> "pd.DataFrame":
+    """Return the tests of Wilks, Pillai, Hotelling and Lawley, and Roy, with a row for each test and dimension.
 
-    `rho` has every correlation of views of rank p and q. `dof` is the rows, less 1, less the rank of Z.
+    The row of dimension k tests that correlation k and all later ones are zero. Roy's test has only the first.
+
+    Args:
+        rho: Every canonical correlation.
+        p: The rank of one view.
+        q: The rank of the other.
+        dof: The number of rows, less 1, less the rank of Z.
     """
     import pandas as pd  # slow to import
     from scipy import special
 
-    s, k, squares = min(p, q), np.arange(len(rho)), np.minimum(np.square(rho), 1 - 1e-15)
-    df1 = (p - k) * (q - k)
+    squares = np.minimum(np.square(rho), _LARGEST_SQUARE)
+    earlier = np.arange(len(rho))  # the number of correlations that each test leaves out
+    smaller = min(p, q)
+    larger = max(p, q)
+    df1 = (p - earlier) * (q - earlier)
 
-    def tails(terms: np.ndarray) -> np.ndarray:
+    def from_each_on(terms: np.ndarray) -> np.ndarray:
         return np.cumsum(terms[::-1])[::-1]
 
-    log_wilks, pillai, hotelling = tails(np.log1p(-squares)), tails(squares), tails(squares / (1 - squares))
-    spread = (p - k) ** 2 + (q - k) ** 2 - 5
-    power = np.sqrt(np.where(spread > 0, (df1**2 - 4) / np.maximum(spread, 1), 1))  # Rao's
-    roy, wider = squares[:1], max(p, q)
-    # Each test's statistic, F × df1 / df2, df1 and df2.
-    tests: dict[str, Any] = {
-        "Wilks": (np.exp(log_wilks), np.expm1(-log_wilks / power), df1, (dof - (p + q + 1) / 2) * power - df1 / 2 + 1),
-        "Pillai": (pillai, pillai / np.maximum(s - pillai, 1e-300), df1, s * (dof + s - p - q + 2 * k)),
-        "Hotelling-Lawley": (hotelling, hotelling / s, df1, s * (dof - 1 - p - q + 2 * k) + 2),
-        "Roy": (roy, roy / (1 - roy), wider, dof - wider),
-    }
-    frames = {}
-    for name, (statistic, ratio, a, b) in tests.items():
-        columns = {"correlation": rho[: len(ratio)], "statistic": statistic, "F": ratio * b / a, "df1": a, "df2": b}
-        frames[name] = pd.DataFrame(columns | {"p": special.fdtrc(a, b, ratio * b / a)}, range(1, len(ratio) + 1))
-    return pd.concat(frames, names=["test", "dimension"])
+    def table(statistic: np.ndarray, ratio: np.ndarray, df1: ArrayLike, df2: ArrayLike) -> pd.DataFrame:
+        f = ratio * df2 / df1
+        columns = {"correlation": rho[: len(f)], "statistic": statistic, "F": f, "df1": df1, "df2": df2}
+        return pd.DataFrame(columns | {"p": special.fdtrc(df1, df2, f)}, range(1, len(f) + 1))
+
+    # Rao's approximation, in which a root of Wilks's Λ is a ratio of sums of squares.
+    log_lambda = from_each_on(np.log1p(-squares))
+    denominator = (p - earlier) ** 2 + (q - earlier) ** 2 - 5
+    root = np.sqrt(np.where(denominator > 0, (df1**2 - 4) / np.maximum(denominator, 1), 1))
+    df2 = (dof - (p + q + 1) / 2) * root - df1 / 2 + 1
+    tables = {"Wilks": table(np.exp(log_lambda), np.expm1(-log_lambda / root), df1, df2)}
+
+    trace = from_each_on(squares)
+    df2 = smaller * (dof + smaller - p - q + 2 * earlier)
+    tables["Pillai"] = table(trace, trace / np.maximum(smaller - trace, _TINY), df1, df2)
+
+    trace = from_each_on(squares / (1 - squares))
+    df2 = smaller * (dof - 1 - p - q + 2 * earlier) + 2
+    tables["Hotelling-Lawley"] = table(trace, trace / smaller, df1, df2)
+
+    largest = squares[:1]
+    tables["Roy"] = table(largest, largest / (1 - largest), larger, dof - larger)
+    return pd.concat(tables, names=["test", "dimension"])

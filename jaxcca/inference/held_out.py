@@ -1,4 +1,7 @@
-"""Checks of a fitted model on rows that it has not seen."""
+"""Checks of any fitted model on rows that it has not seen: whether its scores correlate, and whether Z leaks into them.
+
+This scores the user's rows. `confounds/evidence.py` grows the forests and does the test.
+"""
 
 from typing import Any
 
@@ -21,12 +24,14 @@ from jaxcca.fitting.preparing import given_transform
 from jaxcca.fitting.reading import Source
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import read_given
-from jaxcca.inference.dependence import Dependence
+from jaxcca.inference.dependence import Codes, Dependence
 from jaxcca.stats.bases import indicators
-from jaxcca.stats.sums import nonzero
+from jaxcca.stats.sums import nonzero, weighted
 from jaxcca.transforms.given import leak_predictors
 
-_MOST_ROWS = 20_000
+_MOST_ROWS = 20_000  # bounds the time that the forests take
+_SEEN_SHARE = 0.05  # a few new rows may equal training rows by chance
+_ROWS_PER_Z_COLUMN = 4  # with fewer, a regression on Z would leave too little to judge the rows' order by
 
 
 @outside_any_mesh
@@ -42,7 +47,7 @@ def leak(
     dependence: Stated = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """How much of each score Z still predicts, and how much correlation survives its removal.
+    """Measure how much of each score Z still predicts, and how much correlation survives its removal.
 
     The learner is 100 extra trees, and each row is predicted by those that did not see it. It has nothing in common
     with the model's own regression on Z. A leak that it cannot find with these rows goes unreported.
@@ -75,10 +80,12 @@ def leak(
     if given is None:
         raise InputError("a leak is of Z; pass given=, or use held_out_test")
     source = Source(
-        views, given, None, sample_weight, groups, dependence=dependence, blocks=blocks, coordinates=coordinates
+        views, given, weights=sample_weight, groups=groups, blocks=blocks, coordinates=coordinates, dependence=dependence
     )
-    evidence, method = _evidence(fitted, source, seed)
-    table = evidence.table().drop(columns="p" if are_seen(fitted, views) else [], errors="ignore")
+    evidence, method = _gather_evidence(fitted, source, seed)
+    table = evidence.table()
+    if are_seen(fitted, views):
+        table = table.drop(columns="p", errors="ignore")
     table.attrs["method"] = method
     return table
 
@@ -96,7 +103,7 @@ def held_out_test(
     dependence: Stated = None,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """For any model, a test that each component's scores correlate, given any Z (Shah and Peters 2020).
+    """Test that each component's scores correlate, for any model and given any Z (Shah and Peters 2020).
 
     Only what the earlier scores do not predict counts. A later component never has a lower p-value, which controls
     the chance of any false finding.
@@ -116,9 +123,9 @@ def held_out_test(
         Each component's `correlation` and `p`. If Z leaks into both views there is no valid `p`, and a warning.
     """
     source = Source(
-        views, given, None, sample_weight, groups, dependence=dependence, blocks=blocks, coordinates=coordinates
+        views, given, weights=sample_weight, groups=groups, blocks=blocks, coordinates=coordinates, dependence=dependence
     )
-    evidence, method = _evidence(fitted, source, seed)
+    evidence, method = _gather_evidence(fitted, source, seed)
     if are_seen(fitted, views):
         raise InputError(
             "the model was fitted to some of these rows, and on those even noise correlates; "
@@ -131,54 +138,81 @@ def held_out_test(
     return table
 
 
+def require_fitted(fitted: Any, rows: str = "rows that it has not seen") -> None:
+    """Refuse anything but the result of `fit`. The message says which `rows` to pass with it."""
+    if not isinstance(fitted, Fitted):
+        raise InputError(f"{brief(fitted)} is not fitted; pass the result of fit, and then {rows}")
+
+
 def are_seen(fitted: Fitted, views: Views) -> bool:
-    if (sketch := fitted.diagnostics.sketch) is None:
+    """Say whether the model was fitted to some of these rows, as far as its sketch of its training rows can tell."""
+    sketch = fitted.diagnostics.sketch
+    if sketch is None:
         return False
     matched = fitted.schemas.matched(in_order(views))
-    return share_seen(np.asarray(sketch), [fitted.schemas.views[view].read(matched[view]) for view in (0, 1)]) > 0.05
+    matrices = [fitted.schemas.views[view].read(matched[view]) for view in (0, 1)]
+    return share_seen(np.asarray(sketch), matrices) > _SEEN_SHARE
 
 
-def _evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidence, str]:
-    """And how the rows depend on each other."""
-    if not isinstance(fitted, Fitted):
-        raise InputError(f"{brief(fitted)} is not fitted; pass the result of fit, and then rows that it has not seen")
-    if len(views := in_order(source.views)) != 2:
+def _gather_evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidence, str]:
+    """Score the user's rows and test them. Return the evidence, and in words how the rows depend on each other."""
+    require_fitted(fitted)
+    views = in_order(source.views)
+    if len(views) != 2:
         raise InputError("pass the first two views together, as in leak(fitted, (x, y), z)")
     require_count("seed", seed, 0)
-    partial, given = fitted.model.needs_given, source.given
-    if partial:
-        require_inputs(fitted.model, fitted.n_views, given is not None)
-    parts = paired({"view 0": views[0], "view 1": views[1]} | ({} if given is None else {"Z": given}))
-    plain, removed = (
-        [np.asarray(fitted.transform(parts[view], view, z, raw=z is None), float) for view in (0, 1)]
-        for z in (None, parts[2] if partial else None)
-    )
-    if plain[0].ndim < 2 or len(plain[0]) < MIN_ROWS:
+    is_partial = fitted.model.needs_given
+    if is_partial:
+        require_inputs(fitted.model, fitted.n_views, source.given is not None)
+    named = {"view 0": views[0], "view 1": views[1]}
+    if source.given is not None:
+        named["Z"] = source.given
+    parts = paired(named)
+
+    def scores_with(given: Any) -> tuple[np.ndarray, ...]:
+        return tuple(np.asarray(fitted.transform(parts[view], view, given, raw=given is None), float) for view in (0, 1))
+
+    raw = scores_with(None)
+    adjusted = scores_with(parts[2]) if is_partial else raw
+    if raw[0].ndim < 2 or len(raw[0]) < MIN_ROWS:
         raise InputError(f"there are too few rows to check; pass at least {MIN_ROWS}, and hundreds if you can")
-    z = None if given is None else _predictors(fitted, parts[2])
+    z = None if source.given is None else _predictors(fitted, parts[2])
     weights = None if source.weights is None else read_weights(source.weights, parts[0])
-    schemas = Schemas((Schema("scores", plain[0].shape[1]),) * 2)
-    scores = Inputs(schemas, Rows(tuple(removed)), **source.design(parts))
-    if z is not None and z.shape[1] < len(z) / 4:  # the rows may be in the order of Z
-        scores = scores._replace(schemas=schemas._replace(given=Schema("Z", z.shape[1])), rows=Rows(tuple(removed), z))
-    dependence, views = Dependence.of(scores), (*plain, *removed)
-    if scores.blocks is not None:
-        members = indicators(scores.blocks) * (1 if weights is None else weights[:, None])
-        views = tuple(x - (members.T @ x / nonzero(members.sum(0))[:, None])[scores.blocks] for x in views)
-    rows = Rows(views, z, None, weights, None if dependence.is_by_row else dependence.units)
-    rows = rows.sample(_MOST_ROWS) if rows.size > _MOST_ROWS else rows
-    width = fitted.schemas.given and fitted.schemas.given.width
+    dependence = _dependence_of_scores(adjusted, z, source.design(parts))
+
+    scores = (*raw, *adjusted)
+    if dependence.blocks is not None:
+        scores = tuple(_without_block_means(x, dependence.blocks, weights) for x in scores)
+    rows = Rows(scores, z, weights=weights, groups=None if dependence.is_by_row else dependence.units)
+    rows = rows.sample(_MOST_ROWS)
+    z_width = fitted.schemas.given.width if fitted.schemas.given else None
     evidence = Evidence.of(
-        rows.views[:2], rows.views[2:] if partial else None, rows.given, 0, rows.groups, seed, width, rows.weights
+        rows.views[:2], rows.views[2:] if is_partial else None, rows.given, 0, rows.groups, seed, z_width, rows.weights
     )
     return evidence, dependence.describe()
 
 
+def _dependence_of_scores(scores: tuple[np.ndarray, ...], z: np.ndarray | None, design: dict[str, Any]) -> Dependence:
+    """Return how the rows depend on each other, judged by the scores as if they were the views."""
+    schemas = Schemas((Schema("scores", scores[0].shape[1]),) * 2)
+    rows = Rows(scores)
+    if z is not None and _ROWS_PER_Z_COLUMN * z.shape[1] < len(z):  # rows that are only sorted by Z are no series
+        schemas = schemas._replace(given=Schema("Z", z.shape[1]))
+        rows = Rows(scores, z)
+    return Dependence.of(Inputs(schemas, rows, **design))
+
+
+def _without_block_means(scores: np.ndarray, blocks: Codes, weights: np.ndarray | None) -> np.ndarray:
+    members = weighted(indicators(blocks), weights)
+    means = members.T @ scores / nonzero(members.sum(0))[:, None]
+    return scores - means[blocks]
+
+
 def _predictors(fitted: Fitted, given: Any) -> np.ndarray:
-    """Z as the forest takes it."""
+    """Return Z as the forest takes it. A model that is not partial has never read a Z, so it is read afresh."""
     if fitted.schemas.given:
-        z, new = read_given(fitted, given)
-        return np.column_stack([leak_predictors(to_host(fitted.transforms.given), to_host(z)), *new.T])
+        z, new_levels = read_given(fitted, given)
+        return np.column_stack([leak_predictors(to_host(fitted.transforms.given), to_host(z)), *new_levels.T])
     schema, z = learn(given, "Z", TextFeatures())
     transform = given_transform(None, Inputs(fitted.schemas._replace(given=schema), Rows((z,), z)))
     assert transform

@@ -1,5 +1,6 @@
 """How far a linear model's results would move with other rows: intervals, and the stability of a selection."""
 
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,22 +16,27 @@ from jaxcca._core.memory import require_memory
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.progress import counter
+from jaxcca._core.types import Scalar
 from jaxcca.data.cells import Missing
 from jaxcca.data.inputs import Stated, Views
 from jaxcca.data.preparation import Prepare
 from jaxcca.fitting.reading import Source
 from jaxcca.fitting.scoring import score_rows
-from jaxcca.inference import influence
-from jaxcca.inference.fold_terms import held_out_scores
-from jaxcca.inference.folds import Held
-from jaxcca.inference.refits import refits
-from jaxcca.inference.ridges import folds_of
+from jaxcca.inference.correlations import HeldOut, fisher, jackknife_reach
+from jaxcca.inference.cross_fitting import features_by_fold, run_folds
+from jaxcca.inference.folds import make_folds
+from jaxcca.inference.reweighting import refit_weighted
 from jaxcca.inference.study import Study
 from jaxcca.linear._base import Solution, Structure
 from jaxcca.linear._penalized import PenalizedModel
 
-MOST_DRAWS = 100_000
-_FOLDS = 10
+MOST_DRAWS = 100_000  # more would change no digit that matters, and are more likely a slip
+_LEAST_UNITS = 4  # with fewer, a half has nothing to correlate
+_BYTES_PER_LOADING = 24  # in each draw: it and its weight in float32, and the copies that percentiles need
+_FOLDS = 10  # more than the usual five, so that each fit has nearly all the rows
+_BEYOND_CHANCE = 1.5  # reaches. A held-out correlation's chance spread is wider than a plain one's, as folds share rows
+
+Draw = Callable[[np.ndarray, np.random.Generator], np.ndarray]  # from each unit's stratum to its weight in one draw
 
 
 class Intervals(NamedTuple):
@@ -65,7 +71,7 @@ def bootstrap(
     prepare: Prepare = None,
     progress: bool | None = None,
 ) -> Intervals:
-    """Intervals for a linear model.
+    """Return intervals for a linear model's correlations, loadings and weights.
 
     Those of loadings and weights are percentiles, with each draw's components matched to the original ones in order
     and sign. Percentiles would double a correlation's upward bias. Its interval is built round both the estimate,
@@ -94,31 +100,32 @@ def bootstrap(
     source = Source(
         views,
         given,
-        None,
-        sample_weight,
-        groups,
-        missing,
-        dependence=dependence,
+        weights=sample_weight,
+        groups=groups,
         blocks=blocks,
         coordinates=coordinates,
+        dependence=dependence,
+        missing=missing,
         prepare=prepare,
     )
     study = Study.of(model, source, "the bootstrap")
-    whole, matched = study.fitted, _matched(study, _drawn, draws, seed, progress)
-    count = sum(x.size for x in whole.diagnostics.structure.loadings or ())
-    require_memory(24 * draws * count, f"{draws:,} draws of {count:,} loadings", "use fewer draws or components")
-    drawn, summary = list(matched), whole.summary()
+    _require_drawable(study, draws, seed)
+    count = sum(x.size for x in study.fitted.diagnostics.structure.loadings or ())
+    work = f"{draws:,} draws of {count:,} loadings"
+    require_memory(_BYTES_PER_LOADING * draws * count, work, "use fewer draws or components")
+    structures: list[Any] = list(_refit_draws(study, _draw_with_replacement, draws, seed, progress))
+
     # Percentiles of few units are too narrow, so they are moved out to those of Student's t (Hesterberg 2015).
     tail = scipy.special.ndtr(scipy.special.stdtrit(study.dependence.dof, (1 - level) / 2))
-    span = [tail, 1 - tail]
 
-    def percentiles(estimate: pd.DataFrame, draws: list[np.ndarray]) -> pd.DataFrame:
-        return _table(estimate.stack(), np.quantile(draws, span, axis=0).reshape(2, -1))
+    def percentiles(estimate: pd.DataFrame, drawn: list[np.ndarray]) -> pd.DataFrame:
+        return _interval_table(estimate.stack(), np.quantile(drawn, [tail, 1 - tail], axis=0).reshape(2, -1))
 
-    numbers = range(whole.n_views)
-    loadings = [percentiles(summary.loadings(i), [draw.loadings[i] for draw in drawn]) for i in numbers]
-    weights = [percentiles(summary.weights(i, True), [draw.standardized[i] for draw in drawn]) for i in numbers]
-    correlations = _table(summary.correlations, _correlation_bounds(study, level, seed))
+    summary = study.fitted.summary()
+    views = range(study.fitted.n_views)
+    loadings = [percentiles(summary.loadings(i), [draw.loadings[i] for draw in structures]) for i in views]
+    weights = [percentiles(summary.weights(i, True), [draw.standardized[i] for draw in structures]) for i in views]
+    correlations = _interval_table(summary.correlations, _correlation_bounds(study, level, seed))
     correlations.attrs["method"] = study.describe()
     return Intervals(correlations, loadings, weights)
 
@@ -140,7 +147,7 @@ def stability(
     prepare: Prepare = None,
     progress: bool | None = None,
 ) -> list[pd.DataFrame]:
-    """How often each column is selected when the model sees half of the rows (Meinshausen and Bühlmann 2010).
+    """Return how often each column is selected when the model sees half the rows (Meinshausen and Bühlmann 2010).
 
     Args:
         model: SparseCCA or SGCCA.
@@ -164,13 +171,12 @@ def stability(
     source = Source(
         views,
         given,
-        None,
-        sample_weight,
-        groups,
-        missing,
-        dependence=dependence,
+        weights=sample_weight,
+        groups=groups,
         blocks=blocks,
         coordinates=coordinates,
+        dependence=dependence,
+        missing=missing,
         prepare=prepare,
     )
     study = Study.of(model, source, "stability")
@@ -178,82 +184,107 @@ def stability(
         raise InputError(
             f"{type(model).__name__} keeps every column; use SparseCCA or SGCCA, or bootstrap for intervals"
         )
-    whole = study.fitted
-    summary, done = whole.summary(), 0
-    counts = [0 * summary.loadings(view).abs() for view in range(whole.n_views)]
-    for draw in _matched(study, _half, draws, seed, progress):
-        counts, done = [count + (draw.selected[view] != 0) for view, count in enumerate(counts)], done + 1
-    return [(count / done).rename_axis(index=name) for count, name in zip(counts, summary.views, strict=True)]
+    _require_drawable(study, draws, seed)
+    summary = study.fitted.summary()
+    counts = [0 * summary.loadings(view).abs() for view in range(study.fitted.n_views)]  # zeros, with their names
+    n_halves = 0
+    for structure in _refit_draws(study, _draw_half, draws, seed, progress):
+        counts = [count + (weights != 0) for count, weights in zip(counts, structure.selected, strict=True)]
+        n_halves += 1
+    return [(count / n_halves).rename_axis(index=name) for count, name in zip(counts, summary.views, strict=True)]
 
 
-def _drawn(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return each unit's weight in a draw. One fewer is drawn than its stratum has (Rao and Wu 1988)."""
-    order, sizes = np.argsort(strata, kind="stable"), np.bincount(strata)
-    of_pick = np.repeat(np.arange(len(sizes)), np.maximum(sizes - 1, 1))
-    picks = order[(np.cumsum(sizes) - sizes)[of_pick] + rng.integers(sizes[of_pick])]
-    return np.bincount(picks, minlength=len(strata)) * (sizes / np.maximum(sizes - 1, 1))[strata]
-
-
-def _half(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Mark half of the units of each stratum."""
-    return np.argsort(np.lexsort((rng.random(len(strata)), strata))) % 2
-
-
-def _matched(study: Study, draw: Callable[..., np.ndarray], draws: int, seed: int, progress: Any) -> Iterator[Any]:
-    """Each draw's weights and loadings, with the order and signs of the whole fit's."""
-    whole, units, strata = study.fitted, study.dependence.units, study.dependence.strata
+def _require_drawable(study: Study, draws: int, seed: int) -> None:
     require_count("draws", draws, 2, MOST_DRAWS)
     require_count("seed", seed, 0)
-    if units.max() < 3:
-        raise InputError(f"there are {units.max() + 1} rows or groups, which is too few to draw from; give more")
-
-    def each() -> Iterator[Any]:
-        rng, lost, views = np.random.default_rng(seed), 0, range(whole.n_views)
-        loadings: Any = whole.diagnostics.structure.loadings
-        stated = 1.0 if study.rows.weights is None else study.rows.weights
-        weights = ([draw(strata, rng)[units] * stated] * 2 for _ in range(draws))
-        with blas.threads_for(study.rows), counter(progress, draws, "draws") as advance:
-            for done, (rank, drawn) in enumerate(refits([study.model], study.rows, weights, draws, _structure), 1):
-                advance(done)
-                if rank[0] < study.model.n_components:
-                    lost += 1
-                    continue
-                # The drawn scores' covariances with the original ones, summed over the views.
-                match: Any = sum(loadings[i].T @ drawn.standardized[i][0] for i in views)
-                first, order = scipy.optimize.linear_sum_assignment(np.abs(match), maximize=True)
-                signs = np.where(match[first, order] < 0, -1, 1).astype(np.float32)
-                yield jax.tree.map(lambda x, order=order, signs=signs: x[0][:, order] * signs, drawn)
-        if lost > draws / 2:
-            raise InputError("most draws have too low a rank for these components; use fewer")
-        if lost:
-            warn(f"{lost} of {draws} draws had too low a rank for these components, and were left out")
-
-    return each()
+    n_units = study.dependence.units.max() + 1
+    if n_units < _LEAST_UNITS:
+        raise InputError(f"there are {n_units} rows or groups, which is too few to draw from; give more")
 
 
-def _structure(_: PenalizedModel, solution: Solution, *__: Any) -> tuple[Any, Structure]:
-    wanted = solution.structure._replace(scores=None, cross_loadings=None, spectrum=None)
-    return namespace(wanted).asarray(solution.ranks).min(), jax.tree.map(lambda x: x.astype(np.float32), wanted)
+def _draw_with_replacement(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return each unit's weight in a bootstrap draw. One fewer is drawn than its stratum has (Rao and Wu 1988)."""
+    sizes = np.bincount(strata)
+    n_picks = np.maximum(sizes - 1, 1)
+    by_stratum = np.argsort(strata, kind="stable")
+    starts = np.cumsum(sizes) - sizes  # of each stratum, in that order
+    picks = by_stratum[np.repeat(starts, n_picks) + rng.integers(np.repeat(sizes, n_picks))]
+    return np.bincount(picks, minlength=len(strata)) * (sizes / n_picks)[strata]
+
+
+def _draw_half(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return a weight of 1 for a random half of the units of each stratum, and 0 for the others."""
+    shuffled_by_stratum = np.lexsort((rng.random(len(strata)), strata))
+    return np.argsort(shuffled_by_stratum) % 2
+
+
+def _refit_draws(study: Study, draw: Draw, count: int, seed: int, progress: bool | None) -> Iterator[Any]:
+    """Yield the `Structure` of each of `count` draws, with its components matched to those of the whole fit."""
+    units = study.dependence.units
+    strata = study.dependence.strata
+    stated_weights = 1.0 if study.rows.weights is None else study.rows.weights
+    rng = np.random.default_rng(seed)
+    drawn_weights = (draw(strata, rng)[units] * stated_weights for _ in range(count))
+    weightings = ((weights, weights) for weights in drawn_weights)
+
+    n_lost = 0
+    with blas.threads_for(study.rows), counter(progress, count, "draws") as advance:
+        results = refit_weighted([study.model], study.rows, weightings, count, _rank_and_structure)
+        for done, by_model in enumerate(results, 1):
+            advance(done)
+            rank, structure = jax.tree.map(operator.itemgetter(0), by_model)
+            if rank < study.model.n_components:
+                n_lost += 1
+            else:
+                yield _match_components(structure, study.fitted.diagnostics.structure)
+    if n_lost > count / 2:
+        raise InputError("most draws have too low a rank for these components; use fewer")
+    if n_lost:
+        warn(f"{n_lost} of {count} draws had too low a rank for these components, and were left out")
+
+
+def _rank_and_structure(_: PenalizedModel, solution: Solution, *__: Any) -> tuple[Scalar, Structure]:
+    """Return a draw's lowest rank, and its weights and loadings in float32, since thousands of them are kept."""
+    structure = solution.structure._replace(scores=None, cross_loadings=None, spectrum=None)
+    rank = namespace(structure).asarray(solution.ranks).min()
+    return rank, jax.tree.map(lambda x: x.astype(np.float32), structure)
+
+
+def _match_components(drawn: Any, whole: Any) -> Structure:
+    """Return a draw's `Structure`, with its components in the order and with the signs of the whole fit's."""
+    # These are the covariances of the drawn scores with the whole fit's, summed over the views.
+    covariances: Any = sum(a.T @ b for a, b in zip(whole.loadings, drawn.standardized, strict=True))
+    originals, order = scipy.optimize.linear_sum_assignment(np.abs(covariances), maximize=True)
+    signs = np.where(covariances[originals, order] < 0, -1, 1).astype(np.float32)
+    return jax.tree.map(lambda x: x[:, order] * signs, drawn)
 
 
 def _correlation_bounds(study: Study, level: float, seed: int) -> np.ndarray:
-    """On Fisher's scale the estimate is too high by about as much as the held-out correlation is too low.
+    """Return the low and high ends of each correlation's interval, as 2 × components.
 
-    So the centre is half-way, and the width allows for an error as large as that bias. Where the held-out
-    correlation could be chance, the true one could be zero; its chance spread is wider, as the folds share rows.
+    On Fisher's scale the estimate is too high by about as much as the held-out correlation is too low. So the centre
+    is half-way, and the width allows for an error as large as that bias.
     """
-    whole, dependence, inputs = study.fitted, study.dependence, study.inputs
-    folds = Held.stack(held_out_scores([study.model], whole, inputs, folds_of(inputs, dependence, seed, _FOLDS)))
-    seen, held = map(influence.fisher, (whole.correlations.astype(float), folds.pooled().correlations()[0]))
-    reach = influence.reach(score_rows(whole, inputs.rows), study.model.pairs(whole.n_views), dependence, level)
-    in_z = 0 if study.rows.given is None else study.rows.given.shape[1]
-    reach *= np.sqrt(inputs.rows.size / max(inputs.rows.size - in_z, 1))
+    fitted = study.fitted
+    folds = make_folds(study.inputs, study.dependence, seed, _FOLDS)
+    features = features_by_fold(fitted, study.inputs, folds)
+    held_out = HeldOut.stack(run_folds([study.model], study.rows, folds, features=features))
+    held = fisher(held_out.pooled_correlations()[0])
+    seen = fisher(fitted.correlations.astype(float))
+
+    scores = score_rows(fitted, study.inputs.rows)
+    reach = jackknife_reach(scores, study.model.pairs(fitted.n_views), study.dependence, level)
+    z_width = 0 if study.rows.given is None else study.rows.given.shape[1]
+    reach *= np.sqrt(scores.size / max(scores.size - z_width, 1))
+
     bias = np.maximum(seen - held, 0) / 2
-    shown = np.minimum(bias, reach)  # a larger bias is not split evenly, and the held-out figure is the nearer
-    low = np.minimum(held, seen) + shown - np.hypot(reach, shown)
     high = seen - bias + np.hypot(reach, bias)
-    return np.tanh([np.where(held > 1.5 * reach, low.clip(0), np.minimum(seen, 0)), high])
+    low_bias = np.minimum(bias, reach)  # a larger bias is not split evenly, and the held-out figure is the nearer
+    low = np.minimum(held, seen) + low_bias - np.hypot(reach, low_bias)
+    could_be_zero = held <= _BEYOND_CHANCE * reach
+    low = np.where(could_be_zero, np.minimum(seen, 0), low.clip(0))
+    return np.tanh([low, high])
 
 
-def _table(estimate: pd.Series, ends: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(np.c_[estimate, ends.T], estimate.index, ["estimate", "low", "high"])
+def _interval_table(estimate: pd.Series, ends: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(np.column_stack([estimate, *ends]), estimate.index, ["estimate", "low", "high"])

@@ -1,4 +1,4 @@
-"""A model and its rows, read once for all the refits of a test."""
+"""A linear model and its rows, read and fitted once for all the refits that a test or an interval needs."""
 
 import warnings
 from collections.abc import Sequence
@@ -9,11 +9,11 @@ import numpy as np
 from jaxcca._core import blas
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice
-from jaxcca.confounds.adjusting import dependence_of
+from jaxcca._core.model import Model
 from jaxcca.data.inputs import Inputs, crossed, read_levels
 from jaxcca.fitting.fit import require_model, solve
 from jaxcca.fitting.reading import Source
-from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.result import Fitted, findings_of
 from jaxcca.fitting.scoring import with_features
 from jaxcca.inference.dependence import Dependence
 from jaxcca.linear._penalized import PenalizedModel, for_given
@@ -21,7 +21,15 @@ from jaxcca.train.schedule import Options
 
 
 class Study(NamedTuple):
-    """The model has any ridge that `fit` chose, and the `rows` have Z as it regresses on it."""
+    """A linear model's fit to all the rows, with what its refits need.
+
+    Attributes:
+        model: The model, with any ridge that `fit` chose.
+        fitted: Its fit.
+        inputs: The rows as they were read.
+        rows: The views, and Z as the model regresses on it.
+        dependence: How the rows depend on each other. It is the value that the fit's summary uses.
+    """
 
     model: PenalizedModel
     fitted: Fitted
@@ -30,10 +38,12 @@ class Study(NamedTuple):
     dependence: Dependence
 
     @classmethod
-    def of(cls, model: Any, source: Source, purpose: str) -> "Study":
+    def of(cls, model: Model, source: Source, purpose: str) -> "Study":
+        """Read the user's rows and fit them. If they or the model do not suit, the error names this `purpose`."""
         require_model(model)
         if isinstance(model, PenalizedModel):
-            inputs = source.read(model := for_given(model, source.given is not None))
+            model = for_given(model, source.given is not None)
+            inputs = source.read(model)
             if inputs.is_dense and inputs.rows.present is None:
                 return cls.of_inputs(model, inputs)
         raise InputError(
@@ -43,20 +53,29 @@ class Study(NamedTuple):
 
     @classmethod
     def of_inputs(cls, model: PenalizedModel, inputs: Inputs) -> "Study":
+        """Fit rows that have been read."""
         with warnings.catch_warnings(), blas.threads_for(inputs.rows):
             warnings.filterwarnings("ignore", ".*are forced", JaxccaWarning)  # each function judges that for itself
             fitted = solve(model, inputs, Options())
-            dependence = dependence_of(fitted, inputs)
+            dependence = findings_of(fitted).dependence
         assert isinstance(fitted.model, PenalizedModel)
+        assert dependence is not None
         return cls(fitted.model, fitted, inputs, with_features(fitted, inputs.rows), dependence)
 
     def describe(self) -> str:
-        added = self.fitted.diagnostics.added
-        return self.dependence.describe() + f"; Z also has {' + '.join(added)}" * bool(added)
+        """Say how the rows depend on each other, and which terms of Z the fit added."""
+        text = self.dependence.describe()
+        if self.fitted.diagnostics.added:
+            text += f"; Z also has {' + '.join(self.fitted.diagnostics.added)}"
+        return text
 
 
 def blocks_and_groups(blocks: Any, exchange: str | Sequence[str], groups: Any, first_view: Any) -> tuple[Any, Any]:
-    """Read nested blocks as PALM has them. The first level that moves whole gives the groups."""
+    """Return the blocks and groups that nested blocks stand for, as the program PALM writes them.
+
+    `exchange` says for each level, outermost first, whether rows move "within" its blocks or those move "whole". The
+    first level that moves whole gives the groups, and the levels outside it give the blocks.
+    """
     if blocks is None:
         if "whole" in np.ravel(exchange):
             raise InputError('exchange="whole" needs blocks=; give a label for each row')
@@ -70,5 +89,6 @@ def blocks_and_groups(blocks: Any, exchange: str | Sequence[str], groups: Any, f
         raise InputError(f"exchange has {len(ways)} entries and blocks has {depth} column(s); give one for each")
     if "whole" not in ways:
         return levels, groups
-    outer = ways.index("whole")
-    return levels[:, :outer] if outer else None, crossed(levels[:, : outer + 1])
+    n_outer = ways.index("whole")
+    outer_blocks = levels[:, :n_outer] if n_outer else None
+    return outer_blocks, crossed(levels[:, : n_outer + 1])

@@ -49,7 +49,7 @@ def test_residuals_of_different_groups_are_uncorrelated_so_that_they_may_flip(se
     family = rng.permutation(np.repeat(np.arange(24), 3))
     z = np.c_[rng.normal(size=(72, 2)), rng.normal(size=24)[family]]
     (null,) = flips.nulls(Rows((np.eye(72),), z), Dependence(72, family, family % 2))
-    (turn,), dof = null.residuals(null.rows.views)
+    (turn,), dof = null.residuals()
     covariance = turn @ (np.eye(72) + 4 * np.equal.outer(family, family)) @ turn.T
     assert_allclose(turn @ np.c_[z, family % 2], 0, atol=1e-9)
     assert np.linalg.matrix_rank(turn, 1e-6) == dof > 5
