@@ -1,4 +1,7 @@
-"""scikit-learn estimators. X is the first view, y the second, and Z is the metadata `given`."""
+"""scikit-learn estimators that call `jaxcca.fit`, for pipelines and searches.
+
+X is the first view, y is the second, and Z is the metadata `given`.
+"""
 
 import traceback
 from typing import Any, ClassVar, Self
@@ -12,102 +15,116 @@ from jaxcca._core.arrays import without_torch
 from jaxcca._core.batch import MIN_PAIRED
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model
+from jaxcca._core.types import Matrix
 from jaxcca.data.schema import paired
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.fit import fit
 from jaxcca.fitting.zoo import lookup
+from jaxcca.stats.sums import nonzero
 
 __all__ = ["DeepCCA", "LinearCCA"]
 
-_ASKED = {"given": True}
+_ASKS_FOR_Z = {"given": True}
 _NO_ROUTING = "no score, since Z did not reach it; call sklearn.set_config(enable_metadata_routing=True)"
-_PASSING = {
-    "accept_sparse": "csr",
-    "ensure_all_finite": "allow-nan",
-}  # jaxcca judges NaN: it leaves out an empty column
+# NaN passes scikit-learn's checks, since jaxcca judges it: an empty column is left out, and other gaps are refused.
+_CHECKS = {"accept_sparse": "csr", "ensure_all_finite": "allow-nan"}
 
 
 class _Estimator(ClassNamePrefixFeaturesOutMixin, TransformerMixin, BaseEstimator):
-    """After `fit`, `fitted_` is the jaxcca result, and `correlations_` are its correlations."""
+    """What both estimators do. After `fit`, `fitted_` is jaxcca's result, and `correlations_` are its correlations."""
 
-    __metadata_request__fit: ClassVar = _ASKED | {"sample_weight": None}
-    __metadata_request__transform: ClassVar = _ASKED
-    __metadata_request__predict: ClassVar = _ASKED
-    __metadata_request__score: ClassVar = _ASKED
+    __metadata_request__fit: ClassVar = _ASKS_FOR_Z | {"sample_weight": None}
+    __metadata_request__transform: ClassVar = _ASKS_FOR_Z
+    __metadata_request__predict: ClassVar = _ASKS_FOR_Z
+    __metadata_request__score: ClassVar = _ASKS_FOR_Z
 
-    def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
+    def _model_and_options(self, is_partial: bool) -> tuple[Model, dict[str, Any]]:
+        """Return the model that these parameters stand for, and the options of `jaxcca.fit`."""
         raise NotImplementedError
 
     def fit(self, X: Any, y: Any, given: Any = None, sample_weight: Any = None) -> Self:
         """Fit the two views, as `jaxcca.fit` does."""
         self._y_columns = list(y.columns) if hasattr(y, "columns") else None
-        if hasattr(X, "iloc"):
-            _require_same_order(X, y, given)
-        checks = {"multi_output": True, "y_numeric": True, "ensure_min_samples": 2}
-        X, y = validate_data(self, *without_torch((X, y)), **checks, **_PASSING)
-        model, options = self._recipe(given is not None)
+        _require_same_order(X, y, given)
+        X, y = without_torch((X, y))
+        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, ensure_min_samples=2, **_CHECKS)
+        model, options = self._model_and_options(given is not None)
         weights = None if sample_weight is None else np.asarray(without_torch(sample_weight))
-        self.fitted_, self._flat = fit(model, (X, y), given, sample_weight=weights, **options), y.ndim == 1
+        self.fitted_ = fit(model, (X, y), given, sample_weight=weights, **options)
         self.correlations_ = self.fitted_.correlations
+        self._y_is_flat = y.ndim == 1
         self._n_features_out = len(self.correlations_)
         return self
 
     def fit_transform(self, X: Any, y: Any = None, given: Any = None, sample_weight: Any = None) -> np.ndarray:
+        """Fit the two views, and return X's scores."""
         return self.fit(X, y, given, sample_weight).transform(X, given)
 
     def transform(self, X: Any, given: Any = None, raw: bool = False) -> np.ndarray:
-        """X's scores. As in `Fitted.transform`, a partial model needs Z, unless they are to be `raw`."""
-        X = self._rows(X, given)
+        """Return X's scores. As in `Fitted.transform`, a partial model needs Z, unless they are to be `raw`."""
+        X = self._read_new_rows(X, given)
         return self.fitted_.transform(X, 0, given, raw=raw)
 
     def predict(self, X: Any, given: Any = None) -> np.ndarray:
-        X = self._rows(X, given)
+        """Return the prediction of y from X, with as many dimensions as y had in `fit`."""
+        X = self._read_new_rows(X, given)
         predicted = self.fitted_.predict(X, 0, given)
-        return predicted[:, 0] if self._flat else predicted
+        return predicted[:, 0] if self._y_is_flat else predicted
 
     def score(self, X: Any, y: Any, given: Any = None, sample_weight: Any = None) -> float:
-        """The mean correlation between the two views' scores.
+        """Return the mean correlation between the two views' scores.
 
         Under three rows have none, and get the mean product of their scores, whose variance in training was 1. So
         under `LeaveOneOut` the mean score is close to the pooled correlation, which `inference.cross_validate` gives.
         """
-        X = self._rows(X, y, given)
+        X = self._read_new_rows(X, y, given)
         if given is None and self.fitted_.model.needs_given and _is_in_a_search():
             # A search takes any error for a score of NaN, and goes on. At a score that is no number, it stops.
             return _NO_ROUTING  # type: ignore[return-value]
+        y = self._read_new_y(y)
+        f = self.fitted_.transform(X, 0, given)
+        g = self.fitted_.transform(y, 1, given)
+        if X.shape[0] < MIN_PAIRED:
+            return float(np.mean(f * g))
+        covariance = np.cov(np.hstack(paired({"X": f, "y": g})).T, aweights=sample_weight)
+        of_f, of_g = np.split(covariance.diagonal(), 2)
+        return float(np.mean(covariance.diagonal(len(of_f)) / nonzero(np.sqrt(of_f * of_g))))
+
+    def _read_new_rows(self, X: Any, *others: Any) -> Matrix:
+        """Return X as a matrix, once it is checked against the fit and against the `others` that go with it."""
+        check_is_fitted(self)
+        _require_same_order(X, *others)
+        return validate_data(self, without_torch(X), reset=False, **_CHECKS)
+
+    def _read_new_y(self, y: Any) -> Matrix:
+        """Return y as a matrix. A frame's columns are put in the order that they had in `fit`."""
         if hasattr(y, "columns") and self._y_columns not in (None, list(y.columns)):
-            if missing := [name for name in self._y_columns if name not in y.columns]:
+            missing = [name for name in self._y_columns if name not in y.columns]
+            if missing:
                 raise InputError(f"y lacks the columns {missing[:5]} that it had in fit; pass the same ones")
             y = y[self._y_columns]
-        y = y if sparse.issparse(y) else np.asarray(without_torch(y), float).reshape(len(y), -1)
-        scores = self.fitted_.transform(X, 0, given), self.fitted_.transform(y, 1, given)
-        if X.shape[0] < MIN_PAIRED:
-            return float(np.mean(scores[0] * scores[1]))
-        joint = np.cov(np.hstack(paired({"X": scores[0], "y": scores[1]})).T, aweights=sample_weight)
-        spreads = np.sqrt(np.prod(np.split(joint.diagonal(), 2), axis=0))
-        return float(np.mean(joint.diagonal(len(spreads)) / np.where(spreads > 0, spreads, 1)))
-
-    def _rows(self, X: Any, *others: Any) -> np.ndarray:
-        check_is_fitted(self)
-        if hasattr(X, "iloc"):
-            _require_same_order(X, *others)
-        return validate_data(self, without_torch(X), reset=False, **_PASSING)
+        if sparse.issparse(y):
+            return y
+        return np.asarray(without_torch(y), float).reshape(len(y), -1)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.target_tags.required = tags.target_tags.multi_output = tags.input_tags.sparse = True
+        tags.target_tags.required = True
+        tags.target_tags.multi_output = True
+        tags.input_tags.sparse = True
         tags.transformer_tags.preserves_dtype = ["float32"]
         return tags
 
 
 def _is_in_a_search() -> bool:
+    """Say whether this was called, however indirectly, by scikit-learn's cross-validation or one of its searches."""
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
     return any(name.startswith("sklearn.model_selection") for name in modules)
 
 
 def _require_same_order(X: Any, *others: Any) -> None:
-    """scikit-learn pairs rows by position, so frames whose indexes disagree are a mistake."""
-    if any(hasattr(other, "iloc") and not other.index.equals(X.index) for other in others):
+    """Refuse frames whose indexes disagree, since scikit-learn pairs rows by position."""
+    if hasattr(X, "iloc") and any(hasattr(other, "iloc") and not other.index.equals(X.index) for other in others):
         raise InputError("the data frames' row indexes differ; align them first, as with y.loc[X.index]")
 
 
@@ -121,15 +138,17 @@ class LinearCCA(_Estimator):
     """
 
     def __init__(self, n_components: int = 1, ridge: float | None = None, pca: float | None = None) -> None:
-        self.n_components, self.ridge, self.pca = n_components, ridge, pca
+        self.n_components = n_components
+        self.ridge = ridge
+        self.pca = pca
 
-    def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
-        cls: Any = lookup("pcca" if partial else "cca").cls
+    def _model_and_options(self, is_partial: bool) -> tuple[Model, dict[str, Any]]:
+        cls: Any = lookup("pcca" if is_partial else "cca").cls
         return cls(self.n_components, self.ridge, pca=self.pca), {}
 
 
 class DeepCCA(_Estimator):
-    """A deep model.
+    """A deep model, which is partial if `fit` gets `given`.
 
     Args:
         n_components: The width of each encoder's output.
@@ -152,11 +171,17 @@ class DeepCCA(_Estimator):
         learning_rate: float | None = None,
         seed: int = 0,
     ) -> None:
-        self.n_components, self.model, self.hidden, self.epochs = n_components, model, hidden, epochs
-        self.batch_size, self.learning_rate, self.seed = batch_size, learning_rate, seed
+        self.n_components = n_components
+        self.model = model
+        self.hidden = hidden
+        self.epochs = epochs
+        self.batch_size = batch_size
+        self.learning_rate = learning_rate
+        self.seed = seed
 
-    def _recipe(self, partial: bool) -> tuple[Model, dict[str, Any]]:
-        entry: Any = lookup(self.model or ("dpcca" if partial else "dcca-noi"))
+    def _model_and_options(self, is_partial: bool) -> tuple[Model, dict[str, Any]]:
+        default = "dpcca" if is_partial else "dcca-noi"
+        entry: Any = lookup(default if self.model is None else self.model)
         if not issubclass(entry.cls, DeepModel):
             raise InputError(f"model={self.model!r} is solved in closed form; name a deep model, or use LinearCCA")
         options = {name: getattr(self, name) for name in ("epochs", "batch_size", "learning_rate", "seed")}

@@ -1,6 +1,6 @@
-from .importances import importance as importance
 from .held_out import held_out_test as held_out_test
 from .held_out import leak as leak
+from .importances import importance as importance
 from .intervals import Intervals as Intervals
 from .intervals import bootstrap as bootstrap
 from .intervals import stability as stability

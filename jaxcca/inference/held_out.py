@@ -80,7 +80,13 @@ def leak(
     if given is None:
         raise InputError("a leak is of Z; pass given=, or use held_out_test")
     source = Source(
-        views, given, weights=sample_weight, groups=groups, blocks=blocks, coordinates=coordinates, dependence=dependence
+        views,
+        given,
+        weights=sample_weight,
+        groups=groups,
+        blocks=blocks,
+        coordinates=coordinates,
+        dependence=dependence,
     )
     evidence, method = _gather_evidence(fitted, source, seed)
     table = evidence.table()
@@ -123,7 +129,13 @@ def held_out_test(
         Each component's `correlation` and `p`. If Z leaks into both views there is no valid `p`, and a warning.
     """
     source = Source(
-        views, given, weights=sample_weight, groups=groups, blocks=blocks, coordinates=coordinates, dependence=dependence
+        views,
+        given,
+        weights=sample_weight,
+        groups=groups,
+        blocks=blocks,
+        coordinates=coordinates,
+        dependence=dependence,
     )
     evidence, method = _gather_evidence(fitted, source, seed)
     if are_seen(fitted, views):
@@ -170,7 +182,9 @@ def _gather_evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidenc
     parts = paired(named)
 
     def scores_with(given: Any) -> tuple[np.ndarray, ...]:
-        return tuple(np.asarray(fitted.transform(parts[view], view, given, raw=given is None), float) for view in (0, 1))
+        return tuple(
+            np.asarray(fitted.transform(parts[view], view, given, raw=given is None), float) for view in (0, 1)
+        )
 
     raw = scores_with(None)
     adjusted = scores_with(parts[2]) if is_partial else raw

@@ -192,5 +192,3 @@ def _shuffle(x: np.ndarray, span: range, predicted: np.ndarray | None, rng: np.r
     shuffled = np.empty(columns.shape)
     shuffled[by_prediction] = columns[by_prediction[within_neighbourhoods]]
     return shuffled
-
-

@@ -1,1 +1,1 @@
-from jaxcca.inference.correlations import fisher as fisher  # noqa: F401  # forwarded
+from jaxcca.inference.correlations import fisher as fisher  # forwarded
