@@ -158,7 +158,7 @@ def _moves(name: str, rows: Rows) -> Null:
 
 
 def _group_flips(name: str, rows: Rows, roots: Roots, groups: Codes) -> Null:
-    """Return a null in which groups flip whole. A group's mean varies more than its contrasts, so they are two parts."""
+    """Return a null in which groups flip whole. Their means vary more than their contrasts, so form a part."""
     rows, means, roots = _to_means_and_contrasts(rows, roots, groups)
     contrasts = np.delete(np.arange(rows.size), means)
     return Null(f"sign flips of {name}", rows, [means, contrasts], groups, roots)

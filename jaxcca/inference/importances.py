@@ -141,7 +141,7 @@ class ColumnProbe:
         return pd.DataFrame(falls, pd.Index(names, name="column"), pd.RangeIndex(1, len(intact) + 1, name="component"))
 
     def effect(self, view: int, column: int) -> pd.DataFrame:
-        """Return a column's effect on each score, by its value or level: accumulated local effects (Apley and Zhu 2020).
+        """Return a column's accumulated local effects on each score, by its value or level (Apley and Zhu 2020).
 
         Each row moves only to the ends of its own bin, so none becomes unlike real rows where columns correlate.
         """

@@ -8,10 +8,8 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from jaxcca import linalg
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, JaxccaWarning
 from jaxcca._core.model import settings
@@ -29,7 +27,7 @@ from jaxcca.inference.statistics import (
 from jaxcca.linear._dense import forced
 from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
 from jaxcca.stats.bases import beside, orthonormal, unit_columns
-from jaxcca.stats.whitening import NULL, axis_scales
+from jaxcca.stats.whitening import NULL, axis_scales, principal_components
 
 
 def wilks_steps(model: PenalizedModel, null: Null, draws: Draws, enough: int | None) -> Iterator[Measured]:
@@ -40,7 +38,7 @@ def wilks_steps(model: PenalizedModel, null: Null, draws: Draws, enough: int | N
     residuals, dof = null.residuals()
     white = []
     for x, most in zip(residuals, model.penalty([1, 1]).pca, strict=True):
-        scores, variances = _principal_components(unit_columns(x, NULL))
+        scores, variances = principal_components(unit_columns(x, NULL))
         axes = scores * axis_scales(variances, 0.0, most=most)
         white.append(axes[:, axes.any(0)])
     f, g = white
@@ -91,7 +89,7 @@ def objective_steps(
             return
         if not column_scales:
             residuals = [unit_columns(x, NULL) for x in residuals]
-        components = [_principal_components(x) for x in residuals]
+        components = [principal_components(x) for x in residuals]
 
         measures = []
         for penalty, objective in zip(penalties, objectives, strict=True):
@@ -123,15 +121,6 @@ def _fit_scores(model: PenalizedModel, null: Null) -> list[Columns]:
     with warnings.catch_warnings(action="ignore", category=JaxccaWarning):  # the fit of the study has given them
         projections = model.solve(mirrored).projections
     return [unit_columns(project(x)) for project, x in zip(projections, residuals, strict=True)]
-
-
-def _principal_components(x: Columns) -> tuple[Columns, Float[np.ndarray, " columns"]]:
-    """Return the scores of the principal components of centred columns, and their sums of squares, largest first."""
-    if x.shape[1] > len(x):
-        variances, unit_scores = linalg.descending_eigh(x @ x.T)
-        return unit_scores * np.sqrt(variances.clip(0)), variances
-    variances, axes = linalg.descending_eigh(x.T @ x)
-    return x @ axes, variances
 
 
 def _require_room_to_flip(ranks: Sequence[int], null: Null, dof: int, ridges: ArrayLike) -> None:
