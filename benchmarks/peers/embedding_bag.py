@@ -23,7 +23,7 @@ from jaxcca._core.batch import Rows
 from jaxcca.data.inputs import Inputs
 from jaxcca.fitting import training
 from jaxcca.fitting.preparing import fit_transforms
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.recipe import plan
 from jaxcca.train.outputs import encode as encode_rows
 from jaxcca.train.schedule import Options
@@ -87,7 +87,7 @@ def epoch_seconds(inputs: Inputs) -> float:
 def main() -> None:
     warnings.simplefilter("ignore", jaxcca.JaxccaWarning)
     train, val = (jaxcca.data.load_multi30k(data_folder("multi30k"), split).views for split in ("train", "val"))
-    inputs = Source(train).read(MODEL)
+    inputs = read_inputs(Source(train), MODEL)
     held, others = inputs.read_validation(val).rows, inputs.rows.sample(8192)
     runs = {"jaxcca, first call": ours(inputs), "PyTorch, fused Adam": peer(inputs.rows, False)}
     runs |= {"jaxcca, compiled": ours(inputs), "PyTorch, sparse Adam": peer(inputs.rows, True)}

@@ -18,7 +18,7 @@ import jaxcca
 from benchmarks.common import data_folder, print_table
 from benchmarks.peers import torch_noi
 from jaxcca.fitting.preparing import given_transform
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_inputs
 
 BATCH, WIDTHS = 128, [500, 500, 500, 128]
 
@@ -30,7 +30,7 @@ def recall(f: np.ndarray, g: np.ndarray) -> float:
 def features() -> tuple[list, list]:
     """x, y and the stand-in Z for training; x and y for validation."""
     train, val = (jaxcca.data.load_multi30k(data_folder("multi30k"), split) for split in ("train", "val"))
-    inputs = Source(train.views, train.given).read(jaxcca.DPCCA(1, tables=False))
+    inputs = read_inputs(Source(train.views, train.given), jaxcca.DPCCA(1, tables=False))
     held = inputs.read_validation([*val.views, val.given])
     return [*inputs.rows.views, given_transform(None, inputs)(inputs.rows.given, np.float32)], list(held.rows.views)
 

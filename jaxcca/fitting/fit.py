@@ -31,7 +31,7 @@ from jaxcca.data.text import TextFeatures
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.choosing import conclude, too_few_rows
 from jaxcca.fitting.planning import NOT_HELD_OUT, Recipe, is_solved_directly, plan, shared_transforms
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, as_stream, read_for_training, read_inputs
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.streaming import solve_stream
 from jaxcca.fitting.training import train
@@ -39,8 +39,8 @@ from jaxcca.inference import assessing
 from jaxcca.linear._base import LinearModel
 from jaxcca.linear._penalized import for_given
 from jaxcca.selection import Monitor
-from jaxcca.storage.checkpoint import Checkpoint, as_begun, options_as_begun
-from jaxcca.storage.earlier_runs import with_split_as_begun
+from jaxcca.storage.checkpoint import Checkpoint
+from jaxcca.storage.migrations import earlier_run
 from jaxcca.train.history import Epoch
 from jaxcca.train.loop import Run
 from jaxcca.train.optimizer import Optimizer
@@ -149,29 +149,32 @@ def fit(
         shuffles_pairs=monitor == "retrieval",
     )
 
+    earlier = None
     if isinstance(model, LinearModel):
         model = for_given(model, given is not None)
         unused: dict[str, Any] = {"monitor": monitor, "checkpoint": checkpoint, "start": start, "callback": callback}
         if is_solved_directly(model):
             unused["validation"] = validation
         require_no_training(model, options.of_training | unused)
-        stream = source.as_stream(model)
+        stream = as_stream(source, model)
         if stream is not None:
             return assessing.of_stream(*solve_stream(model, stream, source.shared, dependence), options.seed)
-        inputs = source.read(model)
+        inputs = read_inputs(source, model)
     else:
         _require_training_options(views, options, start, callback)
-        model = as_begun(model, checkpoint)
-        source = source.as_begun(checkpoint)
-        options = options_as_begun(options, checkpoint)
-        inputs = source.for_training(model, start.schemas if start else None, by_steps=steps is not None)
+        if checkpoint is not None:
+            earlier = earlier_run(checkpoint)
+        if earlier is not None:  # a run that an earlier release began keeps that release's defaults
+            model = earlier.model(model)
+            source = earlier.source(source)
+            options = earlier.options(options)
+        inputs = read_for_training(source, model, start.schemas if start else None, by_steps=steps is not None)
 
     with blas.threads_for(inputs.rows):
         recipe = plan(model, inputs, options, start)
-        folder = None
-        if checkpoint is not None:
-            recipe = with_split_as_begun(recipe, checkpoint)
-            folder = open_checkpoint(checkpoint, recipe)
+        if earlier is not None:
+            recipe = earlier.recipe(recipe)
+        folder = None if checkpoint is None else open_checkpoint(checkpoint, recipe)
         transforms, run = _transform_and_train(recipe, folder, callback, progress, sharding)
         return finished(recipe, transforms, run)
 

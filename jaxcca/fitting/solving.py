@@ -30,7 +30,7 @@ from jaxcca.fitting import heads
 from jaxcca.fitting.diagnostics import Diagnostics
 from jaxcca.fitting.heads import Head
 from jaxcca.fitting.planning import fit_transforms, rest_of_given
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted, with_diagnostics
 from jaxcca.fitting.scoring import prepare, with_curves
 from jaxcca.inference.ridges import with_ridge
@@ -212,7 +212,7 @@ def finish(
         params = final_params(state)
         history = None
     model.validate()
-    inputs = Source(views, given, weights=sample_weight).read(model)
+    inputs = read_inputs(Source(views, given, weights=sample_weight), model)
     if any(schema.vocabulary or schema.levels for schema in inputs.schemas.flat):
         raise InputError("finish takes the numbers that the steps got; code text and labels as you did for those")
     model = with_layouts(model, [schema.layout for schema in inputs.schemas.views])

@@ -149,7 +149,7 @@ def _most_epochs(recipe: Recipe) -> int:
 
 def _metrics(run: Run, rows: Rows) -> dict[str, np.ndarray]:
     """Return the metrics of a step on one batch of the training rows. The step itself is thrown away."""
-    batch = rows.sample(run.schedule.batch_size).batch
+    batch = rows.sample(run.schedule.batch_size).unweighted
     _, info = step(run.model, run.schedule.optimizer, run.progress.state, batch)
     return jax.device_get(info.metrics)
 
