@@ -1,28 +1,38 @@
 """Plots of the columns that make up the components."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 from scipy.cluster import hierarchy
 
+from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError, optional, require_choice, require_count
 from jaxcca.data.inputs import Views
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import features_of, read_given
-from jaxcca.plot.axes import axes, legend, require, short
-from jaxcca.stats.affine import dense
-from jaxcca.stats.sums import standardizer
+from jaxcca.plot.axes import N_COLOURS, axes, legend, require, short
+from jaxcca.stats.covariances import standardizer
 from jaxcca.stats.whitening import residuals
 
-_MOST_ROWS = 2000  # of a heat map
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.transforms import Bbox
+
+_MOST_ROWS = 2000  # of a heat map. More would be narrower than a pixel, and slow to cluster
+_SMALL_VIEW = 5  # columns. Such a view is likely one of labels, whose names matter most
 
 
 def loadings(
-    fitted: Fitted, *, component: int = 1, top: int = 8, intervals: Sequence[pd.DataFrame] | None = None, ax: Any = None
-) -> Any:
-    """The largest loadings of each view on one component; for a sparse model, among the columns that it selects.
+    fitted: Fitted,
+    *,
+    component: int = 1,
+    top: int = 8,
+    intervals: Sequence[pd.DataFrame] | None = None,
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw the largest loadings of each view on one component. A sparse model shows only the columns that it selects.
 
     Args:
         fitted: A linear or deep model of tables.
@@ -34,25 +44,16 @@ def loadings(
     Returns:
         The axes.
     """
-    leading = _leading(fitted, [component], by_position=True)
-    values = {name: table[component] for name, table in leading.items()}
+    values = {name: table[component] for name, table in _largest_loadings(fitted, [component]).items()}
     names = [schema.names for schema in fitted.schemas.views]
-    spans = intervals and [table.xs(component, level=1)[["low", "high"]].to_numpy() for table in intervals]
-    return _bars(
-        values,
-        names,
-        spans,
-        top,
-        ax,
-        xlabel="loading",
-        xlim=(-1, 1),
-        xticks=np.arange(-2, 3) / 2,
-        title=f"Component {component}",
-    )
+    ends = [table.xs(component, level=1)[["low", "high"]].to_numpy() for table in intervals or ()]
+    ax = _bars(values, names, ends, top, ax)
+    ax.set(xlabel="loading", xlim=(-1, 1), xticks=[-1, -0.5, 0, 0.5, 1], title=f"Component {component}")
+    return ax
 
 
-def stability(shares: Sequence[pd.DataFrame], *, component: int = 1, top: int = 15, ax: Any = None) -> Any:
-    """The columns that are selected most often.
+def stability(shares: Sequence[pd.DataFrame], *, component: int = 1, top: int = 15, ax: "Axes | None" = None) -> "Axes":
+    """Draw the columns that are selected most often.
 
     Args:
         shares: From `inference.stability`.
@@ -65,42 +66,57 @@ def stability(shares: Sequence[pd.DataFrame], *, component: int = 1, top: int = 
     """
     require(shares, list, "inference.stability")
     require_choice("component", component, shares[0].columns)
-    shown = [own for own in shares if own[component].min() < 1] or shares
+    shown = [table for table in shares if table[component].min() < 1]
+    if not shown:
+        shown = list(shares)
     values = {table.index.name: table[component].reset_index(drop=True) for table in shown}
-    return _bars(
-        values,
-        [table.index for table in shown],
-        None,
-        top,
-        ax,
-        xlabel="share of half-samples that select it",
-        xlim=(0, 1),
-        title=f"Component {component}",
-    )
+    ax = _bars(values, [table.index for table in shown], [], top, ax)
+    ax.set(xlabel="share of half-samples that select it", xlim=(0, 1), title=f"Component {component}")
+    return ax
 
 
-def _bars(values: dict[str, pd.Series], columns: Sequence[Any], spans: Any, top: int, ax: Any, **labels: Any) -> Any:
-    """Each view's `values` are indexed by position among its `columns`, and its `spans` have their intervals."""
+def _bars(
+    values: dict[str, pd.Series],
+    names: Sequence[Sequence[str]],
+    ends: Sequence[np.ndarray],
+    top: int,
+    ax: "Axes | None",
+) -> "Axes":
+    """Draw a bar for each of the `top` largest values of each view.
+
+    Args:
+        values: By the view's name. Each is indexed by the positions of the view's columns.
+        names: The names of all the columns of each view.
+        ends: For each view, columns × the two ends of an interval. If it is empty, none are drawn.
+        top: How many columns of each view.
+        ax: The axes to draw on, if there are any yet.
+    """
     require_count("top", top)
-    count = sum(min(top, len(own)) for own in values.values())
-    ax, names, handles = axes(ax, (6.4, max(4.8, 1 + count / 6)), **labels), list[str](), {}
-    for i, (view, column) in enumerate(values.items()):
-        shown = column.iloc[np.argsort(-column.abs().to_numpy(), kind="stable")[:top]]
-        label = short(view, 24) + f", top {top} of {len(column):,}" * (len(column) > top)
-        shown = shown.sort_values(ascending=False, kind="stable")
-        handles[label] = ax.barh(places := range(len(names), len(names) + len(shown)), shown)
-        if spans:
-            ax.hlines(places, *spans[i][shown.index].T, color="0.15", linewidth=1)
-        names += (short(columns[i][j]) for j in shown.index)
-    ax.set_yticks(range(len(names)), names, size="small", parse_math=False)
-    ax.set_ylim(len(names) - 0.3, -0.7)
+    n_bars = sum(min(top, len(view_values)) for view_values in values.values())
+    ax = axes(ax, (6.4, max(4.8, 1 + n_bars / 6)))
+    ticks: list[str] = []
+    handles = {}
+    for view, (view_name, view_values) in enumerate(values.items()):
+        largest = np.argsort(-view_values.abs().to_numpy(), kind="stable")[:top]
+        shown = view_values.iloc[largest].sort_values(ascending=False, kind="stable")
+        label = short(view_name, 24)
+        if len(view_values) > top:
+            label += f", top {top} of {len(view_values):,}"
+        places = range(len(ticks), len(ticks) + len(shown))
+        handles[label] = ax.barh(places, shown)
+        if ends:
+            low, high = ends[view][shown.index].T
+            ax.hlines(places, low, high, color="0.15", linewidth=1)
+        ticks += [short(names[view][column]) for column in shown.index]
+    ax.set_yticks(range(len(ticks)), ticks, size="small", parse_math=False)
+    ax.set_ylim(len(ticks) - 0.3, -0.7)
     ax.axvline(0, color="0.3", linewidth=0.8)
     legend(ax, handles, loc="upper left", bbox_to_anchor=(1, 1))
     return ax
 
 
-def circle(fitted: Fitted, *, components: Sequence[int] = (1, 2), top: int = 50, ax: Any = None) -> Any:
-    """The correlation circle: each column's loadings on two components. Names are drawn where there is room.
+def circle(fitted: Fitted, *, components: Sequence[int] = (1, 2), top: int = 50, ax: "Axes | None" = None) -> "Axes":
+    """Draw the correlation circle: each column's loadings on two components. Names are drawn where there is room.
 
     Args:
         fitted: A linear or deep model of tables. A sparse one shows the columns that it selects.
@@ -113,32 +129,38 @@ def circle(fitted: Fitted, *, components: Sequence[int] = (1, 2), top: int = 50,
     """
     if np.shape(components) != (2,):
         raise InputError(f"components={components} is not a pair; give two, as in (1, 2)")
-    found = {name: own.head(top) for name, own in _leading(fitted, components).items()}
-    names = {f"{axis}label": f"loading on component {k}" for axis, k in zip("xy", components, strict=True)}
-    ax = axes(ax, (7.6, 6.4), xlim=(-1.2, 1.2), ylim=(-1.1, 1.1), aspect=1, **names)
-    turn = np.linspace(0, 2 * np.pi, 200)
+    tables = {name: table.head(top) for name, table in _largest_loadings(fitted, components).items()}
+    ax = axes(ax, (7.6, 6.4), xlim=(-1.2, 1.2), ylim=(-1.1, 1.1), aspect=1)
+    ax.set(xlabel=f"loading on component {components[0]}", ylabel=f"loading on component {components[1]}")
+    angles = np.linspace(0, 2 * np.pi, 200)
     for radius in (0.5, 1):
-        ax.plot(radius * np.cos(turn), radius * np.sin(turn), color="0.75", linewidth=0.8)
-    ax.plot([-1, 1, np.nan, 0, 0], [0, 0, np.nan, -1, 1], color="0.85", linewidth=0.8)
-    handles = {
-        name: ax.scatter(*own.to_numpy().T, s=14, color=f"C{i}", zorder=3)
-        for i, (name, own) in enumerate(found.items())
-    }
+        ax.plot(radius * np.cos(angles), radius * np.sin(angles), color="0.75", linewidth=0.8)
+    ax.plot([-1, 1, np.nan, 0, 0], [0, 0, np.nan, -1, 1], color="0.85", linewidth=0.8)  # the two axes
+    handles = {}
+    for view, (name, table) in enumerate(tables.items()):
+        x, y = table.to_numpy().T
+        handles[name] = ax.scatter(x, y, s=14, color=f"C{view}", zorder=3)
     legend(ax, handles, loc="upper left", bbox_to_anchor=(1, 1))
-    ax.figure.draw_without_rendering()
-    taken: list[Any] = []
-    # Small views, such as labels, come first. The others take turns, so that each has its leading columns named.
-    each = [
-        (rank, len(own), i, *row) for i, own in enumerate(found.values()) for rank, row in enumerate(own.itertuples())
-    ]
-    for _, _, i, name, x, y in sorted(each, key=lambda row: (row[1] > 5, row[0])):
-        style = {"color": f"C{i}", "size": "x-small", "ha": "center", "parse_math": False, "in_layout": False}
-        text = ax.annotate(short(name, 24), (x, y), (0, 4), textcoords="offset points", zorder=4, **style)
-        if (box := text.get_window_extent()).count_overlaps(taken):
+    _name_points(ax, list(tables.values()), [schema.names for schema in fitted.schemas.views])
+    return ax
+
+
+def _name_points(ax: "Axes", tables: Sequence[pd.DataFrame], names: Sequence[Sequence[str]]) -> None:
+    """Write each column's name above its point, unless it would cover a name that is there already."""
+    ax.figure.figure.draw_without_rendering()  # the names' extents are not known until the layout is
+    # Small views come first. The others take turns by rank, so that each has its leading columns named.
+    turns = [(len(table) > _SMALL_VIEW, rank, view) for view, table in enumerate(tables) for rank in range(len(table))]
+    taken: list[Bbox] = []
+    for _, rank, view in sorted(turns):
+        x, y = tables[view].iloc[rank]
+        name = short(names[view][tables[view].index[rank]], 24)
+        text = ax.annotate(name, (x, y), (0, 4), textcoords="offset points", ha="center", zorder=4)
+        text.set(color=f"C{view}", size="x-small", parse_math=False, in_layout=False)
+        box = text.get_window_extent()
+        if box.count_overlaps(taken):
             text.remove()
         else:
             taken.append(box)
-    return ax
 
 
 def heatmap(
@@ -149,9 +171,9 @@ def heatmap(
     components: Sequence[int] | None = None,
     top: int = 20,
     groups: Any = None,
-    ax: Any = None,
-) -> Any:
-    """The standardised values of the selected columns, with the rows and the columns clustered by Ward's method.
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw the standardised values of the selected columns, with the rows and columns clustered by Ward's method.
 
     Args:
         fitted: A linear or deep model of tables. Unless it is sparse, the columns shown have the largest loadings.
@@ -166,49 +188,69 @@ def heatmap(
         The axes.
     """
     require(fitted, Fitted)
-    components = components or range(1, min(2, len(fitted.correlations)) + 1)
-    leading = _leading(fitted, components, by_position=True).items()
-    inputs, columns = fitted.schemas.matched(views, Z=given, groups=groups), {}
+    if not components:
+        components = range(1, min(2, len(fitted.correlations)) + 1)
+    largest = _largest_loadings(fitted, components)
+    inputs = fitted.schemas.matched(views, Z=given, groups=groups)
     groups = inputs.get("groups")
-    for view, (title, own) in enumerate(leading):
-        if view in inputs and (schema := fitted.schemas.views[view]).is_labels:
-            groups = inputs[view] if groups is None else groups
-        elif view in inputs:
-            x, z, _ = fitted.schemas.as_rows(inputs[view], view, inputs.get("Z"))
-            x = np.asarray(dense(schema.read(x)[:, own.index[:top].to_numpy()]), float)
-            if z is not None:
-                z, new = read_given(fitted, z)
-                x = residuals(x - x.mean(0), np.column_stack([features_of(fitted, z), *new.T]))
-            columns[title] = pd.DataFrame(standardizer(x)(x), columns=np.take(schema.names, own.index[:top]))
-    if not columns or min((table := pd.concat(columns, axis=1)).shape) < 2:
+    by_view = {}
+    for view, (name, view_loadings) in enumerate(largest.items()):
+        if view not in inputs:
+            continue
+        if not fitted.schemas.views[view].is_labels:
+            columns = view_loadings.index[:top].to_numpy()
+            by_view[name] = _standardized_columns(fitted, view, inputs[view], inputs.get("Z"), columns)
+        elif groups is None:
+            groups = inputs[view]
+    table = pd.concat(by_view, axis=1) if by_view else pd.DataFrame()
+    if min(table.shape) < 2:
         raise InputError("a heat map needs at least two rows and two columns of numbers; pass more")
     table = table.sample(min(len(table), _MOST_ROWS), random_state=0)
 
-    ax, colours = axes(ax, (9, max(4.8, 1.5 + table.shape[1] / 7.5))), optional("matplotlib.colors", "plot")
+    # The rows of the table go across the picture, and its columns go down.
+    ax = axes(ax, (9, max(4.8, 1.5 + table.shape[1] / 7.5)))
     across = _dendrogram(ax.inset_axes((0, 1.04, 1, 0.08)), table.to_numpy(), "top")
     down = _dendrogram(ax.inset_axes((-0.12, 0, 0.09, 1)), table.to_numpy().T, "left")
-    image = ax.imshow(table.iloc[across, down].T, "RdBu_r", vmin=-3, vmax=3, aspect="auto", interpolation="nearest")
+    table = table.iloc[across, down]
+    image = ax.imshow(table.T, "RdBu_r", vmin=-3, vmax=3, aspect="auto", interpolation="nearest")
     ax.set(xticks=[], xlabel=f"{len(table):,} rows", frame_on=False)
-    ax.set_yticks(range(len(down)), [short(table.columns[j][1], 24) for j in down], size="x-small", parse_math=False)
+    ax.set_yticks(range(len(down)), [short(name, 24) for _, name in table.columns], size="x-small", parse_math=False)
     ax.tick_params(left=False, labelleft=False, labelright=True)
     ax.figure.colorbar(image, ax=ax, label="standard deviations", shrink=0.4, anchor=(0, 0), panchor=False)
-    owners = pd.Categorical(table.columns.get_level_values(0)[down], list(columns))
-    strips: list[Any] = [((-0.025, 0, 0.02, 1), owners, (-1, 1))]
+
+    view_names = pd.Categorical(table.columns.get_level_values(0), list(by_view))
+    handles = _strip(ax.inset_axes((-0.025, 0, 0.02, 1)), view_names, (-1, 1), first_colour=0)
     if groups is not None:
-        strips.append(((0, 1.008, 1, 0.025), np.ravel(groups)[table.index[across]], (1, -1)))
-    handles: dict[Any, Any] = {}
-    for place, labels, shape in strips:
-        codes, kinds = pd.factorize(labels, sort=True, use_na_sentinel=False)
-        palette = [f"C{len(handles) + i}" for i in range(len(kinds))]
-        strip = ax.inset_axes(place)
-        strip.imshow(colours.to_rgba_array(palette)[codes].reshape(*shape, 4), aspect="auto", interpolation="nearest")
-        strip.set_axis_off()
-        handles |= {kind: ax.fill([], [], color=own)[0] for kind, own in zip(kinds[:10], palette, strict=False)}
+        row_labels = np.ravel(groups)[table.index]
+        handles |= _strip(ax.inset_axes((0, 1.008, 1, 0.025)), row_labels, (1, -1), first_colour=len(handles))
     legend(ax, handles, loc="upper center", bbox_to_anchor=(0.5, -0.04), ncols=6)
     return ax
 
 
-def _dendrogram(ax: Any, points: np.ndarray, side: str) -> list[int]:
+def _standardized_columns(fitted: Fitted, view: int, rows: Any, given: Any, columns: np.ndarray) -> pd.DataFrame:
+    """Return some columns of a view with their names, standardised once the part that any Z explains is removed."""
+    schema = fitted.schemas.views[view]
+    rows, given, _ = fitted.schemas.as_rows(rows, view, given)
+    x = np.asarray(dense(schema.read(rows)[:, columns]), float)
+    if given is not None:
+        z, new_levels = read_given(fitted, given)
+        x = residuals(x - x.mean(0), np.column_stack([features_of(fitted, z), *new_levels.T]))
+    return pd.DataFrame(standardizer(x)(x), columns=np.take(schema.names, columns))
+
+
+def _strip(ax: "Axes", labels: Any, shape: tuple[int, int], first_colour: int) -> dict[Any, Any]:
+    """Fill the axes with a colour for each label, as a column or a row of this shape. Return a legend's handles."""
+    codes, levels = pd.factorize(labels, sort=True, use_na_sentinel=False)
+    colours = [f"C{first_colour + code}" for code in range(len(levels))]
+    pixels = optional("matplotlib.colors", "plot").to_rgba_array(colours)[codes]
+    ax.imshow(pixels.reshape(*shape, 4), aspect="auto", interpolation="nearest")
+    ax.set_axis_off()
+    patch = optional("matplotlib.patches", "plot").Patch
+    return {level: patch(color=colours[code]) for code, level in enumerate(levels[:N_COLOURS])}
+
+
+def _dendrogram(ax: "Axes", points: np.ndarray, side: Literal["top", "left"]) -> list[int]:
+    """Draw Ward's tree of the points on one side of a picture. Return their order, from the left or from the top."""
     tree = hierarchy.linkage(points, "ward")
     drawn = hierarchy.dendrogram(tree, ax=ax, orientation=side, no_labels=True, link_color_func=lambda _: "0.4")
     ax.collections[0].set_linewidth(0.6)
@@ -216,16 +258,22 @@ def _dendrogram(ax: Any, points: np.ndarray, side: str) -> list[int]:
     return drawn["leaves"] if side == "top" else drawn["leaves"][::-1]
 
 
-def _leading(fitted: Fitted, components: Sequence[int], by_position: bool = False) -> dict[str, pd.DataFrame]:
-    """Each view's loadings on these components, the largest first, less any columns that they do not select."""
+def _largest_loadings(fitted: Fitted, components: Sequence[int]) -> dict[str, pd.DataFrame]:
+    """Return each view's loadings on these components, the largest first, without any column that they do not select.
+
+    The index holds the columns' positions, since their names may repeat.
+    """
     require(fitted, Fitted)
-    summary, found = fitted.summary(), {}
+    summary = fitted.summary()
     for component in components:
         require_choice("component", component, summary.correlations.index)
+    selected = fitted.diagnostics.structure.selected
+    tables = {}
     for view, name in enumerate(summary.views):
-        table = summary.loadings(view)[list(components)]
-        table = table.reset_index(drop=True) if by_position else table
-        if selected := fitted.diagnostics.structure.selected:
-            table = table[np.asarray(selected[view])[:, np.subtract(components, 1)].any(1)]
-        found[name] = table.iloc[np.argsort(-np.square(table).sum(axis=1).to_numpy(), kind="stable")]
-    return found
+        table = summary.loadings(view)[list(components)].reset_index(drop=True)
+        if selected:
+            is_selected = np.asarray(selected[view])[:, np.subtract(components, 1)].any(1)
+            table = table[is_selected]
+        squares = np.square(table).sum(axis=1).to_numpy()
+        tables[name] = table.iloc[np.argsort(-squares, kind="stable")]
+    return tables

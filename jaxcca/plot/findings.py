@@ -1,8 +1,9 @@
-"""Plots of the components: their tests, their tuning and their scores."""
+"""Plots of the components: their tests, their tuning, their scores and their leaks."""
 
 import contextlib
+import math
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -13,13 +14,24 @@ from jaxcca.data.inputs import Views
 from jaxcca.fitting.result import Fitted
 from jaxcca.inference import Permutations
 from jaxcca.inference.validation import ERROR, best_row
-from jaxcca.plot.axes import axes, legend, require, scatter, short
+from jaxcca.plot.axes import N_COLOURS, axes, legend, require, require_component, scatter, short
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+# These keep a plot readable.
 _MOST_POINTS = 5000
+_MOST_P_VALUES = 10
+_MOST_TUNED = 5  # components
+_MOST_TICKS = 30
+_BINS = 12  # of a column of Z
+
+_SHIFT = 0.12  # the held-out figures are this far left of their component's number, and the training ones right
+_LEVEL = 0.05  # of the tests
 
 
-def correlations(test: Permutations | Fitted, ax: Any = None) -> Any:
-    """Each held-out correlation with its 95% interval, beside that of the training rows.
+def correlations(test: Permutations | Fitted, ax: "Axes | None" = None) -> "Axes":
+    """Draw each held-out correlation with its 95% interval, beside that of the training rows.
 
     A test adds its p-value, and what the training correlation would need to pass at 5%. A component also needs every
     earlier one to pass.
@@ -31,36 +43,43 @@ def correlations(test: Permutations | Fitted, ax: Any = None) -> Any:
     Returns:
         The axes.
     """
+    fitted: Fitted | None
     if isinstance(test, Fitted):
-        fitted, table, needed = test, test.summary().correlations.to_frame("correlation"), None
+        fitted = test
+        training = test.summary().correlations
     else:
         require(test, Permutations, "inference.permutation_test or fit")
-        fitted, table, needed = cast(Fitted, test.fitted), test.table, test.needed
-    training, handles = table["correlation"], {}
+        fitted = test.fitted
+        training = test.table["correlation"]
     ax = axes(ax, xlabel="component", ylabel="correlation", ylim=(0, 1.1), xlim=(0.5, len(training) + 0.5))
-    with contextlib.suppress(InputError):
-        if fitted:
-            rho, low, high = fitted.summary().held_out_interval[: len(training)].to_numpy().T
-            reach = np.nan_to_num([rho - low, high - rho]).clip(0)
-            handles["held out, with its 95% interval"] = ax.errorbar(
-                training.index - 0.12, rho, reach, fmt="o", capsize=3
-            )
+    handles: dict[str, Any] = {}
+    if fitted is not None:
+        with contextlib.suppress(InputError):  # the model may have no held-out figures
+            held_out, low, high = fitted.summary().held_out_interval[: len(training)].to_numpy().T
+            reach = np.nan_to_num([held_out - low, high - held_out]).clip(0)
+            bars = ax.errorbar(training.index - _SHIFT, held_out, reach, fmt="o", capsize=3)
+            handles["held out, with its 95% interval"] = bars
             ax.set_ylim(min(0, np.nanmin(low) - 0.05), 1.1)
-    (handles["training rows"],) = ax.plot(training.index + 0.12, training, "o", color="0.4", mfc="w")
-    if needed is not None:
-        handles["training rows, by chance"] = ax.bar(training.index + 0.12, needed, 0.2, color="0.88")
-    for component, rho, p in table.head(10).itertuples() if "p" in table else ():
-        text, weight = f"{'p = ' * (len(training) < 8)}{p:.2g}", "bold" if p <= 0.05 else "normal"
-        ax.annotate(
-            text, (component + 0.12, rho), (0, 7), textcoords="offset points", ha="center", size="small", weight=weight
-        )
+    handles["training rows"] = ax.plot(training.index + _SHIFT, training, "o", color="0.4", mfc="w")[0]
+    if isinstance(test, Permutations):
+        if test.needed is not None:
+            handles["training rows, by chance"] = ax.bar(training.index + _SHIFT, test.needed, 0.2, color="0.88")
+        _write_p_values(ax, test.table)
     ax.locator_params(axis="x", integer=True, min_n_ticks=1)
     legend(ax, handles, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=2)
     return ax
 
 
-def tuning(table: pd.DataFrame, ax: Any = None) -> Any:
-    """The first held-out correlations or the error under each setting, with 95% intervals, and the chosen one.
+def _write_p_values(ax: "Axes", table: pd.DataFrame) -> None:
+    """Write each leading component's p-value above its training correlation, in bold if it passes."""
+    prefix = "p = " if len(table) < 8 else ""  # among more components there is no room for it
+    for component, correlation, p in table.head(_MOST_P_VALUES).itertuples():
+        text = ax.annotate(f"{prefix}{p:.2g}", (component + _SHIFT, correlation), (0, 7), textcoords="offset points")
+        text.set(ha="center", size="small", weight="bold" if p <= _LEVEL else "normal")
+
+
+def tuning(table: pd.DataFrame, ax: "Axes | None" = None) -> "Axes":
+    """Draw the first held-out correlations or the error under each setting, with 95% intervals, and the chosen one.
 
     Args:
         table: From `inference.tune` or `inference.choose_ridge`.
@@ -70,20 +89,25 @@ def tuning(table: pd.DataFrame, ax: Any = None) -> Any:
         The axes.
     """
     require(table, pd.DataFrame, "inference.tune, which is the second of the two")
-    ax = axes(
-        ax,
-        xlabel=", ".join(map(str, table.index.names)),
-        ylabel=f"held-out {ERROR if ERROR in table else 'correlation'}",
-    )
-    reach, handles = np.array(table.attrs.get("reach", [])), {}
-    reach = reach if reach.shape == table.shape else np.zeros(table.shape)
-    for j, (name, values) in enumerate(table.iloc[:, :5].items()):
-        reaches = [reach[:, j].clip(max=values + (name != ERROR)), reach[:, j].clip(max=1 - values)]
-        line = ax.errorbar(np.arange(len(table)) + 0.04 * j, values, reaches, fmt="o-", ms=4, elinewidth=0.8, capsize=2)
-        handles[name if name == ERROR else f"component {name}"] = line
+    measure = ERROR if ERROR in table else "correlation"
+    ax = axes(ax, xlabel=", ".join(map(str, table.index.names)), ylabel=f"held-out {measure}")
+    reach = np.array(table.attrs.get("reach", []))  # of each interval, to either side
+    if reach.shape != table.shape:  # the user has cut the table down
+        reach = np.zeros(table.shape)
+    handles: dict[str, Any] = {}
+    for column, (name, values) in enumerate(table.iloc[:, :_MOST_TUNED].items()):
+        least = 0 if name == ERROR else -1
+        below = np.minimum(reach[:, column], values - least)
+        above = np.minimum(reach[:, column], 1 - values)
+        places = np.arange(len(table)) + 0.04 * column  # so that the intervals do not hide each other
+        label = name if name == ERROR else f"component {name}"
+        handles[label] = ax.errorbar(places, values, [below, above], fmt="o-", ms=4, elinewidth=0.8, capsize=2)
     handles["chosen"] = ax.axvline(best_row(table), color="0.6", linestyle=":", zorder=0)
-    labels, step = list(map(short, table.index.tolist())), -(-len(table) // 30)
-    slant = {"rotation": 45, "ha": "right"} if sum(map(len, labels)) > 50 else {}
+
+    labels = [short(setting) for setting in table.index.tolist()]
+    step = math.ceil(len(table) / _MOST_TICKS)
+    is_crowded = sum(map(len, labels)) > 50
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right"} if is_crowded else {}
     ax.set_xticks(range(0, len(table), step), labels[::step], size="small", parse_math=False, **slant)
     legend(ax, handles)
     return ax
@@ -97,9 +121,9 @@ def scores(
     component: int = 1,
     groups: Any = None,
     pair: Sequence[int | str] = (0, 1),
-    ax: Any = None,
-) -> Any:
-    """One view's score against another's.
+    ax: "Axes | None" = None,
+) -> "Axes":
+    """Draw one view's score against another's.
 
     Args:
         fitted: Any fitted model.
@@ -113,31 +137,39 @@ def scores(
     Returns:
         The axes.
     """
-    require(fitted, Fitted)
-    require_choice("component", component, range(1, len(fitted.correlations) + 1))
-    inputs, numbers = fitted.schemas.matched(views, Z=given, groups=groups), list(map(fitted.schemas.number, pair))
-    fitted.schemas.matched(views, numbers)
-    labels = (inputs[view] for view, schema in enumerate(fitted.schemas.views) if schema.is_labels and view in inputs)
-    groups = inputs["groups"] if "groups" in inputs else next(labels, None)
-    f, g = (fitted.transform(inputs[i], i, inputs.get("Z"))[:, component - 1] for i in numbers)
-    x, y = (f"score of {short(fitted.summary().views[fitted.schemas.number(view)])}" for view in pair)
+    require_component(fitted, component)
+    schemas = fitted.schemas
+    inputs = schemas.matched(views, Z=given, groups=groups)
+    numbers = [schemas.number(view) for view in pair]
+    schemas.matched(views, numbers)  # it raises if either view is missing
+    label_views = (inputs[view] for view, schema in enumerate(schemas.views) if schema.is_labels and view in inputs)
+    groups = inputs.get("groups", next(label_views, None))
+    f, g = (fitted.transform(inputs[view], view, inputs.get("Z"))[:, component - 1] for view in numbers)
+
+    summary = fitted.summary()
     title = f"r = {np.corrcoef(f, g)[0, 1]:.2f} on these rows"
-    with contextlib.suppress(InputError):
-        rho, low, high = fitted.summary().held_out_interval.loc[component]
-        title = f"held-out r = {rho:.2f} ({low:.2f} to {high:.2f}){' over all pairs' * (fitted.n_views > 2)}\n{title}"
-    ax = axes(ax, xlabel=x, ylabel=y, title=f"Component {component}: {title}")
-    codes, kinds = pd.factorize(np.ravel(0 * f if groups is None else groups), sort=True, use_na_sentinel=False)
+    with contextlib.suppress(InputError):  # the model may have no held-out figures
+        held_out, low, high = summary.held_out_interval.loc[component]
+        scope = " over all pairs" if fitted.n_views > 2 else ""
+        title = f"held-out r = {held_out:.2f} ({low:.2f} to {high:.2f}){scope}\n{title}"
+    xlabel, ylabel = (f"score of {short(summary.views[view])}" for view in numbers)
+    ax = axes(ax, xlabel=xlabel, ylabel=ylabel, title=f"Component {component}: {title}")
+
+    labels = np.zeros(len(f)) if groups is None else np.ravel(groups)
+    codes, levels = pd.factorize(labels, sort=True, use_na_sentinel=False)
+    colours = np.array([f"C{code % N_COLOURS}" for code in range(len(levels))])
     shown = np.random.default_rng(0).permutation(len(f))[:_MOST_POINTS]  # in no order, so that no colour is on top
-    colours = np.array([f"C{i % 10}" for i in range(len(kinds))])
-    scatter(ax, f[shown], g[shown], len(f), s=np.clip(2000 / len(f), 5, 36), alpha=0.75, c=colours[codes[shown]])
-    if groups is not None and len(kinds) <= 10:
-        handles = {kind: ax.plot([], [], "o", color=colour)[0] for kind, colour in zip(kinds, colours, strict=True)}
-        legend(ax, handles, ncols=1 + len(kinds) // 6, title=short(getattr(groups, "name", None) or ""))
+    scatter(ax, f[shown], g[shown], len(f), areas=(5, 36), alpha=0.75, c=colours[codes[shown]])
+    if groups is not None and len(levels) <= N_COLOURS:
+        handles = {level: ax.plot([], [], "o", color=colours[code])[0] for code, level in enumerate(levels)}
+        legend(ax, handles, ncols=1 + len(levels) // 6, title=short(getattr(groups, "name", None) or ""))
     return ax
 
 
-def leak(fitted: Fitted, views: Views, given: Any, *, component: int = 1, column: Any = None, ax: Any = None) -> Any:
-    """Each view's score, taken without Z, against a column of Z. Their means are level if nothing leaks.
+def leak(
+    fitted: Fitted, views: Views, given: Any, *, component: int = 1, column: Any = None, ax: "Axes | None" = None
+) -> "Axes":
+    """Draw each view's score, taken without Z, against a column of Z. Their means are level if nothing leaks.
 
     Args:
         fitted: Any fitted model.
@@ -150,40 +182,53 @@ def leak(fitted: Fitted, views: Views, given: Any, *, component: int = 1, column
     Returns:
         The axes.
     """
-    require(fitted, Fitted)
-    require_choice("component", component, range(1, len(fitted.correlations) + 1))
+    require_component(fitted, component)
     x, y, z = fitted.schemas.matched(views, (0, 1), Z=given).values()
     z = pd.DataFrame(z).reset_index(drop=True)
-    found = pd.DataFrame(
+    raw_scores = pd.DataFrame(
         {view: fitted.transform(rows, view, raw=True)[:, component - 1] for view, rows in enumerate((x, y))}
     )
-    bins = [_bins(z.iloc[:, j]) for j in range(z.shape[1])]
-    if column is None:
-        column = int(np.argmin([found.sub(found.groupby(own).transform("mean")).var().sum() for own in bins]))
-    else:
-        require_choice("column", column, [*z.columns, *range(z.shape[1])])
-        column = list(z.columns).index(column) if column in z.columns else column
+    position = _leakiest(z, raw_scores) if column is None else _position(z, column)
+    values = z.iloc[:, position]
+    bins = _bins(values)
+    is_numeric = is_numeric_dtype(values)
+    places = values if is_numeric else bins
 
-    values, ax = z.iloc[:, column], axes(ax, ylabel="score", title=f"Component {component}")
-    places, handles = values if is_numeric_dtype(values) else bins[column], {}
-    for view, own in found.items():
-        scatter(
-            ax, places, own, len(own), s=np.clip(2000 / len(own), 3, 20), alpha=0.25, color=f"C{view}", linewidths=0
-        )
-        means = (part.groupby(bins[column]).mean() for part in (places, own))
-        style = "o-" if places is values else "o"
-        (handles[fitted.summary().views[view]],) = ax.plot(*means, style, color=f"C{view}", mec="white")
-    if places is not values:
-        labels = values.groupby(places).first()
-        ax.set_xticks(labels.index, list(map(str, labels)), rotation=90 * (len(labels) > 8), parse_math=False)
-    name = z.columns[column]
-    ax.set_xlabel(name if isinstance(name, str) else f"column {name} of Z")
+    name = z.columns[position]
+    xlabel = name if isinstance(name, str) else f"column {name} of Z"
+    ax = axes(ax, xlabel=xlabel, ylabel="score", title=f"Component {component}")
+    handles = {}
+    for view, score in raw_scores.items():
+        scatter(ax, places, score, len(score), areas=(3, 20), alpha=0.25, color=f"C{view}", linewidths=0)
+        centres = places.groupby(bins).mean()
+        means = score.groupby(bins).mean()
+        (line,) = ax.plot(centres, means, "o-" if is_numeric else "o", color=f"C{view}", mec="white")
+        handles[fitted.summary().views[view]] = line
+    if not is_numeric:
+        levels = values.groupby(bins).first()
+        rotation = 90 if len(levels) > 8 else 0
+        ax.set_xticks(levels.index, list(map(str, levels)), rotation=rotation, parse_math=False)
     legend(ax, handles)
     return ax
 
 
+def _position(z: pd.DataFrame, column: Any) -> int:
+    """Return the position of a column that is given by its name, or else by its position."""
+    require_choice("column", column, [*z.columns, *range(z.shape[1])])
+    return list(z.columns).index(column) if column in z.columns else column
+
+
+def _leakiest(z: pd.DataFrame, scores: pd.DataFrame) -> int:
+    """Return the position of the column of Z within whose bins the scores vary least."""
+    variances = []
+    for _, values in z.items():
+        bin_means = scores.groupby(_bins(values)).transform("mean")
+        variances.append((scores - bin_means).var().sum())
+    return int(np.argmin(variances))
+
+
 def _bins(values: pd.Series) -> pd.Series:
-    """A number for each label, or for each twelfth of the values."""
-    if is_numeric_dtype(values) and values.nunique() > 12:
-        return pd.qcut(values, 12, labels=False, duplicates="drop")
+    """Number the rows by their label, or by bins of equal size if there are many different numbers."""
+    if is_numeric_dtype(values) and values.nunique() > _BINS:
+        return pd.qcut(values, _BINS, labels=False, duplicates="drop")
     return pd.Series(pd.factorize(values, sort=True)[0])

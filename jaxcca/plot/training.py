@@ -1,6 +1,6 @@
 """Plots of training, of a sweep and of the decoder."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,9 +10,14 @@ from jaxcca.fitting.result import Fitted
 from jaxcca.plot.axes import axes, legend, require
 from jaxcca.train.sweep import Sweep
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def history(fitted: Fitted, ax: Any = None) -> Any:
-    """A deep model's loss, and its validation score with the epoch that was kept.
+_STAGES = 20  # of the cooling, within each of which the share of accepted proposals is averaged
+
+
+def history(fitted: Fitted, ax: "Axes | None" = None) -> "Axes":
+    """Draw a deep model's loss, and its validation score with the epoch that was kept.
 
     Args:
         fitted: A deep model from `fit`.
@@ -35,8 +40,8 @@ def history(fitted: Fitted, ax: Any = None) -> Any:
     return ax
 
 
-def sweep(result: Sweep, x: str, by: str | None = None, ax: Any = None) -> Any:
-    """The validation score against one setting. Lines join the best over the other settings.
+def sweep(result: Sweep, x: str, by: str | None = None, ax: "Axes | None" = None) -> "Axes":
+    """Draw the validation score against one setting. Lines join the best over the other settings.
 
     Args:
         result: From `jaxcca.sweep`.
@@ -49,22 +54,27 @@ def sweep(result: Sweep, x: str, by: str | None = None, ax: Any = None) -> Any:
     """
     require(result, Sweep, "jaxcca.sweep")
     table = result.table
-    for name in filter(None, (x, by)):
-        require_choice("a setting", name, table.columns)
+    for name in (x, by):
+        if name:
+            require_choice("a setting", name, table.columns)
     ax = axes(ax, xlabel=x, ylabel="validation score")
-    values, lines = list(dict.fromkeys(table[x].map(str))), {}
-    table = table.assign(place=table[x].map(str).map(values.index))
-    for label, rows in table.groupby(table[by].map(str), sort=False) if by else [(None, table)]:
-        (lines[label],) = ax.plot(rows.groupby("place")["score"].max())
-        ax.plot(rows["place"], rows["score"], "o", color=lines[label].get_color())
+    # A setting may be of any type, so its values are spaced evenly, in the order that they were tried.
+    places, values = table[x].map(str).factorize()
+    table = table.assign(place=places)
+    groups = table.groupby(table[by].map(str), sort=False) if by else [(None, table)]
+    lines = {}
+    for label, rows in groups:
+        (line,) = ax.plot(rows.groupby("place")["score"].max())
+        ax.plot(rows["place"], rows["score"], "o", color=line.get_color())
+        lines[label] = line
     ax.set_xticks(range(len(values)), values, parse_math=False)
     if by:
         legend(ax, lines, title=by)
     return ax
 
 
-def annealing(trace: Trace | None, row: int = 0, ax: Any = None) -> Any:
-    """The score of each chain of one input as it cools, and the share of proposals accepted.
+def annealing(trace: Trace | None, row: int = 0, ax: "Axes | None" = None) -> "Axes":
+    """Draw the score of each chain of one input as it cools, and the share of proposals accepted.
 
     Args:
         trace: From `captioner.search(inputs, trace=True)`, or from `decode.anneal`, under any vmaps.
@@ -76,14 +86,16 @@ def annealing(trace: Trace | None, row: int = 0, ax: Any = None) -> Any:
     """
     if trace is None:
         raise InputError("there is no trace; call captioner.search(inputs, trace=True)")
-    temperature, score, accepted = (np.array(part, ndmin=3)[row] for part in trace)
+    temperature, score, accepted = (np.array(part, ndmin=3)[row] for part in trace)  # each is chains × steps
     ax = axes(ax, xlabel="temperature", xscale="log", xlim=temperature[0, [0, -1]])
     ax.plot(temperature.T, score.T, color="C0", alpha=0.6, linewidth=1)
     ax.set_ylabel("score", color="C0")
-    right, parts = ax.twinx(), np.array_split(np.arange(score.shape[1]), min(20, score.shape[1]))
-    right.plot(
-        [temperature[0, part].mean() for part in parts], [accepted[:, part].mean() for part in parts], color="C1"
-    )
+    n_steps = score.shape[1]
+    stages = np.array_split(np.arange(n_steps), min(_STAGES, n_steps))
+    mean_temperatures = [temperature[0, steps].mean() for steps in stages]
+    shares_accepted = [accepted[:, steps].mean() for steps in stages]
+    right = ax.twinx()
+    right.plot(mean_temperatures, shares_accepted, color="C1")
     right.set_ylabel("share accepted", color="C1")
     right.set_ylim(0, 1)
     return ax

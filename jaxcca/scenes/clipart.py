@@ -5,21 +5,22 @@ from typing import NamedTuple
 WIDTH, HEIGHT = 500, 400
 SCALES = (1.0, 0.7, 0.49)  # by depth
 
+SKY, LARGE, MIKE, JENNY, ANIMAL, CLOTHING, FOOD, TOY = range(8)  # the types of object
+
+_ANIMALS = ("bear", "cat", "dog", "duck", "owl", "snake")
+_HATS = ("baseball cap", "crown", "chef hat", "pirate hat", "winter hat", "propeller hat", "witch hat", "viking hat")
+_GLASSES = ("purple glasses", "sunglasses")
+_FOODS = ("pie", "pizza", "hot dog", "ketchup", "mustard", "hamburger", "drink")
+
 # For each type: the prefix of its picture files, and its objects in order.
 TYPES = (
     ("s", ("helicopter", "hot air balloon", "cloud", "sun", "lightning", "rain", "rocket", "airplane")),
     ("p", ("bee", "slide", "sandbox", "grill", "swing", "tent", "table", "pine tree", "oak tree", "apple tree")),
     ("hb0", ("mike",) * 35),
     ("hb1", ("jenny",) * 35),
-    ("a", ("bear", "cat", "dog", "duck", "owl", "snake")),
-    (
-        "c",
-        (
-            *("baseball cap", "crown", "chef hat", "pirate hat", "winter hat", "propeller hat", "witch hat"),
-            *("viking hat", "purple glasses", "sunglasses"),
-        ),
-    ),
-    ("e", ("pie", "pizza", "hot dog", "ketchup", "mustard", "hamburger", "drink")),
+    ("a", _ANIMALS),
+    ("c", _HATS + _GLASSES),
+    ("e", _FOODS),
     (
         "t",
         (
@@ -29,22 +30,22 @@ TYPES = (
     ),
 )
 CHILDREN = ("mike", "jenny")
+# A child has a picture for each pose with each expression, in this order.
 POSES = ("reaching", "raising both arms", "kicking", "running", "sitting upright", "sitting back", "waving")
 EXPRESSIONS = ("angry", "laughing", "smiling", "sad", "surprised")
 
-_sky, _large, _, _, _animals, _clothes, _food, _toys = (names for _, names in TYPES)
 _CATEGORIES = {
     "child": CHILDREN,
-    "weather": _sky[2:6],
-    "aircraft": _sky[:2] + _sky[6:],
-    "tree": _large[7:],
-    "equipment": (*_large[:7], "fire"),
-    "animal": _animals,
-    "hat": _clothes[:8],
-    "glasses": _clothes[8:],
-    "food": _food,
-    "ball": ("baseball", *_toys[2:7]),
-    "toy": ("pail", *_toys[7:14]),
+    "weather": ("cloud", "sun", "lightning", "rain"),
+    "aircraft": ("helicopter", "hot air balloon", "rocket", "airplane"),
+    "tree": ("pine tree", "oak tree", "apple tree"),
+    "equipment": ("bee", "slide", "sandbox", "grill", "swing", "tent", "table", "fire"),
+    "animal": _ANIMALS,
+    "hat": _HATS,
+    "glasses": _GLASSES,
+    "food": _FOODS,
+    "ball": ("baseball", "beach ball", "basketball", "soccer ball", "tennis ball", "football"),
+    "toy": ("pail", "frisbee", "bat", "balloons", "glove", "shovel", "racket", "kite"),
 }
 CATEGORY = {name: category for category, names in _CATEGORIES.items() for name in names}
 
@@ -80,9 +81,9 @@ class Clipart(NamedTuple):
 
     Attributes:
         type: From 0 to 7: sky, large, Mike, Jenny, animal, clothing, food or toy.
-        number: Among the pictures of that type.
-        x: Of its centre, from 0 to 500.
-        y: Downwards, from 0 to 400.
+        number: Its position among the pictures of that type.
+        x: Its centre's distance from the left, from 0 to 500.
+        y: Its centre's distance from the top, from 0 to 400.
         depth: 0, 1 or 2; 0 is nearest.
         flip: Whether it faces left.
     """
@@ -96,16 +97,20 @@ class Clipart(NamedTuple):
 
     @property
     def name(self) -> str | None:
-        """None if the object is not one of the 58."""
-        known = 0 <= self.type < len(TYPES) and 0 <= self.number < len(TYPES[self.type][1])
-        return TYPES[self.type][1][self.number] if known else None
+        """The object's name, or None if it is not one of the 58."""
+        if not 0 <= self.type < len(TYPES):
+            return None
+        _, names = TYPES[self.type]
+        return names[self.number] if 0 <= self.number < len(names) else None
 
     @property
     def file(self) -> str:
-        return f"{TYPES[self.type][0]}_{self.number}s.png"
+        """The name of its picture in the data set's Pngs folder."""
+        prefix, _ = TYPES[self.type]
+        return f"{prefix}_{self.number}s.png"
 
     def grip(self) -> Point:
-        """Where the object is held or worn.
+        """Return where the object is held or worn.
 
         Returns:
             x and y on the canvas.
@@ -113,16 +118,21 @@ class Clipart(NamedTuple):
         return self._place(_GRIPS.get(str(self.name), (0, 0)))
 
     def body(self) -> list[Point]:
-        """The parts of a child that touch things.
+        """Return where the parts of a child that touch things are.
 
         Returns:
             x and y of the head, and then of each hand.
         """
-        return [self._place(point) for point in _BODIES[str(self.name)][self.number // len(EXPRESSIONS)]]
+        pose = self.number // len(EXPRESSIONS)
+        return [self._place(point) for point in _BODIES[str(self.name)][pose]]
 
     def _place(self, offset: Point) -> Point:
+        """Return where a point lies on the canvas, given its offset in the full-size picture that faces right."""
+        dx, dy = offset
+        if self.flip:
+            dx = -dx
         scale = SCALES[self.depth]
-        return self.x + scale * offset[0] * (-1 if self.flip else 1), self.y + scale * offset[1]
+        return self.x + scale * dx, self.y + scale * dy
 
 
 class Scene(NamedTuple):
@@ -135,7 +145,7 @@ class Scene(NamedTuple):
     objects: tuple[Clipart, ...]
 
     def names(self) -> set[str]:
-        """What is in it.
+        """Return what is in the scene.
 
         Returns:
             The names of its known objects.

@@ -2,45 +2,57 @@
 
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxcca._core.errors import InputError, optional
 from jaxcca._core.types import StrPath
-from jaxcca.scenes.clipart import HEIGHT, SCALES, WIDTH, Scene
+from jaxcca.scenes.clipart import HEIGHT, SCALES, SKY, WIDTH, Scene
 
-_LINE = 24  # pixels
-_SKY = 0  # the type that lies behind all others
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_LINE_LENGTH = 52  # characters, which fit across the canvas
+# These are in pixels.
+_FONT_SIZE = 18
+_LINE_HEIGHT = 24
+_MARGIN = 6
 
 
-def draw(scene: Scene, caption: str, pictures: StrPath) -> Any:
+def draw(scene: Scene, caption: str, pictures: StrPath) -> "Image":
     """Draw a scene. It needs the extra `plot`.
 
     Args:
         scene: What to draw.
-        caption: Goes underneath.
+        caption: The text to write underneath.
         pictures: The data set's Pngs folder.
 
     Returns:
         A Pillow image.
     """
-    image, pen, font, operations = (optional(f"PIL.Image{part}", "plot") for part in ("", "Draw", "Font", "Ops"))
+    operations = optional("PIL.ImageOps", "plot")
+    canvas = _read_picture(Path(pictures, "background.png")).convert("RGB").resize((WIDTH, HEIGHT))
+    known = [item for item in scene.objects if item.name]
+    # What is in the sky lies behind all else. The rest is drawn from far to near.
+    for item in sorted(known, key=lambda item: (item.type != SKY, -item.depth, item.type)):
+        picture = operations.scale(_read_picture(Path(pictures, item.file)), SCALES[item.depth])
+        if item.flip:
+            picture = operations.mirror(picture)
+        corner = round(item.x - picture.width / 2), round(item.y - picture.height / 2)
+        canvas.paste(picture, corner, mask=picture)
 
-    def picture(name: str) -> Any:
-        try:
-            with image.open(Path(pictures, name)) as file:
-                return file.convert("RGBA")
-        except OSError as error:
-            raise InputError(f"cannot read {Path(pictures, name)}; give the data set's Pngs folder") from error
-
-    canvas = picture("background.png").convert("RGB").resize((WIDTH, HEIGHT))
-    known = (item for item in scene.objects if item.name)
-    for item in sorted(known, key=lambda item: (item.type != _SKY, -item.depth, item.type)):
-        art = operations.scale(picture(item.file), SCALES[item.depth])
-        art = operations.mirror(art) if item.flip else art
-        canvas.paste(art, (round(item.x - art.width / 2), round(item.y - art.height / 2)), art)
-
-    lines = textwrap.wrap(caption, 52)
-    page = operations.expand(canvas, (0, 0, 0, _LINE * len(lines) + 12), "white")
+    lines = textwrap.wrap(caption, _LINE_LENGTH)
+    page = operations.expand(canvas, (0, 0, 0, _LINE_HEIGHT * len(lines) + 2 * _MARGIN), "white")
+    pen = optional("PIL.ImageDraw", "plot").Draw(page)
+    font = optional("PIL.ImageFont", "plot").load_default(_FONT_SIZE)
     for row, line in enumerate(lines):
-        pen.Draw(page).text((WIDTH / 2, HEIGHT + 6 + _LINE * row), line, "black", font.load_default(18), "ma")
+        top = HEIGHT + _MARGIN + _LINE_HEIGHT * row
+        pen.text((WIDTH / 2, top), line, "black", font, anchor="ma")
     return page
+
+
+def _read_picture(path: Path) -> "Image":
+    try:
+        with optional("PIL.Image", "plot").open(path) as file:
+            return file.convert("RGBA")
+    except OSError as error:
+        raise InputError(f"cannot read {path}; give the data set's Pngs folder") from error

@@ -16,7 +16,7 @@ from benchmarks.quality import confound, confounded
 from benchmarks.quality.confounded import Generator
 from jaxcca import CCA, DPCCA, PCCA, InputError, JaxccaWarning, Stream, fit
 from jaxcca.confounds.evidence import Evidence
-from jaxcca.confounds.splines import Spline
+from jaxcca.confounds.terms import Spline
 from jaxcca.inference import cross_validate, held_out_test, leak, permutation_test
 from jaxcca.linear._invariant import invariant_cca
 from tests import reference
