@@ -142,8 +142,8 @@ def hold_out(
         shuffled = rng.permutation(groups.max() + 1)[groups]
         order = np.argsort(shuffled, kind="stable")
         ends = np.cumsum(np.bincount(shuffled))  # of each group, along that order
-        last_group = np.searchsorted(ends, wanted(min(ends[:most][-1], _MOST_GROUPED_ROWS)))
-        last_group = last_group.clip(1, max(len(ends) - 3, 1))  # two groups on each side, if there are four
+        last_group = int(np.searchsorted(ends, wanted(min(ends[:most][-1], _MOST_GROUPED_ROWS))))
+        last_group = max(min(last_group, len(ends) - 3), 1)  # two groups on each side, if there are four
         count = int(ends[min(last_group, len(ends) - 1)])
 
     way_out = "set epochs= (--epochs) without validation=, to train on all of them"
@@ -167,7 +167,7 @@ def _group_numbers(labels: ArrayLike, rows: int) -> Int[np.ndarray, " rows"]:
     return np.unique(labels, return_inverse=True)[1]
 
 
-def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor = "correlation") -> float:
+def score(model: Model, seen: Batch, held: Batch, monitor: Monitor = "correlation") -> float:
     """The validation score of `fit`: fit a head to some outputs, and see how well others agree under it.
 
     It is worked out where the arrays are.
@@ -184,8 +184,6 @@ def score(model: Model, seen: Batch | Rows, held: Batch | Rows, monitor: Monitor
         The mean over the pairs of views.
     """
     require_choice("monitor", monitor, ("correlation", "retrieval"))
-    seen = Rows.of(seen)
-    held = Rows.of(held)
     if monitor == "correlation" or not model.traits.similarity:
         checked_head(model, seen)
     return float(unchecked_score(model, seen, held, monitor))

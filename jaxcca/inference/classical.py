@@ -46,7 +46,7 @@ def classical_tests(rho: Vector, p: int, q: int, dof: int) -> "pd.DataFrame":
     log_lambda = from_each_on(np.log1p(-squares))
     denominator = (p - earlier) ** 2 + (q - earlier) ** 2 - 5
     root = np.sqrt(np.where(denominator > 0, (df1**2 - 4) / np.maximum(denominator, 1), 1))
-    df2 = (dof - (p + q + 1) / 2) * root - df1 / 2 + 1
+    df2: np.ndarray = (dof - (p + q + 1) / 2) * root - df1 / 2 + 1
     tables = {"Wilks": table(np.exp(log_lambda), np.expm1(-log_lambda / root), df1, df2)}
 
     trace = from_each_on(squares)

@@ -83,7 +83,7 @@ def _terms(f: AnyArray, g: AnyArray) -> list[AnyArray]:
 
 def correlations_of(sums: ScoreSums) -> Float[np.ndarray, "*leading components"]:
     """Return each component's correlation, as a mean over the pairs of views that have any rows."""
-    weight, *totals = np.moveaxis(sums, -2, 0)
+    weight, *totals = np.moveaxis(np.asarray(sums), -2, 0)
     f, g, ff, gg, fg = (total / nonzero(weight) for total in totals)
     scale_f = inverse_sqrt(ff - f * f, _ROUNDING * ff)
     scale_g = inverse_sqrt(gg - g * g, _ROUNDING * gg)

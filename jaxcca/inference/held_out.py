@@ -21,7 +21,7 @@ from jaxcca.data.schema import Schema, learn, paired
 from jaxcca.data.schemas import Schemas
 from jaxcca.data.text import TextFeatures
 from jaxcca.fitting.preparing import given_transform
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_design
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import read_given
 from jaxcca.inference.dependence import Codes, Dependence
@@ -192,7 +192,7 @@ def _gather_evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidenc
         raise InputError(f"there are too few rows to check; pass at least {MIN_ROWS}, and hundreds if you can")
     z = None if source.given is None else _predictors(fitted, parts[2])
     weights = None if source.weights is None else read_weights(source.weights, parts[0])
-    dependence = _dependence_of_scores(adjusted, z, source.design(parts))
+    dependence = _dependence_of_scores(adjusted, z, read_design(source, parts))
 
     scores = (*raw, *adjusted)
     if dependence.blocks is not None:

@@ -18,7 +18,7 @@ from jaxcca.confounds.leaks import MIN_ROWS
 from jaxcca.confounds.new_levels import without_offsets
 from jaxcca.data.inputs import Views, read_weights
 from jaxcca.data.schemas import Schemas
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_design
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import features_of, read_given, view_scores
 from jaxcca.inference.held_out import are_seen, require_fitted
@@ -86,7 +86,8 @@ def importance(
     require_count("seed", seed, 0)
     probe = ColumnProbe(fitted, views, given, sample_weight)
     first_view = fitted.schemas.matched(views)[0]
-    Source(views, groups=groups, blocks=blocks, coordinates=coordinates).design([first_view])  # only to check them
+    design = Source(views, groups=groups, blocks=blocks, coordinates=coordinates)
+    read_design(design, [first_view])  # only to check it
     if are_seen(fitted, views):
         raise InputError("the model was fitted to some of these rows, and on those even noise matters; pass other rows")
     return ByView((probe.importance(view, seed) for view in range(fitted.n_views)), fitted.schemas)
@@ -126,8 +127,8 @@ class ColumnProbe:
         partner_scores = [without_offsets(self._scores(partner), self._new_levels) for partner in partners]
 
         def mean_correlation(scores: np.ndarray) -> np.ndarray:
-            scores = without_offsets(scores, self._new_levels)
-            return np.mean([correlation(scores, other, self._rows.weights) for other in partner_scores], 0)
+            adjusted = without_offsets(scores, self._new_levels)
+            return np.mean([correlation(adjusted, other, self._rows.weights) for other in partner_scores], 0)
 
         x = self._rows.views[view]
         predicted = self._predict_from_z(x)

@@ -12,7 +12,7 @@ from jaxcca._core.meshes import outside_any_mesh
 from jaxcca.data.categories import as_levels
 from jaxcca.data.inputs import Views, read_weights
 from jaxcca.data.schemas import Schemas
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_design
 from jaxcca.fitting.result import Fitted
 from jaxcca.inference.held_out import require_fitted
 
@@ -46,7 +46,8 @@ def confusion(
     """
     require_fitted(fitted)
     first_view = next(iter(fitted.schemas.matched(views, Z=given).values()))
-    Source(views, groups=groups, blocks=blocks, coordinates=coordinates).design([first_view])  # only to check them
+    design = Source(views, groups=groups, blocks=blocks, coordinates=coordinates)
+    read_design(design, [first_view])  # only to check it
     weights = None if sample_weight is None else read_weights(sample_weight, first_view)
     return count_labels(fitted, views, given, to, weights)
 

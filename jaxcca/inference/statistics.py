@@ -265,7 +265,7 @@ def _maximise(
     return value, sum(correlations) / nonzero(len(correlations))
 
 
-def _moved_view(x: Array, move: Int[Array, " rows"] | None, constrain: Callable[[Array], Array]) -> View:
+def _moved_view(x: AnyArray, move: Int[Array, " rows"] | None, constrain: Callable[[Array], Array]) -> View:
     """Return a view's part in the ascent, as if its rows had these signs or this order.
 
     Only the scores are moved, so no draw copies the view. `constrain` turns a gradient into allowed weights.

@@ -12,7 +12,7 @@ from jaxcca._core.errors import InputError, JaxccaWarning, require_choice
 from jaxcca._core.model import Model
 from jaxcca.data.inputs import Inputs, crossed, read_levels
 from jaxcca.fitting.fit import require_model, solve
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted, findings_of
 from jaxcca.fitting.scoring import with_features
 from jaxcca.inference.dependence import Dependence
@@ -43,7 +43,7 @@ class Study(NamedTuple):
         require_model(model)
         if isinstance(model, PenalizedModel):
             model = for_given(model, source.given is not None)
-            inputs = source.read(model)
+            inputs = read_inputs(source, model)
             if inputs.is_dense and inputs.rows.present is None:
                 return cls.of_inputs(model, inputs)
         raise InputError(

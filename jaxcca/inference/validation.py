@@ -15,7 +15,7 @@ from jaxcca._core.errors import InputError, require_choice, require_count, warn
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.progress import counter
-from jaxcca._core.types import RowNumbers
+from jaxcca._core.types import AnyArray, RowNumbers
 from jaxcca.confounds.adjusting import with_terms_of
 from jaxcca.data.categories import declared
 from jaxcca.data.cells import Missing, count_rows, take
@@ -24,7 +24,7 @@ from jaxcca.data.missing import has_rows
 from jaxcca.data.preparation import Prepare
 from jaxcca.data.schema import paired
 from jaxcca.fitting.fit import fit, require_model
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import with_features
 from jaxcca.inference.correlations import MARKED_ROWS, N_SUMS, SHARED_ROWS_FACTOR, HeldOut, sums_of
@@ -281,7 +281,7 @@ def _read(
         prepare=prepare,
         keeps_rare=True,  # no fit of all the rows is kept, and the folds tell of any row that they cannot score
     )
-    inputs = source.read(models[0])
+    inputs = read_inputs(source, models[0])
     passed = _as_passed(views, given, inputs)
     models = [for_labels(model, [schema.is_labels for schema in inputs.schemas.views]) for model in models]
 
@@ -361,7 +361,7 @@ def _fit_and_score(comparison: _Comparison, model: Model, seen: RowNumbers, scor
     fitted = comparison.refit(model, seen)
     pairs = fitted.model.pairs(fitted.n_views)
     count = len(fitted.correlations)
-    sums = np.zeros((len(pairs), N_SUMS, count))
+    sums: AnyArray = np.zeros((len(pairs), N_SUMS, count))
     if len(scored):
         scores = _transform(fitted, comparison.take_for_scoring(model, scored))
         weights = comparison.inputs.rows.weights

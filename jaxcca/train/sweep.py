@@ -29,7 +29,7 @@ from jaxcca.data.text import TextFeatures
 from jaxcca.fitting import training
 from jaxcca.fitting.fit import finished, open_checkpoint, require_model, require_no_training, solve, transforms_of
 from jaxcca.fitting.planning import Recipe, Split, fit_transforms, held_out, monitor_of, plan, settled
-from jaxcca.fitting.reading import Source
+from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.solving import solve_rows
 from jaxcca.linear._base import LinearModel
@@ -180,7 +180,7 @@ def sweep(
         run_options.append(dataclasses.replace(common, **of_run))
 
     # All settings share their features, so these must suit any that has no embedding table.
-    inputs = source.read(min(models, key=lambda candidate: candidate.traits.embeds_sparse))
+    inputs = read_inputs(source, min(models, key=lambda candidate: candidate.traits.embeds_sparse))
     for candidate in models:
         candidate.validate()
         require_inputs(candidate, len(inputs.rows.views), model.needs_given)
