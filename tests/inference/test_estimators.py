@@ -1,41 +1,36 @@
+"""The estimators for scikit-learn."""
+
 import numpy as np
 import pandas as pd
 import pytest
 import sklearn
 from numpy.testing import assert_allclose
+from scipy import sparse
 from sklearn.model_selection import GridSearchCV, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import check_estimator
 
 import jaxcca
 from jaxcca.estimators import DeepCCA, LinearCCA
 from tests import reference
+from tests.inference.studies import check_scikit_learn
 
 pytestmark = pytest.mark.tiny
 
 X, Y, Z = reference.views()
-SAME_COLUMN = "its y is a column of its X, which fit refuses, since that gives a correlation of 1"
-EXPECTED_FAILURES = {
-    "check_sample_weights_shape": SAME_COLUMN,
-    "check_sample_weights_not_overwritten": SAME_COLUMN,
-    "check_sample_weight_equivalence_on_dense_data": (
-        "it has more columns than rows, so a ridge is chosen on folds, which part a row's copies; and a deep model "
-        "draws its batches at random"
-    ),
-    "check_sample_weight_equivalence_on_sparse_data": "it asks for agreement to 1e-7, and sparse rows are float32",
-}
 
 
-@pytest.mark.parametrize(
-    "estimator", [LinearCCA(), DeepCCA(model="dcca-ey", hidden=(), epochs=1)], ids=["linear", "deep"]
-)
-def test_scikit_learns_own_checks(estimator):
-    results = check_estimator(estimator, on_skip=None, expected_failed_checks=EXPECTED_FAILURES)  # raises on any other
-    not_passed = {result["check_name"] for result in results if result["status"] != "passed"}
-    assert not_passed - {"check_array_api_input"} == set(EXPECTED_FAILURES)
-    assert "check_sample_weights_list" in {result["check_name"] for result in results}
-    assert {"check_transformer_general", "check_fit_idempotent"} <= {result["check_name"] for result in results}
+def test_scikit_learns_own_checks():
+    check_scikit_learn(LinearCCA())
+
+
+def test_a_deep_estimator_gives_what_fit_does():
+    """The simulations put it through all of scikit-learn's checks, each of which compiles for rows of its own."""
+    x = sparse.csr_array(X[:40])
+    estimator = DeepCCA(model="dcca-ey", hidden=(), epochs=1, seed=3).fit(x, Y[:40, 0])
+    fitted = jaxcca.fit(jaxcca.DCCAEY(1, hidden=()), (x, Y[:40, 0]), epochs=1, seed=3)
+    assert_allclose(estimator.transform(x), fitted.transform(x))
+    assert_allclose(estimator.predict(x), fitted.predict(x)[:, 0])
 
 
 def test_a_closed_form_is_no_deep_estimator():

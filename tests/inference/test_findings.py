@@ -1,95 +1,37 @@
-"""Findings that hold: tests at their stated rate, intervals that cover, and components in a fixed order."""
-
-import itertools
+"""What linear models report is what its definition says: weights, loadings, predictions and the order of components."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from numpy.testing import assert_allclose
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
-from sklearn.model_selection import LeaveOneOut, cross_val_score
 
 import jaxcca
-from benchmarks.quality.calibration import INTERVALS, TESTS
-from jaxcca import CCA, DCCANOI, GCCA, KCCA, PCCA, PLS, SGCCA, InputError, JaxccaWarning, SparseCCA, fit
-from jaxcca._core.batch import Rows
+from jaxcca import (
+    CCA,
+    GCCA,
+    KCCA,
+    PCCA,
+    PLS,
+    SGCCA,
+    InputError,
+    JaxccaWarning,
+    SparseCCA,
+    fit,
+)
 from jaxcca.estimators import LinearCCA
-from jaxcca.inference import bootstrap, choose_ridge, cross_validate, flips, permutation_test, stability, tune
-from jaxcca.inference.dependence import Dependence
+from jaxcca.inference import cross_validate, permutation_test
 from tests import reference
+from tests.inference.studies import (
+    correlations,
+    wide,
+)
 from tests.reference import assert_same_columns
 
 pytestmark = pytest.mark.tiny
 
 X, Y, Z = reference.views(60)
-
-
-def wide(seed, signal=1.0):
-    rng = np.random.default_rng(seed)
-    shared = rng.normal(size=(60, 1))
-    loads = [signal * (np.arange(width) < count) for width, count in ((500, 50), (30, 10))]
-    return [shared * own + rng.normal(size=(60, len(own))) for own in loads], shared[:, 0]
-
-
-@pytest.mark.parametrize(
-    "name", ["blocks", "whole blocks", "pairs", "ridge, blocks", "tuned", "sparse", "several blocks, a design"]
-)
-def test_a_true_null_is_seldom_rejected_and_a_false_one_often(name):
-    design = TESTS[name]
-    assert 0.35 < np.mean(p := [design.p(seed, 0) for seed in range(60)]) < 0.65
-    assert np.mean(np.less_equal(p, 0.05)) <= 0.12
-    assert np.mean([design.p(seed, 1.5 * design.signal) <= 0.05 for seed in range(10)]) >= 0.7
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_residuals_of_different_groups_are_uncorrelated_so_that_they_may_flip(seed):
-    rng = np.random.default_rng(seed)
-    family = rng.permutation(np.repeat(np.arange(24), 3))
-    z = np.c_[rng.normal(size=(72, 2)), rng.normal(size=24)[family]]
-    (null,) = flips.nulls(Rows((np.eye(72),), z), Dependence(72, family, family % 2))
-    (turn,), dof = null.residuals()
-    covariance = turn @ (np.eye(72) + 4 * np.equal.outer(family, family)) @ turn.T
-    assert_allclose(turn @ np.c_[z, family % 2], 0, atol=1e-9)
-    assert np.linalg.matrix_rank(turn, 1e-6) == dof > 5
-    codes, expand = null.draws(5, 1, rng)
-    for (signs,) in expand(codes):
-        assert_allclose(covariance * np.outer(signs, signs), covariance, atol=1e-9)
-        assert (pd.Series(signs).groupby(family).nunique() == 1).all()
-
-
-def test_p_is_the_share_of_all_permutations_that_are_as_extreme():
-    x, y, orders = X[:6, :2], Y[:6, :2], np.array(list(itertools.permutations(range(6))))
-    strengths = np.array([np.linalg.norm(np.corrcoef(x.T, y[own].T)[:2, 2:], 2) for own in orders])
-    found = permutation_test(PLS(1), (x, y), permutations=orders).table["p"][1]
-    assert found == pytest.approx(np.mean(strengths >= strengths[0]), abs=0.01)
-
-
-@pytest.mark.parametrize(
-    ("model", "views", "options", "message"),
-    [
-        (PCCA(1), (X, Y), {"given": Z, "permutations": [np.arange(60)[::-1]]}, "no valid test.*blocks="),
-        (CCA(1), (X, Y[np.arange(60) // 10]), {"blocks": np.arange(60) // 10}, "no valid test"),
-        (SGCCA(1, np.eye(4, k=1) + np.eye(4, k=-1)), (X, Y, Z, Z), {}, "no valid test.*not linked"),
-        (CCA(1), (X, Y), {"permutations": [np.zeros(60)]}, "every row number once"),
-        (CCA(1), (X, Y), {"permutations": 10**9}, "at most 1,000,000"),
-        (CCA(1, (0, 1.0)), wide(0)[0], {}, "forced"),
-    ],
-)
-def test_a_design_with_no_valid_test_is_refused(model, views, options, message):
-    with pytest.raises(InputError, match=message):
-        permutation_test(model, views, **options)
-
-
-def test_a_tuned_ridge_finds_a_strong_factor_and_its_record_is_saved(tmp_path):
-    for seed in range(3):
-        model = choose_ridge(CCA(5), views := wide(seed)[0])[0]
-        p = permutation_test(model, views, permutations=99).table["p"]
-        assert p[1] == 0.01 < p[3]
-    jaxcca.save(tmp_path, fit(model, views))
-    assert "among 9 settings" in repr(permutation_test(jaxcca.load(tmp_path).model, views, permutations=19))
-    assert "among" not in repr(permutation_test(model.replace(ridge=7.0), views, permutations=19))
 
 
 @pytest.mark.parametrize("model", [PLS(10), CCA(10, 30.0), GCCA(10, 30.0), SparseCCA(10), SGCCA(10, keep=20)], ids=str)
@@ -100,66 +42,11 @@ def test_the_first_component_is_the_factor_however_many_are_asked_for(model):
     assert_allclose(scores[:, :1], fit(model.replace(n_components=1), views).transform(views[0]), atol=1e-4)
 
 
-@pytest.mark.parametrize(("name", "signal"), [("plain", 0.577), ("plain", 0), ("whole blocks", 1.0)])
-def test_an_interval_covers_the_true_correlation(name, signal):
-    design = INTERVALS[name][0]
-    (low, high), truth = np.transpose([design.interval(seed, signal) for seed in range(50)]), design.truth(signal)
-    assert np.mean((low <= truth) & (truth <= high)) >= 0.88
-    assert np.mean(high - low) < (0.32 if signal else 0.5)
-
-
-def test_gcca_removes_z_unless_it_is_to_be_a_view():
-    rng = np.random.default_rng(0)
-    z = rng.normal(size=(500, 1))
-    views = [4 * z + rng.normal(size=(500, 3)) for _ in range(3)]
-    assert fit(GCCA(1, partial=False), views, z).correlations[0] > 0.9
-    assert fit(GCCA(1), views, z).correlations[0] < 0.15
-    views[2][::3] = np.nan
-    assert fit(GCCA(1, partial=True), views, z).correlations[0] < 0.15
-    assert abs(cross_validate(GCCA(1, partial=True), views, z).mean()[1]) < 0.15
-
-
-MODELS = [PCCA(2, (1.0, 0.01)), PCCA(2, pca=(4, None)), PLS(2), SparseCCA(2, 0.6), SGCCA(2, keep=3)]
-
-
-@pytest.mark.parametrize("model", [*MODELS[2:], GCCA(2, 0.1, partial=True)], ids=str)
+@pytest.mark.parametrize("model", [PLS(2), SparseCCA(2, 0.6), SGCCA(2, keep=3), GCCA(2, 0.1, partial=True)], ids=str)
 def test_a_fit_given_z_is_the_fit_of_the_residuals(model):
     rests = [reference.residuals(own, Z) for own in (X, Y)]
     expected = fit(model.replace(partial=None), rests)
     assert_allclose(fit(model, (X, Y), Z).transform(X, given=Z), expected.transform(rests[0]), atol=1e-4)
-
-
-def held_out(model, fold, z=Z):
-    """Fitted without each fold in turn, and turned to agree with the fit of all rows."""
-    scores, whole = np.zeros((2, len(X), model.n_components)), fit(model, (X, Y), z).transform(X, raw=True)
-    for own in (fold == k for k in np.unique(fold)):
-        fitted = fit(model, (X[~own], Y[~own]), None if z is None else z[~own])
-        signs = np.sign((fitted.transform(X, raw=True) * whole).sum(0))
-        scores[:, own] = [
-            fitted.transform(x[own], i, None if z is None else z[own]) * signs for i, x in enumerate((X, Y))
-        ]
-    return scores
-
-
-def correlations(f, g):
-    return [np.corrcoef(a, b)[0, 1] for a, b in zip(f.T, g.T, strict=True)]
-
-
-@pytest.mark.parametrize("model", MODELS, ids=str)
-def test_folds_fitted_at_once_match_separate_fits_on_the_host_and_the_device(model, device_path):
-    fold = np.arange(60) % 3
-    f, g = held_out(model, fold)
-    expected = np.sort([correlations(f[fold == k], g[fold == k]) for k in range(3)], axis=0)
-    for views in ((X, Y), (jnp.asarray(X), jnp.asarray(Y))):
-        assert_allclose(np.sort(cross_validate(model, views, Z, groups=fold, folds=3), axis=0), expected, atol=2e-3)
-
-
-def test_leave_one_out_pools_the_scores():
-    expected = correlations(*held_out(CCA(1), np.arange(60), None))
-    assert_allclose(cross_validate(CCA(1), (X, Y), folds=60).loc["pooled"], expected, atol=1e-5)
-    assert_allclose(cross_validate(CCA(1), (X, Y), folds="loo", missing="mean").mean(), expected, atol=1e-5)
-    assert cross_val_score(LinearCCA(), X, Y, cv=LeaveOneOut()).mean() == pytest.approx(expected[0], abs=0.1)
-    assert choose_ridge(CCA(1), (X[:12], Y[:12]))[1].notna().all(axis=None)
 
 
 def test_each_views_ridge_and_pca_match_their_definitions():
@@ -188,24 +75,28 @@ def test_many_components_of_sparse_views_are_as_strong_as_those_found_one_at_a_t
     assert together == pytest.approx(apart, abs=0.02)
 
 
-def test_stability_parts_the_factors_columns_from_the_rest():
-    views = dict(zip("ab", wide(0, 1.5)[0], strict=True))
-    shares = stability(SparseCCA(1, keep=(50, 10)), views, draws=20)
-    assert shares[0][1][:50].mean() > 0.8 > 0.05 > shares[0][1][50:].mean()
-    assert (shares[1].index.name, shares[1][1].sum()) == ("b", pytest.approx(10))
-    assert tune(SparseCCA(1), views, grid={"keep": [(2, 2), (50, 10)]})[0].keep == (50, 10)
-    with pytest.raises(InputError, match="keeps every column"):
-        stability(PLS(1), views)
-
-
-def test_draws_on_the_device_match_those_on_the_host(device_path):
-    views = [own.astype(np.float32) for own in (X, Y)]
-    found, expected = (bootstrap(PLS(2), own, Z, draws=10) for own in (list(map(jnp.asarray, views)), views))
-    assert_allclose(
-        pd.concat([found.correlations, *found.loadings]),
-        pd.concat([expected.correlations, *expected.loadings]),
-        atol=1e-4,
+@pytest.mark.parametrize(
+    ("model", "rows"), [(PCCA(2, 0.3), 300), (PCCA(2, 0.3), 20), (SparseCCA(2), 300)], ids=["tall", "wide", "sparse"]
+)
+def test_loadings_are_correlations_under_the_users_names(model, rows, tmp_path):
+    x, y, z = reference.views(rows, (30, 5, 2))
+    z = z if model.needs_given else None
+    jaxcca.save(tmp_path, fit(model, (pd.DataFrame(x).add_prefix("gene"), y), z))
+    summary = (fitted := jaxcca.load(tmp_path)).summary()
+    rest, (f, g) = (
+        x if z is None else reference.residuals(x, z),
+        (fitted.transform(v, i, z) for i, v in enumerate((x, y))),
     )
+    assert_allclose(summary.loadings(0), np.corrcoef(rest.T, f.T)[:30, 30:], atol=1e-5)
+    assert_allclose(summary.cross_loadings(0), cross := np.corrcoef(rest.T, g.T)[:30, 30:], atol=1e-5)
+    assert_allclose(summary.variance.loc["view 0: redundancy"], np.square(cross).mean(0), atol=1e-5)
+    assert_allclose(
+        summary.weights(0, standardized=True), summary.weights(0).mul(rest.std(0, ddof=1), axis=0), atol=1e-6
+    )
+    assert "gene" in repr(summary)
+    assert "<th>gene" in summary._repr_html_()
+    with pytest.raises(InputError, match="permutation_test"):
+        _ = summary.tests
 
 
 def test_several_views_predict_by_least_squares_on_their_scores():
@@ -261,6 +152,7 @@ def test_missing_cells_and_empty_columns(tmp_path):
     )
 
 
-def test_a_deep_model_of_four_rows_gets_a_warning():
-    with pytest.warns(JaxccaWarning, match="any 4 rows"):
-        fit(DCCANOI(1, hidden=(4,)), (X[:4], Y[:4]), epochs=0)
+def test_copies_of_a_candidate_count_as_one():
+    vectors = np.repeat(X[:20], 5, axis=0)
+    assert_array_equal(jaxcca.retrieval.ranks(vectors, vectors), 1)
+    assert_array_equal(jaxcca.retrieval.ranks(X[:4], np.ones((4, X.shape[1]))), [1, 2, 3, 4])

@@ -11,14 +11,26 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 
-from jaxcca import CCA, PCCA, PLS, SGCCA, SparseCCA, fit, inference, plot
+from jaxcca import (
+    CCA,
+    PCCA,
+    PLS,
+    SGCCA,
+    SparseCCA,
+    fit,
+    inference,
+    plot,
+)
 from jaxcca.data import read_table
+from jaxcca.inference import cross_validate, permutation_test
 from tests import reference
 
 pytestmark = pytest.mark.tiny
 
-DIABLO = [[0, 0.1, 0.1, 1], [0.1, 0, 0.1, 1], [0.1, 0.1, 0, 1], [1, 1, 1, 0]]
 X, Y, Z = reference.views(60)
+
+
+DIABLO = [[0, 0.1, 0.1, 1], [0.1, 0, 0.1, 1], [0.1, 0.1, 0, 1], [1, 1, 1, 0]]
 
 
 def tumours(folder, split):
@@ -43,24 +55,6 @@ def test_breast_tcga(data_folder):
         assert_allclose(fitted.model.design, DIABLO)
 
 
-def test_tuning_by_the_balanced_error_counts_each_label_alike():
-    from sklearn.metrics import balanced_accuracy_score
-
-    views = {
-        "x": X,
-        "kind": pd.Series(np.where(X[:, 0] + Y[:, 1] > np.quantile(X[:, 0] + Y[:, 1], 0.75), "rare", "usual")),
-    }
-    folds, keeps = [np.arange(fold, 60, 3) for fold in range(3)], [1, 6]
-    model, table = inference.tune(SparseCCA(1), views, grid={"keep": keeps}, score="balanced_error", folds=folds)
-    for keep in keeps:
-        predicted = np.empty(60, object)
-        for held in folds:
-            seen = np.delete(X, held, 0), views["kind"].drop(held)
-            predicted[held] = fit(SparseCCA(1, keep=keep), seen).classify(X[held])
-        assert table["balanced error"][keep] == pytest.approx(1 - balanced_accuracy_score(views["kind"], predicted))
-    assert model.keep == table["balanced error"].idxmin()
-
-
 def test_liver_toxicity(data_folder):
     genes, clinic = (
         read_table(data_folder / "liver_toxicity" / name, id="rat") for name in ("gene.csv.gz", "clinic.csv")
@@ -79,6 +73,16 @@ def test_russett(data_folder):
         assert_allclose(weights / np.linalg.norm(weights) * np.sign(weights[0]), expected, atol=1e-4)
 
 
+def test_nutrimouse_in_one_command(data_folder, command, tmp_path):
+    pytest.importorskip("matplotlib", reason="install the extra 'plot'")
+    gene, lipid, diet = (data_folder / "nutrimouse" / f"{name}.csv" for name in ("gene", "lipid", "diet"))
+    options = "--components 3 --ridge cv --permutations 999 --plot loadings.png --json"
+    result = json.loads(command(f"fit {gene} {lipid} --given {diet} {options}").out)
+    assert result["permutation_test"][0]["p"] < 0.01
+    assert max(row["1"] for row in result["cross_validation"]) > 0.7
+    assert (tmp_path / "loadings.png").read_bytes().startswith(b"\x89PNG")
+
+
 @pytest.fixture
 def pyplot():
     library = pytest.importorskip("matplotlib.pyplot", reason="install the extra 'plot'")
@@ -88,7 +92,7 @@ def pyplot():
 
 @pytest.mark.parametrize("model", [CCA(5), PLS(5)], ids=str)
 def test_each_component_is_drawn_against_its_own_null(model, pyplot):
-    test = inference.permutation_test(model, (X, Y), permutations=199)
+    test = permutation_test(model, (X, Y), permutations=199)
     heights = [bar.get_height() for bar in plot.correlations(test).patches]
     passes = np.logical_and.accumulate(test.table["correlation"].to_numpy() > heights)
     assert list(passes) == list(test.table["p"] <= 0.05)
@@ -118,13 +122,11 @@ def test_sites_and_families_on_the_command_line(command):
     line = "fit x.csv y.csv --given z.csv --columns-z age --id id --components 2 --ridge 1,0.01 --json"
     found = json.loads(command(f"{line} --groups family --blocks site --folds 4 --permutations 99").out)
     model, views, z = PCCA(2, (1, 0.01)), (X, Y), Z[:, :1]
-    expected = inference.permutation_test(
-        model, views, z, permutations=99, blocks=np.c_[site, family], exchange="whole"
-    )
+    expected = permutation_test(model, views, z, permutations=99, blocks=np.c_[site, family], exchange="whole")
     assert_allclose(pd.DataFrame(found["permutation_test"])[["correlation", "p"]], expected.table, atol=1e-6)
     assert_allclose(
         pd.DataFrame(found["folds"])[["1", "2"]],
-        inference.cross_validate(model, views, z, folds=4, groups=family, blocks=site),
+        cross_validate(model, views, z, folds=4, groups=family, blocks=site),
         atol=1e-6,
     )
     assert "Wilks" in command("fit x.csv y.csv --id id").out

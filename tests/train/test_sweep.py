@@ -25,7 +25,10 @@ def test_each_setting_gets_the_result_that_it_gets_alone(mapped, monkeypatch, un
     widths, train = [], loop._train
     monkeypatch.setattr(loop, "_train", lambda runs, *rest: widths.append(len(runs)) or train(runs, *rest))
     model, options = DPCCA(2, hidden=(16,)), OPTIONS | {"validation": (*HELD, Z[300:]), "patience": 2}
-    grid = [{"learning_rate": [1e-3, 1e-2], "rho": [0.5, 0.9], "seed": [0, 1]}]
+    grid = [
+        {"learning_rate": [1e-3, 1e-2], "rho": [0.5], "seed": [0]},
+        {"learning_rate": [1e-2], "rho": [0.9], "seed": [0, 1]},
+    ]
     result = sweep(model, VIEWS, Z[:300], grid=grid, mesh=mesh, **options)
     assert max(widths) >= 4
     for row, chosen in enumerate(sweeping.expand(model, grid, ("learning_rate", "seed"))):
