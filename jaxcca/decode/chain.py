@@ -11,24 +11,25 @@ from jax import Array
 
 from jaxcca._core.arrays import is_traced
 from jaxcca._core.errors import InputError, require_count, warn
+from jaxcca._core.types import AnyArray, Scalar
 from jaxcca.decode.language import Language
-from jaxcca.decode.ngrams import BEGIN, END, PAD
+from jaxcca.decode.ngrams import BEGIN, END, EXTRA_TOKENS, PAD
 from jaxcca.decode.proposal import Proposal, backoff_proposal, require_start
 from jaxcca.decode.sentence import Sentence, parse
 
-Energy = Callable[[Sentence], Any]
+Energy = Callable[[Sentence], Scalar]
 
 
 class Chain(NamedTuple):
     """The state of one chain. A sentence's score is eta × its length − its energy.
 
     Attributes:
-        tokens: Of the current sentence.
+        tokens: The current sentence.
         length: Its number of words.
         energy: Its energy.
         best: The tokens of the best distinct sentences so far, in no order.
-        scores: Theirs; −inf for a place that is not yet filled.
-        log_probability: The current sentence's, by the language model.
+        scores: The scores of those; −inf for a place that is not yet filled.
+        log_probability: The log probability of the current sentence, by the language model.
     """
 
     tokens: Array
@@ -55,9 +56,9 @@ class Trace(NamedTuple):
     """A chain after each proposal.
 
     Attributes:
-        temperature: That of the proposal.
-        score: The current sentence's.
-        accepted: Whether it changed.
+        temperature: The temperature of the proposal.
+        score: The score of the current sentence.
+        accepted: Whether the sentence changed.
     """
 
     temperature: Array
@@ -70,7 +71,7 @@ class Annealed(NamedTuple):
 
     Attributes:
         tokens: The best distinct sentences that were proposed, best first.
-        scores: Theirs; −inf past the last that was found.
+        scores: Their scores; −inf past the last that was found.
         non_finite: How many sentences were rejected for a NaN or infinite energy.
         trace: The course of the chain.
     """
@@ -82,15 +83,15 @@ class Annealed(NamedTuple):
 
 
 def _draws(key: Array) -> tuple[Array, Array]:
-    """A key for the proposal, and the logarithm of a uniform number for the test."""
+    """Return a key for the proposal, and the logarithm of a uniform number for the test of acceptance."""
     for_proposal, for_test = jax.random.split(key)
     return for_proposal, jnp.log(jax.random.uniform(for_test, (), jnp.float32))
 
 
 def _transition(
-    draws: Any, chain: Chain, language: Language, energy: Energy, proposal: Proposal, t: Any, weights: Any
+    draws: Any, chain: Chain, language: Language, energy: Energy, proposal: Proposal, t: Scalar, weights: Any
 ) -> tuple[Chain, Info]:
-    """The body of Figure 3's loop."""
+    """Propose one sentence, and accept or reject it. This is the body of Figure 3's loop, at the temperature t."""
     (key, log_uniform), (eta, word_cost, prior) = draws, weights
     tokens, log_alpha1 = _proposed(proposal, key, language, chain.tokens)  # choose i, j, and p from Q; α₁
     y = parse(language._tables, tokens)  # let y have p in place of words i to j
@@ -106,7 +107,7 @@ def _transition(
     return kept._replace(best=best, scores=scores), Info(accepted, possible & jnp.isinf(own))
 
 
-def init(language: Language, energy: Energy, tokens: Any, *, n_best: int = 1, eta: Any = 0.0) -> Chain:
+def init(language: Language, energy: Energy, tokens: Any, *, n_best: int = 1, eta: Scalar = 0.0) -> Chain:
     """Start a chain.
 
     Args:
@@ -122,11 +123,11 @@ def init(language: Language, energy: Energy, tokens: Any, *, n_best: int = 1, et
     require_count("n_best", n_best)
     _require_sentence(language, tokens)
     sentence = parse(language._tables, jnp.asarray(tokens, jnp.int32))
-    own = _evaluate(energy, sentence)
+    first_energy = _evaluate(energy, sentence)
     is_first = jnp.arange(n_best) == 0
     best = jnp.where(is_first[:, None], sentence.tokens[None], PAD)
-    scores = jnp.where(is_first, eta * sentence.length - own, -jnp.inf)
-    return Chain(sentence.tokens, sentence.length, own, best, scores, sentence.log_probability)
+    scores = jnp.where(is_first, eta * sentence.length - first_energy, -jnp.inf)
+    return Chain(sentence.tokens, sentence.length, first_energy, best, scores, sentence.log_probability)
 
 
 def step(
@@ -134,14 +135,16 @@ def step(
     chain: Chain,
     language: Language,
     energy: Energy,
-    temperature: Any = 1.0,
+    temperature: Scalar = 1.0,
     *,
-    eta: Any = 0.0,
-    word_cost: Any = 0.0,
-    prior: Any = 0.0,
+    eta: Scalar = 0.0,
+    word_cost: Scalar = 0.0,
+    prior: Scalar = 0.0,
     proposal: Proposal = backoff_proposal,
 ) -> tuple[Chain, Info]:
-    """One proposal. It leaves exp((eta − word_cost) × length + prior × log P − energy / temperature) invariant.
+    """Make one proposal, and accept or reject it.
+
+    This leaves exp((eta − word_cost) × length + prior × log P − energy / temperature) invariant.
 
     Args:
         key: A JAX random key.
@@ -173,12 +176,14 @@ def anneal(
     temperatures: Any,
     *,
     n_best: int = 1,
-    eta: Any = 0.0,
-    word_cost: Any = 0.0,
-    prior: Any = 0.0,
+    eta: Scalar = 0.0,
+    word_cost: Scalar = 0.0,
+    prior: Scalar = 0.0,
     proposal: Proposal = backoff_proposal,
 ) -> Annealed:
-    """`init`, then a scan of `step` over `jax.random.split(key, len(temperatures))`. For many chains, vmap it.
+    """Run one chain through a schedule of temperatures. For many chains, vmap it.
+
+    This is `init`, and then a scan of `step` over `jax.random.split(key, len(temperatures))`.
 
     Args:
         key: A JAX random key.
@@ -205,8 +210,9 @@ def anneal(
     _require_temperatures(temperatures, 1)
     draws = jax.vmap(_draws)(jax.random.split(key, len(temperatures)))  # in the loop, they would cost a fifth of it
 
-    def advance(chain: Chain, given: Any) -> tuple[Chain, Any]:
-        chain, info = _transition(given[0], chain, language, energy, proposal, given[1], (eta, word_cost, prior))
+    def advance(chain: Chain, inputs: tuple[tuple[Array, Array], Array]) -> tuple[Chain, tuple[Array, Info]]:
+        draw, temperature = inputs
+        chain, info = _transition(draw, chain, language, energy, proposal, temperature, (eta, word_cost, prior))
         return chain, (eta * chain.length - chain.energy, info)
 
     start = init(language, energy, tokens, n_best=n_best, eta=eta)
@@ -221,30 +227,30 @@ def anneal(
 
 
 def _proposed(proposal: Proposal, key: Array, language: Language, tokens: Array) -> tuple[Array, Array]:
-    """The current tokens, in place of a row that is no sentence."""
+    """Return the proposed tokens and the log ratio. If the tokens are no sentence, the current ones stand in."""
     result = proposal(key, language, tokens) if callable(proposal) else None
     if not isinstance(result, tuple) or tuple(map(np.shape, result)) != (tokens.shape, ()):
         raise InputError(
             "the proposal must be a function of (key, language, tokens) that returns tokens of the same shape and one "
             "log ratio, as decode.backoff_proposal does"
         )
-    proposed = jnp.asarray(result[0], jnp.int32)
-    return jnp.where(_is_sentence(language, proposed), proposed, tokens), result[1]
+    proposed, log_ratio = result
+    proposed = jnp.asarray(proposed, jnp.int32)
+    return jnp.where(_is_sentence(language, proposed), proposed, tokens), log_ratio
 
 
-def _is_sentence(language: Language, tokens: Any) -> Any:
-    place, is_word = np.arange(len(tokens)), (tokens > END) & (tokens < len(language.words))
+def _is_sentence(language: Language, tokens: AnyArray) -> AnyArray:
+    """Return whether a row is the begin marker, from 1 to `max_length` words, the end marker, and then only pads."""
+    position = np.arange(len(tokens))
+    is_word = (tokens > END) & (tokens < len(language.words))
     length = is_word.sum()
-    marks = BEGIN * (place == 0) + END * (place == length + 1)
-    return (
-        ((tokens == marks) | ((place > 0) & (place <= length) & is_word)).all()
-        & (length > 0)
-        & (length <= len(tokens) - 3)
-    )
+    markers = BEGIN * (position == 0) + END * (position == length + 1)  # and PAD, which is 0, elsewhere
+    is_in_place = (tokens == markers) | ((position > 0) & (position <= length) & is_word)
+    return is_in_place.all() & (length > 0) & (length <= len(tokens) - EXTRA_TOKENS)
 
 
 def _evaluate(energy: Energy, y: Sentence) -> Array:
-    """Infinity for any value that is not finite."""
+    """Return a sentence's energy, with infinity for any value that is not finite."""
     if not callable(energy):
         raise InputError(f"the energy is a {type(energy).__name__}; give a function from a Sentence to a number")
     value = energy(y)
@@ -259,22 +265,27 @@ def _evaluate(energy: Energy, y: Sentence) -> Array:
 
 
 def _remember(chain: Chain, tokens: Array, score: Array) -> tuple[Array, Array]:
+    """Return the best sentences and their scores, with this one in place of the worst if it is new and better."""
     is_known = (chain.best == tokens[None]).all(1).any()
-    place = (score > chain.scores) & ~is_known
-    if len(place) > 1:
-        place &= jnp.arange(len(place)) == chain.scores.argmin()
-    return jnp.where(place[:, None], tokens[None], chain.best), jnp.where(place, score, chain.scores)
+    replaces = (score > chain.scores) & ~is_known
+    if len(replaces) > 1:
+        replaces &= jnp.arange(len(replaces)) == chain.scores.argmin()
+    return jnp.where(replaces[:, None], tokens[None], chain.best), jnp.where(replaces, score, chain.scores)
 
 
 def _require_sentence(language: Language, tokens: Any) -> None:
+    """Raise `InputError` unless the tokens are one sentence of the language. Traced ones show only their shape."""
     if not isinstance(language, Language):
         raise InputError(f"got a {type(language).__name__} for the language; use Language.of or captioner.language")
-    is_row = np.shape(tokens) == (language.max_length + 3,) and jnp.issubdtype(jnp.result_type(tokens), jnp.integer)
+    is_row = np.shape(tokens) == (language.max_length + EXTRA_TOKENS,) and jnp.issubdtype(
+        jnp.result_type(tokens), jnp.integer
+    )
     if not is_row or not (is_traced(tokens) or _is_sentence(language, np.asarray(tokens))):
         raise InputError("the start is not one sentence of this language; use language.encode(text), and vmap for more")
 
 
 def _require_temperatures(values: Any, ndim: int) -> None:
+    """Raise `InputError` unless the temperatures are positive, and have this many axes."""
     if callable(values) or np.ndim(values) != ndim or not (is_traced(values) or np.all(np.asarray(values) > 0)):
         wanted = "an array with one for each proposal, such as np.geomspace(1, 0.01, 500)" if ndim else "one number"
         raise InputError(f"the temperature must be positive; give {wanted}")

@@ -2,9 +2,10 @@
 
 import html
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Bool, Int
 from scipy import sparse
 
 from jaxcca._core.errors import InputError
@@ -18,48 +19,57 @@ class PhraseTable(NamedTuple):
     """The n-grams of the training sentences, and the `nodes` among them that are phrases."""
 
     grams: NGrams
-    nodes: np.ndarray
+    nodes: Int[np.ndarray, " phrases"]
 
     @classmethod
     def frequent(cls, sentences: Sequence[Words], longest: int, min_count: int, window: int = 1) -> "PhraseTable":
-        """Every n-gram of up to `longest` words that occurs `min_count` times. `window` is for fluency."""
+        """Return the table of every n-gram of up to `longest` words that occurs `min_count` times.
+
+        The n-grams are counted up to `window` words in any case, for the language model.
+        """
         grams = NGrams.of(sentences, max(longest, window, SEAM))
-        return cls(grams, _unmarked(grams, (grams.frequency >= min_count) & (grams.length <= longest)))
+        return cls(grams, _without_markers(grams, (grams.frequency >= min_count) & (grams.length <= longest)))
 
     @classmethod
     def listed(cls, sentences: Sequence[Words], phrases: Iterable[Words], window: int = 1) -> "PhraseTable":
-        """Those of the `phrases` that occur in the sentences; nothing could be learned of the others."""
+        """Return the table of those `phrases` that occur in the sentences. Nothing could be learned of the others."""
         wanted = {" ".join(phrase) for phrase in phrases}
-        longest = min(max(map(len, sentences)), max((phrase.count(" ") + 1 for phrase in wanted), default=1))
+        longest_wanted = max((phrase.count(" ") + 1 for phrase in wanted), default=1)
+        longest = min(longest_wanted, max(map(len, sentences)))
         grams = NGrams.of(sentences, max(longest, window, SEAM))
-        candidates = cls(grams, _unmarked(grams, grams.length <= longest))
-        return cls(grams, candidates.nodes[[text in wanted for text in candidates.texts()]])
+        candidates = cls(grams, _without_markers(grams, grams.length <= longest))
+        is_wanted = [text in wanted for text in candidates.texts()]
+        return cls(grams, candidates.nodes[is_wanted])
 
     def texts(self) -> list[str]:
+        """Return each phrase as text."""
         return [self.grams.text(tokens) for tokens in self.grams.spelling(self.nodes)]
 
-    def occurrences(self) -> tuple[np.ndarray, np.ndarray]:
-        """Every use of a phrase: the position of its last word, and its place in `nodes`."""
-        place = np.full(len(self.grams.length), -1)
-        place[self.nodes] = np.arange(len(self.nodes))
-        found = place[self.grams.ending]
-        return np.nonzero(found >= 0)[0], found[found >= 0]
+    def _uses(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return, for every use of a phrase, the position of its last word and its index in `nodes`."""
+        index_of_node = np.full(len(self.grams.length), -1)
+        index_of_node[self.nodes] = np.arange(len(self.nodes))
+        indices = index_of_node[self.grams.ending]
+        is_phrase = indices >= 0
+        return np.nonzero(is_phrase)[0], indices[is_phrase]
 
-    def indicators(self) -> Any:
-        """ψ: a sparse sentences × phrases matrix, in which a repeated phrase counts once."""
-        ends, phrases = self.occurrences()
-        shape = (self.grams.sentence[-1] + 1, len(self.nodes))
-        return sparse.csr_array((np.ones(len(ends), np.float32), (self.grams.sentence[ends], phrases)), shape).sign()
+    def indicators(self) -> sparse.csr_array:
+        """Return the paper's ψ: sentences × phrases, with 1 where a sentence has a phrase, however often."""
+        ends, phrases = self._uses()
+        shape = (self.grams.n_sentences, len(self.nodes))
+        ones = np.ones(len(ends), np.float32)
+        return sparse.csr_array((ones, (self.grams.sentence[ends], phrases)), shape).sign()
 
     def in_context(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Every use of a phrase: the token on its left, its place in `nodes`, and the token on its right."""
-        ends, phrases = self.occurrences()
-        tokens = self.grams.tokens
-        return tokens[ends - self.grams.length[self.nodes[phrases]]], phrases, tokens[ends + 1]
+        """Return, for every use of a phrase, the token before it, its index in `nodes`, and the token after it."""
+        ends, phrases = self._uses()
+        lengths = self.grams.length[self.nodes[phrases]]
+        return self.grams.tokens[ends - lengths], phrases, self.grams.tokens[ends + 1]
 
 
-def _unmarked(grams: NGrams, chosen: np.ndarray) -> np.ndarray:
-    return np.flatnonzero(chosen & (grams.first() > END) & ~np.isin(grams.tokens[grams.example], (BEGIN, END)))
+def _without_markers(grams: NGrams, is_chosen: Bool[np.ndarray, " nodes"]) -> np.ndarray:
+    """Return those of the chosen nodes that hold only words, and neither end of a sentence."""
+    return np.flatnonzero(is_chosen & (grams.first() > END) & ~np.isin(grams.last(), (BEGIN, END)))
 
 
 def read_phrases(path: StrPath, encoding: str | None = None) -> list[str]:
@@ -78,4 +88,5 @@ def read_phrases(path: StrPath, encoding: str | None = None) -> list[str]:
     for number, line in lines:
         if "|||" not in line:
             raise InputError(f"{path}, line {number}: found {line[:60]!r}; write `source ||| target ||| scores`")
-    return [" ".join(tokenize(html.unescape(line.split("|||")[1]))) for _, line in lines]
+    targets = [line.split("|||")[1] for _, line in lines]
+    return [" ".join(tokenize(html.unescape(target))) for target in targets]
