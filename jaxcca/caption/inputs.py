@@ -1,4 +1,4 @@
-"""φ: scenes, named features, sentences or numbers, as the sparse rows that a captioner works on."""
+"""The paper's φ: it turns scenes, sets of feature names, sentences or numbers into a captioner's rows."""
 
 from collections import Counter
 from collections.abc import Collection, Sequence
@@ -15,36 +15,48 @@ from jaxcca.data.schema import Schema, learn, paired
 from jaxcca.data.text import TextFeatures
 from jaxcca.scenes import Scene, features
 
-_MOST_NAMES = 16_000
+_MOST_NAMES = (
+    16_000  # only the commonest features are kept, since whitening them takes memory quadratic in their number
+)
+_DESCRIPTIONS = {"scenes": "Scene objects", "names": "sets of feature names", "rows": "sentences or numbers"}
 
 
 class Reader(NamedTuple):
-    """`kind` is "scenes", "names" or "rows". For the first two, the schema's columns are the feature names."""
+    """How a captioner reads its inputs.
+
+    `kind` is "scenes", "names" or "rows". For the first two, the schema's columns are the feature names.
+    """
 
     kind: str
     schema: Schema
 
     @classmethod
-    def learn(cls, inputs: Any, settings: Settings, least: int, text: TextFeatures) -> tuple["Reader", Matrix]:
-        if (kind := kind_of(inputs)) == "rows":
-            schema, matrix = learn(paired({"the input": inputs})[0], "the input", text)
+    def learn(cls, inputs: Any, settings: Settings, min_count: int, text: TextFeatures) -> tuple["Reader", Matrix]:
+        """Return a reader for the training inputs, and their rows. A named feature must be in `min_count` of them."""
+        kind = kind_of(inputs)
+        if kind == "rows":
+            (rows,) = paired({"the input": inputs})
+            schema, matrix = learn(rows, "the input", text)
             schema.require_flat()
             return cls(kind, schema), jax.device_get(matrix)
-        bags = _bags(inputs, kind, settings)
-        counts = Counter(name for bag in bags for name in sorted(set(bag))).most_common(_MOST_NAMES)
-        names = sorted(name for name, count in counts if count >= least)
+        bags = _feature_names(inputs, kind, settings)
+        counts = Counter(name for bag in bags for name in sorted(set(bag)))
+        names = sorted(name for name, count in counts.most_common(_MOST_NAMES) if count >= min_count)
         if not names:
             raise InputError(f"no feature occurs in {settings.min_count} inputs; give more, or lower min_count")
         return cls(kind, Schema("the input", len(names), names)), _indicators(bags, names)
 
     def read(self, inputs: Any, settings: Settings) -> Matrix:
+        """Return the rows of new inputs, with the columns of the training inputs."""
         if kind_of(inputs) != self.kind:
-            wanted = {"scenes": "Scene objects", "names": "sets of feature names", "rows": "sentences or numbers"}
-            raise InputError(f"this captioner was trained on {wanted[self.kind]}; pass a list of at least one")
+            raise InputError(f"this captioner was trained on {_DESCRIPTIONS[self.kind]}; pass a list of at least one")
         if self.kind == "rows":
-            return jax.device_get(self.schema.read(*paired({"the input": inputs})))
-        matrix = _indicators(_bags(inputs, self.kind, settings), self.schema.columns or [])
-        if len(empty := np.flatnonzero(matrix.sum(1) == 0)):
+            (rows,) = paired({"the input": inputs})
+            return jax.device_get(self.schema.read(rows))
+        assert self.schema.columns
+        matrix = _indicators(_feature_names(inputs, self.kind, settings), self.schema.columns)
+        empty = np.flatnonzero(matrix.sum(1) == 0)
+        if len(empty):
             warn(
                 f"{len(empty)} input(s) are empty or have no known feature, first at position {empty[0]} of those "
                 "given; their captions say nothing about them"
@@ -53,20 +65,25 @@ class Reader(NamedTuple):
 
 
 def kind_of(inputs: Any) -> str:
+    """Return "scenes" for a list of scenes, "names" for a list of collections of strings, and otherwise "rows"."""
     if isinstance(inputs, Scene | str):
         raise InputError("got a single input; pass a list, even of one")
     if not isinstance(inputs, Sequence) or not inputs:
         return "rows"
     if all(isinstance(item, Scene) for item in inputs):
         return "scenes"
-    bags = all(isinstance(bag, set | frozenset | list | tuple) for bag in inputs)
-    return "names" if bags and all(isinstance(name, str) for bag in inputs for name in bag) else "rows"
+    are_bags = all(isinstance(bag, set | frozenset | list | tuple) for bag in inputs)
+    if are_bags and all(isinstance(name, str) for bag in inputs for name in bag):
+        return "names"
+    return "rows"
 
 
-def _bags(inputs: Any, kind: str, settings: Settings) -> Sequence[Collection[str]]:
+def _feature_names(inputs: Sequence[Any], kind: str, settings: Settings) -> Sequence[Collection[str]]:
+    """Return the names of the features that each scene, or each set of names, has."""
     if kind == "names":
         return inputs
-    if unknown := [(i, item) for i, scene in enumerate(inputs) for item in scene.objects if not item.name]:
+    unknown = [(position, item) for position, scene in enumerate(inputs) for item in scene.objects if not item.name]
+    if unknown:
         position, item = unknown[0]
         warn(
             f"{len(unknown)} unknown object(s) are left out, first type {item.type}, object {item.number} in the "
@@ -75,8 +92,10 @@ def _bags(inputs: Any, kind: str, settings: Settings) -> Sequence[Collection[str
     return [features(scene, settings.interactions) for scene in inputs]
 
 
-def _indicators(bags: Sequence[Collection[str]], names: list[str]) -> Matrix:
-    column = {name: i for i, name in enumerate(names)}
-    rows = [sorted({column[name] for name in bag if name in column}) for bag in bags]
-    indices, ends = np.array([i for row in rows for i in row], np.int32), np.cumsum([0, *map(len, rows)])
-    return sparse.csr_array((np.ones(len(indices), np.float32), indices, ends), (len(rows), len(names)))
+def _indicators(bags: Sequence[Collection[str]], names: list[str]) -> sparse.csr_array:
+    """Return bags × names, with 1 where a bag has a name."""
+    column_of = {name: column for column, name in enumerate(names)}
+    rows = [sorted({column_of[name] for name in bag if name in column_of}) for bag in bags]
+    columns = np.array([column for row in rows for column in row], np.int32)
+    row_starts = np.cumsum([0, *map(len, rows)])
+    return sparse.csr_array((np.ones(len(columns), np.float32), columns, row_starts), (len(rows), len(names)))

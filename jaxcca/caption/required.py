@@ -1,4 +1,4 @@
-"""Required words, and first sentences that have them."""
+"""Words that a caption must have: reading the `require` argument, and making first sentences that have them."""
 
 import functools
 from collections.abc import Sequence
@@ -8,102 +8,151 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jaxtyping import Bool, Float, Int
 
 from jaxcca._core.errors import InputError
 from jaxcca.caption.energy import Energy
 from jaxcca.decode import Language
-from jaxcca.decode.ngrams import BEGIN, END, PAD
+from jaxcca.decode.ngrams import BEGIN, END, EXTRA_TOKENS, PAD
 from jaxcca.decode.pairs import read
 from jaxcca.decode.sentence import Edit, apply, contains, parse
 from jaxcca.decode.splices import SEAM
+from jaxcca.decode.tables import Tables
 
-_PLANTED = 1024  # training captions that are tried with the required words
-_FIT = 0.1  # the weight of having places for them, against a caption's own score
-_FLUENCY = 0.5  # the extra weight of the log probability, as a share of an unseen frame's cost
+_CANDIDATES = 1024  # training captions that are tried with the required words
+_FIT_WEIGHT = 0.1  # the weight of having places for them, against a caption's own score
+_EXTRA_FLUENCY = 0.5  # the extra weight of the log probability, as a share of an unseen frame's cost
+
+Required = Int[Array, "phrases tokens"]  # one input's phrases; both axes are padded
 
 
-def read_required(language: Language, require: Any, count: int) -> np.ndarray | None:
-    """Inputs × phrases × tokens, padded. One list of words holds for all `count` inputs."""
+def read_required(language: Language, require: Any, n_inputs: int) -> Int[np.ndarray, "inputs phrases tokens"] | None:
+    """Return each input's required phrases as padded tokens, or None if no input has any."""
     if require is None:
         return None
-    groups = [require] if isinstance(require, str) or not np.iterable(require) else list(require)
-    if all(isinstance(phrase, str) for phrase in groups):
-        groups = [groups] * count
-    if len(groups) != count or not all(isinstance(group, list | tuple | set | np.ndarray) for group in groups):
-        raise InputError(f"require needs a list of words for each of the {count} inputs, or one list for them all")
-    distinct = dict.fromkeys(keys := [tuple(sorted({*group}, key=str)) for group in groups])
-    spelled = {key: _spelled(language, key) for key in distinct}
-    required = np.zeros((count, *np.max([rows.shape for rows in spelled.values()], 0)), np.int32)
-    for place, key in zip(required, keys, strict=True):
-        place[tuple(map(slice, spelled[key].shape))] = spelled[key]
+    is_single = isinstance(require, str) or not np.iterable(require)
+    groups = [require] if is_single else list(require)
+    if all(isinstance(phrase, str) for phrase in groups):  # one list holds for all the inputs
+        groups = [groups] * n_inputs
+    if len(groups) != n_inputs or not all(isinstance(group, list | tuple | set | np.ndarray) for group in groups):
+        raise InputError(f"require needs a list of words for each of the {n_inputs} inputs, or one list for them all")
+    groups = [tuple(sorted(set(group), key=str)) for group in groups]
+    spelled = {group: _spell(language, group) for group in dict.fromkeys(groups)}
+    largest_shape = np.max([rows.shape for rows in spelled.values()], axis=0)
+    required = np.zeros((n_inputs, *largest_shape), np.int32)
+    for i, group in enumerate(groups):
+        n_phrases, n_tokens = spelled[group].shape
+        required[i, :n_phrases, :n_tokens] = spelled[group]
     return required if required.size else None
 
 
-def _spelled(language: Language, phrases: Sequence[str]) -> np.ndarray:
-    rows = np.unique(language.spell(phrases), axis=0) if phrases else np.zeros((0, 0), np.int32)
-    if (words := np.count_nonzero(rows)) > language.max_length:
+def _spell(language: Language, phrases: Sequence[str]) -> Int[np.ndarray, "phrases tokens"]:
+    """Return the tokens of the distinct phrases, provided that one caption has room for them all."""
+    if not phrases:
+        return np.zeros((0, 0), np.int32)
+    rows = np.unique(language.spell(phrases), axis=0)
+    n_words = np.count_nonzero(rows)
+    if n_words > language.max_length:
         raise InputError(
-            f"{', '.join(phrases)} are {words} words, and max_length is {language.max_length}; "
+            f"{', '.join(phrases)} are {n_words} words, and max_length is {language.max_length}; "
             "raise it, or require fewer"
         )
     return rows
 
 
-def with_more_fluency(language: Language, energy: Energy, has_required: Array) -> Energy:
-    """Required words may leave no caption free of the signs of a splice. Fluency must then choose among the rest."""
-    extra = _FLUENCY * energy.splice_cost * language._tables.splices.weights[0]
-    return energy.replace(fluency=energy.fluency + has_required * extra)
+def with_more_fluency(language: Language, energy: Energy, has_required: Bool[Array, " inputs"]) -> Energy:
+    """Return the energy with more weight on fluency, for the inputs that have required words.
+
+    Those words may leave no caption free of the signs of a splice, and fluency must then choose among the rest.
+    """
+    extra = _EXTRA_FLUENCY * energy.splice_cost * language._tables.splices.weights[0]
+    return energy.replace(fluency=energy.fluency + jnp.where(has_required, extra, 0))
 
 
-def planted(language: Language, energy: Energy, required: Array, scores: Array, stored: Array, count: int) -> Array:
-    """The best `count` sentences that come of putting the phrases into `stored` ones, each in place of one word."""
-    tables, sizes, words = language._tables, (required > PAD).sum(1), jnp.arange(len(language.words))
-    pair_weight = tables.splices.weights[1 - SEAM :].sum()
+def starts_with_required(
+    language: Language,
+    energy: Energy,
+    required: Required,
+    scores: Float[Array, " captions"],
+    captions: Int[Array, "captions tokens"],
+    count: int,
+) -> Int[Array, "count tokens"]:
+    """Return the `count` best first sentences for one input, all of which have its required phrases.
 
-    def best_place(tokens: Array, is_free: Array, phrase: Array, size: Array) -> tuple[Array, Array]:
-        """Where a word stands that is like the phrase's last, between two that training had beside the phrase."""
-        last = phrase[jnp.maximum(size - 1, 0)]
-        left, right = (
-            pair_weight * (pairs > 0) for pairs in (tables.extend(phrase[0], words), tables.extend(words, last))
-        )
-        fit = (
-            read(left, tokens[..., :-2])
-            + read(tables.splices.likeness(last), tokens[..., 1:-1])
-            + read(right, tokens[..., 2:])
-        )
-        fit = jnp.where(is_free[..., 1:-1], fit, -1.0)
-        return 1 + fit.argmax(-1), fit.max(-1) * (size > 0)
+    They come of putting each phrase in place of one word of a training caption. `scores` rates those for the input.
+    """
+    tables = language._tables
 
-    def reserve(is_free: Array, given: tuple[Array, Array]) -> tuple[Array, Array]:
-        place, fit = best_place(stored, is_free, *given)
-        return is_free & (jnp.arange(stored.shape[1])[None] != place[:, None]), fit
-
-    def plant(carry: tuple[Array, Array], given: tuple[Array, Array]) -> tuple[tuple[Array, Array], None]:
-        (tokens, fixed), (phrase, size) = carry, given
-        edit = Edit(best_place(tokens, (tokens > END) & (fixed == 0), phrase, size)[0], jnp.int32(1), size, phrase)
-        changed = apply(tokens, edit), apply(fixed, edit._replace(tokens=phrase))
-        is_there = contains(tokens, phrase[None])[0]
-        held = jnp.where((tokens[:, None] == phrase[None]).any(1), tokens, fixed)
-        return jax.tree.map(functools.partial(jnp.where, is_there), (tokens, held), changed), None
-
-    def rated(tokens: Array) -> Array:
+    def energy_if_valid(tokens: Array) -> Array:
         sentence = parse(tables, tokens)
-        fits = (sentence.length <= language.max_length) & (tokens == END).any() & contains(tokens, required).all()
-        return jnp.where(fits, energy(sentence), jnp.inf)
+        fits = (sentence.length <= language.max_length) & (tokens == END).any()
+        return jnp.where(fits & contains(tokens, required).all(), energy(sentence), jnp.inf)
 
-    fits = jax.lax.scan(reserve, stored > END, (required, sizes))[1].sum(0)
-    near = stored[jax.lax.top_k(scores + _FIT * fits, min(_PLANTED, len(stored)))[1]]
-    grown = jax.vmap(lambda tokens: jax.lax.scan(plant, (tokens, 0 * tokens), (required, sizes))[0][0])(near)
-    grown = jnp.vstack([grown, _in_a_row(required, language)])
-    energies, picks = jax.lax.top_k(-jax.vmap(rated)(grown), len(grown))
-    is_usable = jnp.isfinite(energies) & (energies != jnp.append(jnp.nan, energies[:-1]))  # copies tie
-    return grown[picks[jnp.argsort(~is_usable)[jnp.arange(count) % is_usable.sum()]]]
+    promise = scores + _FIT_WEIGHT * _total_fit(tables, captions, required)
+    _, promising = jax.lax.top_k(promise, min(_CANDIDATES, len(captions)))
+    candidates = jax.vmap(functools.partial(_insert, tables, required))(captions[promising])
+    candidates = jnp.vstack([candidates, _in_a_row(required, language)])
+
+    ranked_scores, ranking = jax.lax.top_k(-jax.vmap(energy_if_valid)(candidates), len(candidates))
+    is_new = ranked_scores != jnp.append(jnp.nan, ranked_scores[:-1])  # copies tie
+    is_usable = jnp.isfinite(ranked_scores) & is_new
+    usable_first = jnp.argsort(~is_usable)
+    picks = usable_first[jnp.arange(count) % is_usable.sum()]
+    return candidates[ranking[picks]]
 
 
-def _in_a_row(required: Array, language: Language) -> Array:
-    """The phrases one after another, repeated up to the least length: a start even where no caption has room."""
-    words, place = required.ravel(), jnp.arange(language.max_length + 3) - 1
-    words, count = words[jnp.argsort(words == PAD)], (words > PAD).sum()
-    length = jnp.maximum(count, language.min_length)
-    marks = jnp.select([place < 0, place == length], [BEGIN, END], PAD)
-    return jnp.where((place >= 0) & (place < length), words[place % jnp.maximum(count, 1)], marks).astype(jnp.int32)
+def _best_place(tables: Tables, tokens: Array, is_free: Array, phrase: Array) -> tuple[Array, Array]:
+    """Return the free position in each row of tokens where a phrase fits best, and how well it fits.
+
+    It fits where a word stands that is like its last word, between two words that training had beside it.
+    """
+    size = (phrase > PAD).sum()
+    last_word = phrase[jnp.maximum(size - 1, 0)]
+    words = jnp.arange(len(tables.splices.codes))
+    seam_weight = tables.splices.weights[1 - SEAM :].sum()
+    fit_before = jnp.where(tables.extend(phrase[0], words) > 0, seam_weight, 0)
+    fit_after = jnp.where(tables.extend(words, last_word) > 0, seam_weight, 0)
+    fit_instead = tables.splices.likeness(last_word)
+    fit = read(fit_before, tokens[..., :-2]) + read(fit_instead, tokens[..., 1:-1]) + read(fit_after, tokens[..., 2:])
+    fit = jnp.where(is_free[..., 1:-1], fit, -1.0)
+    return 1 + fit.argmax(-1), jnp.where(size > 0, fit.max(-1), 0)
+
+
+def _total_fit(tables: Tables, captions: Array, required: Required) -> Float[Array, " captions"]:
+    """Return how well all the phrases fit into each caption, when each takes the best place that is left."""
+
+    def take_place(is_free: Array, phrase: Array) -> tuple[Array, Array]:
+        place, fit = _best_place(tables, captions, is_free, phrase)
+        return is_free & (jnp.arange(captions.shape[1])[None] != place[:, None]), fit
+
+    _, fits = jax.lax.scan(take_place, captions > END, required)
+    return fits.sum(0)
+
+
+def _insert(tables: Tables, required: Required, caption: Array) -> Array:
+    """Return a caption with each phrase that it lacks in place of one word."""
+
+    def insert_phrase(carry: tuple[Array, Array], phrase: Array) -> tuple[tuple[Array, Array], None]:
+        tokens, fixed = carry  # `fixed` is 0 except at the words of earlier phrases, which must stay
+        place, _ = _best_place(tables, tokens, (tokens > END) & (fixed == 0), phrase)
+        edit = Edit(start=place, removed=jnp.int32(1), added=(phrase > PAD).sum(), tokens=phrase)
+        is_there = contains(tokens, phrase[None])[0]
+        fixed_if_there = jnp.where((tokens[:, None] == phrase[None]).any(1), tokens, fixed)
+        tokens = jnp.where(is_there, tokens, apply(tokens, edit))
+        fixed = jnp.where(is_there, fixed_if_there, apply(fixed, edit))
+        return (tokens, fixed), None
+
+    (tokens, _), _ = jax.lax.scan(insert_phrase, (caption, jnp.zeros_like(caption)), required)
+    return tokens
+
+
+def _in_a_row(required: Required, language: Language) -> Array:
+    """Return the phrases one after another, repeated up to the least length. It is a start when no caption has room."""
+    words = required.ravel()
+    n_words = (words > PAD).sum()
+    words = words[jnp.argsort(words == PAD)]  # the pads go last
+    length = jnp.maximum(n_words, language.min_length)
+    place = jnp.arange(language.max_length + EXTRA_TOKENS) - 1  # among the words
+    markers = jnp.select([place < 0, place == length], [BEGIN, END], PAD)
+    is_word = (place >= 0) & (place < length)
+    return jnp.where(is_word, words[place % jnp.maximum(n_words, 1)], markers).astype(jnp.int32)

@@ -1,4 +1,4 @@
-"""Captioners to and from folders. The decoder's tables are rebuilt from the saved captions and phrases."""
+"""Captioners to and from folders. The decoder's lookup tables are rebuilt from the saved captions and phrases."""
 
 import dataclasses
 
@@ -9,10 +9,13 @@ from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.inputs import Reader
 from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.settings import Settings
+from jaxcca.decode.ngrams import Words
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.stats.affine import Affine
-from jaxcca.storage import folder as store
-from jaxcca.storage import migrations, trees
+from jaxcca.storage import folder, migrations, trees
+
+_KIND = "captioner"
+_CLASSES = (Consensus, Lengths)  # their names, and those of their fields, are part of the saved format
 
 
 def save(path: StrPath, captioner: Captioner) -> None:
@@ -24,19 +27,21 @@ def save(path: StrPath, captioner: Captioner) -> None:
     """
     if not isinstance(captioner, Captioner):
         raise InputError(f"cannot save a {type(captioner).__name__}; call save(path, captioner) after train")
-    settings = dataclasses.asdict(captioner.settings)
+    settings = {}
+    for name, value in dataclasses.asdict(captioner.settings).items():
+        settings[name] = value.item() if hasattr(value, "item") else value  # `tune` may have set a NumPy scalar
     parts = captioner._reader.schema, captioner._project, captioner._vectors, captioner._network
-    arrays: store.Arrays = {}
+    arrays: folder.Arrays = {}
     contents = {
-        "settings": {name: value.item() if hasattr(value, "item") else value for name, value in settings.items()},
+        "settings": settings,
         "kind": captioner._reader.kind,
-        "parts": trees.pack(parts, "parts", arrays, [Consensus]),
-        "lengths": trees.pack(captioner._lengths, "lengths", arrays, [Lengths]),
+        "parts": trees.pack(parts, "parts", arrays, _CLASSES),
+        "lengths": trees.pack(captioner._lengths, "lengths", arrays, _CLASSES),
         "captions": captioner.training_captions,
         "swapped": [" ".join(words) for words in captioner._swapped],
         "phrases": captioner.phrases,
     }
-    store.write(path, "captioner", contents, arrays)
+    folder.write(path, _KIND, contents, arrays)
 
 
 def load(path: StrPath) -> Captioner:
@@ -48,20 +53,25 @@ def load(path: StrPath) -> Captioner:
     Returns:
         The captioner.
     """
-    stored = store.read(path, "captioner")
-    with store.interpreting(path, "captioner"):
+    stored = folder.read(path, _KIND)
+    with folder.interpreting(path, _KIND):
         _, contents, arrays = migrations.captioner(stored)
         settings = Settings(**contents["settings"])
-        schema, project, vectors, network = trees.unpack(contents["parts"], arrays, [Consensus])
-        sentences, swapped, phrases = (
-            [tuple(text.split(" ")) for text in contents[key]] for key in ("captions", "swapped", "phrases")
-        )
-        table = PhraseTable.listed(sentences + swapped, phrases, settings.window)
-        row = {text: i for i, text in enumerate(contents["phrases"])}
-        order = [row[text] for text in table.texts()]
+        schema, project, vectors, network = trees.unpack(contents["parts"], arrays, _CLASSES)
+        lengths = trees.unpack(contents["lengths"], arrays, _CLASSES)
+        sentences = _split(contents["captions"])
+        swapped = _split(contents["swapped"])
+        table = PhraseTable.listed(sentences + swapped, _split(contents["phrases"]), settings.window)
+
+        # An earlier release may have numbered the phrases differently.
+        saved_row = {text: row for row, text in enumerate(contents["phrases"])}
+        order = [saved_row[text] for text in table.texts()]
         if network:
             mean, weights, offset = network.output
             network = network._replace(output=Affine(mean, weights[:, order], offset[order]))
         reader = Reader(contents["kind"], schema)
-        lengths = trees.unpack(contents.get("lengths"), arrays, [Lengths])
         return Captioner(settings, reader, project, sentences, table, vectors[order], network, swapped, lengths)
+
+
+def _split(texts: list[str]) -> list[Words]:
+    return [tuple(text.split(" ")) for text in texts]

@@ -1,4 +1,4 @@
-"""How a captioner learns and searches."""
+"""The settings of a captioner, with their defaults and those of the paper."""
 
 import dataclasses
 import math
@@ -17,26 +17,28 @@ from jaxcca._core.errors import (
     require_range,
 )
 
-_MOST_STEPS = 10**7
-_Weight = Annotated[float, Within(0, 1e6)]
+_MOST_STEPS = 10**7  # a chain holds the random numbers of all its proposals at once
+_Weight = Annotated[float, Within(0, 1e6)]  # the bound keeps a score finite in float32
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Settings:
-    """The defaults were tuned on the validation scenes. For other data, `tune` at least `eta` and `fluency`.
+    """How a captioner learns and searches.
+
+    The defaults were tuned on the validation scenes. For other data, `tune` at least `eta` and `fluency`.
 
     Attributes:
         n_components: m, the most dimensions of the shared space.
         whitening: "diagonal" is the paper's Figure 1. "ridge" whitens the inputs in full, and gives more weight to
             long and to common phrases.
-        ridge: For that whitening, as a share of the inputs' mean variance.
+        ridge: The ridge of that whitening, as a share of the inputs' mean variance.
         interactions: Add the scene features that the paper lacks.
         symmetric: Learn from each scene a second time, with the children's places and names swapped.
         max_phrase: The most words in a phrase of a learned table.
         min_count: How often a phrase or a named feature must occur in training.
-        order: Of the language model.
+        order: The order of the language model.
         history: How many words before each word are compared with the training captions.
-        epochs: Of the network behind `consensus`, within 100 to 1,000 steps. With 0 there is none.
+        epochs: How long the network behind `consensus` trains, within 100 to 1,000 steps. With 0 there is none.
         seed: Fixes that network's training.
         eta: The score's bonus for each word.
         fluency: The weight of the language model's log probability.
@@ -55,11 +57,11 @@ class Settings:
             likely sentences, and not among all strings of words.
         start: Chains start at the "best" training captions for the input, or at "random" ones.
         chains: How many run for each input.
-        start_temperature: That of the first proposal.
+        start_temperature: The temperature of the first proposal.
         stop_temperature: A chain ends below it.
         cooling: The factor on the temperature after each proposal, from the start down to the stop.
-        min_length: In words. By default, what all but a twentieth of the training captions have.
-        max_length: In words. By default, one more than all but a thousandth of the training captions have,
+        min_length: The fewest words. By default, what all but a twentieth of the training captions have.
+        max_length: The most words. By default, one more than all but a thousandth of the training captions have,
             leaving out any that are three times as long as most.
     """
 
@@ -96,7 +98,7 @@ class Settings:
 
     @classmethod
     def published(cls, **changes: Any) -> "Settings":
-        """The paper's method, with its misprints corrected. m, η, the stop and `word_cost` suit our phrase table.
+        """Return the paper's method, with its misprints corrected. m, η, the stop and `word_cost` suit our phrases.
 
         Args:
             changes: Any to set otherwise.
@@ -153,7 +155,7 @@ class Settings:
         return 1 + int(math.log(self.stop_temperature / self.start_temperature) / math.log(self.cooling))
 
     def temperatures(self) -> np.ndarray:
-        """The cooling schedule.
+        """Return the cooling schedule.
 
         Returns:
             The temperature of each proposal.
@@ -167,10 +169,12 @@ _COSTS = {"splice_cost": (0.06, 0.56), "shortfall_cost": (0.0, 0.1), "length_cos
 
 
 def with_costs(settings: Settings, openness: float) -> Settings:
-    """Fill in the costs that are None, for text whose `openness` is from 0 to 1."""
-    costs = {name: round(closed + openness * (wide - closed), 3) for name, (closed, wide) in _COSTS.items()}
-    unset: Any = {name: cost for name, cost in costs.items() if getattr(settings, name) is None}
-    return dataclasses.replace(settings, **unset)
+    """Return the settings with the costs that are None filled in, for text whose `openness` is from 0 to 1."""
+    costs: dict[str, Any] = {}
+    for name, (if_patterned, if_open) in _COSTS.items():
+        if getattr(settings, name) is None:
+            costs[name] = round(if_patterned + openness * (if_open - if_patterned), 3)
+    return dataclasses.replace(settings, **costs)
 
 
 # These fix what training learns, and cannot change afterwards.

@@ -30,7 +30,7 @@ class Language(flax.struct.PyTreeNode):
     """A phrase table and a language model, as a pytree. Make one with `Language.of`, or take `captioner.language`.
 
     Attributes:
-        words: The word that each token stands for. The first three are the pad and the markers of the beginning and the end.
+        words: The word that each token stands for. The first three are the pad, and the begin and end markers.
         min_length: The fewest words in a sentence.
         max_length: The most words in a sentence.
     """
