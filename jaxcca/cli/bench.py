@@ -1,9 +1,9 @@
-"""`jaxcca bench`."""
+"""`jaxcca bench`, which prints what the modules in `throughput` measure."""
 
 import dataclasses
 import json
 import platform
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from importlib import metadata
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -11,6 +11,7 @@ from typer import Option
 
 from jaxcca import __version__
 from jaxcca._core.errors import InputError, warn
+from jaxcca.cli.options import AsJson, convert_each, one_or_all, stated
 
 if TYPE_CHECKING:
     from jaxcca.cli.throughput.jobs import Sizes
@@ -37,7 +38,7 @@ def bench(
     ] = None,
     cards: Annotated[int, Option(min=1, max=8, help="With --compile-for, how many split each batch.")] = 1,
     small: Annotated[bool, Option("--small", help="Tiny sizes, only to check that everything runs.")] = False,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Measure this machine's default device, or compile for a card that it lacks.
 
@@ -45,78 +46,91 @@ def bench(
     """
     from jaxcca.cli.throughput.jobs import USUAL_MODELS, Sizes
 
-    passed: dict[str, Any] = {"batch": batch, "width": width, "components": components, "dtype": dtype, "depth": depth}
-    passed["columns"] = None if columns is None else _widths(columns)
-    chosen: dict[str, Any] = {name: value for name, value in passed.items() if value is not None}
-    sizes, names = Sizes(**(_SMALL if small else {}) | chosen), model or USUAL_MODELS
+    chosen = stated(batch=batch, width=width, components=components, dtype=dtype, depth=depth)
+    if columns is not None:
+        message = f"--columns {columns} is not valid; give one width, or several as in 784,300,10"
+        chosen["columns"] = one_or_all(convert_each(columns.split(","), int, message))
+    sizes = Sizes(**(_SMALL | chosen if small else chosen))
     if cards > 1 and not compile_for:
         raise InputError("--cards goes with --compile-for; only one device is timed")
-    everything = not chosen and not model and cards == 1
+    names = model if model else USUAL_MODELS
+    all_jobs = not chosen and not model and cards == 1
     if compile_for:
-        report = _compiled(compile_for, cards, names, sizes, everything and not small, as_json)
+        report, text = _compile_jobs(compile_for.lower(), cards, names, sizes, all_jobs and not small)
     else:
-        report = _timed(names, sizes, everything, small, as_json)
-    if as_json:
-        versions = {name: metadata.version(name) for name in _LIBRARIES} | {"python": platform.python_version()}
-        versions["jaxcca"] = __version__  # a clone that is not installed has no metadata
-        print(json.dumps(report | {"jax": versions["jax"], "versions": versions, "sizes": dataclasses.asdict(sizes)}))
+        report, text = _time_jobs(names, sizes, all_jobs, small)
+    if not as_json:
+        print(text)
+        return
+    versions = {name: metadata.version(name) for name in _LIBRARIES}
+    versions["python"] = platform.python_version()
+    versions["jaxcca"] = __version__  # a clone that is not installed has no metadata
+    print(json.dumps(report | {"jax": versions["jax"], "versions": versions, "sizes": dataclasses.asdict(sizes)}))
 
 
-def _widths(columns: str) -> int | tuple[int, ...]:
-    try:
-        widths = tuple(map(int, columns.split(",")))
-    except ValueError as error:
-        raise InputError(f"--columns {columns} is not valid; give one width, or several as in 784,300,10") from error
-    return widths if len(widths) > 1 else widths[0]
-
-
-def _timed(names: Sequence[str], sizes: "Sizes", everything: bool, small: bool, quiet: bool) -> dict[str, Any]:
+def _time_jobs(names: Sequence[str], sizes: "Sizes", all_jobs: bool, small: bool) -> tuple[dict[str, Any], str]:
+    """Time the jobs on the default device, and return the results for JSON and as text."""
     import jax
 
     from jaxcca.cli.throughput import timing
 
-    device, rate = jax.devices()[0], timing.product_rate(sizes.dtype, small)
-    results = [*timing.of_models(names, sizes, rate), *(timing.of_other_jobs(rate, small) if everything else ())]
-    if is_busy := any((result.share or 0) > 1 for result in results):
+    device = jax.devices()[0]
+    rate = timing.product_rate(sizes.dtype, small)
+    results = timing.time_models(names, sizes, rate)
+    if all_jobs:
+        results += timing.time_other_jobs(rate, small)
+    is_busy = any(result.share > 1 for result in results if result.share)
+    if is_busy:
         warn("a share of the rate is over 100%, so the machine was busy while the rate was taken; run this again")
-    if not quiet:
-        print(f"{device.device_kind}, jax {jax.__version__}; best {sizes.dtype} product rate {rate / 1e9:,.0f} GFLOP/s")
-        cells = (
-            [job, f"{speed:,.1f} {unit:<9}", *map(_cell, (extra, share, ratio, peak), (".1f", ".0%", ".2f", ".1f"))]
-            for job, unit, speed, extra, share, peak, ratio in results
-        )
-        _print(sizes, ["job", "a second" + " " * 10, "compile, s", "share of rate", "× bare", "peak, GB"], cells)
+
+    rows = [["job", "a second          ", "compile, s", "share of rate", "× bare", "peak, GB"]]
+    for job, unit, speed, compile_time, share, peak, ratio in results:
+        figures = map(_cell, (compile_time, share, ratio, peak), (".1f", ".0%", ".2f", ".1f"))
+        rows.append([job, f"{speed:,.1f} {unit:<9}", *figures])
+    title = f"{device.device_kind}, jax {jax.__version__}; best {sizes.dtype} product rate {rate / 1e9:,.0f} GFLOP/s"
     report = {"device": device.device_kind, "platform": device.platform, "gflops": rate / 1e9, "busy": is_busy}
-    return report | {"jobs": [result._asdict() for result in results]}
+    report["jobs"] = [result._asdict() for result in results]
+    return report, _as_text(title, sizes, rows)
 
 
-def _compiled(card: str, count: int, names: Sequence[str], sizes: "Sizes", everything: bool, quiet: bool) -> dict:
+def _compile_jobs(
+    card: str, count: int, names: Sequence[str], sizes: "Sizes", all_jobs: bool
+) -> tuple[dict[str, Any], str]:
+    """Compile the jobs for some cards, and return the results for JSON and as text."""
     import jax
 
     from jaxcca.cli.throughput import cards, programs
 
     jax.config.update("jax_platforms", "cpu")  # or the plugin would insist on a card
-    mesh = cards.mesh_of(card := card.lower(), count)
+    mesh = cards.mesh_of(card, count)
     jax.config.update("jax_enable_compilation_cache", False)  # a program from the cache leaves nothing to read
-    name, memory = cards.CARDS[card].name, cards.CARDS[card].memory / 1e9
-    facts = [programs.step(model, sizes, mesh) for model in names]
-    facts += programs.other_jobs(mesh) if everything else ()
-    for job in (row.job for row in facts if row.memory_gb > memory):
-        warn(f"the {job} does not fit in the card's {memory:.0f} GB; use a smaller --batch or --width, or more --cards")
-    if not quiet:
-        print(f"{name}, jax {jax.__version__}; compiled and not run, so there is no time")
-        cells = ([row.job, *map(str, row[1:-1]), f"{row.memory_gb:.2f}"] for row in facts)
-        _print(sizes, ["job", "launches", "kernels", "waits", "collectives", "memory, GB"], cells)
-    return {"device": name, "cards": count, "card_gb": memory, "jobs": [row._asdict() for row in facts]}
+    results = [programs.step(model, sizes, mesh) for model in names]
+    if all_jobs:
+        results += programs.other_jobs(mesh)
+
+    name = cards.CARDS[card].name
+    card_gb = cards.CARDS[card].memory / 1e9
+    rows = [["job", "launches", "kernels", "waits", "collectives", "memory, GB"]]
+    for job, *counts, memory_gb in results:
+        rows.append([job, *map(str, counts), f"{memory_gb:.2f}"])
+        if memory_gb > card_gb:
+            warn(
+                f"the {job} does not fit in the card's {card_gb:.0f} GB; "
+                "use a smaller --batch or --width, or more --cards"
+            )
+    title = f"{name}, jax {jax.__version__}; compiled and not run, so there is no time"
+    report = {"device": name, "cards": count, "card_gb": card_gb, "jobs": [result._asdict() for result in results]}
+    return report, _as_text(title, sizes, rows)
 
 
 def _cell(value: float | None, form: str) -> str:
-    return format(value, form) if value is not None else ""
+    return "" if value is None else format(value, form)
 
 
-def _print(sizes: "Sizes", header: list[str], cells: Iterable[list[str]]) -> None:
-    print(", ".join(f"{name} {value}" for name, value in dataclasses.asdict(sizes).items()), end="\n\n")
-    rows = [header, *cells]
+def _as_text(title: str, sizes: "Sizes", rows: list[list[str]]) -> str:
+    """Return the title, the sizes, and the rows in aligned columns."""
+    lines = [title, ", ".join(f"{name} {value}" for name, value in dataclasses.asdict(sizes).items()), ""]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for job, *rest in rows:
-        print(job.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="   ")
+    for job, *figures in rows:
+        lines.append("   ".join([job.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+    return "\n".join(lines)

@@ -1,6 +1,7 @@
-"""`jaxcca caption`."""
+"""`jaxcca caption`, whose commands train, run and score a captioner of photographs or of abstract scenes."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
 from pathlib import Path
@@ -10,7 +11,10 @@ from typer import Argument, Option, Typer
 
 import jaxcca
 from jaxcca._core.errors import InputError, printable
-from jaxcca.cli.options import Command, Encoder
+from jaxcca.cli.options import AsJson, Command, Encoder, stated
+
+_TUNED_ETAS = [-0.01, 0.0, 0.01, 0.05]  # from captions that are a little too short to ones that are a little too long
+_SCORE_FORMATS = {"BLEU": "{:.1f}", "METEOR": "{:.1f}", "distinct": "{:.0f}", "new": "{:.1%}", "absent": "{:.1%}"}
 
 app = Typer(help="Write captions for photographs or abstract scenes.", no_args_is_help=True)
 
@@ -52,32 +56,32 @@ def train(
     encoder: Encoder = None,
 ) -> None:
     """Learn from photographs or scenes, and their captions."""
-    from jaxcca.storage import folder as store
+    from jaxcca.storage.folder import require_writable
 
     caption = jaxcca.caption
-    changes = _given(n_components=components, min_count=min_count, eta=eta, fluency=fluency)
-    settings = (caption.Settings.published if published else caption.Settings)(**changes)
-    store.require_writable(out, "captioner")
-    seen: Any
+    changes = stated(n_components=components, min_count=min_count, eta=eta, fluency=fluency)
+    settings = caption.Settings.published(**changes) if published else caption.Settings(**changes)
+    require_writable(out, "captioner")
     if captions or encoder:
         from jaxcca.cli.photographs import encoder_name
 
         _require_no_scene_options(ids=ids)
         encoder = encoder_name(encoder)
-        seen = _photographs(scenes, captions, column, encoding, encoder)
-        held: Any = tune and _photographs(scenes, Path(tune), column, encoding, encoder)
+        read = functools.partial(_captioned_photographs, scenes, column, encoding, encoder)
+        inputs, references = read(captions)
     else:
-        corpus = _scenes(scenes, encoding)
-        seen, held = _captioned(corpus, ids, scenes), tune and _captioned(corpus, tune, scenes)
-    captioner = caption.train(
-        seen[0], seen[1], settings, phrases=caption.read_phrases(phrases, encoding) if phrases else None
-    )
-    if held:
-        sizes = sorted({max(1, captioner.n_components // part) for part in (1, 2)})
-        captioner, table = caption.tune(captioner, *held, n_components=sizes, eta=[-0.01, 0.0, 0.01, 0.05])
-        print(table.to_string(index=False))
-    reader = captioner._reader._replace(schema=captioner._reader.schema._replace(encoder=encoder))
-    caption.save(out, dataclasses.replace(captioner, _reader=reader))
+        read = functools.partial(_captioned_scenes, _load_scenes(scenes, encoding), scenes)
+        inputs, references = read(ids)
+    held_out = read(tune) if tune else None
+
+    phrase_list = caption.read_phrases(phrases, encoding) if phrases else None
+    captioner = caption.train(inputs, references, settings, phrases=phrase_list)
+    if held_out:
+        sizes = sorted({max(1, captioner.n_components // 2), captioner.n_components})
+        captioner, scores = caption.tune(captioner, *held_out, n_components=sizes, eta=_TUNED_ETAS)
+        print(scores.to_string(index=False))
+    schema = captioner._reader.schema._replace(encoder=encoder)
+    caption.save(out, dataclasses.replace(captioner, _reader=captioner._reader._replace(schema=schema)))
     print(f"{captioner}, with eta={captioner.settings.eta:g}\nsaved to {out}")
 
 
@@ -102,32 +106,35 @@ def decode(
     from jaxcca.data.files.writing import replacing, require_harmless, require_local
     from jaxcca.scenes.reading import Corpus, read_scenes, scene_file
 
-    changes = _given(eta=eta, fluency=fluency, max_length=max_length, consensus=consensus)
+    changes = stated(eta=eta, fluency=fluency, max_length=max_length, consensus=consensus)
     captioner = jaxcca.caption.load(folder).replace(**changes)
-    inputs: Any
     if captioner._reader.kind == "rows":
         from jaxcca.cli.photographs import read_folder
 
         _require_no_scene_options(ids=ids, png=png)
         inputs = read_folder(scenes, captioner._reader.schema, encoder)
-        chosen = list(inputs.index)
+        names = list(inputs.index)
     else:
-        corpus = Corpus(read_scenes(file := scene_file(scenes)), [])
-        chosen, pictures = _ids(corpus, ids), file.parent / "Pngs"
-        inputs = [corpus.scenes[i] for i in chosen]
+        file = scene_file(scenes)
+        clip_art = file.parent / "Pngs"
+        corpus = Corpus(read_scenes(file), [])
+        names = _scene_ids(corpus, ids)
+        inputs = [corpus.scenes[i] for i in names]
     if png:
         require_local(png)
-        require_harmless("--png", [png / f"{i}.png" for i in chosen], [file, ids, *pictures.glob("*")])
-    words = [word for listed in require or [] for word in listed.split(",") if word.strip()]
-    found = captioner.search(inputs, require=words, n_best=n_best, seed=seed)
-    for i, captions, scores in zip(chosen, found.captions, found.scores, strict=True):
+        require_harmless("--png", [png / f"{name}.png" for name in names], [file, ids, *clip_art.glob("*")])
+
+    words = [word for word in ",".join(require).split(",") if word.strip()] if require else []
+    decoded = captioner.search(inputs, require=words, n_best=n_best, seed=seed)
+    for name, captions, scores in zip(names, decoded.captions, decoded.scores, strict=True):
         for caption, score in zip(captions, scores, strict=True):
-            print(printable(str(i), keep=""), caption, *([f"{score:.4f}"] if n_best > 1 else []), sep="\t")
+            line = printable(str(name), keep="") + "\t" + caption
+            print(f"{line}\t{score:.4f}" if n_best > 1 else line)
     if png:
         png.mkdir(parents=True, exist_ok=True)
-        for i, captions in zip(chosen, found.captions, strict=True):
-            with replacing(png / f"{i}.png") as draft:
-                jaxcca.scenes.draw(corpus.scenes[i], captions[0], pictures).save(draft)
+        for name, scene, captions in zip(names, inputs, decoded.captions, strict=True):
+            with replacing(png / f"{name}.png") as draft:
+                jaxcca.scenes.draw(scene, captions[0], clip_art).save(draft)
 
 
 @app.command(cls=Command)
@@ -139,7 +146,7 @@ def evaluate(
         str | None, Option(metavar="FILE", help="Add the baselines, built from these training scene ids or this table.")
     ] = None,
     seed: Seed = 0,
-    as_json: Annotated[bool, Option("--json", help="Print the result as JSON.")] = False,
+    as_json: AsJson = False,
     encoding: Encoding = None,
     captions: Captions = None,
     column: Column = None,
@@ -149,57 +156,56 @@ def evaluate(
     import pandas as pd
 
     captioner = jaxcca.caption.load(folder)
-    options: Any = {"training": captioner.training_captions, "meteor": importlib.util.find_spec("nltk") is not None}
-    seen: Any
+    has_nltk = importlib.util.find_spec("nltk") is not None
+    scoring: dict[str, Any] = {"training": captioner.training_captions, "meteor": has_nltk}
     if captioner._reader.kind == "rows":
         from jaxcca.cli.photographs import encoder_of
 
         _require_no_scene_options(ids=ids)
         encoder = encoder_of(captioner._reader.schema, encoder, scenes)
-        inputs, references = _photographs(scenes, captions, column, encoding, encoder)
-        seen = baselines and _photographs(scenes, Path(baselines), column, encoding, encoder)
+        read = functools.partial(_captioned_photographs, scenes, column, encoding, encoder)
+        inputs, references = read(captions)
     else:
-        corpus = _scenes(scenes, encoding)
-        inputs, references = _captioned(corpus, ids, scenes)
-        seen, options["scenes"] = baselines and _captioned(corpus, baselines, scenes), inputs
+        read = functools.partial(_captioned_scenes, _load_scenes(scenes, encoding), scenes)
+        inputs, references = read(ids)
+        scoring["scenes"] = inputs
+    training = read(baselines) if baselines else None
+
     systems = {"captioner": captioner.decode(inputs, seed=seed)}
-    if seen:
-        systems |= jaxcca.caption.baselines(captioner, inputs, seen[0], seen[1], seed=seed)
-    scores = {name: jaxcca.caption.evaluate(found, references, **options) for name, found in systems.items()}
+    if training:
+        systems |= jaxcca.caption.baselines(captioner, inputs, *training, seed=seed)
+    scores = {name: jaxcca.caption.evaluate(output, references, **scoring) for name, output in systems.items()}
     if any(len(group) > 1 for group in references):
-        scores["references"] = jaxcca.caption.agreement(references, **options)
-    formats = {"BLEU": "{:.1f}", "METEOR": "{:.1f}", "distinct": "{:.0f}", "new": "{:.1%}", "absent": "{:.1%}"}
-    formatters = {name: form.format for name, form in formats.items()}
+        scores["references"] = jaxcca.caption.agreement(references, **scoring)
+    formatters = {name: form.format for name, form in _SCORE_FORMATS.items()}
     print(json.dumps(scores) if as_json else pd.DataFrame(scores).T.to_string(formatters=formatters))
 
 
-def _given(**options: Any) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def _photographs(
-    folder: Path, table: Path | None, column: str | None, encoding: str | None, encoder: str
-) -> tuple[Any, Any]:
-    """Return the features of the photographs that the table lists, and the captions of each."""
-    from jaxcca.cli import photographs
-    from jaxcca.data.files.delimited import Format
-
-    if not table:
-        raise InputError("photographs need a table of their file names and captions; pass it as --captions")
-    files, texts = photographs.read_captions(table, folder, column, Format(encoding=encoding))
-    features, owners = photographs.encode(files, encoder)
-    groups: list[list[str]] = [[] for _ in features]
-    for owner, text in zip(owners, texts, strict=True):
-        groups[owner].append(text)
-    return features, groups
-
-
 def _require_no_scene_options(**options: Any) -> None:
-    for name in _given(**options):
+    """Refuse any of these options that the user has given with photographs."""
+    for name in stated(**options):
         raise InputError(f"--{name} is for abstract scenes, and these are photographs; leave it out")
 
 
-def _scenes(path: Path, encoding: str | None) -> "jaxcca.scenes.Corpus":
+def _captioned_photographs(
+    folder: Path, column: str | None, encoding: str | None, encoder: str, table: Path | str | None
+) -> tuple[Any, list[list[str]]]:
+    """Return the features of the photographs that the table lists, and the captions of each."""
+    from jaxcca.cli.photographs import encode, read_captions
+    from jaxcca.data.files.layout import FileOptions
+
+    if not table:
+        raise InputError("photographs need a table of their file names and captions; pass it as --captions")
+    files, texts = read_captions(Path(table), folder, column, FileOptions(encoding=encoding))
+    features, photograph_numbers = encode(files, encoder)
+    captions: list[list[str]] = [[] for _ in features]
+    for number, text in zip(photograph_numbers, texts, strict=True):
+        captions[number].append(text)
+    return features, captions
+
+
+def _load_scenes(path: Path, encoding: str | None) -> "jaxcca.scenes.Corpus":
+    """Read the scenes. If a folder has none, the error says what a folder of photographs needs."""
     try:
         return jaxcca.scenes.load(path, encoding)
     except InputError as error:
@@ -208,7 +214,8 @@ def _scenes(path: Path, encoding: str | None) -> "jaxcca.scenes.Corpus":
         raise
 
 
-def _ids(corpus: "jaxcca.scenes.Corpus", ids: str | None) -> list[int]:
+def _scene_ids(corpus: "jaxcca.scenes.Corpus", ids: str | None) -> list[int]:
+    """Return the ids that --ids stands for: all, those of a split, or those in a file."""
     from jaxcca.scenes.reading import read_ids
 
     if ids is None:
@@ -218,8 +225,9 @@ def _ids(corpus: "jaxcca.scenes.Corpus", ids: str | None) -> list[int]:
     return read_ids(ids, len(corpus.scenes))
 
 
-def _captioned(corpus: "jaxcca.scenes.Corpus", ids: str | None, path: Path) -> "jaxcca.scenes.Corpus":
-    chosen = corpus.take(_ids(corpus, ids))
+def _captioned_scenes(corpus: "jaxcca.scenes.Corpus", path: Path, ids: str | None) -> tuple[Any, list[list[str]]]:
+    """Return the chosen scenes, and the captions of each."""
+    chosen = corpus.take(_scene_ids(corpus, ids))
     if not any(chosen.captions):
         raise InputError(f"these scenes of {path} have no captions; put them in SimpleSentences/SimpleSentences1.txt")
-    return chosen
+    return chosen.scenes, chosen.captions

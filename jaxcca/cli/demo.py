@@ -1,4 +1,4 @@
-"""`jaxcca demo`."""
+"""`jaxcca demo`, a first look at the library that needs no data."""
 
 import warnings
 
@@ -25,21 +25,12 @@ trained by NOI, find both."""
 
 def demo() -> None:
     """Compare models on simulated data, then write captions. Needs no download."""
-    _study()
-    _captions()
+    _compare_models()
+    _write_captions()
 
 
-def _captions() -> None:
-    print(
-        f"\nCaptions for synthetic scenes: trained on {SCENES} generated ones, then shown {SHOWN} more.\n", flush=True
-    )
-    captioner = jaxcca.caption.train(*jaxcca.scenes.synthetic(SCENES), jaxcca.caption.Settings(n_components=32))
-    scenes = jaxcca.scenes.synthetic(SHOWN, seed=1).scenes
-    for scene, captions in zip(scenes, captioner.search(scenes, n_best=2).captions, strict=True):
-        print(f"{', '.join(str(item.name) for item in scene.objects):<28}{' / '.join(captions)}")
-
-
-def _study() -> None:
+def _compare_models() -> None:
+    """Print how much of each model's correlation on new rows is age's."""
     *views, age = jaxcca.data.simulated_study(ROWS)
     *new, new_age = jaxcca.data.simulated_study(NEW_ROWS, seed=1)
     models = {
@@ -56,6 +47,18 @@ def _study() -> None:
             fitted = jaxcca.fit(model, views, given=age if model.needs_given else None)
         scores = [fitted.transform(new[view], view, raw=True) for view in (0, 1)]
         check = jaxcca.inference.leak(fitted, new, new_age)
-        correlation, leak = jaxcca.stats.correlation(*scores).mean(), check[["leak 0", "leak 1"]].max(axis=None)
+        correlation = jaxcca.stats.correlation(*scores).mean()
+        leak = check[["leak 0", "leak 1"]].max(axis=None)
         print(f"{name:<14}{correlation:>13.2f}{check['surviving'].mean():>11.2f}{leak:>7.2f}", flush=True)
     print(LEGEND)
+
+
+def _write_captions() -> None:
+    """Train a small captioner, and print the objects of a few new scenes beside their two best captions."""
+    introduction = f"Captions for synthetic scenes: trained on {SCENES} generated ones, then shown {SHOWN} more."
+    print(f"\n{introduction}\n", flush=True)
+    captioner = jaxcca.caption.train(*jaxcca.scenes.synthetic(SCENES), jaxcca.caption.Settings(n_components=32))
+    scenes = jaxcca.scenes.synthetic(SHOWN, seed=1).scenes
+    for scene, captions in zip(scenes, captioner.search(scenes, n_best=2).captions, strict=True):
+        objects = ", ".join(str(item.name) for item in scene.objects)
+        print(f"{objects:<28}{' / '.join(captions)}")

@@ -1,12 +1,20 @@
-"""The options that several commands read their files with."""
+"""What the commands share: options, the parsing of their values, and a record of the invocation."""
 
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable
+from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Argument, Option
 from typer.core import TyperCommand
 
-from jaxcca._core.errors import InputError
+from jaxcca._core.errors import InputError, printable
 
+ModelFolder = Annotated[Path, Argument(metavar="DIR", help="A model that `jaxcca fit --out` saved.")]
+AsJson = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+
+# How to read the files. `reading.Reader` takes these.
 Columns = Annotated[
     str | None, Option(metavar="NAMES", help="Its columns, as in age,sex or Read:Science or 1:3 or !notes.")
 ]
@@ -40,8 +48,40 @@ class Command(TyperCommand):
     """A command that refuses an option given twice, unless both count. The parser would keep only the last."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        given = self.make_parser(ctx).parse_args(list(args))[2]
-        for option in given:
-            if given.count(option) > 1 and not option.multiple:
+        """Look for a repeated option, and then parse as usual."""
+        _, _, passed = self.make_parser(ctx).parse_args(list(args))
+        for option in passed:
+            if passed.count(option) > 1 and not option.multiple:
                 raise InputError(f"{option.opts[0]} is given twice; give it once, with commas between several values")
         return super().parse_args(ctx, args)
+
+
+@dataclasses.dataclass
+class Invocation:
+    """The command's words, and the warnings that it has given so far. A report quotes both."""
+
+    words: list[str]
+    warnings: list[str] = dataclasses.field(default_factory=list)
+
+    def warn(self, message: Warning | str, *_: Any, **__: Any) -> None:
+        """Print a warning and keep it. This stands in for `warnings.showwarning`."""
+        self.warnings.append(str(message))
+        print(printable(f"warning: {message}"), file=sys.stderr)
+
+
+def stated(**options: Any) -> dict[str, Any]:
+    """Return the options that the user has given, which are those that are not None."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def convert_each(items: Iterable[str], convert: Callable[[str], Any], message: str) -> tuple[Any, ...]:
+    """Convert the items of an option's list, and stop with the message if one is not valid."""
+    try:
+        return tuple(map(convert, items))
+    except ValueError:
+        raise InputError(message) from None
+
+
+def one_or_all(values: tuple[Any, ...]) -> Any:
+    """Return a lone value by itself, since it then stands for every view."""
+    return values[0] if len(values) == 1 else values

@@ -1,4 +1,4 @@
-"""`jaxcca transform` and `jaxcca predict`."""
+"""`jaxcca transform` and `jaxcca predict`, which apply a saved model to new rows and write CSV."""
 
 import sys
 from pathlib import Path
@@ -8,14 +8,25 @@ from typer import Argument, Option
 
 import jaxcca
 from jaxcca._core.errors import InputError, printable, require_choice
-from jaxcca.cli.options import Decimal, Delimiter, DropRows, Encoder, Encoding, Header, Key, Missing, Na, Transpose
+from jaxcca.cli.options import (
+    Decimal,
+    Delimiter,
+    DropRows,
+    Encoder,
+    Encoding,
+    Header,
+    Key,
+    Missing,
+    ModelFolder,
+    Na,
+    Transpose,
+)
 
-Folder = Annotated[Path, Argument(metavar="DIR", help="A model that `jaxcca fit --out` saved.")]
 Out = Annotated[Path | None, Option(metavar="CSV", help="Write here.", show_default="standard output")]
 
 
 def transform(
-    folder: Folder,
+    folder: ModelFolder,
     file: Annotated[Path, Argument(metavar="FILE", help="A table, sentences or photographs, as in training.")],
     view: Annotated[int, Option(min=0, help="Its view: 0 for A, 1 for B.")] = 0,
     given: Annotated[list[Path] | None, Option(metavar="Z", help="Remove the part that Z explains.")] = None,
@@ -33,17 +44,20 @@ def transform(
     out: Out = None,
 ) -> None:
     """Write each row's scores as CSV. They follow its id, its sentence or its number."""
-    _require_out(out, [file, *(given or [])])
+    from jaxcca.cli.reading import Reader
+
+    z_files = given if given else []
+    _require_out(out, [file, *z_files])
     fitted = jaxcca.load(folder)
     require_choice("view", view, range(fitted.n_views))
-    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows, encoder
-    rows, *z = _read(fitted, {view: file}, given or [], options)
-    scores = fitted.transform(rows, view, *z, raw=raw)
-    _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], rows, out)
+    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows, encoder)
+    inputs, z = reader.read_like_training(fitted, {view: file}, z_files)
+    scores = fitted.transform(inputs[view], view, z, raw=raw)
+    _write(scores, [f"component {k + 1}" for k in range(scores.shape[1])], inputs[view], out)
 
 
 def predict(
-    folder: Folder,
+    folder: ModelFolder,
     files: Annotated[list[Path], Argument(metavar="FILE ...", help="The views that are at hand.")],
     views: Annotated[
         str | None, Option(metavar="V,V", help="Their numbers from 0, or names.", show_default="0, 1 and so on")
@@ -68,72 +82,85 @@ def predict(
     out: Out = None,
 ) -> None:
     """Write each row's predicted label and the probability of each, or its values of another view, as CSV."""
-    _require_out(out, [*files, *(given or []), truth])
+    from jaxcca.cli.reading import Reader
+
+    z_files = given if given else []
+    _require_out(out, [*files, *z_files, truth])
     fitted = jaxcca.load(folder)
-    named = views.split(",") if views else list(map(str, range(len(files))))
-    numbers = [fitted.schemas.number(_view(own)) for own in named]
-    if len(set(numbers)) != len(files):
-        raise InputError(f"there are {len(files)} file(s) and {len(set(numbers))} in --views; name a view for each")
-    paths, wanted = dict(zip(numbers, files, strict=True)), fitted.schemas.number(_view(to), "to") if to else None
-    labels = [view for view, schema in enumerate(fitted.schemas.views) if schema.is_labels]
-    # The labels' own file is the truth, unless it is there to predict one other view.
-    are_wanted = [wanted] == labels or (wanted is None and len(paths) != fitted.n_views - 1)
-    if len(labels) == 1 and labels[0] in paths and len(paths) > 1 and are_wanted and not truth:
-        truth = paths.pop(labels[0])
-    target = fitted.schemas.target(wanted, numbers := list(paths), labels_first=True)
+    paths = _paths_by_view(fitted, files, views)
+    wanted = fitted.schemas.number(_number_or_name(to), "to") if to else None
+    labels = _view_of_true_labels(fitted, list(paths), wanted)
+    if labels is not None and not truth:
+        truth = paths.pop(labels)
+    target = fitted.schemas.target(wanted, list(paths), labels_first=True)
     schema = fitted.schemas.views[target]
     if truth and not schema.is_labels:
         raise InputError(f"--truth is for labels, and view {target} has none; leave it out, or check --to")
     if schema.vocabulary:
         raise InputError(f"view {target} is text; find its sentences with jaxcca retrieve")
-    options = key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows, encoder
-    parts = _read(fitted, paths | ({target: truth} if truth else {}), given or [], options)
-    known, z = dict(zip(numbers, parts, strict=False)), parts[-1] if given else None
+
+    reader = Reader(key, missing, header, delimiter, decimal, transpose, encoding, na, drop_rows, encoder)
+    inputs, z = reader.read_like_training(fitted, paths | {target: truth} if truth else paths, z_files)
+    known = {view: inputs[view] for view in paths}
+    first = next(iter(known))
     if schema.is_labels:
         probabilities = fitted.predict(known, given=z, to=target)
-        rows = [[schema.names[row.argmax()], *row] for row in probabilities]
-        _write(rows, [*(schema.columns or ["label"]), *(f"P({level})" for level in schema.names)], parts[0], out)
-        if truth:
-            table = jaxcca.inference.confusion(fitted, known | {target: parts[len(known)]}, z, to=target)
-            print(
-                printable(f"{table.to_string()}\nbalanced error: {table.attrs['balanced error']:.4f}"), file=sys.stderr
-            )
+        values = [[schema.names[row.argmax()], *row] for row in probabilities]
+        heading = schema.columns[0] if schema.columns else "label"
+        _write(values, [heading, *(f"P({level})" for level in schema.names)], known[first], out)
     else:
-        found = fitted.predict(known if len(known) > 1 else parts[0], numbers[0], z, to=target)
-        _write(found.reshape(len(found), -1), schema.names, parts[0], out)
+        predicted = fitted.predict(known if len(known) > 1 else known[first], first, z, to=target)
+        _write(predicted.reshape(len(predicted), -1), schema.names, known[first], out)
+    if truth:
+        confusion = jaxcca.inference.confusion(fitted, inputs, z, to=target)
+        error = confusion.attrs["balanced error"]
+        print(printable(f"{confusion.to_string()}\nbalanced error: {error:.4f}"), file=sys.stderr)
 
 
-def _view(text: str) -> int | str:
-    return int(text) if text.strip().isdecimal() else text.strip()
+def _paths_by_view(fitted: "jaxcca.Fitted", files: list[Path], views: str | None) -> dict[int, Path]:
+    """Return each file by the number of its view, which --views gives or else its position does."""
+    names = map(_number_or_name, views.split(",")) if views else range(len(files))
+    numbers = [fitted.schemas.number(name) for name in names]
+    if len(set(numbers)) != len(files):
+        raise InputError(f"there are {len(files)} file(s) and {len(set(numbers))} in --views; name a view for each")
+    return dict(zip(numbers, files, strict=True))
+
+
+def _number_or_name(text: str) -> int | str:
+    text = text.strip()
+    return int(text) if text.isdecimal() else text
+
+
+def _view_of_true_labels(fitted: "jaxcca.Fitted", at_hand: list[int], wanted: int | None) -> int | None:
+    """Return the view of labels, if its file is at hand only to check the predictions against."""
+    labels = [view for view, schema in enumerate(fitted.schemas.views) if schema.is_labels]
+    if len(labels) != 1 or labels[0] not in at_hand or len(at_hand) == 1:
+        return None
+    is_one_view_left = len(at_hand) == fitted.n_views - 1  # which the labels then help to predict
+    if wanted == labels[0] or (wanted is None and not is_one_view_left):
+        return labels[0]
+    return None
 
 
 def _require_out(out: Path | None, inputs: list[Path | None]) -> None:
+    """Refuse an output that would replace an input or a model."""
     from jaxcca.data.files.writing import require_harmless
 
     if out:
         require_harmless("--out", [out], inputs)
 
 
-def _read(fitted: Any, files: dict[int, Path], given: list[Path], options: tuple[Any, ...]) -> list[Any]:
-    from jaxcca._core.model import require_inputs
-    from jaxcca.cli.reading import Reader
-
-    if given:
-        require_inputs(fitted.model, fitted.n_views, has_given=True)
-    return Reader(*options).like_training(fitted, files, given)
-
-
 def _write(values: Any, columns: list[str], rows: Any, out: Path | None) -> None:
+    """Write rows × columns of values as CSV, each row after the sentence, id or number that it has in `rows`."""
     import pandas as pd
 
     from jaxcca.data.files.writing import as_csv, write_text
 
-    labels = rows if isinstance(rows, list) else getattr(rows, "index", range(len(values)))
-    index = (
-        labels if isinstance(labels, pd.MultiIndex) else pd.Index(labels, name=getattr(labels, "name", None) or "row")
-    )
-    table = pd.DataFrame(values, index, columns)
+    index = pd.Index(rows) if isinstance(rows, list) else getattr(rows, "index", None)
+    frame = pd.DataFrame(values, index, columns)
+    if frame.index.nlevels == 1 and not frame.index.name:
+        frame = frame.rename_axis("row")
     if out is None:
-        sys.stdout.write(printable(as_csv(table, "\n")))
+        sys.stdout.write(printable(as_csv(frame, "\n")))
     else:
-        write_text(out, as_csv(table))
+        write_text(out, as_csv(frame))

@@ -1,4 +1,4 @@
-"""XLA's GPU compiler, run on the description of a card. What it makes can be read, but not run."""
+"""Running XLA's GPU compiler on the description of a card. What it makes can be read, but not run."""
 
 import re
 import tempfile
@@ -16,6 +16,8 @@ from jaxcca._core.errors import InputError, require_choice
 
 
 class Card(NamedTuple):
+    """What the compiler must know of a GPU. Sizes are in bytes."""
+
     name: str
     memory: int
     cores: int
@@ -26,7 +28,7 @@ class Card(NamedTuple):
     shared_memory: int  # of a core
 
     def description(self) -> str:
-        """Without the versions, cuBLAS calls would wrongly stay out of the graphs."""
+        """Return XLA's target configuration. Without the versions, cuBLAS calls would stay out of the graphs."""
         return f"""
             platform_name: "CUDA" device_description_str: "{self.name}"
             runtime_version {{ major: 13 }} dnn_version_info {{ major: 9 minor: 12 }}
@@ -46,10 +48,11 @@ class Card(NamedTuple):
 CARDS = {"h100": Card("NVIDIA H100 80GB HBM3", 84_929_347_584, 132, 9, 1.98, 3_352_320_000_000, 50 * 2**20, 233_472)}
 
 _WITHOUT_A_CARD = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_cub_radix_sort": False}  # both would ask the card
+_REPLICATED = PartitionSpec()
 
 
 class Facts(NamedTuple):
-    """Of one turn of a program's main loop, or of all of a program that has none. An inner loop counts once.
+    """The counts for one turn of a program's main loop, or for a whole program. An inner loop counts once.
 
     Attributes:
         launches: By the host. A CUDA graph is one.
@@ -68,18 +71,22 @@ class Facts(NamedTuple):
 
 
 class Thunk(NamedTuple):
-    """XLA's word for what the host does next."""
+    """One thing that the host does, such as a launch or a loop of other thunks. The word is XLA's."""
 
     kind: str
     parts: list["Thunk"]
 
     def within(self, graphs: bool = True) -> list["Thunk"]:
-        """Every part at any depth; in CUDA `graphs` too, or not."""
-        opened = (part for part in self.parts if graphs or part.kind != "CommandBuffer")
-        return [*self.parts, *(inner for part in opened for inner in part.within(graphs))]
+        """Return every part at any depth. Without `graphs`, what is inside a CUDA graph is left out."""
+        parts = list(self.parts)
+        for part in self.parts:
+            if graphs or part.kind != "CommandBuffer":
+                parts += part.within(graphs)
+        return parts
 
 
 def mesh_of(card: str, count: int = 1) -> Mesh:
+    """Return a mesh of cards that this machine need not have."""
     require_choice("--compile-for", card, CARDS)
     try:
         topology = topologies.get_topology_desc(
@@ -100,24 +107,27 @@ def inspect(
     *arguments: Any,
     loops: int = 1,
     donated: int | None = None,
-    layout: PartitionSpec | None = None,
+    layout: PartitionSpec = _REPLICATED,
 ) -> Facts:
     """Compile a function of arrays or their shapes, with a copy of each on every card unless they have a `layout`.
 
     What is counted is one turn of the largest loop that lies this many `loops` deep, or with 0 the whole program.
     """
-    sharding = NamedSharding(mesh, layout or PartitionSpec())
-    shapes = jax.eval_shape(lambda *each: each, *arguments)
+    sharding = NamedSharding(mesh, layout)
+    shapes = jax.eval_shape(lambda *arrays: arrays, *arguments)
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), shapes)
     with platforms.assumed(platforms.GPU), tempfile.TemporaryDirectory() as folder:
         options = {**platforms.GPU.options["steps"], **_WITHOUT_A_CARD, "xla_dump_to": folder}
         program = jax.jit(function, donate_argnums=donated).lower(*shapes).compile(options)
-        whole = _read_thunks(max(Path(folder).glob("*thunk_sequence*.txt")).read_text())  # the last is after all passes
-    turn = whole
+        listing = max(Path(folder).glob("*thunk_sequence*.txt")).read_text()  # the last is after all passes
+    turn = _read_thunks(listing)
     for _ in range(loops):
         turn = max((thunk for thunk in turn.within() if thunk.kind == "While"), key=lambda loop: len(loop.within()))
+
     by_host = [thunk.kind for thunk in turn.within(graphs=False)]
-    open_loops = re.findall(r" while\((?!.*known_trip_count)", str(program.as_text()))
+    waits = by_host.count("Conditional")
+    if loops < 2:  # an outer loop's wait is not the step's
+        waits += len(re.findall(r" while\((?!.*known_trip_count)", str(program.as_text())))
     memory = program.memory_analysis()
     assert memory
     size = memory.argument_size_in_bytes + memory.temp_size_in_bytes + memory.output_size_in_bytes
@@ -125,18 +135,22 @@ def inspect(
         job,
         launches=sum(not re.match("While|Conditional|Sequential|.*Done|Async", kind) for kind in by_host),
         kernels=sum(not thunk.parts for thunk in turn.within()),
-        waits=by_host.count("Conditional") + len(open_loops) * (loops < 2),  # an outer loop's wait is not the step's
+        waits=waits,
         collectives=sum(bool(re.match("(All|Collective|Reduce)(?!.*Done)", thunk.kind)) for thunk in turn.within()),
         memory_gb=(size - memory.alias_size_in_bytes) / 1e9,
     )
 
 
-def _read_thunks(text: str) -> Thunk:
-    """A line is a part of the last one with less indentation. A loop of known length never runs its condition."""
-    path = [(-1, Thunk("Sequential", []))]
-    text = re.sub(r"condition:\n.*?body:\n", "", text, flags=re.DOTALL)
-    for indent, kind in re.findall(r"^( *)\d+: k(\w+)", text, re.MULTILINE):
-        path = [place for place in path if place[0] < len(indent)]
-        path[-1][1].parts.append(thunk := Thunk(kind, []))
-        path.append((len(indent), thunk))
-    return path[0][1]
+def _read_thunks(listing: str) -> Thunk:
+    """Parse the compiler's listing, in which a line is a part of the last one with less indentation."""
+    # A loop of known length never runs its condition.
+    listing = re.sub(r"condition:\n.*?body:\n", "", listing, flags=re.DOTALL)
+    program = Thunk("Sequential", [])
+    enclosing = [(-1, program)]  # each with its indentation
+    for indent, kind in re.findall(r"^( *)\d+: k(\w+)", listing, re.MULTILINE):
+        enclosing = [(depth, outer) for depth, outer in enclosing if depth < len(indent)]
+        _, parent = enclosing[-1]
+        thunk = Thunk(kind, [])
+        parent.parts.append(thunk)
+        enclosing.append((len(indent), thunk))
+    return program

@@ -1,4 +1,4 @@
-"""The jobs, at any sizes."""
+"""The jobs that `jaxcca bench` measures, on synthetic data of any size: training steps, fits, search and decoding."""
 
 import dataclasses
 import math
@@ -34,11 +34,14 @@ from jaxcca.train.step import State, by_path, first_state, init, require_usable
 BARE = "bare networks"
 USUAL_MODELS = ("dcca-noi", "dpcca-a", "dpcca-online", "dpcca-b")
 ADAM = optax.adam(1e-4)
+_PAPERS_RHO = 0.75  # the memory of NOI's running covariances
+_WORDS_IN_A_ROW = 100  # of a sparse view, about as many as a sentence has features
+_VECTOR_WIDTH = 128  # of the candidates of a search, as the paper's networks give
 
 
 @dataclasses.dataclass(frozen=True)
 class Sizes:
-    """By default the DPCCA paper's. The networks have `depth` tanh layers of `width`.
+    """The sizes of a step, by default the DPCCA paper's. The networks have `depth` tanh layers of `width`.
 
     `columns` is the width of every input, or those of x, y and Z in turn. Without its own, Z has that of y.
     """
@@ -60,7 +63,7 @@ class Sizes:
     def inputs(self) -> tuple[int, ...]:
         """The widths of x, y and Z."""
         widths = self.columns if isinstance(self.columns, tuple) else (self.columns,)
-        return (*widths, *widths[-1:] * 2)[:3]
+        return widths + widths[-1:] * (3 - len(widths))
 
 
 class Job(NamedTuple):
@@ -77,65 +80,83 @@ class Bare(DeepModel):
     """The networks' gradient and update with no statistics: the floor under a step."""
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return the mean squared difference of the two networks' outputs."""
         f, g = self.outputs(params, batch)
         return jnp.square(f - g).mean(), stats
 
 
 def model_of(name: str, sizes: Sizes) -> Model:
     """Build a model by its name in the zoo, or by its import path. One that is built already keeps its settings."""
-    cls: Any
+    cls: Any = Bare
+    fixed: dict[str, Any] = {}
     if "." in name or ":" in name:
-        cls, fixed = _imported(name), {}
-    else:
-        cls, _, fixed = (Bare, "", {}) if name == BARE else lookup(name)
+        cls = _import_model(name)
+    elif name != BARE:
+        cls, _, fixed = lookup(name)
     if isinstance(cls, Model):
         return cls.settle(Task()) if isinstance(cls, DeepModel) else cls
     if not issubclass(cls, DeepModel):
         return cls(sizes.components, **fixed)
     model = cls(sizes.components, (sizes.width,) * sizes.depth, "tanh", linear_start=False, dtype=sizes.dtype, **fixed)
-    return (model.replace(rho=0.75) if isinstance(model, NOIModel) else model).settle(Task())
+    if isinstance(model, NOIModel):
+        model = model.replace(rho=_PAPERS_RHO)
+    return model.settle(Task())
 
 
-def _imported(path: str) -> Any:
+def _import_model(path: str) -> Model | type[Model]:
+    """Return the model or the class of models that module:name stands for."""
     sys.path.append("")  # the user's own file is most likely in the working folder
     try:
-        found = pkgutil.resolve_name(path)
+        model = pkgutil.resolve_name(path)
     except (AttributeError, ImportError, ValueError) as error:
         raise InputError(f"cannot import {path}: {error}; give a path such as my_module:MyModel") from error
     finally:
         sys.path.remove("")
-    if not isinstance(found, Model) and not (isinstance(found, type) and issubclass(found, Model)):
+    cls = model if isinstance(model, type) else type(model)
+    if not issubclass(cls, Model):
         raise InputError(f"{path} is not a model; name a subclass of jaxcca.DeepModel, or an instance of one")
-    return found
+    return model
 
 
 def batch_of(model: Model, x: Any, y: Any, z: Any) -> Batch:
-    return Batch((x, y, z)) if model.traits.given_as == "view" else Batch((x, y), z if model.needs_given else None)
+    """Return the inputs as this model takes them: with Z as a third view, as a confound, or not at all."""
+    if model.traits.given_as == "view":
+        return Batch((x, y, z))
+    return Batch((x, y), z if model.needs_given else None)
 
 
 def shapes_of(model: DeepModel, optimizer: Optimizer, sizes: Sizes, steps: int) -> tuple[State, Batch]:
-    """Of the state, and of the rows for this many steps. Sizes that the model cannot train with are refused."""
+    """Return the shapes of the state, and of the rows for this many steps. Refuse sizes that cannot train."""
     inputs = (jax.ShapeDtypeStruct((steps * sizes.batch, width), np.float32) for width in sizes.inputs)
-    require_usable(model, data := batch_of(model, *inputs))
+    data = batch_of(model, *inputs)
+    require_usable(model, data)
     state = jax.eval_shape(lambda batch: first_state(model, optimizer, jax.random.PRNGKey(0), batch), data)
     model.require_batch_size(sizes.batch, state.stats)
     return state, data
 
 
 def step_flops(params: Params, batch: int) -> int:
-    """Each layer's product, and its two gradients. A first layer needs none for its input."""
-    kernels = {path: math.prod(x.shape) for path, x in by_path(params).items() if path.endswith("kernel")}
-    return sum((4 if "Dense_0" in path else 6) * batch * size for path, size in kernels.items())
+    """Count the arithmetic of each layer's product and its two gradients. A first layer needs none for its input."""
+    flops = 0
+    for path, kernel in by_path(params).items():
+        if path.endswith("kernel"):
+            products = 2 if "Dense_0" in path else 3
+            flops += products * 2 * batch * math.prod(kernel.shape)
+    return flops
 
 
 def _draw(rows: int, widths: tuple[int, ...]) -> tuple[np.ndarray, ...]:
-    rng, shared = np.random.default_rng(0), min(widths[:2])
+    """Draw x, y and Z, of which the first two are correlated."""
+    rng = np.random.default_rng(0)
+    shared = min(widths[:2])
     x, y, z = (rng.standard_normal((rows, width), np.float32) for width in widths)
     y[:, :shared] += x[:, :shared]
     return x, y, z
 
 
 def _epochs(model: DeepModel, optimizer: Optimizer, state: State, feed: Feed, batches: np.ndarray) -> Callable[[], Any]:
+    """Return a function that trains for one more epoch at each call."""
+
     def train() -> Array:
         nonlocal state
         for data, rows in feed.segments(batches, model.sparse_dropout):
@@ -146,11 +167,14 @@ def _epochs(model: DeepModel, optimizer: Optimizer, state: State, feed: Feed, ba
 
 
 def steps(name: str, model: DeepModel, sizes: Sizes, count: int) -> Job:
+    """Return the job of taking this many training steps, on rows that are on the device already."""
     shapes, rows = shapes_of(model, ADAM, sizes, count)
     size = 2 * device_memory.size_of((shapes, rows))
     device_memory.require(size, f"these {name} steps", "use a smaller --batch or --width")
-    feed = in_memory(Rows.of(data := jax.device_put(batch_of(model, *_draw(count * sizes.batch, sizes.inputs)))))
-    state, batches = init(model, ADAM, jax.random.PRNGKey(0), data), np.arange(count * sizes.batch).reshape(count, -1)
+    data = jax.device_put(batch_of(model, *_draw(count * sizes.batch, sizes.inputs)))
+    feed = in_memory(data)
+    state = init(model, ADAM, jax.random.PRNGKey(0), data)
+    batches = np.arange(count * sizes.batch).reshape(count, -1)
     flops = count * step_flops(shapes.params, sizes.batch)
     job = name if name == BARE else f"{name} step"
     return Job(job, "steps", _epochs(model, ADAM, state, feed, batches), count, flops)
@@ -167,38 +191,46 @@ class SparseTraining(NamedTuple):
 
     @classmethod
     def of(cls, batch: int = 1024, columns: int = 40_000, components: int = 256, count: int = 8) -> "SparseTraining":
-        rng, size = np.random.default_rng(0), batch * count
-        owners, ones = np.arange(size, dtype=np.int32).repeat(100), np.ones(100 * size, np.float32)
-        words = (columns ** rng.random((2, 100 * size))).astype(np.int32) - 1
-        rows = Rows(tuple(sparse.csr_array((ones, (owners, places)), (size, columns)) for places in words))
+        """Draw the rows of `count` batches, and start the model."""
+        size = batch * count
+        row_numbers = np.arange(size, dtype=np.int32).repeat(_WORDS_IN_A_ROW)
+        ones = np.ones(len(row_numbers), np.float32)
+        exponents = np.random.default_rng(0).random((2, len(row_numbers)))
+        words_by_view = (columns**exponents).astype(np.int32) - 1  # by Zipf's law
+        rows = Rows(tuple(sparse.csr_array((ones, (row_numbers, words)), (size, columns)) for words in words_by_view))
         model = Contrastive(components).settle(Task(sparse_columns=columns))
         optimizer = default_optimizer(steps_per_epoch=count)
-        state = init(model, optimizer, jax.random.PRNGKey(0), pack(rows.sample(batch).batch))
+        state = init(model, optimizer, jax.random.PRNGKey(0), pack(rows.sample(batch).unweighted))
         return cls(model, optimizer, state, in_memory(rows), np.arange(size).reshape(count, batch))
 
     def job(self) -> Job:
-        """With the packing of the batches."""
+        """Return the job of one epoch, which includes packing the batches."""
         return Job("sparse step", "steps", _epochs(*self), len(self.batches))
 
 
 def closed_form(name: str, model: Model, rows: int, widths: tuple[int, ...]) -> Job:
+    """Return the job of a whole fit. Only for plain CCA of tall data is the least arithmetic known."""
     device_memory.require(8 * rows * sum(widths), f"these {rows:,} rows", "use a smaller --batch or --columns")
-    views, given, _, _ = batch_of(model, *_draw(rows, widths))
+    data = batch_of(model, *_draw(rows, widths))
     columns = sum(widths[:2])
     flops = rows * columns**2 if name in ("linear", "cca") and rows > columns else None
-    return Job(f"{name} fit", "rows", lambda: fit(model, views, given), rows, flops)
+    return Job(f"{name} fit", "rows", lambda: fit(model, data.views, data.given), rows, flops)
 
 
 def search(queries: int, candidates: int) -> Job:
-    vectors = np.random.default_rng(0).standard_normal((candidates, 128), np.float32)
+    """Return the job of finding each query's ten best candidates."""
+    vectors = np.random.default_rng(0).standard_normal((candidates, _VECTOR_WIDTH), np.float32)
     flops = 2 * queries * vectors.size
     return Job("retrieval", "queries", lambda: retrieval.top_k(vectors[:queries], vectors, 10), queries, flops)
 
 
 def small_captioner(**settings: Any) -> caption.Captioner:
+    """Train a captioner on a few synthetic scenes."""
     return caption.train(*scenes.synthetic(300), caption.Settings(n_components=32, **settings))
 
 
 def decoder(captioner: caption.Captioner, count: int) -> Job:
-    new, settings = scenes.synthetic(count, seed=1).scenes, captioner.settings
-    return Job("decoder", "proposals", lambda: captioner.decode(new), count * settings.chains * settings.steps)
+    """Return the job of captioning this many new scenes."""
+    new_scenes = scenes.synthetic(count, seed=1).scenes
+    proposals = count * captioner.settings.chains * captioner.settings.steps
+    return Job("decoder", "proposals", lambda: captioner.decode(new_scenes), proposals)

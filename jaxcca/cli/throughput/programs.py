@@ -1,4 +1,4 @@
-"""The programs of the main jobs, compiled for a card."""
+"""The programs of the main jobs, compiled for a card by `cards.inspect`. Each function returns what it counts."""
 
 import functools
 from collections.abc import Iterator
@@ -34,19 +34,22 @@ from jaxcca.train.step import State
 from jaxcca.train.validation import Tally, Validation
 
 _STEPS = 2  # the fewest that make a loop, so that the rows add little to the memory
+_STEPS_IN_AN_EPOCH = 8  # of the default fit; the counts do not depend on it
 
 
 def step(name: str, sizes: Sizes, mesh: Mesh) -> Facts:
-    """As `fit` takes it, with the default optimiser. Several cards split the batch."""
-    if not isinstance(model := jobs.model_of(name, sizes), DeepModel):
+    """Compile a model's step as `fit` takes it, with the default optimiser. Several cards split the batch."""
+    model = jobs.model_of(name, sizes)
+    if not isinstance(model, DeepModel):
         raise InputError(f"{name} is solved in closed form, and has no step to compile; choose a deep model")
     optimizer = default_optimizer(partial=model.needs_given)
     state, data = jobs.shapes_of(model, optimizer, sizes, _STEPS)
-    job = f"{name} step" + f", {mesh.size} cards" * (mesh.size > 1)
+    job = f"{name} step, {mesh.size} cards" if mesh.size > 1 else f"{name} step"
     return _epoch(job, mesh, model, optimizer, state, data, np.zeros((_STEPS, sizes.batch), np.int32))
 
 
 def _epoch(job: str, mesh: Mesh, model: DeepModel, optimizer: Optimizer, state: State, data: Batch, rows: Any) -> Facts:
+    """Compile an epoch whose batches are these steps × batch row numbers, and count one of its steps."""
     sharding = devices.by_rows(mesh) if mesh.size > 1 else None
 
     def epoch(model: DeepModel, state: State, data: Batch, rows: jax.Array) -> tuple[State, jax.Array]:
@@ -57,11 +60,13 @@ def _epoch(job: str, mesh: Mesh, model: DeepModel, optimizer: Optimizer, state: 
 
 def training(mesh: Mesh) -> Iterator[Facts]:
     """Compile the whole program of a default `DPCCA(4)` of tables, and count one of its epochs and one of its steps."""
-    model, optimizer = DPCCA(4).settle(Task()), default_optimizer(partial=True)
+    model = DPCCA(4).settle(Task())
+    optimizer = default_optimizer(partial=True)
     sizes = Sizes(columns=32)
-    state, data = jobs.shapes_of(model, optimizer, sizes, steps=8)
-    validation = Validation(Rows.of(data), Rows.of(data), None, 8 * sizes.batch, "correlation")
-    batches, limit = np.zeros((_STEPS, 8, sizes.batch), np.int32), np.int32(_STEPS)
+    state, data = jobs.shapes_of(model, optimizer, sizes, steps=_STEPS_IN_AN_EPOCH)
+    validation = Validation(data, data, None, _STEPS_IN_AN_EPOCH * sizes.batch, "correlation")
+    batches = np.zeros((_STEPS, _STEPS_IN_AN_EPOCH, sizes.batch), np.int32)
+    limit = np.int32(_STEPS)
 
     def epochs(model: DeepModel, *arguments: Any) -> Stretch:
         return run_epochs(model, optimizer, *arguments)
@@ -73,7 +78,8 @@ def training(mesh: Mesh) -> Iterator[Facts]:
 
 def statistics(mesh: Mesh) -> Iterator[Facts]:
     """Compile the statistics of rows that the cards split: on automatic axes, on explicit ones, and by `shard_map`."""
-    by_rows, explicit = PartitionSpec("rows"), mesh.update(axis_types=(AxisType.Explicit,))
+    by_rows = PartitionSpec("rows")
+    explicit = mesh.update(axis_types=(AxisType.Explicit,))
     rows = jax.ShapeDtypeStruct((4096, 500), np.float32)
 
     def conditional_moments(x: jax.Array, axis_name: str | None = None) -> stats.Conditional:
@@ -88,11 +94,12 @@ def statistics(mesh: Mesh) -> Iterator[Facts]:
         mapped = functools.partial(function, axis_name="rows")
         mapped = jax.shard_map(mapped, mesh=mesh, in_specs=by_rows, out_specs=PartitionSpec())
         forms = {"automatic": (mesh, function), "explicit": (explicit, function), "`shard_map`": (mesh, mapped)}
-        for form, (own_mesh, program) in forms.items():
-            yield inspect(f"{name}, {form}, {mesh.size} cards", own_mesh, program, rows, loops=0, layout=by_rows)
+        for form, (form_mesh, program) in forms.items():
+            yield inspect(f"{name}, {form}, {mesh.size} cards", form_mesh, program, rows, loops=0, layout=by_rows)
 
 
 def other_jobs(mesh: Mesh) -> Iterator[Facts]:
+    """Compile every job but the dense steps."""
     for job in (_sparse_step, _linear_fit, _iterative_solver, _search, _decoder):
         with platforms.assumed(platforms.GPU):
             facts = job(mesh)
@@ -101,12 +108,14 @@ def other_jobs(mesh: Mesh) -> Iterator[Facts]:
 
 
 def _sparse_step(mesh: Mesh) -> Facts:
+    """Compile a step on embedding tables."""
     model, optimizer, state, feed, batches = jobs.SparseTraining.of()
-    return _epoch("sparse step", mesh, model, optimizer, state, *next(feed.segments(batches, model.sparse_dropout)))
+    data, rows = next(feed.segments(batches, model.sparse_dropout))
+    return _epoch("sparse step", mesh, model, optimizer, state, data, rows)
 
 
 def _linear_fit(mesh: Mesh) -> Facts:
-    """The moments and the solve, in float64."""
+    """Compile the moments and the solve of a linear CCA, in float64."""
 
     @precise
     def solve(x: jax.Array, y: jax.Array) -> Solution:
@@ -119,8 +128,9 @@ def _linear_fit(mesh: Mesh) -> Facts:
 
 
 def _iterative_solver(mesh: Mesh) -> Facts:
-    """One round of passes over sparse views, with the small problem in float64."""
-    rng, widths = np.random.default_rng(0), (20_000, 200_000)
+    """Compile one round of passes over sparse views, with the small problem in float64."""
+    rng = np.random.default_rng(0)
+    widths = 20_000, 200_000
     views = [sparse.random_array((10_000, p), density=100 / p, format="csr", dtype=np.float32, rng=rng) for p in widths]
     packed = [SparseRows.for_training(x, x.nnz, x.shape[1]) for x in views]
     with jax.enable_x64(True):
@@ -128,12 +138,14 @@ def _iterative_solver(mesh: Mesh) -> Facts:
 
 
 def _search(mesh: Mesh) -> Facts:
+    """Compile a search of a million candidates."""
     vectors = (jax.ShapeDtypeStruct((count, 128), np.float32) for count in (1024, 1_000_000))
     top_ten = functools.partial(retrieval.best, penalty=None, k=10, method="cosine")
     return inspect("retrieval", mesh, top_ten, *vectors, loops=0)
 
 
 def _decoder(mesh: Mesh) -> Facts:
+    """Compile the sampler of captions, and count one of its proposals."""
     with platforms.assumed(platforms.CPU):
         captioner = jobs.small_captioner()
     shared, rows = captioner._arguments(scenes.synthetic(1024, seed=1).scenes, seed=0)

@@ -1,8 +1,8 @@
-"""Throughput on the default device."""
+"""Timing the jobs of `jobs` on the default device, against the best rate of a plain matrix product."""
 
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,13 +15,25 @@ from jaxcca.cli.throughput.jobs import Job, Sizes
 from jaxcca.deep.base import DeepModel
 from jaxcca.linear.canonical import CCA
 
-_SECONDS = 30  # for the rounds of one group of jobs, if they are slow
+_BUDGET_SECONDS = 30  # for the rounds of one group of jobs, if they are slow
+_FEWEST_ROUNDS = 3  # that have a median
+_STEP_ROUNDS = 21  # steps are quick, and their ratio to the bare networks' must be steady
+_OTHER_ROUNDS = 5
+_PRODUCT_ROUNDS = 8  # of which the best counts
+# The sides of a matrix whose product keeps the device busy, and the most steps that one call needs to hide its cost.
+_CPU_SIDE, _ACCELERATOR_SIDE, _SMALL_SIDE = 2048, 8192, 256
+_CPU_STEPS, _ACCELERATOR_STEPS = 10, 100
+_FLOPS_PER_WEIGHT = 12  # for a row: two networks, three products for each layer, and a multiplication and an addition
 
 
 class Result(NamedTuple):
-    """`share` is of the best matrix-product rate. `peak_gb` is the most memory in use up to this job.
+    """The figures of one job.
 
-    `times_bare` is a step's time over that of two bare networks, as the median over rounds.
+    Attributes:
+        first_call_extra_s: How much longer the first call took, which is mostly compiling.
+        share: Of the best rate of a matrix product.
+        peak_gb: The most memory in use up to this job.
+        times_bare: A step's time over that of two bare networks, as the median over rounds.
     """
 
     job: str
@@ -34,65 +46,95 @@ class Result(NamedTuple):
 
 
 def product_rate(dtype: str = "float32", small: bool = False) -> float:
-    """The best FLOP/s on a large product, at the device's default precision."""
-    size = 256 if small else 8192 if platforms.current().is_accelerator else 2048
-    a = jnp.asarray(np.random.default_rng(0).standard_normal((size, size), np.float32), dtype)
-    return 2 * size**3 / min(_seconds(lambda: a @ a) for _ in range(8))
+    """Return the best FLOP/s of a large product, at the device's default precision."""
+    side = _ACCELERATOR_SIDE if platforms.current().is_accelerator else _CPU_SIDE
+    if small:
+        side = _SMALL_SIDE
+    a = jnp.asarray(np.random.default_rng(0).standard_normal((side, side), np.float32), dtype)
+    return 2 * side**3 / min(_seconds(lambda: a @ a) for _ in range(_PRODUCT_ROUNDS))
 
 
-def of_models(names: Sequence[str], sizes: Sizes, rate: float) -> Iterator[Result]:
-    """A step of each deep model, beside bare networks; and a fit of `sizes.batch` rows by each of the others."""
+def time_models(names: Sequence[str], sizes: Sizes, rate: float) -> list[Result]:
+    """Time a step of each deep model beside bare networks, and a fit of `sizes.batch` rows by each of the others."""
     models = {name: jobs.model_of(name, sizes) for name in (jobs.BARE, *names)}
-    most = 100 if platforms.current().is_accelerator else 10
-    flops = (
-        12 * sizes.batch * sizes.width * (max(sizes.inputs) + max(sizes.depth - 1, 0) * sizes.width + sizes.components)
-    )
-    count = int(np.clip(rate / flops, 1, most))  # a round of at most a second or so
     deep = {name: model for name, model in models.items() if isinstance(model, DeepModel)}
-    if len(deep) > 1:
+    results = []
+    if len(deep) > 1:  # the bare networks are always among them
+        count = _steps_in_a_round(sizes, rate)
         with device_memory.naming_exhaustion("a step of these sizes", "use a smaller --batch or --width"):
-            yield from _in_turns([jobs.steps(*pair, sizes, count) for pair in deep.items()], rate, rounds=21)
-    fits = [jobs.closed_form(*pair, sizes.batch, sizes.inputs) for pair in models.items() if pair[0] not in deep]
-    yield from _in_turns(fits, rate, rounds=5) if fits else ()
-
-
-def of_other_jobs(rate: float, small: bool) -> Iterator[Result]:
-    rows, columns, queries, candidates, inputs = (200, 8, 8, 100, 8) if small else (29_000, 500, 1000, 100_000, 256)
-    group = [
-        (jobs.SparseTraining.of(32, 100, 4) if small else jobs.SparseTraining.of()).job(),
-        jobs.closed_form("linear", CCA(columns // 4), rows, (columns,) * 3),
-        jobs.search(queries, candidates),
-        jobs.decoder(jobs.small_captioner(**{"history": 0, "max_phrase": 2} if small else {}), inputs),
+            steps = [jobs.steps(name, model, sizes, count) for name, model in deep.items()]
+            results += _time_in_turns(steps, rate, _STEP_ROUNDS)
+    fits = [
+        jobs.closed_form(name, model, sizes.batch, sizes.inputs) for name, model in models.items() if name not in deep
     ]
+    if fits:
+        results += _time_in_turns(fits, rate, _OTHER_ROUNDS)
+    return results
+
+
+def _steps_in_a_round(sizes: Sizes, rate: float) -> int:
+    """Return a number of steps that takes at most a second or so."""
+    weights = sizes.width * (max(sizes.inputs) + max(sizes.depth - 1, 0) * sizes.width + sizes.components)
+    most = _ACCELERATOR_STEPS if platforms.current().is_accelerator else _CPU_STEPS
+    return int(np.clip(rate / (_FLOPS_PER_WEIGHT * sizes.batch * weights), 1, most))
+
+
+def time_other_jobs(rate: float, small: bool) -> list[Result]:
+    """Time the sparse step, a linear fit, retrieval and the decoder."""
+    if small:
+        group = [
+            jobs.SparseTraining.of(batch=32, columns=100, components=4).job(),
+            jobs.closed_form("linear", CCA(2), rows=200, widths=(8, 8, 8)),
+            jobs.search(queries=8, candidates=100),
+            jobs.decoder(jobs.small_captioner(history=0, max_phrase=2), count=8),
+        ]
+    else:
+        group = [
+            jobs.SparseTraining.of().job(),
+            jobs.closed_form("linear", CCA(125), rows=29_000, widths=(500, 500, 500)),
+            jobs.search(queries=1000, candidates=100_000),
+            jobs.decoder(jobs.small_captioner(), count=256),
+        ]
     with jax.default_matmul_precision("highest"):  # these jobs do not round to TF32
-        rate = max(product_rate(small=small), 0 if platforms.current().is_accelerator else rate)
-    yield from _in_turns(group, rate, rounds=5)
+        exact_rate = product_rate(small=small)
+    if not platforms.current().is_accelerator:  # a CPU never does, so both rates measure the same thing
+        exact_rate = max(exact_rate, rate)
+    return _time_in_turns(group, exact_rate, _OTHER_ROUNDS)
 
 
-def _in_turns(group: Sequence[Job], rate: float, rounds: int) -> Iterator[Result]:
-    """So that a slow spell of the machine falls on all of them."""
-    firsts, peaks = zip(*((_seconds(job.call), _peak()) for job in group), strict=True)
-    each: list[list[float]] = []
-    while len(each) < 3 or (len(each) < rounds and np.sum(each) < _SECONDS):
-        each.append([_seconds(job.call) for job in group])
-    bare = np.transpose(each)[0] if group[0].name == jobs.BARE else None
-    for job, first, peak, times in zip(group, firsts, peaks, np.transpose(each), strict=True):
-        seconds, ratio = float(np.median(times)), None if bare is None else float(np.median(times / bare))
-        share = job.flops and job.flops / seconds / rate
-        yield Result(job.name, job.unit, job.units / seconds, max(first - seconds, 0), share, peak, ratio)
+def _time_in_turns(group: Sequence[Job], rate: float, most_rounds: int) -> list[Result]:
+    """Time the jobs in turns, so that a slow spell of the machine falls on all of them."""
+    first_calls = [(_seconds(job.call), _peak_gb()) for job in group]
+    rounds: list[list[float]] = []
+    while len(rounds) < _FEWEST_ROUNDS or (len(rounds) < most_rounds and np.sum(rounds) < _BUDGET_SECONDS):
+        rounds.append([_seconds(job.call) for job in group])
+
+    times_by_job = np.transpose(rounds)
+    results = []
+    for job, (first_call, peak), times in zip(group, first_calls, times_by_job, strict=True):
+        seconds = float(np.median(times))
+        share = None if job.flops is None else job.flops / seconds / rate
+        times_bare = float(np.median(times / times_by_job[0])) if group[0].name == jobs.BARE else None
+        extra = max(first_call - seconds, 0)
+        results.append(Result(job.name, job.unit, job.units / seconds, extra, share, peak, times_bare))
+    return results
 
 
 def _seconds(call: Callable[[], Any]) -> float:
-    begun = time.perf_counter()
+    """Return how long a call takes, until its arrays are ready."""
+    start = time.perf_counter()
     jax.block_until_ready(call())
-    return time.perf_counter() - begun
+    return time.perf_counter() - start
 
 
-def _peak() -> float | None:
-    if stats := jax.devices()[0].memory_stats():
+def _peak_gb() -> float | None:
+    """Return the most memory that the device, or else the process, has had in use."""
+    stats = jax.devices()[0].memory_stats()
+    if stats:
         return stats["peak_bytes_in_use"] / 1e9
     if sys.platform == "win32":
         return None
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

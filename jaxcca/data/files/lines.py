@@ -1,4 +1,4 @@
-"""Text files, plain or compressed, as lists of lines."""
+"""Opening files, plain or compressed, and reading them as text. Every reader of users' files starts here."""
 
 import bz2
 import contextlib
@@ -16,17 +16,21 @@ from jaxcca._core.errors import InputError
 from jaxcca._core.memory import require_memory, require_unpacked
 from jaxcca._core.types import StrPath
 
-Opener = Callable[[], IO[bytes]]
+Opener = Callable[[], IO[bytes]]  # each call opens the same bytes from their start
 
 _PART = re.compile(r"(?i)(.*\.(?:xlsx?|npz|mat|h5ad|rdata|rda|rds)):(.+)")
 _PACKERS: dict[bytes, Any] = {b"\x1f\x8b": gzip, b"BZh9": bz2, b"\xfd7zXZ": lzma}
 _CONTROLS = re.compile(rb"[\0-\x08\x0e-\x19]")  # bytes that no text has
+_UNPACKED_AT_ONCE = 2**24  # bytes, between checks that a small file does not unpack to a vast one
+_SNIFFED_BYTES = 4096  # enough to show the encoding, and whether the file is text
 
 
 def file_and_part(path: StrPath) -> tuple[str, str | None]:
     """Split FILE:NAME, which picks a sheet or an array. A file whose own name has that form is taken whole."""
-    found = None if Path(path).exists() else _PART.fullmatch(str(path))
-    return (found[1], found[2]) if found else (str(path), None)
+    match = _PART.fullmatch(str(path))
+    if match and not Path(path).exists():
+        return match[1], match[2]
+    return str(path), None
 
 
 def opener(path: StrPath) -> Opener:
@@ -35,31 +39,28 @@ def opener(path: StrPath) -> Opener:
         with Path(path).open("rb") as file:
             packer = next((module for start, module in _PACKERS.items() if file.peek().startswith(start)), None)
             if not packer and file.seekable():
-                require_memory(2 * file.seek(0, io.SEEK_END), f"reading {path}", "split it, or use a jaxcca.Stream")
+                size = file.seek(0, io.SEEK_END)
+                require_memory(2 * size, f"reading {path}", "split it, or use a jaxcca.Stream")
                 return lambda: Path(path).open("rb")
             raw = file.read()
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}; check the path") from error
-    stream, unpacked = packer.open(io.BytesIO(raw)) if packer else io.BytesIO(raw), io.BytesIO()
+    stream = packer.open(io.BytesIO(raw)) if packer else io.BytesIO(raw)
+    unpacked = io.BytesIO()
     try:
-        while unpacked.write(stream.read(2**24)):
+        while unpacked.write(stream.read(_UNPACKED_AT_ONCE)):
             require_unpacked(unpacked.tell(), len(raw), path)
     except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise InputError(f"{path} is a damaged gzip, bzip2 or xz file ({error}); copy or download it again") from error
     return lambda: io.BytesIO(unpacked.getvalue())
 
 
-def read_bytes(path: StrPath) -> bytes:
-    with opener(path)() as file:
-        return file.read()
-
-
 @contextlib.contextmanager
-def decoded(source: Opener, path: StrPath, encoding: str | None, errors: str = "strict") -> Iterator[Any]:
+def decoded(source: Opener, path: StrPath, encoding: str | None, errors: str = "strict") -> Iterator[io.TextIOWrapper]:
     """Open the bytes as text: by default as Unicode, in the form that the first bytes show."""
     with source() as file:
-        start = file.read(4096)
-        name = encoding or json.detect_encoding(start)
+        start = file.read(_SNIFFED_BYTES)
+        name = encoding if encoding else json.detect_encoding(start)
         file.seek(0)
         try:
             text = io.TextIOWrapper(file, name, errors)
@@ -69,17 +70,21 @@ def decoded(source: Opener, path: StrPath, encoding: str | None, errors: str = "
             yield text
         except UnicodeError as error:
             if _CONTROLS.search(start):
-                raise binary(path) from error
-            place = file.tell() - len(getattr(error, "object", "")) + getattr(error, "start", 0)
+                raise binary_file_error(path) from error
+            offset = file.tell()
+            if isinstance(error, UnicodeDecodeError):  # it gives a position in the chunk that was read last
+                offset -= len(error.object) - error.start
             file.seek(0)
-            raise undecodable(path, name, file.read(place).count(b"\n") + 1) from error
+            line = file.read(offset).count(b"\n") + 1
+            raise undecodable(path, name, line) from error
 
 
-def binary(path: StrPath) -> InputError:
+def binary_file_error(path: StrPath) -> InputError:
     return InputError(f"{path} is a binary file of a kind that cannot be read; check the path, or export it as text")
 
 
 def undecodable(path: StrPath, encoding: str, line: int) -> InputError:
+    """Return the error for a line that is not in this encoding."""
     return InputError(
         f"{path}, line {line}: the text is not {encoding}; save it as UTF-8, or name its encoding, as in "
         "--encoding cp1252 (for one file of several, FILE=cp1252)"
@@ -100,19 +105,22 @@ def read_lines(path: StrPath, encoding: str | None = None) -> list[str]:
 
 
 def split_lines(source: Opener, path: StrPath, encoding: str | None, errors: str = "strict") -> list[str]:
+    """Return the lines of an open file, whichever line ends it has."""
     with decoded(source, path, encoding, errors) as file:
         file.reconfigure(newline="")
         text = file.read().removeprefix("\ufeff")
     if not text:
         raise InputError(f"{path} is empty; check the path")
     if "\0" in text:
-        raise binary(path)
-    # Not str.splitlines, which also breaks at U+2028 and U+0085 inside a sentence.
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n").removesuffix("\n").split("\n")
+        raise binary_file_error(path)
+    # str.splitlines would also break at U+2028 and U+0085 inside a sentence.
+    for line_end in ("\r\r\n", "\r\n", "\r"):
+        text = text.replace(line_end, "\n")
+    return text.removesuffix("\n").split("\n")
 
 
 def parallel(paths: Sequence[StrPath], files: list[list[str]]) -> list[list[str]]:
-    """The lines of files that pair up. Those at the end that are blank or absent in every file are dropped."""
+    """Return the lines of files that must pair up, less any at the end that are blank or absent in every file."""
     shortest = min(map(len, files))
     if any(line.strip() for lines in files for line in lines[shortest:]):
         counts = ", ".join(f"{path} has {len(lines)}" for path, lines in zip(paths, files, strict=True))

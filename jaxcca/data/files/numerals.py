@@ -1,53 +1,80 @@
-"""Numbers as people write them: with decimal commas, thousands separators and percent signs."""
+"""Reading numbers as people write them: with decimal commas, thousands separators and percent signs."""
 
 import re
 from collections.abc import Collection, Sequence
 
 import numpy as np
 import pandas as pd
+from jaxtyping import Float, Shaped
 
 from jaxcca._core.errors import InputError
 from jaxcca.data.spelling import is_number
 
-_GROUPED = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+%?")  # 1,234 is a little over one, or over a thousand
+_AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+%?")  # 1,234 is a little over one, or over a thousand
+_DECIMAL_MARKS_BESIDE = {",": ".", ".": ",", " ": ".,"}  # each thousands separator
 
 
-def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str, said: str | None, path: str) -> str | None:
-    """Return the mark that most cells show, or else the user's. It is None if no cell has either."""
+def decimal_mark(columns: Sequence[Sequence[str]], delimiter: str, stated: str | None, path: str) -> str | None:
+    """Return the decimal mark that most cells show, or else the stated one. It is None if no cell has either mark."""
     marked = [cell for column in columns for cell in column if ("." in cell or "," in cell) and is_number(cell)]
-    shown = [max(".,", key=cell.rfind) for cell in marked if not _GROUPED.fullmatch(cell) and cell.count(".") < 2]
+    if not marked:
+        return stated
+    clear = [cell for cell in marked if not _AMBIGUOUS.fullmatch(cell) and cell.count(".") < 2]
+    shown = [max(".,", key=cell.rfind) for cell in clear]
+    if stated in shown:
+        return stated
     if shown:  # an id or a date may have the other mark
-        return said if said in shown else max(".,", key=shown.count)
-    if not (dotted := set(filter(_GROUPED.fullmatch, (cell for cell in marked if "." in cell)))):
-        return said or ("." if marked else None)
+        return max(".,", key=shown.count)
+
+    dotted = {cell for cell in marked if "." in cell and _AMBIGUOUS.fullmatch(cell)}
+    if dotted and delimiter == ",":
+        return "."
+    if stated:
+        return stated
     # Semicolons go with decimal commas, and 987 beside 1.234 suggests thousands.
     is_mixed = any(dotted.intersection(column) and any(map(str.isdecimal, column)) for column in columns)
-    if not said and delimiter != "," and (delimiter == ";" or is_mixed):
+    if dotted and (delimiter == ";" or is_mixed):
         raise InputError(
             f"{path}: {min(dotted)!r} may be a decimal or have a thousands separator; say --decimal . or --decimal ,"
         )
-    return said if said and delimiter != "," else "."
+    return "."
 
 
-def numbers(written: np.ndarray, decimal: str, is_said: bool, gaps: Collection[str]) -> np.ndarray:
-    """Read rows × columns of text. The `gaps` become NaN, and any other cell that is no number becomes infinite.
+def parse_numbers(
+    written: Shaped[np.ndarray, "rows columns"], decimal: str, is_stated: bool, gaps: Collection[str]
+) -> Float[np.ndarray, "rows columns"]:
+    """Return the numbers that cells of text spell. The `gaps` become NaN, and any other word becomes infinite.
 
     12% is 0.12, as a spreadsheet stores it. 1,234 is over a thousand only if its column shows so, or if the user has
-    said which the decimal mark is.
+    stated the decimal mark.
     """
-    columns = np.tile(np.arange(written.shape[1]), len(written))
+
+    def anywhere_in_column(flags: np.ndarray) -> np.ndarray:
+        return np.tile(flags.reshape(written.shape).any(0), len(written))
+
     cells = pd.Series(written.ravel(), dtype="string").str.strip().str.lower()
-    is_gap, is_percent = cells.isin(gaps).to_numpy(bool), cells.str.endswith("%").to_numpy(bool)
-    cells = cells.str.normalize("NFKC").str.replace("−", "-").str.removesuffix("%").str.strip()
-    for mark, other in (",.", ".,", (" ", ".,")):
-        thousands = rf"[-+]?[1-9]\d{{0,2}}([{mark}]\d{{3}})+"
-        is_plain = cells.str.fullmatch(rf"{thousands}([{other}]\d+|[{mark}]\d{{3}}([{other}]\d+)?)").to_numpy(bool)
-        is_sure = mark != decimal and (is_said or mark == " " or np.isin(columns, columns[is_plain]))
-        grouped = is_plain | (cells.str.fullmatch(thousands).to_numpy(bool) & is_sure)
-        cells = cells.mask(grouped, cells[grouped].str.replace(mark, "").str.replace(r"[.,]", decimal, regex=True))
-    cells = cells.str.replace(".", "?").str.replace(",", ".") if decimal == "," else cells
-    values = pd.to_numeric(cells.replace({"true": "1", "false": "0"}), errors="coerce").astype(float).to_numpy()
+    is_gap = cells.isin(gaps).to_numpy(bool)
+    is_percent = cells.str.endswith("%").to_numpy(bool)
+    cells = cells.str.normalize("NFKC").str.replace("−", "-")
+    cells = cells.str.removesuffix("%").str.strip()
+
+    for separator, marks in _DECIMAL_MARKS_BESIDE.items():
+        grouped = rf"[-+]?[1-9]\d{{0,2}}([{separator}]\d{{3}})+"
+        fraction = rf"[{marks}]\d+"
+        # A fraction or a second group shows that the separator is no decimal mark.
+        unmistakable = rf"{grouped}({fraction}|[{separator}]\d{{3}}({fraction})?)"
+        is_grouped = cells.str.fullmatch(unmistakable).to_numpy(bool)
+        if separator != decimal:
+            is_known = anywhere_in_column(is_grouped) | is_stated | (separator == " ")
+            is_grouped = is_grouped | (is_known & cells.str.fullmatch(grouped).to_numpy(bool))
+        ungrouped = cells[is_grouped].str.replace(separator, "")
+        cells = cells.mask(is_grouped, ungrouped.str.replace(r"[.,]", decimal, regex=True))
+
+    if decimal == ",":  # a dot that is left is then a mistake, and must not parse
+        cells = cells.str.replace(".", "?").str.replace(",", ".")
+    cells = cells.replace({"true": "1", "false": "0"})
+    values = pd.to_numeric(cells, errors="coerce").astype(float).to_numpy()
     # Beside percentages, 12 could be 12% or 1200%.
-    is_mixed = is_percent & np.isin(columns, columns[~is_percent & ~is_gap])
+    is_mixed = is_percent & anywhere_in_column(~is_percent & ~is_gap)
     values = np.select([is_gap, np.isnan(values) | is_mixed, is_percent], [np.nan, np.inf, values / 100], values)
     return values.reshape(written.shape)

@@ -1,4 +1,8 @@
-"""Output files. Each is the old one or the new one, whole; and users' text in it stays text."""
+"""Writing output files safely.
+
+No output replaces an input or a saved model. A crash leaves the old file or the new one, whole. A user's text in a CSV
+file is never run as a formula.
+"""
 
 import contextlib
 import errno
@@ -8,26 +12,32 @@ import shutil
 import uuid
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
 from jaxcca.data.files.lines import file_and_part
 
+if TYPE_CHECKING:  # pandas is slow to import, and saving a model does not need it
+    import pandas as pd
+
 # A saved folder holds a manifest, KIND.json, and the arrays in a subfolder, KIND-HEX.
 _KINDS = "model|checkpoint|state|index|captioner"
 _MANIFEST = re.compile(rf"(?i)({_KINDS})\.json")
 _ARRAYS = re.compile(rf"(?i)({_KINDS})-[0-9a-f]{{32}}")
+_FORMULA_START = re.compile(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])")  # a spreadsheet may split a cell at ; or a tab
 
 
 def as_url(path: StrPath) -> str | None:
-    """`Path` makes one slash of a URL's two."""
-    found = re.fullmatch(r"([A-Za-z][\w+]+):/+(.*)", str(path))
-    return found and f"{found[1].lower()}://{found[2]}"
+    """Return the URL that a path spells, or None. `Path` makes one slash of a URL's two, so one will do."""
+    match = re.fullmatch(r"([A-Za-z][\w+]+):/+(.*)", str(path))
+    return f"{match[1].lower()}://{match[2]}" if match else None
 
 
 def require_local(path: StrPath) -> None:
-    if url := as_url(path):
+    """Refuse a URL."""
+    url = as_url(path)
+    if url:
         raise InputError(f"{url} is a URL, and only models and checkpoints can go to one; give a local path")
 
 
@@ -61,8 +71,8 @@ def _is_saved(path: Path) -> bool:
 
 def _holds_arrays(folder: Path) -> bool:
     """Say whether a folder is named as saved arrays are, and has their manifest beside it."""
-    found = _ARRAYS.fullmatch(folder.name)
-    return found is not None and folder.with_name(f"{found[1]}.json").exists()
+    match = _ARRAYS.fullmatch(folder.name)
+    return match is not None and folder.with_name(f"{match[1]}.json").exists()
 
 
 def flush(path: Path) -> None:
@@ -88,7 +98,7 @@ def flush_tree(folder: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: StrPath) -> Iterator[Path]:
-    """A file to write, which then takes the place of `path`. A pipe or a device is written directly."""
+    """Yield a file to write, which then takes the place of `path`. A pipe or a device is written directly."""
     require_local(path)
     if Path(path).exists() and not Path(path).is_file():
         yield Path(path)
@@ -107,18 +117,19 @@ def replacing(path: StrPath) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
-def inert(cell: Any) -> Any:
-    """Text that a spreadsheet would run as a formula gets an apostrophe, as does any after a semicolon."""
-    return re.sub(r"(^|[;\t\r\n])(?=[\s\"]*[=+\-@＝＋－＠])", r"\1'", cell) if isinstance(cell, str) else cell
+def _defuse(cell: object) -> object:
+    """Put an apostrophe before any text that a spreadsheet would run as a formula."""
+    return _FORMULA_START.sub(r"\1'", cell) if isinstance(cell, str) else cell
 
 
-def as_csv(table: Any, line_end: str = "\r\n") -> str:
-    """A data frame, with its index."""
-    table = table.reset_index(allow_duplicates=True).rename(columns=inert)
-    table = table.apply(lambda column: column.map(inert) if column.dtype.kind == "O" else column)
-    return table.to_csv(index=False, lineterminator=line_end)
+def as_csv(frame: "pd.DataFrame", line_end: str = "\r\n") -> str:
+    """Return a data frame and its index as CSV that is safe to open in a spreadsheet."""
+    frame = frame.reset_index(allow_duplicates=True).rename(columns=_defuse)
+    frame = frame.apply(lambda column: column.map(_defuse) if column.dtype.kind == "O" else column)
+    return frame.to_csv(index=False, lineterminator=line_end)
 
 
 def write_text(path: StrPath, text: str) -> None:
+    """Replace a file with this text, in UTF-8 and with its line ends as they are."""
     with replacing(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="")

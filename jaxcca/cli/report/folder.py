@@ -13,6 +13,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxcca._core.errors import InputError, optional
+from jaxcca.data.files.writing import flush, flush_tree, require_harmless, require_local
+from jaxcca.storage.places import locked
 
 _RECORD = ".jaxcca-report"  # the digest and name of each file that a report wrote, a line each
 _DRAFT = ".jaxcca-report-draft"
@@ -24,10 +26,7 @@ _FILES = re.compile(
 
 
 def require_folder(folder: Path, inputs: Iterable[Path]) -> None:
-    """Refuse now, rather than after a long fit."""
-    from jaxcca.data.files.writing import require_harmless, require_local
-    from jaxcca.storage.places import locked
-
+    """Make the folder, and check that a report can go in it, so that a long fit is not wasted."""
     optional("matplotlib", "plot")
     require_local(folder)
     require_harmless("--report", [folder], [])
@@ -40,10 +39,8 @@ def require_folder(folder: Path, inputs: Iterable[Path]) -> None:
         _earlier_report(folder, inputs)
 
 
-def write(folder: Path, texts: dict[str, str], inputs: Iterable[Path]) -> None:
+def write_report(folder: Path, texts: dict[str, str], inputs: Iterable[Path]) -> None:
     """Replace the folder's report with the one that has these files."""
-    from jaxcca.storage.places import locked
-
     files = {name: text.encode("utf-8", "backslashreplace") for name, text in texts.items()}
     assert all(map(_FILES.fullmatch, files))
 
@@ -52,8 +49,10 @@ def write(folder: Path, texts: dict[str, str], inputs: Iterable[Path]) -> None:
         earlier = _earlier_report(folder, inputs)
         try:
             _write_draft(folder, earlier, files)
-            switch = _switch_at_once if _make_pointers(folder / _DRAFT) else _switch_in_turn
-            switch(folder, set(earlier), set(files))
+            if _make_pointers(folder / _DRAFT):
+                _switch_at_once(folder, set(earlier), set(files))
+            else:
+                _switch_in_turn(folder, set(earlier), set(files))
         except OSError as error:
             raise OSError(f"cannot write the report to {folder}: {error.strerror or error}") from error
         finally:
@@ -62,8 +61,6 @@ def write(folder: Path, texts: dict[str, str], inputs: Iterable[Path]) -> None:
 
 def _write_draft(folder: Path, earlier: dict[str, str], files: dict[str, bytes]) -> None:
     """Put both reports in the draft, and on record, so that a stopped run leaves no file that seems the user's."""
-    from jaxcca.data.files.writing import flush_tree
-
     draft = folder / _DRAFT
     (draft / "old").mkdir(parents=True)
     (draft / "new").mkdir()
@@ -73,7 +70,7 @@ def _write_draft(folder: Path, earlier: dict[str, str], files: dict[str, bytes])
         (draft / "new" / name).write_bytes(contents)
         if name in earlier:
             shutil.copymode(folder / name, draft / "new" / name)
-    entries = [*earlier.values(), *map(_entry, files, files.values())]
+    entries = [*earlier.values(), *map(_record_line, files, files.values())]
     (draft / _RECORD).write_bytes("".join(entries).encode())
     flush_tree(draft)
     (draft / _RECORD).replace(folder / _RECORD)
@@ -92,8 +89,7 @@ def _make_pointers(draft: Path) -> bool:
 
 
 def _switch_at_once(folder: Path, old: set[str], new: set[str]) -> None:
-    from jaxcca.data.files.writing import flush
-
+    """Make each name a link through `current`, and then point that at the new report."""
     draft = folder / _DRAFT
     flush(draft)
     for name in sorted(old | new):
@@ -114,8 +110,6 @@ def _switch_in_turn(folder: Path, old: set[str], new: set[str]) -> None:
 
 def _settle(folder: Path) -> None:
     """Replace each link into the draft with the file that it shows, if any, and then remove the draft."""
-    from jaxcca.data.files.writing import flush
-
     if not (folder / _DRAFT).exists():
         return
     for path in sorted(folder.iterdir()):
@@ -130,22 +124,21 @@ def _settle(folder: Path) -> None:
 
 
 def _earlier_report(folder: Path, inputs: Iterable[Path]) -> dict[str, str]:
-    """The record of each file that has a report's name. Any that is not as a report left it belongs to the user."""
-    from jaxcca.data.files.writing import require_harmless
-
+    """Return the record's line for each file of the earlier report. Refuse any other, which is the user's."""
     record = (folder / _RECORD).read_text("utf-8", "replace") if (folder / _RECORD).is_file() else ""
     files = sorted(path for path in folder.iterdir() if _FILES.fullmatch(path.name.lower()))
     require_harmless("--report", files, inputs)
     entries = {}
     for file in files:
-        if not file.is_file() or (entry := _entry(file.name, file.read_bytes())) not in record:
+        if file.is_file():
+            entries[file.name] = _record_line(file.name, file.read_bytes())
+        if not file.is_file() or entries[file.name] not in record:
             raise InputError(
                 f"--report may replace {file}, which is not as an earlier report left it; "
                 "move it, or choose another folder"
             )
-        entries[file.name] = entry
     return entries
 
 
-def _entry(name: str, contents: bytes) -> str:
+def _record_line(name: str, contents: bytes) -> str:
     return f"{hashlib.sha256(contents).hexdigest()}  {name}\n"
