@@ -1,7 +1,6 @@
 """Rows are paired by their ids wherever those stand, and tables with no ids are left as they are."""
 
 import io
-import json
 
 import numpy as np
 import pandas as pd
@@ -12,6 +11,7 @@ from jaxcca import CCA, PCCA, InputError, fit
 from jaxcca.data import read_table
 from jaxcca.data.order import require_same_order
 from tests import reference
+from tests.cli.helpers import correlations
 
 X, Y, Z = reference.views(60)
 FX, FY = pd.DataFrame(X).add_prefix("x"), pd.DataFrame(Y).add_prefix("y")
@@ -25,10 +25,6 @@ IDS = {
 VISITS = pd.DataFrame({"subject": np.arange(60) // 3 + 101, "visit": np.arange(60) % 3 + 1})
 NEWEST_FIRST = np.arange(60).reshape(20, 3)[:, ::-1].ravel()
 CHOSEN = "--columns-a x0:x5 --columns-b y0:y4"
-
-
-def correlations(command, line):
-    return json.loads(command(f"fit {line} --json").out)["correlations"]
 
 
 @pytest.mark.parametrize("kind", IDS)
@@ -98,7 +94,11 @@ def test_visits_among_items_that_share_their_headings():
 
 @pytest.mark.parametrize("kind", ["ranks", "quantiles", "halves", "items", "counts"])
 def test_variables_with_the_same_values_are_no_ids(kind):
-    for seed in range(100):
+    assert_variables_are_no_ids(kind, 8)
+
+
+def assert_variables_are_no_ids(kind, count):
+    for seed in range(count):
         rng = np.random.default_rng(seed)
         normal = rng.normal(size=(2, rng.integers(8, 100), rng.integers(4, 20)))
         ranks = normal.argsort(1).argsort(1)

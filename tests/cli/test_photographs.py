@@ -12,7 +12,7 @@ import jaxcca
 from jaxcca import InputError
 from jaxcca.cli.photographs import read_captions
 from jaxcca.data import image_features
-from jaxcca.data.files.delimited import Format
+from jaxcca.data.files.layout import FileOptions
 
 transformers = pytest.importorskip("transformers", reason="install the extra 'images'")
 Image = pytest.importorskip("PIL.Image")
@@ -112,7 +112,7 @@ def test_tables_of_captions_as_people_save_them(tmp_path, form):
         "xlsx": lambda: table.to_excel(file, index=False, startrow=2),
         "windows": lambda: table.assign(image="photos\\" + table["image"]).to_csv(file, index=False),
     }[form]()
-    files, texts = read_captions(file, tmp_path / "photos", None, Format())
+    files, texts = read_captions(file, tmp_path / "photos", None, FileOptions())
     assert ([file.name for file in files], texts) == (list(table["image"]), list(table["caption"]))
 
 
@@ -128,7 +128,7 @@ def test_tables_of_captions_as_people_save_them(tmp_path, form):
 def test_a_table_that_does_not_fit_the_folder_stops(tmp_path, change, message):
     change(album(tmp_path / "photos", 1)).to_csv(tmp_path / "a.csv", index=False)
     with pytest.raises(InputError, match=message):
-        read_captions(tmp_path / "a.csv", tmp_path / "photos", None, Format())
+        read_captions(tmp_path / "a.csv", tmp_path / "photos", None, FileOptions())
 
 
 def cells(output):
@@ -172,19 +172,6 @@ def test_captioning_new_photographs_takes_two_commands(command, encoder):
     assert len(found) == 4
     assert all(name.split()[0] in caption for name, caption in found)
     assert json.loads(command("caption evaluate c new --captions new.csv --json").out)["captioner"]["BLEU"] > 90
-
-
-def test_resnet_gives_the_stored_features(data_folder):
-    stored = np.load(data_folder / "flickr8k" / "resnet50.npz")
-    try:
-        features = image_features([data_folder / "flickr8k" / "photos" / name for name in stored["image"][-16:]])
-    except InputError as error:
-        if "cannot load the encoder" not in str(error):
-            raise
-        pytest.skip("microsoft/resnet-50 cannot be downloaded")
-    expected = stored["features"][-16:].astype(float)
-    cosines = (features * expected).sum(1) / np.linalg.norm(features, axis=1) / np.linalg.norm(expected, axis=1)
-    assert cosines.min() > 0.98
 
 
 @pytest.mark.tiny

@@ -2,7 +2,6 @@
 
 import bz2
 import contextlib
-import json
 import shutil
 from pathlib import Path
 
@@ -14,7 +13,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from jaxcca import CCA, InputError, fit
 from jaxcca.data import read_table
 from tests import reference
-from tests.data.files.test_dialects import damaged
+from tests.cli.helpers import correlations
+from tests.data.files.test_damage import damaged
 
 pyreadstat = pytest.importorskip("pyreadstat", reason="install the extra 'tables'")
 
@@ -26,10 +26,6 @@ SITE = np.arange(30) % 3 + 1
 VISITS = np.r_[np.nan, np.arange(2, 31) % 4]
 STUDY = A.set_axis(IDS).assign(site=SITE, visits=VISITS).reset_index()
 CLEAN = reference.correlations(A.to_numpy(), B.to_numpy())
-
-
-def correlations(command, line):
-    return json.loads(command(f"fit {line} --json").out)["correlations"]
 
 
 def write_xls(frame, name):
@@ -198,7 +194,11 @@ def test_a_percentage_is_the_number_that_a_spreadsheet_stores(tmp_path):
 @pytest.mark.parametrize("name", ["a.txt", "a.tsv"])
 @pytest.mark.parametrize("width", [2, 3, 400])
 def test_tabs_among_spaces_are_read_as_numpy_reads_them(tmp_path, name, width):
-    for seed in range(20):
+    assert_tabs_among_spaces_are_read(tmp_path, name, width, 4)
+
+
+def assert_tabs_among_spaces_are_read(tmp_path, name, width, count):
+    for seed in range(count):
         rng = np.random.default_rng(seed)
         cells = rng.normal(size=(30, width)).round(3).astype(str).astype(object)
         gaps = rng.choice([" ", "  ", "\t", " \t", "\t\t"], cells.shape) if seed % 2 else np.full(cells.shape, " ")

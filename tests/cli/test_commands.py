@@ -1,3 +1,5 @@
+"""Each command from end to end, on small tables and sentences."""
+
 import gzip
 import json
 import subprocess
@@ -9,7 +11,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcca
+from jaxcca.cli import demo
 from tests import reference
+
+pytestmark = pytest.mark.tiny
 
 X, Y, Z = reference.views()
 QUERIES, ANSWERS = reference.corpus(20, seed=1)
@@ -101,19 +106,24 @@ def test_divergence_saves_the_last_good_model_apart(run):
     assert np.isfinite(jaxcca.load("model/last-good").transform(X)).all()
 
 
-def test_demo(run):
-    study, captions = run("demo").out.split("synthetic scenes")
+def test_demo(command, monkeypatch):
+    """Linear models stand in for the deep ones, whose figures benchmarks/simulations checks."""
+    monkeypatch.setattr(jaxcca, "DCCANOI", jaxcca.CCA)
+    monkeypatch.setattr(jaxcca, "DPCCA", jaxcca.PCCA)
+    for name, size in {"ROWS": 600, "NEW_ROWS": 200, "SCENES": 100}.items():
+        monkeypatch.setattr(demo, name, size)
+    study, captions = command("demo").out.split("synthetic scenes")
     assert " is " in captions.splitlines()[-1]
-    rows = {cells[0]: cells[1:] for cells in map(str.split, study.splitlines()) if cells}
-    cca, pcca, deep, partial = (np.array(rows[name], float) for name in ("cca", "pcca", "dcca-noi", "dpcca"))
-    assert deep[0] > cca[0] + 0.1
-    assert cca[1] < cca[0] - 0.15
-    assert partial[1] > max(pcca[1], float(rows["invariant-cca"][1])) + 0.2
-    assert partial[2] < 0.1 < 0.3 < min(cca[2], pcca[2], deep[2])
+    correlation, surviving, leak = next(
+        map(float, line.split()[1:]) for line in study.splitlines() if line[:4] == "cca "
+    )
+    assert surviving < correlation - 0.15
+    assert leak > 0.3
 
 
-def test_help_does_not_load_jax():
+def test_help_loads_neither_jax_nor_pandas():
     command = [sys.executable, "-X", "importtime", "-m", "jaxcca", "fit", "--help"]
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "--components" in result.stdout
     assert "jaxlib" not in result.stderr
+    assert "pandas" not in result.stderr

@@ -1,5 +1,6 @@
+"""The commands read files as their options say, and new rows as the training rows were read."""
+
 import io
-import json
 import os
 import subprocess
 import sys
@@ -13,15 +14,12 @@ from numpy.testing import assert_allclose
 
 import jaxcca
 from tests import reference
+from tests.cli.helpers import correlations
 
 X, Y, Z = reference.views(60)
 IDS = pd.Index(["=cmd()", "-1+1", "a;@b", *(f"{i:03d}" for i in range(57))], name="id")
 FX, FY = (pd.DataFrame(v, IDS).add_prefix(prefix) for v, prefix in ((X, "x"), (Y, "y")))
 SITE = np.array(["St Ann", "None"])[(Z[:, 0] > 0) * 1]
-
-
-def correlations(command, line):
-    return json.loads(command(f"fit {line} --json").out)["correlations"]
 
 
 @pytest.mark.parametrize("file", ["x.xlsx", "x.parquet", "x.npz:x", "x.mat:x"])
@@ -78,10 +76,22 @@ def test_grouped_numbers_in_a_sheet_and_an_id_in_capitals(command):
     assert_allclose(found, reference.correlations(X, Y, income[:, None]), atol=1e-6)
 
 
-def test_column_names_that_the_locale_cannot_write(tmp_path):
+def test_a_new_process_tunes_and_prints_names_that_the_locale_cannot_write(tmp_path):
+    """In this process, other tests have set up the output and imported the modules already."""
     FX.rename(columns={"x0": "вес"}).to_csv(tmp_path / "x.csv")
     FY.to_csv(tmp_path / "y.csv")
-    line = [sys.executable, "-m", "jaxcca", "fit", tmp_path / "x.csv", tmp_path / "y.csv", "--id", "id"]
+    line = [
+        sys.executable,
+        "-m",
+        "jaxcca",
+        "fit",
+        tmp_path / "x.csv",
+        tmp_path / "y.csv",
+        "--id",
+        "id",
+        "--ridge",
+        "cv",
+    ]
     assert "вес" in subprocess.check_output(line, env=os.environ | {"PYTHONIOENCODING": "ascii"}).decode()
 
 
