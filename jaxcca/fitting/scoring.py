@@ -9,12 +9,13 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcca._core import devices
-from jaxcca._core.arrays import all_finite, astype, hstack, to_host, working_dtype
+from jaxcca._core.arrays import all_finite, astype, hstack, is_traced, to_host, working_dtype
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca.confounds import new_levels
+from jaxcca.confounds.terms import used_columns
 from jaxcca.data.inputs import Inputs
 from jaxcca.data.schema import Schema
 from jaxcca.data.schemas import Schemas
@@ -28,6 +29,8 @@ from jaxcca.transforms.transform import Scale, Transform, Transforms, apply, ste
 
 # `view_scores`, `prediction` or `embedding`. They take the same arguments, so that one routine can call any of them.
 Output = Callable[..., Dense]
+
+_ROUNDING = 1e-9  # a mean of indicators that is smaller than this is 0
 
 
 class Parts(Protocol):
@@ -110,8 +113,9 @@ def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Dense], list[Dense]]:
         else:
             partial.append(head.transform(outputs.views[view], outputs.given, None, np.float64))
     if rows.given is not None:
-        unseen = new_levels.unused_indicators(rows.given, _first_map_of_given(fitted))
-        partial = [new_levels.without_offsets(scores, unseen) for scores in partial]
+        unseen = _unused_indicators(rows.given, _first_map_of_given(fitted))
+        if unseen.size:
+            partial = [new_levels.without_offsets(scores, unseen) for scores in partial]
     return plain, partial
 
 
@@ -124,14 +128,18 @@ def score_rows(fitted: Parts, rows: Rows) -> Rows:
 def read_given(fitted: Parts, given: Any) -> tuple[Matrix, np.ndarray]:
     """Return Z as a matrix, and rows × indicators of the levels that the fit has not seen."""
     z, unseen = given_with_new_levels(fitted, given)
-    return z, new_levels.indicators_of(unseen, z, _first_map_of_given(fitted))
+    indicators = new_levels.offset_masks(unseen)
+    first_map = _first_map_of_given(fitted)
+    if not is_traced(z, first_map):
+        indicators.extend(_unused_indicators(z, first_map).T)
+    return z, np.array(indicators, float).T
 
 
 def given_with_new_levels(fitted: Parts, given: Any) -> tuple[Matrix, dict[str, np.ndarray]]:
     """Return Z as a matrix, and the rows of each level that the fit has not seen, by its name."""
     schema = fitted.schemas.flat[-1]
     z = schema.read(given, allows_new=True)
-    used = new_levels.used_columns(fitted.transforms.given, schema.width)
+    used = used_columns(fitted.transforms.given, schema.width)
     return z, new_levels.new_levels(schema, given, z, used, fitted.diagnostics.codes)
 
 
@@ -141,6 +149,21 @@ def _first_map_of_given(fitted: Parts) -> Affine | None:
     if has_steps or isinstance(fitted.model, DeepModel):
         return step_of(fitted.transforms.given, Affine)
     return fitted.heads[0].explained
+
+
+def _unused_indicators(z: Matrix, first_map: Affine | None) -> np.ndarray:
+    """Return the columns of Z that were 0 in all the rows of the fit, and now mark some rows with a 1."""
+    width = z.shape[1]
+    if first_map is None or len(first_map.mean) < width:
+        return np.zeros((0, 0))
+    mean = np.asarray(first_map.mean)[:width]
+    weights = np.asarray(first_map.weights)[:width].reshape(width, -1)
+    unused = np.flatnonzero((abs(mean) < _ROUNDING) & ~weights.any(1))
+    if not len(unused):
+        return np.zeros((0, 0))
+    columns = dense(to_host(z)[:, unused])
+    is_indicator = np.isin(columns, (0, 1)).all(0) & columns.any(0)
+    return columns[:, is_indicator]
 
 
 def _outputs_and_features(fitted: Parts, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, Dense | None]:
