@@ -1,4 +1,4 @@
-"""The data sets of the examples."""
+"""The data sets of the examples: Multi30K from a folder, bundled digits, and a simulated study."""
 
 from pathlib import Path
 from typing import NamedTuple
@@ -33,20 +33,25 @@ def load_multi30k(folder: StrPath, split: str = "train", languages: tuple[str, .
         `views`, the sentences of each language; and `given`, a stand-in for each image: its German descriptions.
     """
     require_choice("split", split, ("train", "val", "test_2016"))
-    root = next((path for path in (Path(folder), Path(folder, "data")) if (path / "task1").is_dir()), None)
-    if root is None:
+    root = Path(folder)
+    if not (root / "task1").is_dir():
+        root = root / "data"
+    if not (root / "task1").is_dir():
         raise InputError(f"{folder} has no task1 folder; give the path of a clone of multi30k/dataset")
     stem = "test_2016_flickr" if split == "test_2016" else split
     paths = [root / "task1" / "raw" / f"{stem}.{language}.gz" for language in languages]
     if (root / "task2").is_dir():
-        paths += [root / "task2" / "raw" / f"{split}.{i}.de.gz" for i in range(1, 6)]
+        paths += [root / "task2" / "raw" / f"{split}.{number}.de.gz" for number in (1, 2, 3, 4, 5)]
     files = parallel(paths, list(map(read_lines, paths)))
-    views, descriptions = files[: len(languages)], files[len(languages) :]
-    return Multi30K(tuple(views), [" ".join(five) for five in zip(*descriptions, strict=True)] or None)
+    views = tuple(files[: len(languages)])
+    descriptions = files[len(languages) :]
+    if not descriptions:
+        return Multi30K(views, None)
+    return Multi30K(views, [" ".join(five) for five in zip(*descriptions, strict=True)])
 
 
 def digit_halves() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """1,797 handwritten digits of 8 × 8 pixels, which scikit-learn bundles.
+    """Load 1,797 handwritten digits of 8 × 8 pixels, which scikit-learn bundles.
 
     Returns:
         The left halves and the right halves, each with 32 columns; and each digit as a one-hot row.
@@ -77,13 +82,16 @@ def simulated_study(rows: int = 6000, seed: int = 0) -> tuple[np.ndarray, np.nda
     require_count("rows", rows)
     require_count("seed", seed, 0)
     rng = np.random.default_rng([seed, 1])
-    age, (first, second) = rng.uniform(20, 80, rows), rng.normal(size=(2, rows))
+    age = rng.uniform(20, 80, rows)
+    first, second = rng.normal(size=(2, rows))
     ageing = 1.4 * np.sin((age - 40) / 15)
-    rotations = np.linalg.qr(np.random.default_rng(0).normal(size=(2, 8, 8)))[0]
+    noise_scales = [0.2, 0.8, 0.2, 1, 1, 1, 1, 1]
+    # The rotations belong to the population, so they do not depend on the seed.
+    rotations, _ = np.linalg.qr(np.random.default_rng(0).normal(size=(2, 8, 8)))
 
     views = []
-    for own, rotation in zip((second, 1.7 * abs(second)), rotations, strict=True):
-        sources = rng.normal(size=(rows, 8)) * [0.2, 0.8, 0.2, 1, 1, 1, 1, 1]
-        sources[:, :3] += np.column_stack([ageing, first + 1.5 * ageing, own])
+    for second_as_seen, rotation in zip((second, 1.7 * abs(second)), rotations, strict=True):
+        sources = rng.normal(size=(rows, 8)) * noise_scales
+        sources[:, :3] += np.column_stack([ageing, first + 1.5 * ageing, second_as_seen])
         views.append(sources @ rotation)
     return views[0], views[1], age[:, None]

@@ -1,4 +1,8 @@
-"""SimLex-999 (Hill, Reichart and Korhonen 2015) and its translations (Leviant and Reichart 2015)."""
+"""Scoring word vectors by how well their cosines agree with people's ratings of similarity.
+
+The ratings are SimLex-999 (Hill, Reichart and Korhonen 2015) and its translations (Leviant and Reichart 2015). A pair
+is covered if both of its words have vectors.
+"""
 
 import csv
 import math
@@ -8,9 +12,10 @@ from typing import NamedTuple
 
 import numpy as np
 import scipy
+from jaxtyping import Float
 
 from jaxcca._core.errors import InputError, require_count, warn
-from jaxcca._core.types import StrPath
+from jaxcca._core.types import RowNumbers, StrPath
 from jaxcca.data.files.lines import read_lines
 from jaxcca.stats.sums import correlation
 from jaxcca.words.vectors import Vectors
@@ -19,12 +24,16 @@ _PARTS = {"A": "adjectives", "N": "nouns", "V": "verbs"}
 _HEADING = r"(?i)word|score|rating|simlex"
 _ORDER = ["adjectives"] * 111 + ["nouns"] * 666 + ["verbs"] * 222  # the translations keep the original's rows
 
+_LEAST_DRAWS = 20  # with fewer, a 95% interval has no draw outside it
+_LEAST_FOR_SCORE = 3  # pairs. Any two correlate perfectly
+_LEAST_FOR_INTERVAL = 10  # pairs, so that each half has a few to resample
+
 
 class SimLex(NamedTuple):
     """People's ratings of word similarity.
 
     Attributes:
-        pairs: Of words.
+        pairs: The pairs of words that were rated.
         ratings: One for each pair.
         parts: Each pair's part of speech, if that is known.
     """
@@ -34,7 +43,7 @@ class SimLex(NamedTuple):
     parts: list[str] | None = None
 
     def words(self) -> list[str]:
-        """The vocabulary.
+        """List the vocabulary.
 
         Returns:
             Each word of the pairs, once.
@@ -53,31 +62,41 @@ def read_simlex(path: StrPath, encoding: str | None = None) -> SimLex:
         The pairs and their ratings.
     """
     lines = [(number, line) for number, line in enumerate(read_lines(path, encoding), 1) if line.strip(" \t,;")]
-    separator = next((mark for mark in "\t;," if lines and mark in lines[-1][1]), " ")
-    pairs, ratings, parts = [], [], []
+    last_line = lines[-1][1] if lines else ""
+    separator = next((mark for mark in "\t;," if mark in last_line), " ")
+    pairs: list[tuple[str, str]] = []
+    ratings = []
+    parts = []
     for number, line in lines:
-        cells = [cell.strip() for cell in next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))]
-        part = _PARTS.get(cells.pop(2)) if len(cells) > 3 and cells[2] in _PARTS else None
-        try:
-            rating = float(cells[2].replace(",", "."))
-        except (IndexError, ValueError):
-            rating = math.nan
-        if math.isfinite(rating) and all(cells[:2]):
+        cells = next(csv.reader([line.strip()], delimiter=separator, skipinitialspace=True))
+        cells = [cell.strip() for cell in cells]
+        part = _PARTS[cells.pop(2)] if len(cells) > 3 and cells[2] in _PARTS else None
+        has_three_cells = len(cells) > 2 and all(cells[:2])
+        rating = _as_number(cells[2]) if has_three_cells else math.nan
+        if math.isfinite(rating):
             pairs.append((cells[0], cells[1]))
             ratings.append(rating)
-            parts.append(part)
-        elif pairs or (len(cells) > 2 and all(cells[:2]) and not re.search(_HEADING, line)):
+            if part:
+                parts.append(part)
+        elif pairs or (has_three_cells and not re.search(_HEADING, line)):  # a title or a heading may come first
             raise InputError(f"{path}, line {number}: found {line[:60]!r}; write two words and a rating")
     if not pairs:
         raise InputError(f"{path} has no pairs; check the path")
-    known = [part for part in parts if part]
-    return SimLex(
-        pairs, np.array(ratings), known if len(known) == len(pairs) else _ORDER if len(pairs) == 999 else None
-    )
+    if len(parts) == len(pairs):
+        return SimLex(pairs, np.array(ratings), parts)
+    return SimLex(pairs, np.array(ratings), _ORDER if len(pairs) == len(_ORDER) else None)
+
+
+def _as_number(cell: str) -> float:
+    """Return the number in a cell, which may have a decimal comma; or NaN if it holds none."""
+    try:
+        return float(cell.replace(",", "."))
+    except ValueError:
+        return math.nan
 
 
 def similarity(vectors: Vectors, simlex: SimLex) -> dict[str, float]:
-    """How well cosines agree with people. A pair with an unknown word is left out.
+    """Measure how well cosines agree with people. A pair with an unknown word is left out.
 
     Args:
         vectors: The words' vectors.
@@ -87,12 +106,12 @@ def similarity(vectors: Vectors, simlex: SimLex) -> dict[str, float]:
         Spearman's correlation for each part of speech and for "all"; and "coverage", the share of the pairs that count.
     """
     cosines = _cosines(vectors, simlex)
-    scores = {part: _spearman(cosines, simlex, rows, part) for part, rows in _rows(simlex).items()}
+    scores = {part: _spearman(cosines, simlex, rows, part) for part, rows in _rows_by_part(simlex).items()}
     return scores | {"coverage": float(np.isfinite(cosines).mean())}
 
 
 def two_fold(candidates: Sequence[Vectors], simlex: SimLex, seed: int = 0) -> dict[str, float]:
-    """`similarity` after tuning: choose a candidate on one half of the pairs and score it on the other, both ways.
+    """Measure `similarity` after tuning: choose a candidate on half of the pairs and score it on the rest, both ways.
 
     Each part of speech is halved and tuned apart. Only pairs that every candidate covers count.
 
@@ -104,18 +123,22 @@ def two_fold(candidates: Sequence[Vectors], simlex: SimLex, seed: int = 0) -> di
     Returns:
         As `similarity`, averaged over the two ways.
     """
-    cosines, scores = _all_cosines(candidates, simlex), {}
-    covered = np.isfinite(cosines).all(0)
-    for part, rows in _rows(simlex).items():
-        halves = np.array_split(np.random.default_rng(seed).permutation(rows[covered[rows]]), 2)
-        scores[part] = _tuned([np.array([_spearman(own, simlex, half, part) for own in cosines]) for half in halves])
-    return scores | {"coverage": float(covered.mean())}
+    all_cosines = _cosines_of_each(candidates, simlex)
+    is_covered = np.isfinite(all_cosines).all(0)
+    scores = {}
+    for part, rows in _rows_by_part(simlex).items():
+        shuffled = np.random.default_rng(seed).permutation(rows[is_covered[rows]])
+        by_half = []
+        for half in np.array_split(shuffled, 2):
+            by_half.append(np.array([_spearman(cosines, simlex, half, part) for cosines in all_cosines]))
+        scores[part] = _cross_tuned(*by_half)
+    return scores | {"coverage": float(is_covered.mean())}
 
 
 def gain(
     candidates: Sequence[Vectors], baseline: Vectors, simlex: SimLex, *, draws: int = 1000, seed: int = 0
 ) -> dict[str, tuple[float, float, float]]:
-    """How far `two_fold` of the candidates is above that of a baseline, such as the input vectors.
+    """Estimate how far `two_fold` of the candidates is above that of a baseline, such as the input vectors.
 
     Each draw halves the pairs afresh. For the interval, it also resamples each half before it tunes.
 
@@ -123,60 +146,80 @@ def gain(
         candidates: Vectors to choose among.
         baseline: The vectors to beat.
         simlex: The ratings.
-        draws: Of the bootstrap.
-        seed: Fixes them.
+        draws: The number of the bootstrap's draws.
+        seed: Fixes the draws.
 
     Returns:
         For each part of speech and for "all": the mean gain over the halvings, and the ends of a 95% interval.
     """
-    require_count("draws", draws, 20)
-    table = np.vstack([_all_cosines(candidates, simlex), _cosines(baseline, simlex), simlex.ratings])
-    rng, covered, found = np.random.default_rng(seed), np.isfinite(table).all(0), {}
+    require_count("draws", draws, _LEAST_DRAWS)
+    # A row for each candidate, and a last one for the baseline.
+    cosines = np.vstack([_cosines_of_each(candidates, simlex), _cosines(baseline, simlex)])
+    is_covered = np.isfinite(cosines).all(0) & np.isfinite(simlex.ratings)
+    cosines_and_ratings = np.vstack([cosines, simlex.ratings])
+    rng = np.random.default_rng(seed)
 
-    def difference(halves: Sequence[np.ndarray]) -> float:
-        ranks = [scipy.stats.rankdata(table[:, half], axis=1).T for half in halves]
-        scores = [correlation(own[:, :-1], np.broadcast_to(own[:, -1:], own[:, :-1].shape)) for own in ranks]
-        return _tuned([own[:-1] - own[-1] for own in scores])
+    def gains_on(rows: RowNumbers) -> Float[np.ndarray, " candidates"]:
+        ranks = scipy.stats.rankdata(cosines_and_ratings[:, rows], axis=1).T
+        cosine_ranks = ranks[:, :-1]
+        rating_ranks = np.broadcast_to(ranks[:, -1:], cosine_ranks.shape)
+        scores = np.asarray(correlation(cosine_ranks, rating_ranks))
+        return scores[:-1] - scores[-1]
 
-    for part, rows in _rows(simlex).items():
-        if len(rows := rows[covered[rows]]) < 10:
+    def tuned_gain(halves: Sequence[RowNumbers]) -> float:
+        return _cross_tuned(*map(gains_on, halves))
+
+    results = {}
+    for part, all_rows in _rows_by_part(simlex).items():
+        rows = all_rows[is_covered[all_rows]]
+        if len(rows) < _LEAST_FOR_INTERVAL:
             raise InputError(
-                f"only {len(rows)} pairs of {part!r} are covered, and an interval needs 10; give more words"
+                f"only {len(rows)} pairs of {part!r} are covered, and an interval needs {_LEAST_FOR_INTERVAL}; "
+                "give more words"
             )
-        splits = [np.array_split(rng.permutation(rows), 2) for _ in range(draws)]
-        low, high = np.quantile([difference([rng.choice(x, len(x)) for x in own]) for own in splits], [0.025, 0.975])
-        found[part] = float(np.mean([difference(own) for own in splits])), float(low), float(high)
-    return found
+        halvings = [np.array_split(rng.permutation(rows), 2) for _ in range(draws)]
+        resampled = ([rng.choice(half, len(half)) for half in halves] for halves in halvings)
+        low, high = np.quantile(list(map(tuned_gain, resampled)), [0.025, 0.975])
+        mean = np.mean(list(map(tuned_gain, halvings)))
+        results[part] = (float(mean), float(low), float(high))
+    return results
 
 
-def _tuned(scores: Sequence[np.ndarray]) -> float:
-    """From each half's score of each candidate."""
-    return float((scores[0][scores[1].argmax()] + scores[1][scores[0].argmax()]) / 2)
+def _cross_tuned(first: Float[np.ndarray, " candidates"], second: Float[np.ndarray, " candidates"]) -> float:
+    """Given each candidate's score on two halves, return the mean score on each half of the other half's best."""
+    return float((first[second.argmax()] + second[first.argmax()]) / 2)
 
 
-def _all_cosines(candidates: Sequence[Vectors], simlex: SimLex) -> np.ndarray:
+def _rows_by_part(simlex: SimLex) -> dict[str, RowNumbers]:
+    """Return the numbers of the pairs of each part of speech, and of "all"."""
+    parts = simlex.parts or []
+    rows = {part: np.flatnonzero(np.array(parts) == part) for part in dict.fromkeys(parts)}
+    return rows | {"all": np.arange(len(simlex.pairs))}
+
+
+def _cosines_of_each(candidates: Sequence[Vectors], simlex: SimLex) -> Float[np.ndarray, "candidates pairs"]:
     if not candidates:
         raise InputError("there are no candidates; give the vectors of each setting")
     return np.array([_cosines(vectors, simlex) for vectors in candidates])
 
 
-def _rows(simlex: SimLex) -> dict[str, np.ndarray]:
-    parts = {part: np.flatnonzero(np.array(simlex.parts) == part) for part in dict.fromkeys(simlex.parts or ())}
-    return parts | {"all": np.arange(len(simlex.pairs))}
-
-
-def _cosines(vectors: Vectors, simlex: SimLex) -> np.ndarray:
-    cosines = np.full(len(simlex.pairs), np.nan)
-    if not (covered := [i for i, pair in enumerate(simlex.pairs) if all(word in vectors for word in pair)]):
+def _cosines(vectors: Vectors, simlex: SimLex) -> Float[np.ndarray, " pairs"]:
+    """Return the cosine of each pair's vectors. It is NaN if the pair is not covered, and 0 if a vector is zero."""
+    covered = [row for row, pair in enumerate(simlex.pairs) if all(word in vectors for word in pair)]
+    if not covered:
         raise InputError("no pair has vectors for both its words; check that the languages match")
-    a, b = (vectors[[simlex.pairs[i][side] for i in covered]].astype(np.float64) for side in (0, 1))
-    cosines[covered] = (a * b).sum(1) / np.maximum(np.linalg.norm(a, axis=1) * np.linalg.norm(b, axis=1), 1e-300)
+    first = vectors[[simlex.pairs[row][0] for row in covered]].astype(np.float64)
+    second = vectors[[simlex.pairs[row][1] for row in covered]].astype(np.float64)
+    norms = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+    cosines = np.full(len(simlex.pairs), np.nan)
+    cosines[covered] = (first * second).sum(1) / np.maximum(norms, np.finfo(float).tiny)
     return cosines
 
 
-def _spearman(cosines: np.ndarray, simlex: SimLex, rows: np.ndarray, part: str) -> float:
+def _spearman(cosines: Float[np.ndarray, " pairs"], simlex: SimLex, rows: RowNumbers, part: str) -> float:
+    """Return the rank correlation of cosines and ratings over those of these pairs that are covered."""
     rows = rows[np.isfinite(cosines[rows])]
-    if len(rows) < 3 or not np.ptp(cosines[rows]) or not np.ptp(simlex.ratings[rows]):
+    if len(rows) < _LEAST_FOR_SCORE or not np.ptp(cosines[rows]) or not np.ptp(simlex.ratings[rows]):
         warn(f"too few different pairs are covered to score {part!r}, so its score is NaN")
         return math.nan
     return float(scipy.stats.spearmanr(cosines[rows], simlex.ratings[rows]).statistic)

@@ -1,7 +1,6 @@
-"""Words with a vector each."""
+"""Words with a vector each: what `read_vectors` gives, and what the similarity task scores."""
 
 import functools
-import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
@@ -9,24 +8,29 @@ from numpy.typing import ArrayLike
 
 from jaxcca import retrieval
 from jaxcca._core.errors import InputError, optional, require_count
+from jaxcca.data.text.words import normalize
+
+_ENCODED_AT_ONCE = 256  # words. They are short, so a batch can be larger than one of sentences
 
 
 class Vectors:
     """Words with a vector each. A word is looked up as written, then in any case.
 
     Args:
-        words: In the order of the rows.
+        words: The words, in the order of the rows.
         values: Words × dimensions.
     """
 
     def __init__(self, words: Iterable[str], values: ArrayLike) -> None:
-        self.words, self.values = [str(word) for word in words], np.asarray(values, np.float32)
+        self.words = [str(word) for word in words]
+        self.values = np.asarray(values, np.float32)
         if self.values.ndim != 2 or len(self.values) != len(self.words):
             raise InputError(
                 f"there are {len(self.words)} words and values of shape {self.values.shape}; give a row each"
             )
-        if not (finite := np.isfinite(self.values).all(1)).all():
-            raise InputError(f"the vector of {self.words[finite.argmin()]!r} is not finite; remove that word")
+        is_finite = np.isfinite(self.values).all(1)
+        if not is_finite.all():
+            raise InputError(f"the vector of {self.words[is_finite.argmin()]!r} is not finite; remove that word")
 
     @classmethod
     def from_encoder(cls, name: str, words: Iterable[str]) -> "Vectors":
@@ -44,16 +48,29 @@ class Vectors:
             model = optional("sentence_transformers", "encoder").SentenceTransformer(name)
         except OSError as error:
             raise InputError(f"cannot load the encoder {name!r}; check its name and your connection") from error
-        return cls(words, model.encode(words, batch_size=256))
+        return cls(words, model.encode(words, batch_size=_ENCODED_AT_ONCE))
 
     @functools.cached_property
-    def _rows(self) -> tuple[dict[str, int], dict[str, int]]:
-        # Files list common words first, so of two spellings the first wins.
-        numbered = list(enumerate(self.words))[::-1]
-        return {word: i for i, word in numbered}, {_folded(word): i for i, word in numbered}
+    def _rows(self) -> dict[str, int]:
+        return self._first_rows(self.words)
+
+    @functools.cached_property
+    def _folded_rows(self) -> dict[str, int]:
+        return self._first_rows(map(_folded, self.words))
+
+    @staticmethod
+    def _first_rows(words: Iterable[str]) -> dict[str, int]:
+        """Return the first row of each word. Files list common words first, so of two spellings the first wins."""
+        rows: dict[str, int] = {}
+        for row, word in enumerate(words):
+            rows.setdefault(word, row)
+        return rows
 
     def _row(self, word: str) -> int:
-        return self._rows[0].get(word, self._rows[1].get(_folded(word), -1))
+        """Return the row of a word as written, or else in any case; or -1 if it has none."""
+        if word in self._rows:
+            return self._rows[word]
+        return self._folded_rows.get(_folded(word), -1)
 
     def __contains__(self, word: str) -> bool:
         return self._row(word) >= 0
@@ -62,10 +79,11 @@ class Vectors:
         return len(self.words)
 
     def __getitem__(self, words: str | Sequence[str]) -> np.ndarray:
-        """One word's vector, or a row for each of several."""
+        """Return one word's vector, or a row for each of several."""
         if isinstance(words, str):
             return self[[words]][0]
-        if unknown := [word for word in words if word not in self]:
+        unknown = [word for word in words if word not in self]
+        if unknown:
             raise InputError(
                 f"{len(unknown)} word(s) have no vector, first {unknown[0]!r}; test with `word in vectors`"
             )
@@ -83,7 +101,7 @@ class Vectors:
         return Vectors(self.words, function(self.values))
 
     def nearest(self, word: str, k: int = 5, among: "Vectors | None" = None) -> list[tuple[str, float]]:
-        """A word's neighbours.
+        """Find a word's nearest neighbours.
 
         Args:
             word: One that has a vector.
@@ -94,13 +112,18 @@ class Vectors:
             Words and their cosines, nearest first.
         """
         require_count("k", k)
-        others, own = (self, self._row(word)) if among is None else (among, -1)
-        indices, scores = retrieval.top_k(self[[word]], others.values, min(k + 1, len(others)))
-        return [(others.words[i], float(score)) for i, score in zip(indices[0], scores[0], strict=True) if i != own][:k]
+        candidates = self if among is None else among
+        itself = self._row(word) if among is None else None
+        count = min(k + 1, len(candidates))  # one more, in case the word itself is among them
+        rows, cosines = retrieval.top_k(self[[word]], candidates.values, count)
+        matches = zip(rows[0], cosines[0], strict=True)
+        neighbours = [(candidates.words[row], float(cosine)) for row, cosine in matches if row != itself]
+        return neighbours[:k]
 
     def __repr__(self) -> str:
         return f"Vectors({len(self):,} words, {self.values.shape[1]} dimensions)"
 
 
 def _folded(word: str) -> str:
-    return unicodedata.normalize("NFKC", word).casefold().replace("ё", "е")
+    """Return a word without case. Russian is often written with е in place of ё, so those are merged too."""
+    return normalize(word).replace("ё", "е")
