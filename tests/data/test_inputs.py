@@ -1,3 +1,5 @@
+"""The forms that views and Z may have, how their rows and columns are matched, and the mistakes that are refused."""
+
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd

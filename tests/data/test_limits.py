@@ -11,6 +11,8 @@ from jaxcca import CCA, InputError, caption, fit
 from jaxcca._core import memory
 from tests import reference
 
+pytestmark = pytest.mark.tiny
+
 X, Y, Z = reference.views(300)
 TALL = np.random.default_rng(0).normal(size=(20_000, 2))
 SOURCE, TARGET = reference.corpus(300)

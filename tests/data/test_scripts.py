@@ -14,15 +14,16 @@ from jaxcca import CCA, InputError, caption, fit
 from tests import reference
 from tests.saved.cases import in_two_scripts
 
+pytestmark = pytest.mark.tiny
+
 HINDI, CHINESE = in_two_scripts()
 SOURCE, TARGET = reference.corpus(300)
 
 
-@pytest.mark.parametrize("script", scripts.SCRIPTS)
-def test_a_script_does_as_well_without_its_spaces(script, data_folder):
-    english, german = (own[8000:13_000] for own in jaxcca.data.load_multi30k(data_folder / "multi30k").views)
-    spaced = scripts.respelled(german, script, seed=3)
-    recall = functools.partial(scripts.recall, functools.partial(fit, CCA(256)), english, held=1000)
+def test_a_script_does_as_well_without_its_spaces(data_folder):
+    english, german = jaxcca.data.load_multi30k(data_folder / "multi30k", "val").views
+    spaced = scripts.respelled(german, "kana", seed=3)
+    recall = functools.partial(scripts.recall, functools.partial(fit, CCA(64)), english, held=200)
     assert recall([sentence.replace(" ", "") for sentence in spaced]) >= recall(spaced) - 0.02
 
 

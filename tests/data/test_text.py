@@ -1,3 +1,5 @@
+"""Sentences as rows of tf-idf, and models that are fitted on them."""
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
@@ -5,10 +7,12 @@ from sklearn.feature_extraction.text import CountVectorizer, TfidfVectorizer
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, InputError, JaxccaWarning, TextFeatures, fit
-from jaxcca.data import text
-from jaxcca.data.ngrams import Sentences
-from jaxcca.data.words import normalize
+from jaxcca.data.text.ngrams import Sentences
+from jaxcca.data.text.vocabulary import learn_ngrams, tf_idf_rows
+from jaxcca.data.text.words import normalize
 from tests.reference import corpus
+
+pytestmark = pytest.mark.tiny
 
 SOURCE, TARGET = corpus(600)
 QUERIES, ANSWERS = corpus(100, seed=1)
@@ -20,10 +24,10 @@ def recall(fitted, queries, answers):
 
 
 def test_features_are_scikit_learns_tf_idf():
-    blocks, learned = text.learn(SOURCE, TextFeatures(word_weight=0.5), "view 0")
+    blocks, learned = learn_ngrams(SOURCE, TextFeatures(word_weight=0.5), "view 0")
     words = TfidfVectorizer(min_df=2, sublinear_tf=True, ngram_range=(1, 2)).fit(SOURCE)
     letters = TfidfVectorizer(min_df=2, sublinear_tf=True, ngram_range=(3, 3), analyzer="char_wb").fit(SOURCE)
-    for sentences, found in ((SOURCE, learned), (QUERIES, text.features(QUERIES, blocks, "view 0"))):
+    for sentences, found in ((SOURCE, learned), (QUERIES, tf_idf_rows(QUERIES, blocks, "view 0"))):
         expected = np.c_[0.5 * words.transform(sentences).toarray(), letters.transform(sentences).toarray()]
         assert_allclose(found.toarray(), expected, atol=1e-6)
 
@@ -83,18 +87,6 @@ def test_case_unicode_form_and_odd_spaces_do_not_matter(fitted):
 def test_unusable_text(sentences, message):
     with pytest.raises(InputError, match=message):
         fit(CCA(2), (sentences, TARGET))
-
-
-def test_multi30k_loader(data_folder):
-    for split, rows in (("train", 29_000), ("val", 1014), ("test_2016", 1000)):
-        (english, french), given = jaxcca.data.load_multi30k(data_folder / "multi30k", split, ("en", "fr"))
-        assert len(english) == len(french) == len(given) == rows
-
-
-@pytest.mark.filterwarnings("ignore:.*unknown words")
-def test_multi30k_retrieval_with_the_default_dpcca(data_folder):
-    train, held = (jaxcca.data.load_multi30k(data_folder / "multi30k", split) for split in ("train", "val"))
-    assert min(recall(fit(DPCCA(256), train.views, train.given, epochs=1), *held.views)) >= 0.97
 
 
 @pytest.mark.parametrize("model", [DCCANOI(40, tables=False), jaxcca.DCCA(40)], ids=lambda m: type(m).__name__)

@@ -51,7 +51,7 @@ def _has_gap(x: Any) -> Bool[np.ndarray, " rows"]:
     if np.ma.isMaskedArray(x):
         gaps = gaps | np.ma.getmaskarray(x).reshape(gaps.shape)
     is_empty = gaps.all(0)
-    return gaps[:, ~is_empty].any(1)
+    return np.asarray(gaps[:, ~is_empty].any(1))
 
 
 def _gaps(x: Any) -> Bool[np.ndarray, "rows columns"]:
@@ -70,7 +70,7 @@ def has_rows(x: Any) -> Bool[np.ndarray, " rows"]:
         return np.ones(x.shape[0], bool)
     if isinstance(x, jax.Array):
         return np.asarray(~jnp.isnan(x).reshape(len(x), -1).all(1))
-    return ~_gaps(x).all(1)
+    return np.asarray(~_gaps(x).all(1))
 
 
 def without_absent_rows(views: Sequence[Any]) -> tuple[list[Any], Present | None]:
