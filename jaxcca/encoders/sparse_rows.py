@@ -185,13 +185,14 @@ def _multiply(x: SparseRows, dense: Array) -> Array:
     """Return x @ dense."""
     from jax.experimental.sparse import BCSR  # slow to import
 
+    csr_arrays: PyTree = x.values, x.columns, x.row_starts
     return by_platform(
-        cpu=lambda: BCSR((x.values, x.columns, x.row_starts), shape=x.shape) @ dense,  # it has a native kernel
+        cpu=lambda: BCSR(csr_arrays, shape=x.shape) @ dense,  # it has a native kernel
         accelerator=lambda: _row_sums(x, x.values[:, None] * dense[x.columns]),
     )
 
 
-def _row_sums(x: SparseRows, terms: Float[Array, "capacity outputs"]) -> Float[Array, "rows outputs"]:
+def _row_sums(x: SparseRows, terms: Float[AnyArray, "capacity outputs"]) -> Float[Array, "rows outputs"]:
     """Add up each row's terms in a fixed order. A GPU's scatter has none, so a run could not be repeated."""
     starts = x.row_starts[:-1]
     ends = x.row_starts[1:]
@@ -199,7 +200,9 @@ def _row_sums(x: SparseRows, terms: Float[Array, "capacity outputs"]) -> Float[A
     return jnp.where(has_terms, _running_sums(terms, x.rows)[ends - 1], 0)
 
 
-def _running_sums(terms: Float[Array, "terms outputs"], rows: Int[AnyArray, " terms"]) -> Float[Array, "terms outputs"]:
+def _running_sums(
+    terms: Float[AnyArray, "terms outputs"], rows: Int[AnyArray, " terms"]
+) -> Float[Array, "terms outputs"]:
     """Return the sum of each term and the earlier ones of its row.
 
     One product gives the sums within each chunk of terms. A row that spans chunks then gets the sum of its earlier

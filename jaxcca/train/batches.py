@@ -24,7 +24,7 @@ from scipy import sparse
 
 from jaxcca._core import device_memory, devices, platforms
 from jaxcca._core.arrays import on_device
-from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import RowNumbers
 from jaxcca.data.flow import Flow, Place, Window
@@ -38,7 +38,7 @@ _MOST_DEVICE_ENTRIES = 2**31 - 1  # JAX counts in 32 bits
 _DROPOUT_STREAM = 2**20  # folded into a step's key, apart from the numbers of the views
 
 
-def shuffled(rows: Rows, seed: int, epoch: int) -> RowNumbers:
+def shuffled(rows: Batch, seed: int, epoch: int) -> RowNumbers:
     """Return an epoch's rows in order. That depends only on the seed and the epoch, so a resumed run repeats it.
 
     Weighted rows are drawn in proportion, by systematic resampling. So any loss is weighted, without knowing it.
@@ -51,7 +51,7 @@ def shuffled(rows: Rows, seed: int, epoch: int) -> RowNumbers:
     return np.searchsorted(ends, order + rng.random(), side="right").clip(max=rows.size - 1)
 
 
-def partners(rows: Rows, seed: int, epoch: int) -> Int[np.ndarray, "rows views"]:
+def partners(rows: Batch, seed: int, epoch: int) -> Int[np.ndarray, "rows views"]:
     """Pair the rows afresh within each group: return, for each row of the first view, the row to use of every view."""
     rng = np.random.default_rng([seed, epoch, 1])
     by_group = np.argsort(rows.groups, kind="stable")
@@ -78,16 +78,16 @@ def gather(data: Batch, rows: Int[Array, " rows *views"], state: State, dropout:
     return batch._replace(views=tuple(views))
 
 
-def in_memory(rows: Rows, sharding: NamedSharding | None = None) -> "Feed":
+def in_memory(rows: Batch, sharding: NamedSharding | None = None) -> "Feed":
     """Return the fastest feed for rows that are in memory. Rows that would crowd an accelerator stay on the host."""
     fits = on_device(rows) or device_memory.fits(rows, copies=2)
     if any(map(sparse.issparse, rows.views)):
         fits = fits and max(x.size for x in rows.views) <= _MOST_DEVICE_ENTRIES
         if fits and platforms.current().is_accelerator:
-            return InMemory(rows, devices.replicate(as_resident(rows.batch), sharding), sharding)
+            return InMemory(rows, devices.replicate(as_resident(rows.unweighted), sharding), sharding)
         return Packed(rows, sharding)
     if fits:
-        return InMemory(rows, devices.replicate(rows.batch, sharding), sharding)
+        return InMemory(rows, devices.replicate(rows.unweighted, sharding), sharding)
     if rows.groups is not None:  # with fresh partners, each streamed segment would have a shape of its own
         return Packed(rows, sharding)
     return Streamed(rows, lambda segment: segment, sharding)
@@ -96,7 +96,7 @@ def in_memory(rows: Rows, sharding: NamedSharding | None = None) -> "Feed":
 class InMemory(NamedTuple):
     """A feed whose `rows` are all on every device, as `data`."""
 
-    rows: Rows
+    rows: Batch
     data: Batch
     sharding: NamedSharding | None = None
 
@@ -113,10 +113,10 @@ class InMemory(NamedTuple):
 class Streamed(NamedTuple):
     """A feed whose `rows` stay on disk or on the host. The rows of the next steps are sent while these train."""
 
-    rows: Rows
-    prepare: Callable[[Rows], Rows]  # makes them ready for the networks
+    rows: Batch
+    prepare: Callable[[Batch], Batch]  # makes them ready for the networks
     sharding: NamedSharding | None = None
-    next_reading: Callable[[], Rows | None] | None = None  # of a stream that may give other rows each time
+    next_reading: Callable[[], Batch | None] | None = None  # of a stream that may give other rows each time
 
     def renewed(self) -> "Streamed":
         """Return the feed of the next epoch."""
@@ -133,7 +133,7 @@ class Streamed(NamedTuple):
     def _read(self, batches: Batches) -> tuple[Batch, Batches]:
         """Send the rows of these batches to the devices, and renumber the batches to match."""
         row_numbers, positions = np.unique(batches, return_inverse=True)  # a disk prefers its own order
-        data = self.prepare(self.rows.take(row_numbers)).batch
+        data = self.prepare(self.rows.take(row_numbers)).unweighted
         return devices.replicate(data, self.sharding), positions.reshape(batches.shape)
 
 
@@ -145,7 +145,7 @@ class Flowing:
     """
 
     def __init__(
-        self, flow: Flow, prepare: Callable[[Rows], Rows], schedule: Schedule, sharding: NamedSharding | None
+        self, flow: Flow, prepare: Callable[[Batch], Batch], schedule: Schedule, sharding: NamedSharding | None
     ) -> None:
         self.rows = flow.sample
         self.sharding = sharding
@@ -191,7 +191,7 @@ class Flowing:
                     "start again; use that many steps, or give Stream a function that returns the chunks"
                 )
             order = np.random.default_rng([self._seed, number]).permutation(rows.size)
-            yield rows.batch, order[: count * self._batch_size].reshape(count, self._batch_size)[wanted]
+            yield rows.unweighted, order[: count * self._batch_size].reshape(count, self._batch_size)[wanted]
 
     def _sent(self, window: Window) -> Window:
         """Return a window with its rows on the devices, and ready for the networks."""
@@ -201,7 +201,7 @@ class Flowing:
         return window._replace(rows=devices.replicate(rows, self.sharding))
 
 
-def _steps_per_segment(rows: Rows, batch_size: int) -> int:
+def _steps_per_segment(rows: Batch, batch_size: int) -> int:
     columns = sum(x.shape[1] for x in rows.matrices)
     return max(1, _SEGMENT_NUMBERS // (batch_size * columns))
 

@@ -8,7 +8,7 @@ from jaxtyping import Float
 
 from jaxcca import selection
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.types import Params
 from jaxcca.deep.base import DeepModel, encoder_of
 from jaxcca.encoders.encoder import MLP, flat
@@ -24,7 +24,7 @@ _MOST_COLUMNS = 2048
 _RIDGES = (0.001, 0.03, 0.3, 3.0)  # from nearly CCA to nearly PLS
 
 
-def linear_rival(model: DeepModel, params: Params, rows: Rows, held: Rows) -> Params | None:
+def linear_rival(model: DeepModel, params: Params, rows: Batch, held: Batch) -> Params | None:
     """Return parameters with which the networks compute the linear solution, or None if they cannot.
 
     That is the model's own closed form if it has one, and otherwise CCA with the ridge that the held-out rows favour.
@@ -49,7 +49,7 @@ def linear_rival(model: DeepModel, params: Params, rows: Rows, held: Rows) -> Pa
     return params
 
 
-def _as_host_matrices(rows: Rows) -> Rows:
+def _as_host_matrices(rows: Batch) -> Batch:
     return to_host(rows)._replace(groups=None).map(flat)
 
 
@@ -62,7 +62,7 @@ def _can_be_linear(model: DeepModel, params: Params, view: int) -> bool:
     return columns <= _MOST_COLUMNS and all(width >= 2 * model.n_components for width in widths)
 
 
-def _best_ridge_cca(model: DeepModel, seen: Rows, held: Rows) -> Solution:
+def _best_ridge_cca(model: DeepModel, seen: Batch, held: Batch) -> Solution:
     """Return the CCA of the seen rows, with the ridge that scores best on the held-out ones."""
     count = model.n_components
     pairs = tuple(model.pairs(len(seen.views)))

@@ -12,7 +12,7 @@ import optax
 from jax import Array
 
 from jaxcca._core.arrays import as_seed
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import Count, InputError, NonNegative, Whole, require_count, require_fields
 from jaxcca._core.types import Params, Scalar
 from jaxcca.deep.base import DeepModel
@@ -247,7 +247,7 @@ class Schedule(NamedTuple):
 
     @classmethod
     def of(
-        cls, model: DeepModel, rows: Rows, options: Options, monitor: Monitor = "correlation", is_endless: bool = False
+        cls, model: DeepModel, rows: Batch, options: Options, monitor: Monitor = "correlation", is_endless: bool = False
     ) -> "Schedule":
         """Settle the options for this model and these training rows, which are a sample if the stream `is_endless`."""
         batch_size = _default_batch_size(model, rows) if options.batch_size is None else int(options.batch_size)
@@ -276,7 +276,7 @@ class Schedule(NamedTuple):
         return cls(optimizer, rate, epochs, batch_size, patience, min_gain, int(options.seed), monitor, options.steps)
 
 
-def _default_batch_size(model: DeepModel, rows: Rows) -> int:
+def _default_batch_size(model: DeepModel, rows: Batch) -> int:
     usual = model.traits.batch_size
     if not model.tables:
         return usual

@@ -13,7 +13,7 @@ from scipy import sparse
 from jaxcca import selection
 from jaxcca._core import blas, device_memory, devices
 from jaxcca._core.arrays import astype, is_traced, on_device, to_host, working_dtype
-from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.compiling import compiled
 from jaxcca._core.errors import InputError, RankError, brief
 from jaxcca._core.meshes import outside_any_mesh
@@ -94,7 +94,7 @@ def run(
     return Trained(result.model, result.progress.best, result.progress.history)
 
 
-def _as_rows(model: DeepModel, batch: Batch) -> Rows:
+def _as_rows(model: DeepModel, batch: Batch) -> Batch:
     """Check the rows that a user has passed, and put their views and Z where training wants them."""
     if is_traced(model, batch):
         raise InputError("train.run checks values, so it cannot be traced; use init and step")
@@ -102,7 +102,7 @@ def _as_rows(model: DeepModel, batch: Batch) -> Rows:
         raise InputError(f"{brief(batch)} holds more than arrays; convert it, or pass sparse views and text to fit")
     require_usable(model, batch)
     dtype = working_dtype(batch.views)
-    rows = Rows.of(batch).map(lambda x: astype(x, dtype))
+    rows = batch.map(lambda x: astype(x, dtype))
     views, given = devices.place((rows.views, rows.given), always=True)
     others = to_host(rows._replace(views=(), given=None))
     return others._replace(views=views, given=given)
@@ -121,8 +121,8 @@ def to_end(start: Run, feed: Feed) -> Run:
 class TrainingData(NamedTuple):
     """Rows as the networks take them. If the training rows stay on disk, `rows` is a sample of them."""
 
-    rows: Rows
-    held: Rows | None
+    rows: Batch
+    held: Batch | None
     feed: Feed
 
     def begin(self, model: DeepModel, schedule: Schedule, params: Params = None) -> Run:
@@ -175,7 +175,7 @@ class TrainingData(NamedTuple):
         return agreed_scores([score], self.feed.sharding)[0]
 
 
-def initial_state(model: DeepModel, schedule: Schedule, rows: Rows, params: Params = None) -> State:
+def initial_state(model: DeepModel, schedule: Schedule, rows: Batch, params: Params = None) -> State:
     """Return the state before a run's first step, with the schedule's seed and learning rate."""
     if rows.weights is not None:
         rows = rows.take(shuffled(rows, schedule.seed, 0))
@@ -187,14 +187,14 @@ def _compiled_start() -> Any:
     return compiled(_start, "optimizer", use="once")
 
 
-def _start_arguments(schedule: Schedule, rows: Rows) -> tuple[Optimizer, np.uint32, float | None, Batch]:
+def _start_arguments(schedule: Schedule, rows: Batch) -> tuple[Optimizer, np.uint32, float | None, Batch]:
     """Return the arguments of `_start` that stand between the model and the parameters."""
     if any(map(sparse.issparse, rows.views)):
-        batch = pack(rows.sample(_SPARSE_START_ROWS).batch)
+        batch = pack(rows.sample(_SPARSE_START_ROWS).unweighted)
     elif on_device(rows):
-        batch = rows.batch
+        batch = rows.unweighted
     else:  # all the rows may not fit on the device
-        batch = start_rows(rows.batch)
+        batch = start_rows(rows.unweighted)
     return schedule.optimizer, np.uint32(schedule.seed % 2**32), schedule.learning_rate, batch
 
 

@@ -19,7 +19,7 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from jaxcca._core import devices
-from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.types import AnyArray, Matrix, RowNumbers
 from jaxcca.data.stream import prefetched
 from jaxcca.encoders.sparse_rows import SparseRows
@@ -51,7 +51,7 @@ def _doubled_to_hold(usual: float, needed: float) -> int:
 class Packed(NamedTuple):
     """A feed for which the host puts together whole batches, of dense views as well as sparse ones."""
 
-    rows: Rows
+    rows: Batch
     sharding: NamedSharding | None = None
 
     def segments(self, batches: Batches, dropout: float = 0.0) -> Iterator[tuple[Batch, int]]:
@@ -73,7 +73,7 @@ class Packed(NamedTuple):
             present = None
             if self.rows.present is not None:
                 present = np.stack(list(map(_dense_stack, self.rows.present.T, rows_by_view)), axis=-1)
-            others = self.rows.batch._replace(views=(), present=None)
+            others = self.rows.unweighted._replace(views=(), present=None)
             batch = jax.tree.map(lambda x: _dense_stack(x, rows_by_view[0]), others)
             return devices.replicate(batch._replace(views=tuple(views), present=present), self.sharding), len(part)
 
@@ -175,7 +175,7 @@ def as_resident(data: Batch) -> Batch:
     return jax.tree.map(convert, data)
 
 
-def with_capacities(data: Batch, rows: Rows, batches: Batches) -> Batch:
+def with_capacities(data: Batch, rows: Batch, batches: Batches) -> Batch:
     """Give each sparse view of `data` room for any of these batches. `rows` are the same rows, on the host."""
     batch_size = batches.shape[1]
     views = list(data.views)

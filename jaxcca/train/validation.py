@@ -17,7 +17,7 @@ from scipy import sparse
 
 from jaxcca import selection
 from jaxcca._core.arrays import is_traced, namespace, on_device
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import in_blocks
 from jaxcca._core.compiling import compiled
 from jaxcca._core.types import Matrix, Params, Scalar
@@ -42,12 +42,12 @@ _LEAST_HEAD_ROWS = 2048
 _HEAD_ROWS_PER_COLUMN = 32
 
 
-def encode(model: DeepModel, params: Params, rows: Rows) -> Rows:
+def encode(model: DeepModel, params: Params, rows: Batch) -> Batch:
     """Return the outputs of each view that is not None, and the features of Z. They are where the rows are."""
     return _encode_each(model, params, [rows])[0]
 
 
-def _encode_each(model: DeepModel, params: Params, parts: Sequence[Rows]) -> list[Rows]:
+def _encode_each(model: DeepModel, params: Params, parts: Sequence[Batch]) -> list[Batch]:
     """Encode several sets of rows. On a device, that is one program."""
     inputs = [(rows.views, rows.given) for rows in parts]
     if is_traced(model, params, inputs):
@@ -119,14 +119,14 @@ class Validation(struct.PyTreeNode):
         monitor: Which score it is.
     """
 
-    seen: Rows
-    held: Rows
+    seen: Batch
+    held: Batch
     min_gain: float | None
     n_products: int = struct.field(pytree_node=False)
     monitor: Monitor = struct.field(pytree_node=False)
 
     @classmethod
-    def of(cls, model: DeepModel, rows: Rows, held: Rows, min_gain: float | None, monitor: Monitor) -> "Validation":
+    def of(cls, model: DeepModel, rows: Batch, held: Batch, min_gain: float | None, monitor: Monitor) -> "Validation":
         """Sample the training rows for the head. Retrieval needs many, since they are its distractors too."""
         head_rows = selection.HEAD_ROWS
         if monitor == "correlation" and rows.present is None:
@@ -135,7 +135,7 @@ class Validation(struct.PyTreeNode):
             head_rows = min(enough, head_rows)
         return cls(rows.sample(head_rows), held, min_gain, held.size * model.n_components, monitor)
 
-    def outputs(self, model: DeepModel, params: Params) -> list[Rows]:
+    def outputs(self, model: DeepModel, params: Params) -> list[Batch]:
         """Return the outputs of the seen rows, and those of the held-out rows."""
         return _encode_each(model, params, [self.seen, self.held])
 
@@ -160,7 +160,7 @@ class Validation(struct.PyTreeNode):
         scores = jax.lax.map(score, candidates)  # so that the score is compiled once
         return scores[0], scores[1]
 
-    def _score(self, model: DeepModel, seen: Rows, held: Rows) -> Scalar:
+    def _score(self, model: DeepModel, seen: Batch, held: Batch) -> Scalar:
         score = selection.unchecked_score(model, seen, held, self.monitor)
         if is_traced(score):
             return jnp.nan_to_num(score, nan=NO_SCORE)
