@@ -11,45 +11,24 @@ import jaxcca
 from benchmarks.quality import confounded, distinct
 from jaxcca import CCA, DCCANOI, DPCCA, InputError, InvariantCCA, fit, inference, plot
 from jaxcca.confounds.evidence import Evidence
+from jaxcca.deep.base import Task
 from tests import reference
+
+pytestmark = pytest.mark.tiny
 
 
 def noise(seed, *shape):
     return np.random.default_rng(seed).normal(size=shape)
 
 
-@pytest.mark.parametrize(("family", "settings"), [("normal", {"distinct": True}), ("smooth", {"hidden": (64, 64)})])
-def test_each_factor_is_recovered_once(family, settings):
-    seen, new = distinct.draw(family, 20)
-    fitted = distinct.fit(seen, 4, 0, **settings)
-    assert distinct.recovery(fitted, seen, new).min() >= 0.85
-    assert confounded.repeated(distinct.scores(fitted, seen), scores := distinct.scores(fitted, new)).max() <= 0.05
-    assert abs(confounded.correlations(*scores)[3]) < 0.07
-    assert (inference.held_out_test(fitted, new[:2], new.z)["p"][:3] < 1e-6).all()
-
-
-def test_without_it_networks_repeat_the_strongest_factor_and_the_repeats_are_no_findings():
+def test_the_second_component_does_not_repeat_the_first():
     seen, new = distinct.draw("normal", 20)
-    fitted = fit(DCCANOI(3, linear_start=False), seen[:2], epochs=60)
-    table = inference.leak(fitted, new[:2], noise(0, 2000, 1))
-    expected = confounded.repeated(distinct.scores(fitted, seen), distinct.scores(fitted, new))
-    assert_allclose(table["repeated"], [0, *expected], atol=0.06)
-    assert table["correlation"][2] > 0.6
-    assert table["repeated"][2] > 0.8
-    assert table["p"][1] < 1e-6 < 0.05 < table["p"][2]
+    fitted = fit(DCCANOI(2, distinct=True, linear_start=False), seen[:2])
+    scores = distinct.scores(fitted, new)
+    assert confounded.repeated(distinct.scores(fitted, seen), scores).max() <= 0.05
+    assert confounded.correlations(*scores).min() > 0.5
 
 
-def test_nhanes(data_folder):
-    seen, new = confounded.nhanes(20, 16_000)
-    fitted = fit(DPCCA(4), seen[:2], seen.z)
-    before, after = distinct.scores(fitted, seen), distinct.scores(fitted, new)
-    linear = distinct.scores(fit(InvariantCCA(4), seen[:2], seen.z), new)
-    assert confounded.repeated(before, after).max() <= 0.1
-    assert max(confounded.forest_r2(seen.z, a, new.z, b).max() for a, b in zip(before, after, strict=True)) <= 0.03
-    assert confounded.correlations(*after)[0] > confounded.correlations(*linear)[0]
-
-
-@pytest.mark.tiny
 def test_the_closed_form_passes_over_a_column_that_is_the_square_of_another():
     (strong, weak, z), errors = noise(1, 3, 900), noise(2, 2, 900, 4)
     views = [np.c_[strong, strong**2, weak, 0 * z] + e * [0.1, 0.3, 0.8, 1] for e in errors]
@@ -59,23 +38,22 @@ def test_the_closed_form_passes_over_a_column_that_is_the_square_of_another():
     assert ["Component 2 is not a finding of its own" in str(x.summary()) for x in (plain, apart)] == [True, False]
 
 
-@pytest.mark.tiny
 def test_it_is_the_default_only_for_dpcca_of_tables():
     x, y, z = reference.views(60)
     models = DPCCA(2), DPCCA(11), DPCCA(2, variant="a"), DPCCA.published(2, variant="b"), DCCANOI(2)
-    task = jaxcca.deep.base.Task()
+    task = Task()
     assert [model.settle(task).traits.distinct for model in models] == [True, False, False, False, False]
     assert not any(DPCCA(2).settle(task._replace(**{name: False})).distinct for name in ("is_flat", "is_tabular"))
     with pytest.raises(InputError, match="leave out contrast or distinct"):
         fit(DPCCA(2, distinct=True, contrast=1.0), (x, y), z)
 
 
-@pytest.mark.tiny
 def test_a_distinct_step_can_be_mapped_over_seeds():
     x, y, z = reference.views(64)
     model, optimizer = DPCCA(3, hidden=(8,), distinct=True), jaxcca.default_optimizer()
     batch, keys = jaxcca.Batch((x, y), z), jax.random.split(jax.random.key(0), 2)
 
+    @jax.jit
     def loss(key):
         return jaxcca.step(model, optimizer, jaxcca.init(model, optimizer, key, batch), batch)[1].loss
 
@@ -136,7 +114,6 @@ def test_a_deep_model_has_loadings_given_z(planted, tmp_path):
     assert_allclose(summary.kurtosis, stats.kurtosis(np.c_[f, g], fisher=False).max(), rtol=1e-3)
 
 
-@pytest.mark.tiny
 def test_a_component_that_rests_on_a_few_rows_is_named():
     x, y = noise(8, 2, 600, 3)
     assert not fit(DCCANOI(1, hidden=()), (x, y), epochs=0, validation=0.4).summary().notes

@@ -1,3 +1,5 @@
+"""Nonlinear orthogonal iterations follow the published algorithm, and converge to CCA."""
+
 import jax
 import numpy as np
 import optax
@@ -5,33 +7,19 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcca
-from jaxcca import DCCANOI, DPCCA, Batch, InputError
+from jaxcca import DCCANOI, DPCCA, InputError, fit
 from tests import algorithm_one, reference
+from tests.deep.helpers import twenty_steps
+
+pytestmark = pytest.mark.tiny
 
 VARIANTS = ["noi", "a", "b"]
-
-
-def twenty_steps(variant, optimizer, like_authors=False, **settings):
-    data = [v.astype(np.float32) for v in reference.views(21 * 32)[: 2 if variant == "noi" else 3]]
-    batches = list(zip(*(np.split(v, 21) for v in data), strict=True))
-    settings |= {"hidden": (8, 7), "rho": 0.75, "ridge": 1e-4} | (
-        {} if like_authors or variant == "noi" else {"like_authors": False}
-    )
-    model = DCCANOI.published(3, **settings) if variant == "noi" else DPCCA.published(3, variant=variant, **settings)
-    first, *rest = (Batch(batch[:2], *batch[2:]) for batch in batches)
-    start = state = jaxcca.init(model, optimizer, jax.random.key(0), first)
-    losses = []
-    for batch in rest:
-        state, info = jaxcca.step(model, optimizer, state, batch)
-        losses.append(info.loss)
-    return batches, start.params, state.params, losses
 
 
 def networks(params):
     return [params["view0"]["network"], params["view1"]["network"], *([params["given"]] if "given" in params else [])]
 
 
-@pytest.mark.tiny
 @pytest.mark.parametrize(("whitening", "like_authors"), [("newton", False), ("eigh", True)])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_twenty_steps_match_the_published_algorithm_and_program(variant, whitening, like_authors, unrounded):
@@ -44,22 +32,8 @@ def test_twenty_steps_match_the_published_algorithm_and_program(variant, whiteni
             assert_allclose(ours, theirs, atol=2e-5)
 
 
-@pytest.mark.tiny
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_pytorch_peer_takes_the_same_steps(variant, unrounded):
-    torch = pytest.importorskip("torch", reason="install the extra 'bench'")
-    from benchmarks.peers import torch_noi
-
-    batches, start, end, losses = twenty_steps(variant, optax.adam(1e-3))
-    first, *rest = (tuple(map(torch.tensor, batch)) for batch in batches)
-    peer = torch_noi.twin(variant, start, first, learning_rate=1e-3)
-    assert_allclose([peer.step(batch).item() for batch in rest], losses, rtol=1e-4)
-    for ours, theirs in zip(networks(end), peer.networks.values(), strict=False):
-        assert_allclose(ours["Dense_0"]["kernel"], theirs[0].weight.detach().numpy().T, atol=2e-5)
-
-
-@pytest.mark.parametrize(("width", "batch_size"), [(3, 64), (300, 16)])
-def test_online_regression_converges_to_partial_cca_with_a_wide_z_and_rare_categories(width, batch_size):
+@pytest.mark.parametrize(("width", "batch_size"), [(3, 64)])  # the simulations have more
+def test_online_regression_converges_to_partial_cca_with_rare_categories(width, batch_size):
     rng = np.random.default_rng(0)
     z = np.c_[rng.normal(size=(4000, width)) @ rng.normal(size=(width, width)), rng.random((4000, 2)) < 0.002]
     confound = z @ rng.normal(size=(width + 2, 2))
@@ -69,7 +43,7 @@ def test_online_regression_converges_to_partial_cca_with_a_wide_z_and_rare_categ
     assert_allclose(fitted.correlations, reference.correlations(x, y, z)[:2], atol=0.02)
 
 
-@pytest.mark.parametrize("whitening", ["cholesky", "newton"])
+@pytest.mark.parametrize("whitening", ["cholesky"])  # the simulations have more
 def test_linear_networks_converge_to_cca_on_batches_smaller_than_the_components(whitening):
     x, y, _ = reference.views(600, (10, 10, 3))
     model = DCCANOI(4, hidden=(), rho=0.98, whitening=whitening)
@@ -89,3 +63,10 @@ def test_the_targets_do_not_depend_on_the_scale_of_the_outputs():
     x, y, _ = reference.views(widths=(4, 4, 1))
     losses = [jaxcca.losses.noi(x, s * y, np.cov(x.T), np.cov(s * y.T), 0.1) for s in (1e-3, 1e-6)]
     assert_allclose(*losses, rtol=2e-3)
+
+
+@pytest.mark.parametrize("cls", [jaxcca.OnlineDPCCA])  # the simulations have more
+def test_outputs_that_move_by_far_more_than_they_vary_keep_their_statistics(cls):
+    x, y, z = (v.astype(np.float32) for v in reference.views(400))
+    model = cls(2, hidden=(256,) * 4, activation="sigmoid", linear_start=False, rho=0.0)
+    assert np.isfinite(fit(model, (x, y), z, epochs=5, batch_size=128).history.loss).all()

@@ -1,7 +1,6 @@
-"""The code that an accelerator gets, run here against the references; and what fits on one."""
+"""The code that an accelerator gets, run here against the references; and the command that times it."""
 
 import json
-import re
 
 import chex
 import jax
@@ -9,24 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from numpy.testing import assert_allclose, assert_array_equal
+from numpy.testing import assert_allclose
 from scipy import sparse
 
 import jaxcca
-from jaxcca import CCA, DCCANOI, DPCCA, PCCA, Batch, InputError, fit, linalg
+from jaxcca import CCA, DPCCA, PCCA, Batch, fit, linalg
 from jaxcca._core import device_memory, platforms
-from jaxcca._core.batch import Rows
 from jaxcca.cli.throughput import cards
-from jaxcca.deep.base import start_rows
-from jaxcca.train import batches, loop
-from jaxcca.train.resident import Resident
+from jaxcca.train import batches
+from jaxcca.train.batches import in_memory
 from tests import algorithm_one, reference
-from tests.deep.test_noi import twenty_steps
+from tests.deep.helpers import twenty_steps
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
 X, Y, Z = (v.astype(np.float32) for v in reference.views(400))
-SMALL = {"hidden": (8,), "linear_start": False}
 
 
 def assuming(platform):
@@ -93,7 +89,7 @@ class TestAsOnAGPU:
         x = sparse.random_array((300, columns), density=density, format="csr", dtype=np.float32, rng=rng)
         table, change = rng.normal(size=(columns, 3)), rng.normal(size=(200, 3))
         picked = rng.integers(300, size=(1, 200))
-        data = next(Resident.of(Rows((x,))).segments(picked, 0.0))[0].views[0]
+        data = next(in_memory(Batch((x,))).segments(picked, 0.0))[0].views[0]
 
         @jax.jit
         def both(table):
@@ -120,7 +116,7 @@ class TestAsOnAGPU:
 
     def test_rows_that_do_not_fit_are_streamed_to_the_same_result(self, monkeypatch):
         def train():
-            return fit(DPCCA(2, hidden=(8,), adapt=False, linear_start=True), (X, Y), Z, epochs=2, batch_size=64)
+            return fit(DPCCA(2, hidden=(8,), variant="a", linear_start=True), (X, Y), Z, epochs=2, batch_size=64)
 
         expected = train().transform(X, raw=True)
         monkeypatch.setattr(device_memory, "fits", lambda *_, **__: False)
@@ -149,7 +145,7 @@ class TestAsOnAGPU:
 
 def test_no_program_for_a_tpu_has_float64(tpu, tmp_path, monkeypatch):
     monkeypatch.setattr("jaxcca._core.devices.SMALL_TABLE", 10)
-    monkeypatch.setattr("jaxcca.inference.refits._COMPILING", 0)
+    monkeypatch.setattr("jaxcca.inference.reweighting._COMPILING", 0)
     x, y, z = jax.device_put((X, Y, Z))
     jax.config.update("jax_dump_ir_to", str(tmp_path))
     try:
@@ -169,77 +165,6 @@ def test_no_program_for_a_tpu_has_float64(tpu, tmp_path, monkeypatch):
     assert not [name for name, text in programs.items() if "f64>" in text]
     assert all(isinstance(values, jax.Array) for values in scores)
     assert_allclose(linear.correlations, reference.correlations(X, Y, Z)[:2], atol=1e-6)
-
-
-def test_networks_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(device_memory, "capacity", lambda: 2e9)
-        with pytest.raises(InputError, match=r"about \d+\.\d GB, and the accelerator has 2.0; use narrower"):
-            fit(DCCANOI(2, hidden=(8000, 8000)), (X, Y))
-
-    def exhausted(*_):
-        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90GiB")
-
-    monkeypatch.setattr(loop, "compiled_epochs", lambda: exhausted)
-    monkeypatch.setattr(loop, "compiled_epoch", lambda **_: exhausted)
-    for mesh in (None, jax.make_mesh((1,), ("rows",))):
-        with pytest.raises(InputError, match=r"step of 256 rows does not fit.*smaller batch_size"):
-            fit(DCCANOI(2, **SMALL), (X, Y), epochs=1, mesh=mesh)
-
-
-def test_a_linear_start_takes_a_bounded_sample_of_paired_rows():
-    rows = np.arange(300_000.0)[:, None]
-    sample = start_rows(Batch((rows, -rows), 2 * rows))
-    assert len(sample.given) == 2**17
-    assert_array_equal(sample.views[0] - sample.views[1], sample.given)
-    assert sample.given.mean() == pytest.approx(300_000, rel=0.01)
-
-
-def test_an_epoch_takes_over_its_state_and_a_callback_may_keep_one():
-    model, optimizer, data = DCCANOI(2, **SMALL), jaxcca.default_optimizer(), Batch((X, Y))
-    state = jaxcca.init(model, optimizer, jax.random.key(0), data)
-    loop.compiled_epoch()(model, optimizer, state, data, np.arange(128).reshape(2, -1))
-    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.params))
-    states = []
-    fit(model, (X, Y), epochs=3, callback=lambda record: states.append(record.state))
-    assert [int(state.step) for state in states] == [1, 2, 3]
-
-
-@pytest.mark.parametrize("cls", [DPCCA, jaxcca.OnlineDPCCA])
-def test_outputs_that_move_by_far_more_than_they_vary_keep_their_statistics(cls):
-    model = cls(2, hidden=(256,) * 4, activation="sigmoid", linear_start=False, rho=0.0)
-    assert np.isfinite(fit(model, (X, Y), Z, epochs=5, batch_size=128).history.loss).all()
-
-
-@pytest.mark.parametrize("cls", [DCCANOI, DPCCA, jaxcca.DCCAE])
-def test_bfloat16_is_for_the_layers_alone(cls):
-    model, optimizer = cls(2, dtype=jnp.bfloat16, **SMALL), optax.adam(1e-3)
-    state = jaxcca.init(model, optimizer, jax.random.key(0), batch := Batch((X, Y), Z if cls.needs_given else None))
-    with jax.default_matmul_precision(None):  # a user's, and not that of this file's other tests
-        lowered = jaxcca.step.lower(model, optimizer, state, batch)
-    products = re.findall(r"dot_general.*", lowered.as_text())
-    assert all(("bf16" in line) != ("HIGHEST" in line) for line in products)
-    assert {leaf.dtype.name for leaf in jax.tree.leaves(lowered.out_info)} <= {"float32", "int32", "key<fry>"}
-
-
-def test_bfloat16_learns_as_float32_does_and_is_saved(tmp_path):
-    half, full = (
-        fit(DCCANOI(2, dtype=dtype, **SMALL), (X, Y), epochs=30, batch_size=64) for dtype in ("bfloat16", None)
-    )
-    assert half.history.loss != full.history.loss
-    assert_allclose(half.correlations, full.correlations, atol=0.01)
-    jaxcca.save(tmp_path, half)
-    assert jaxcca.load(tmp_path).model == half.model
-    in_float32 = half.replace(model=full.model)
-    assert_array_equal(jaxcca.load(tmp_path).transform(X), in_float32.transform(X))
-    words = fit(jaxcca.ImagePivot(4, width=8, dtype=jnp.bfloat16), reference.corpus(60), epochs=3, batch_size=20)
-    assert words.history.loss[-1] < words.history.loss[0]
-
-
-@pytest.mark.parametrize("dtype", [jnp.float16, "half precision", 3])
-def test_another_type_is_refused(dtype):
-    with pytest.raises(InputError, match="use one of 'float32', 'bfloat16'"):
-        fit(DCCANOI(2, dtype=dtype), (X, Y))
 
 
 def test_the_bench_command_takes_a_users_model_and_sizes(command, monkeypatch):

@@ -1,5 +1,6 @@
-"""Eight simulated devices, and two real processes on loopback, give the result of one device."""
+"""Two real processes on loopback give the result of one device, and a run outlives them."""
 
+import contextlib
 import json
 import os
 import signal
@@ -25,7 +26,7 @@ STREAMED = {"epochs": 2, "batch_size": 64}
 
 WORKER = """
 import os, signal, sys, jax
-folder, port, me, count, fate = sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])
+folder, port, me, count = sys.argv[1], sys.argv[2], *map(int, sys.argv[3:])
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 8 if count == 1 else 1)
 if count > 1:
@@ -35,16 +36,16 @@ if count > 1:
         address, count, me, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
 from tests.train.test_processes import *
+from tests.deep.helpers import save_quickly
 from jaxcca.train import loop
 
 train = loop._train
 
 def fatal(runs, feed, most):
-    if fate and me == 1 and len(runs[0].progress.history.loss) == 3:
+    if me == 1 and len(runs[0].progress.history.loss) == 3:
         os.kill(os.getpid(), signal.SIGKILL)
     return train(runs, feed, most)
 
-loop._train = fatal
 mesh = jax.make_mesh((jax.device_count(),), ("rows",))
 x, y, z = (np.split(v, [170] if count > 1 else 1)[me] for v in (X, Y, Z))
 deep = jaxcca.fit(MODEL, (x, y), z, mesh=mesh, checkpoint=folder, **OPTIONS)
@@ -55,11 +56,13 @@ sparse_rows = jaxcca.Stream([(thinned(x), y, z)])
 wide = jaxcca.fit(jaxcca.PCCA(2, splines=()), sparse_rows, mesh=mesh, prepare=("counts", None))
 np.save(f"{folder}/wide{me}.npy", wide.transform(thinned(X), 0, Z))
 if me == count - 1:
-    jaxcca.save(folder, deep)
+    save_quickly(folder, deep)
 np.savez(f"{folder}/results{me}.npz", linear=linear.correlations, streamed=streamed.transform(X, raw=True))
 if count > 1:
     with pytest.raises(jaxcca.InputError, match="categories of Z"):
         jaxcca.fit(jaxcca.PCCA(2), (x, y), np.where(z[:, 0] > 0, "ab"[me], "c"), mesh=mesh)
+    loop._train = fatal
+    jaxcca.fit(MODEL, (x, y), z, mesh=mesh, checkpoint=f"{folder}/killed", **OPTIONS)
 """
 
 
@@ -67,52 +70,51 @@ def thinned(x):
     return sparse.csr_array(x.clip(0))
 
 
-@pytest.fixture
-def expected(unrounded):
+@contextlib.contextmanager
+def launched(count, folder):
+    """Run the worker in so many processes. One alone has eight devices. Of two, the second is killed at the end."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
+    workers = []
+    try:
+        for me in range(count):
+            command = [sys.executable, "-c", WORKER, *map(str, (folder, port, me, count))]
+            workers.append(subprocess.Popen(command, cwd=Path(__file__).parents[2], env=direct))
+        yield workers
+    finally:
+        for worker in workers:
+            worker.kill()
+            worker.wait()
+
+
+def scores_on_one_device():
     return jaxcca.fit(MODEL, (X, Y), Z, **OPTIONS).transform(X, raw=True)
 
 
-@pytest.fixture
-def launch(tmp_path):
-    workers = []
-
-    def start(count, fate=0):
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
-        direct = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-        for me in range(count):
-            command = [sys.executable, "-c", WORKER, *map(str, (tmp_path, port, me, count, fate))]
-            workers.append(subprocess.Popen(command, cwd=Path(__file__).parents[2], env=direct))
-        return workers
-
-    yield start
-    for worker in workers:
-        worker.kill()
-        worker.wait()
-
-
-@pytest.mark.parametrize("count", [1, 2], ids=["eight devices", "two processes"])
-def test_the_result_is_that_of_one_device(count, launch, expected, tmp_path):
-    assert [worker.wait(240) for worker in launch(count)] == [0] * count
-    assert_allclose(jaxcca.load(tmp_path).transform(X, raw=True), expected, atol=1e-4)
-    results, whole = np.load(tmp_path / f"results{count - 1}.npz"), jaxcca.Stream([(X, Y, Z)])
+def assert_as_on_one_device(folder, process):
+    assert_allclose(jaxcca.load(folder).transform(X, raw=True), scores_on_one_device(), atol=1e-4)
+    results = np.load(folder / f"results{process}.npz")
     assert_allclose(results["linear"], reference.correlations(X, Y, Z)[:2], atol=1e-6)
     wide = jaxcca.fit(jaxcca.PCCA(2, splines=()), (thinned(X), Y), Z, prepare=("counts", None))
-    assert_allclose(np.load(tmp_path / f"wide{count - 1}.npy"), wide.transform(thinned(X), 0, Z), atol=1e-3)
+    assert_allclose(np.load(folder / f"wide{process}.npy"), wide.transform(thinned(X), 0, Z), atol=1e-3)
+    whole = jaxcca.Stream([(X, Y, Z)])
     alone = jaxcca.fit(MODEL, whole, **STREAMED)
     assert_allclose(results["streamed"], alone.transform(X, raw=True), atol=1e-4)
-    resumed = jaxcca.fit(MODEL, whole, checkpoint=tmp_path / "streamed", **STREAMED)
+    resumed = jaxcca.fit(MODEL, whole, checkpoint=folder / "streamed", **STREAMED)
     assert_allclose(resumed.transform(X, raw=True), alone.transform(X, raw=True), atol=1e-4)
 
 
-def test_after_one_process_is_killed_another_resumes_alone(launch, expected, tmp_path, capsys):
-    survivor, victim = launch(2, fate=1)
-    assert victim.wait(240) == -signal.SIGKILL
-    survivor.kill()
-    survivor.wait()
-    done = len(json.loads((tmp_path / "checkpoint.json").read_text())["contents"]["history"]["loss"])
+def test_two_processes_give_the_result_of_one_device_and_one_resumes_after_the_other_is_killed(tmp_path, capsys):
+    with launched(2, tmp_path) as (_, victim):
+        assert victim.wait(240) == -signal.SIGKILL
+    assert_as_on_one_device(tmp_path, process=1)
+
+    killed = tmp_path / "killed"
+    done = len(json.loads((killed / "checkpoint.json").read_text())["contents"]["history"]["loss"])
     assert done in (2, 3)  # the third epoch's save may have been under way
-    resumed = jaxcca.fit(MODEL, (X, Y), Z, checkpoint=tmp_path, progress=True, **OPTIONS)
+    capsys.readouterr()
+    resumed = jaxcca.fit(MODEL, (X, Y), Z, checkpoint=killed, progress=True, **OPTIONS)
     assert capsys.readouterr().err.startswith(f"epoch {done} ")
-    assert_allclose(resumed.transform(X, raw=True), expected, atol=1e-4)
+    assert_allclose(resumed.transform(X, raw=True), scores_on_one_device(), atol=1e-4)

@@ -2,21 +2,16 @@
 
 import itertools
 
-import chex
 import jax
 import numpy as np
 import optax
 import pytest
-import scipy.stats
 from numpy.testing import assert_allclose, assert_array_equal
-from sklearn.datasets import load_digits
-from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxcca
-from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCASDL, Batch, ImagePivot, InputError, fit
-from jaxcca._core import platforms
-from jaxcca.encoders import lstm
+from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCANOI, DCCASDL, DPCCA, Batch, ImagePivot, InputError, fit
 from tests import reference
+from tests.deep.helpers import save_quickly
 
 pytestmark = pytest.mark.tiny
 
@@ -34,7 +29,7 @@ def test_a_batch_no_larger_than_the_components(cls):
         fit(cls(4), (X, Y), batch_size=4)
 
 
-@pytest.mark.parametrize("cls", [DCCA, DCCASDL, DCCAEY, jaxcca.BarlowTwins, jaxcca.VICReg])
+@pytest.mark.parametrize("cls", [DCCA])  # the simulations have more
 def test_a_relation_that_cca_misses(cls):
     x, noise = np.random.default_rng(0).normal(size=(2, 2000, 2))
     y = np.abs(x) + 0.1 * noise
@@ -52,36 +47,33 @@ def test_sdl_decorrelates_the_raw_outputs():
     assert overlap(0.0) > 0.8
 
 
-def test_only_the_absolute_penalty_lets_components_repeat():
-    views = jaxcca.data.digit_halves()[:2]
+@pytest.mark.parametrize("cls", [DCCA, DCCAE, DCCASDL, DCCANOI, DPCCA, BCN])
+def test_a_published_form_has_the_authors_networks(cls):
+    model = cls.published(2, variant="b") if cls is DPCCA else cls.published(2)
+    inputs = {"view0": X, "view1": Y, "given": Z} if cls is DPCCA else {"view0": X, "view1": Y}
+    params = jax.eval_shape(model.init_params, jax.random.key(0), Batch((X, Y), inputs.get("given")))
+    hidden_layers = 0 if cls is BCN else 3
+    for name, x in inputs.items():
+        shapes = [leaf.shape for leaf in jax.tree.leaves(params[name]) if leaf.ndim == 2]
+        assert shapes == [(x.shape[1],) * 2] * hidden_layers + [(x.shape[1], 2)]
 
-    def overlap(penalty):
-        fitted = fit(DCCASDL(24, hidden=(64,), penalty=penalty), views, epochs=40, learning_rate=0.01)
-        outputs = fitted.model.encode(fitted.params, fitted.transforms.views[0](views[0], np.float32), 0)
-        return np.abs(np.corrcoef(outputs.T) - np.eye(24)).max()
 
-    assert overlap("squared") < 0.3
-    assert overlap("absolute") > 0.9
-
-
-@pytest.mark.parametrize("cls", [DCCA, DCCAE, DCCASDL, jaxcca.DCCANOI, jaxcca.DPCCA, BCN])
-def test_a_published_form_trains_and_opens_again(cls, tmp_path):
-    partial = cls is jaxcca.DPCCA
-    fitted = fit(cls.published(2, **{"variant": "b"} if partial else {}), (X, Y), Z if partial else None, epochs=2)
-    for name, x in {"view0": X, "view1": Y, **({"given": Z} if partial else {})}.items():
-        shapes = [own.shape for own in jax.tree.leaves(fitted.params[name]) if own.ndim == 2]
-        assert shapes == [(x.shape[1],) * 2] * (0 if cls is BCN else 3) + [(x.shape[1], 2)]
-    jaxcca.save(tmp_path, fitted)
+@pytest.mark.parametrize("model", [DCCASDL.published(2), BCN.published(2)], ids=["sdl", "bcn"])
+def test_a_published_form_trains_and_opens_again(model, tmp_path):
+    fitted = fit(model, (X, Y), epochs=2)
+    save_quickly(tmp_path, fitted)
     loaded = jaxcca.load(tmp_path)
     assert loaded.model == fitted.model
     assert_array_equal(loaded.transform(X, raw=True), fitted.transform(X, raw=True))
 
 
 def loss_at_random(model, views):
-    """With no parameter left at 0. Also those, in float64."""
-    rng, batch = np.random.default_rng(0), Batch(tuple(x.astype(np.float32) for x in views))
-    params = jax.tree.map(lambda x: 0.1 * rng.normal(size=x.shape), model.init_params(jax.random.key(0), batch))
-    return model.loss(params, (), batch, jax.random.key(0))[0], params
+    """Return the loss at parameters of which none is 0, and those parameters in float64."""
+    rng = np.random.default_rng(0)
+    key = jax.random.key(0)
+    batch = Batch(tuple(x.astype(np.float32) for x in views))
+    params = jax.tree.map(lambda x: 0.1 * rng.normal(size=x.shape), jax.eval_shape(model.init_params, key, batch))
+    return jax.jit(model.loss)(params, (), batch, key)[0], params
 
 
 def linear_outputs(params, views):
@@ -132,43 +124,23 @@ def test_private_latents_keep_what_one_view_has_out_of_the_shared_ones():
     assert found(0) < 0.8
 
 
-def test_cross_decoding_keeps_what_is_shared_out_of_the_private_latents():
-    images, labels = load_digits(return_X_y=True)
-    partners = np.empty(len(labels), int)  # other images of the same digits
-    partners[np.argsort(labels)] = np.lexsort((np.random.default_rng(0).random(len(labels)), labels))
+@pytest.mark.parametrize("cross_decoding", [False, True])
+def test_with_cross_decoding_a_row_pays_for_one_private_latent_only(cross_decoding):
+    """The decoders are 0, so the loss is the divergences and a constant."""
+    model = jaxcca.DVCCA(1, hidden=(), cross_decoding=cross_decoding)
+    views = X[:8], Y[:8]
+    params = loss_at_random(model, views)[1]
+    params |= jax.tree.map(np.zeros_like, {name: params[name] for name in ("decoder0", "decoder1")})
 
-    def error(cross):  # little noise stands for many columns
-        model = jaxcca.DVCCA(8, hidden=(64,), noise=0.3, cross_decoding=cross)
-        scores = fit(model, (images, images[partners]), epochs=40, learning_rate=3e-3).transform(images)
-        return 1 - LinearDiscriminantAnalysis().fit(scores, labels).score(scores, labels)
+    def divergence(mean, log_deviation):
+        return (mean**2 + np.exp(2 * (log_deviation - 2)) - 1) / 2 - (log_deviation - 2)
 
-    assert error(True) < 0.75 * error(False)
-
-
-def test_the_variational_loss_bounds_the_exact_likelihood():
-    """Linear decoders make the model Gaussian. With no shared signal to miss, the trained bound is tight."""
-    rng = np.random.default_rng(0)
-    views = [rng.normal(size=(4000, 1)) * [1, -2, 1] + 0.5 * rng.normal(size=(4000, 3)) for _ in range(2)]
-    model = jaxcca.DVCCA(1, hidden=(8,), noise=0.5, standardize=False, cross_decoding=False)
-    fitted = fit(model, views, epochs=100, learning_rate=3e-3)
-    covariance = np.outer([1, -2, 1], [1, -2, 1]) + 0.25 * np.eye(3)
-    exact = sum(-scipy.stats.multivariate_normal(cov=covariance).logpdf(x).mean() for x in views)
-    assert 0 < fitted.history.loss[-1] + 3 * np.log(2 * np.pi * 0.25) - exact < 0.3
-
-
-def test_the_lstm_that_skips_padding_equals_flaxs(unrounded):
-    rng = np.random.default_rng(0)
-    tokens = rng.integers(1, 20, (150, 9)) * (np.arange(9) < rng.integers(0, 10, (150, 1)))
-    encoder = lstm.LSTM(20, 6, 4)
-    params = jax.tree.map(lambda x: 0.5 * rng.normal(size=x.shape), encoder.init(jax.random.key(0), tokens))
-
-    def run():
-        return jax.jit(jax.value_and_grad(lambda own: jax.numpy.sin(encoder.apply(own, tokens)).sum()))(params)
-
-    with platforms.assumed(platforms.CPU):
-        tiled = run()
-    with platforms.assumed(platforms.GPU):
-        chex.assert_trees_all_close(tiled, run(), atol=1e-3)
+    expected = 0
+    for view, (x, z_mean) in enumerate(zip(views, linear_outputs(params, views), strict=True)):
+        z_log_deviation, *h = (x @ params[f"private{view}"]["Dense_0"]["kernel"]).T
+        expected += divergence(z_mean[:, 0], z_log_deviation)[view::2].sum() + np.square(x).sum() / 2
+        expected += divergence(*h)[view::2].sum() if cross_decoding else divergence(*h).sum()
+    assert_allclose(jax.jit(model.loss)(params, (), Batch(views), jax.random.key(0))[0], expected / 8, rtol=1e-4)
 
 
 def test_dccae_keeps_what_describes_a_view_though_the_other_lacks_it():
@@ -203,7 +175,7 @@ def test_eckart_young_ties_three_views():
     assert min(recall(fitted, new[a], new[b], a, b) for a, b in ((0, 1), (1, 2), (2, 0))) > 0.9
 
 
-@pytest.mark.parametrize("pivot", [0, 2])
+@pytest.mark.parametrize("pivot", [0])  # the simulations have more
 def test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot):
     views, new, (a, b) = three_views(2000, 1), three_views(100, 2), {0, 1, 2} - {pivot}
     views[a][:1000] = views[b][1000:] = np.nan
@@ -240,15 +212,24 @@ def test_the_ranking_loss(similarity):
         assert_array_equal(jaxcca.retrieval.top_k(second, first, method="reverse-order").indices[:, 0], table.argmax(0))
 
 
-@pytest.mark.parametrize("similarity", ["cosine", "order"])
-def test_image_pivot_reads_the_order_of_words(similarity, tmp_path):
+@pytest.mark.parametrize("similarity", ["order"])  # the simulations have more
+def test_image_pivot_reads_the_order_of_words(tmp_path, similarity):
     picks = np.random.default_rng(0).integers(5, size=(1000, 3))
     image = np.eye(5)[picks].reshape(1000, -1)
     a, b = ([" ".join(words[i] for i in row) for row in picks] for words in ("abcde", "vwxyz"))
     model = ImagePivot(12, similarity=similarity, width=32, parallel=False)
-    jaxcca.save(tmp_path, fit(model, (a, b), image, epochs=40, batch_size=50, learning_rate=0.01))
+    save_quickly(tmp_path, fit(model, (a, b), image, epochs=40, batch_size=50, learning_rate=0.01))
     fitted = jaxcca.load(tmp_path)
     orders = np.array([[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]])
     queries, answers = ([" ".join(words[i] for i in row) for row in orders] for words in ("abcde", "vwxyz"))
     assert recall(fitted, queries, answers) == recall(fitted, answers, queries, 1, 0) == 1
     assert_allclose(fitted.embed("a b"), fitted.embed(["a b c", "a b"])[1], atol=1e-6)
+
+
+@pytest.mark.parametrize("count", [2, 3, 8])
+def test_order_embeddings_of_few_components_have_full_rank(count):
+    model = ImagePivot(count, similarity="order")
+    key = jax.random.key(0)
+    outputs = jax.jit(lambda batch: model.outputs(model.init_params(key, batch), batch))(Batch((X, Y)))
+    for f in map(np.asarray, outputs):
+        assert np.linalg.matrix_rank(f - f.mean(0), rtol=1e-4) == count

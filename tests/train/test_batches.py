@@ -11,8 +11,8 @@ from numpy.testing import assert_allclose
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, PCCA, Batch, InputError, Stream, fit
-from jaxcca.data import flow, spool
-from jaxcca.train import flowing
+from jaxcca.data.streams import disk, flow
+from jaxcca.train import batches
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -40,7 +40,7 @@ def of_grain(form):
 @pytest.fixture(autouse=True)
 def short_windows(monkeypatch):
     monkeypatch.setattr(flow, "_MOST_SAMPLE", 1024)
-    monkeypatch.setattr(flowing, "_WINDOW_NUMBERS", 20 * 16 * (X.shape[1] + Y.shape[1]))
+    monkeypatch.setattr(batches, "_SEGMENT_NUMBERS", 20 * 16 * (X.shape[1] + Y.shape[1]))
 
 
 def test_each_epoch_reads_the_stream_afresh_and_the_run_resumes(tmp_path):
@@ -58,8 +58,9 @@ def test_each_epoch_reads_the_stream_afresh_and_the_run_resumes(tmp_path):
     assert len(fit(MODEL, Stream(chunks), epochs=6, checkpoint=tmp_path, **BRIEF).history.loss) == 6
 
 
-@pytest.mark.parametrize("stop", [100, 130])
-@pytest.mark.parametrize("form", ["function", "generator", "endless", "finite", "iterator"])
+@pytest.mark.parametrize(
+    ("form", "stop"), [("function", 100), ("generator", 130), ("endless", 100), ("finite", 130), ("iterator", 130)]
+)
 def test_a_run_by_steps_resumes_at_its_place(form, stop, tmp_path):
     def stream():
         return Stream(endless if form == "function" else endless() if form == "generator" else of_grain(form))
@@ -75,10 +76,10 @@ def test_a_run_by_steps_resumes_at_its_place(form, stop, tmp_path):
 def test_grain_jumps_to_its_place(tmp_path):
     read = []
     chunks = of_grain("endless").to_iter_dataset().map(lambda chunk: read.append(1) or chunk)
-    fit(MODEL, Stream(chunks), steps=1000, checkpoint=tmp_path, **BRIEF)
+    fit(MODEL, Stream(chunks), steps=300, checkpoint=tmp_path, **BRIEF)
     read.clear()
-    fit(MODEL, Stream(chunks), steps=1020, checkpoint=tmp_path, **BRIEF)
-    assert len(read) < 60  # the sample and two windows, of the 440 chunks
+    fit(MODEL, Stream(chunks), steps=320, checkpoint=tmp_path, **BRIEF)
+    assert len(read) < 60  # the sample and two windows, of the 138 chunks
 
 
 def test_every_row_of_a_flow_is_used_once_whatever_its_chunks():
@@ -139,11 +140,14 @@ def test_a_stream_that_cannot_serve_stops_with_the_way_out(monkeypatch):
         fit(MODEL, Stream(iter([(X, Y)])), steps=26, **BRIEF)
     with pytest.raises(InputError, match='Z as "given"'):
         fit(PCCA(2), Stream([{"x": X, "y": Y, "site": Z}]))
-    monkeypatch.setattr(spool.shutil, "disk_usage", lambda _: type("Usage", (), {"free": 1e5}))
+    monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: type("Usage", (), {"free": 1e5}))
     with pytest.raises(InputError, match=r"nearly fill.*steps="):
         fit(MODEL, Stream(endless), epochs=1)
 
 
 def test_a_key_is_a_seed():
-    each = [fit(MODEL, (X, Y), epochs=1, seed=seed).params for seed in (3, jax.random.key(3), jax.random.PRNGKey(3))]
+    each = [
+        fit(MODEL, (X, Y), epochs=1, seed=seed, **BRIEF).params
+        for seed in (3, jax.random.key(3), jax.random.PRNGKey(3))
+    ]
     chex.assert_trees_all_equal(*each)

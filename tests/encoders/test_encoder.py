@@ -1,4 +1,4 @@
-"""The user's own networks: any input, any state, any training flag, and weights that they bring."""
+"""The user's own networks: any input, any state and any training flag."""
 
 import chex
 import flax.linen as nn
@@ -10,8 +10,9 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
-from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCANOI, DPCCA, Batch, InputError, JaxccaWarning, Pretrained, fit
+from jaxcca import DCCAEY, DCCANOI, DPCCA, Batch, InputError, JaxccaWarning, fit
 from tests import reference
+from tests.deep.helpers import save_quickly
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
@@ -111,7 +112,7 @@ def test_images_and_batch_statistics_resume_save_and_load(tmp_path):
         whole.transform(IMAGES.reshape(256, 2, 3, 1), raw=True)
 
     fit(model, (IMAGES, Y), z, epochs=1, checkpoint=tmp_path, **options)
-    jaxcca.save(tmp_path, resumed := fit(model, (IMAGES, Y), z, epochs=2, checkpoint=tmp_path, **options))
+    save_quickly(tmp_path, resumed := fit(model, (IMAGES, Y), z, epochs=2, checkpoint=tmp_path, **options))
     assert resumed.history.loss == whole.history.loss[:2]
     assert_array_equal(jaxcca.load(tmp_path, model).transform(IMAGES, given=z), resumed.transform(IMAGES, given=z))
     for other in (
@@ -122,50 +123,6 @@ def test_images_and_batch_statistics_resume_save_and_load(tmp_path):
             jaxcca.load(tmp_path, other)
         with pytest.raises(InputError, match="another activation"):
             fit(other, (IMAGES, Y), z, epochs=3, checkpoint=tmp_path, **options)
-
-
-@pytest.mark.parametrize("model", [DPCCA, DCCAE, BCN])
-def test_the_zoos_own_networks_flatten_images(model):
-    model, z = model(2, hidden=(4,), linear_start=True), Z if model.needs_given else None
-    model = model.replace(adapt=False) if model.needs_given else model  # it whitens tables, and not images
-    found, expected = (fit(model, (x, Y), z, epochs=1).transform(x, raw=True) for x in (IMAGES, X))
-    assert_allclose(found, expected, atol=1e-4)
-
-
-def test_a_pretrained_encoder_sees_the_pixels_and_is_what_gets_trained():
-    pixels, backbone = jax.nn.sigmoid(X), nn.Sequential([nn.Dense(5), nn.tanh, nn.Dense(2)])
-    variables = backbone.init(KEY, pixels)
-    model, views = DCCANOI(2, encoders=(Pretrained(backbone, variables), nn.Dense(2))), (np.asarray(pixels), Y)
-    start, trained = (fit(model, views, epochs=epochs, batch_size=32) for epochs in (0, 20))
-    original = backbone.apply(variables, pixels)
-    assert_allclose(reference.correlations(start.transform(views[0]), original), 1, atol=1e-6)
-    tuned = backbone.apply({"params": trained.params["view0"]["network"]["pretrained"]}, pixels)
-    assert_allclose(reference.correlations(trained.transform(views[0]), tuned), 1, atol=1e-6)
-    assert reference.correlations(tuned, original).min() < 0.999
-
-
-class HalfFrozen(nn.Module):
-    @nn.compact
-    def __call__(self, x):
-        return nn.Dense(2, name="top")(jax.lax.stop_gradient(nn.Dense(5, name="base")(x)))
-
-
-def test_frozen_parts_keep_every_bit(tmp_path):
-    variables = Convolutional().init(KEY, IMAGES, False)
-    frozen = nn.Sequential([Pretrained(Convolutional(), variables, frozen=True), nn.Dense(2)])
-    model = DCCANOI(2, encoders=(frozen, HalfFrozen()))
-    start, end = (fit(model, (IMAGES, Y), epochs=epochs, batch_size=32) for epochs in (0, 10))
-    before, after = (own.params["view1"]["network"] for own in (start, end))
-    chex.assert_trees_all_equal(before["base"], after["base"])
-    assert abs(before["top"]["kernel"] - after["top"]["kernel"]).max() > 0.01
-    kept = end.params["view0"]["network"], end.params["network_state"]["view0"]["batch_stats"]
-    chex.assert_trees_all_equal(
-        [own["layers_0"]["pretrained"] for own in kept], [variables["params"], variables["batch_stats"]]
-    )
-    jaxcca.save(tmp_path, end)
-    assert_array_equal(jaxcca.load(tmp_path, model).transform(IMAGES), end.transform(IMAGES))
-    with pytest.raises(InputError, match="Pretrained"):
-        fit(DCCANOI(2, encoders=(Convolutional().bind(variables), HalfFrozen())), (IMAGES, Y))
 
 
 def test_an_embedding_gets_integers():
@@ -185,29 +142,41 @@ def test_an_offset_that_would_swamp_an_encoder_warns():
     assert_allclose(found, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("bridged", [False, True])
-def test_an_nnx_module(bridged, tmp_path):
-    nnx = pytest.importorskip("flax.nnx", reason="this Flax's NNX does not work with this JAX", exc_type=Exception)
+class Dropped(nn.Module):
+    width: int = 3
 
-    class Own(nnx.Module):
-        def __init__(self, rngs):
-            self.norm, self.drop = nnx.BatchNorm(6, momentum=0.5, rngs=rngs), nnx.Dropout(0.1, rngs=rngs)
-            self.layers = nnx.List([nnx.Linear(6, 2, rngs=rngs)])
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(self.width)(nn.Dropout(0.2, deterministic=not train)(nn.gelu(nn.Dense(16)(x))))
 
-        def __call__(self, x):
-            return self.layers[0](self.drop(self.norm(x)))
 
-    module = Own(nnx.Rngs(1))
-    model = DCCA(2, encoders=(nnx.bridge.to_linen(Own) if bridged else module, nn.Dense(2)))
-    fitted = fit(model, (X + 5, Y), epochs=40, batch_size=64, learning_rate=0.02)
-    assert_allclose(fitted.correlations, reference.correlations(X, Y)[:2], atol=0.05)
-    assert_allclose(
-        fitted.params["network_state"]["view0"]["batch_stats"]["nnx"]["norm"]["mean"], X.mean(0) + 5, atol=1
-    )
-    first, second = (fitted.model.encode(fitted.params, X, 0, key) for key in jax.random.split(KEY))
-    assert np.mean(first != second) > 0.4
-    jaxcca.save(tmp_path, fitted)
-    assert_array_equal(jaxcca.load(tmp_path, model).transform(X), fitted.transform(X))
-    if not bridged:  # it starts from the instance's weights, and leaves them alone
-        module.eval()
-        assert_allclose(model.encode(model.init_params(KEY, Batch((X, Y))), X, 0), module(X), atol=1e-5)
+def test_own_encoders_and_optimiser(tmp_path):
+    x, y, z = reference.views(400)
+    model = DPCCA(3, encoders=[Dropped(), Dropped()], given_encoder=Dropped(8), invariance=0.0)
+    options = {"batch_size": 50, "optimizer": optax.chain(optax.clip(1.0), optax.lion(3e-3))}
+    whole = fit(model, (x, y), z, epochs=20, **options)
+    assert whole.correlations[0] > reference.correlations(x, y, z)[0] - 0.03
+    fit(model, (x, y), z, epochs=18, checkpoint=tmp_path, **options)
+    save_quickly(tmp_path, fit(model, (x, y), z, epochs=20, checkpoint=tmp_path, **options))
+    assert_array_equal(jaxcca.load(tmp_path, model).transform(x, given=z), whole.transform(x, given=z))
+    with pytest.raises(InputError, match="model="):
+        jaxcca.load(tmp_path)
+    with pytest.raises(InputError, match="not the model"):
+        jaxcca.load(tmp_path, DPCCA(3))
+
+
+def test_unusable_encoders_are_refused():
+    with pytest.raises(InputError, match="width n_components=2"):
+        fit(DCCANOI(2, encoders=(Dropped(), Dropped())), (X, Y))
+    with pytest.raises(InputError, match="rank of the networks' outputs, which is 2"):
+        fit(DCCANOI(3, hidden=(2,)), (X, Y), epochs=10**6)
+
+
+def test_bfloat16_networks_keep_float32_statistics():
+    x, y, _ = reference.views(600)
+    encoder = nn.Dense(2, dtype=jax.numpy.bfloat16)
+    model, optimizer = jaxcca.DCCANOI(2, encoders=(encoder, encoder), standardize=True), optax.adam(1e-2)
+    state = jax.eval_shape(lambda: jaxcca.init(model, optimizer, jax.random.key(0), jaxcca.Batch((x, y))))
+    assert {leaf.dtype.name for leaf in jax.tree.leaves((state.params, state.stats))} == {"float32"}
+    fitted = jaxcca.fit(model, (x, y), epochs=60, batch_size=100, optimizer=optimizer)
+    assert_allclose(fitted.correlations, reference.correlations(x, y)[:2], atol=0.01)

@@ -8,8 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy.special import logsumexp
 
 import jaxcca
-from jaxcca import CCA, Contrastive, InputError, fit
-from jaxcca._core.batch import Rows
+from jaxcca import CCA, Batch, Contrastive, InputError, fit
 from jaxcca.selection import hold_out
 from jaxcca.train.batches import partners
 from tests import reference
@@ -33,7 +32,7 @@ def test_the_loss_is_the_cross_entropy_of_each_partner(groups):
 
 
 def test_partners_stay_in_their_group_and_change_each_epoch():
-    first, second = (partners(Rows((X, Y, Z), groups=GROUPS), 0, epoch) for epoch in (1, 2))
+    first, second = (partners(Batch((X, Y, Z), groups=GROUPS), 0, epoch) for epoch in (1, 2))
     assert_array_equal(GROUPS[first], np.tile(GROUPS[:, None], 3))
     assert_array_equal(np.sort(first, 0), np.tile(np.arange(240)[:, None], 3))
     assert 0.6 < np.mean(first[:, 1] != second[:, 1]) < 0.9  # a quarter stay by chance
@@ -86,7 +85,8 @@ def test_mistakes_are_named(model, options, message):
         fit(model, (X, Y), **options)
 
 
-def test_groups_from_a_file(command):
+def test_groups_from_a_file(command, monkeypatch):
+    monkeypatch.setattr("jaxcca.inference.assessing._CHEAP_TRAINING", 0)  # spare the summary its five refits
     np.save("x.npy", X), np.save("y.npy", Y)
     line = "fit x.npy y.npy --model contrastive --components 2 --epochs 1 --groups ids --out model"
     Path("ids").write_bytes("\ufeff".encode() + "".join(f"image {i} \r\n" for i in GROUPS).encode() + b"\r\n")

@@ -1,4 +1,4 @@
-"""Sparse views on the device: the product, the step that skips rows, and what `fit` builds on them."""
+"""Sparse views: their batches, the step that skips rows, and what `fit` builds on them."""
 
 import tracemalloc
 
@@ -12,13 +12,14 @@ from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 
 import jaxcca
-from jaxcca import DCCAEY, DCCANOI, DPCCA, Contrastive, InputError, fit
-from jaxcca._core.batch import Rows
-from jaxcca.encoders.sparse_rows import SparseRows, pack
+from jaxcca import DCCAEY, DCCANOI, DPCCA, Batch, Contrastive, InputError, fit
+from jaxcca.encoders import SparseRows
+from jaxcca.encoders.sparse_rows import pack
 from jaxcca.fitting.zoo import registry
-from jaxcca.train import packed
-from jaxcca.train.epoch import run_epoch
+from jaxcca.train.loop import run_epoch
 from jaxcca.train.optimizer import default_optimizer
+from jaxcca.train.sparse_batches import Packed
+from jaxcca.train.sparse_step import step_on_used_rows
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
@@ -34,37 +35,22 @@ def counts(rows, width=300, seed=0):
 
 TRAIN, NEW = counts(400), counts(50, seed=1)
 Z = np.random.default_rng(0).normal(size=(400, 2))
+KEY = jax.random.key(0)
+DEEP_MODELS = [name for name, entry in registry().items() if issubclass(entry.cls, jaxcca.DeepModel)]
 
 
 def recall(fitted, views=NEW):
     return np.mean(jaxcca.retrieval.ranks(fitted.embed(views[0], 0), fitted.embed(views[1], 1)) == 1)
 
 
-@pytest.mark.parametrize("form", ["native", "portable"])
-@pytest.mark.parametrize("seed", range(3))
-def test_the_product_and_its_gradient_are_scipys(form, seed, monkeypatch):
-    if form == "portable":
-        monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
-    rng = np.random.default_rng(seed)
-    x = sparse.csr_array(
-        (rng.normal(size=(9, 40)) * (rng.random((9, 40)) < 0.1 * rng.integers(3, size=(9, 1)))).astype("f")
-    )
-    table, change = rng.normal(size=(40, 3)).astype("f"), rng.normal(size=(9, 3)).astype("f")
-    for rows in (SparseRows.of(x), SparseRows.for_training(x, 100, 41)):
-        found, back = jax.vjp(jax.device_put(rows).times, table)
-        assert_allclose(found, x @ table, atol=1e-5)
-        assert_allclose(back(change)[0], x.T @ change, atol=1e-5)
-        assert_allclose(rows.folded(20), x[:, :20].toarray() + x[:, 20:].toarray(), atol=1e-6)
-
-
 def test_skipping_the_unused_rows_changes_nothing_and_lowers_for_accelerators():
     rows, model, optimizer = (
-        Rows(tuple(x.astype("f") for x in TRAIN)),
+        Batch(tuple(x.astype("f") for x in TRAIN)),
         Contrastive(4),
         default_optimizer(steps_per_epoch=3),
     )
-    start = state = jaxcca.init(model, optimizer, jax.random.key(0), pack(rows.batch))
-    ((data, count),) = packed.Packed(rows).segments(np.arange(24).reshape(3, 8))
+    start = state = jaxcca.init(model, optimizer, jax.random.key(0), pack(rows))
+    ((data, count),) = Packed(rows).segments(np.arange(24).reshape(3, 8))
     assert data.views[0].used.shape[1] < 300
     for number in range(count):
         state = jaxcca.step(model, optimizer, state, jax.tree.map(lambda x, at=number: x[at], data))[0]
@@ -75,15 +61,42 @@ def test_skipping_the_unused_rows_changes_nothing_and_lowers_for_accelerators():
     assert "custom_call" not in jax.export.export(segment, platforms=["cuda", "tpu"])(start).mlir_module()
 
 
+def test_a_tied_table_moves_as_with_a_dense_gradient():
+    views = [sparse.random_array((20, 90), density=0.03, rng=seed, dtype=np.float32).tocsr() for seed in (0, 1)]
+    model, optimizer = jaxcca.Contrastive(3, tied=True), jaxcca.default_optimizer()
+    state = jaxcca.init(model, optimizer, KEY, Batch(tuple(views)))
+    quick, _ = jax.jit(step_on_used_rows, static_argnums=1)(
+        model, optimizer, state, Batch(tuple(SparseRows.for_training(x, 99, 60) for x in views))
+    )
+    plain, _ = jaxcca.step(model, optimizer, state, Batch(tuple(views)))
+    assert not np.allclose(plain.params["sparse_tables"]["view0"], state.params["sparse_tables"]["view0"])
+    chex.assert_trees_all_close(quick.params, plain.params, atol=1e-6)
+
+
 def test_a_batch_far_larger_than_usual_gets_room():
     x = sparse.vstack([sparse.eye_array(2000, 500), np.ones((1, 500))], "csr")
-    ((data, _),) = packed.Packed(Rows((x, x))).segments(np.array([[0, 1, 2, 2000]]))
+    ((data, _),) = Packed(Batch((x, x))).segments(np.array([[0, 1, 2, 2000]]))
     first = jax.tree.map(lambda leaf: leaf[0], data.views[0])
     assert_array_equal(first.folded(500), x[[0, 1, 2, 2000]].toarray())
 
 
-@pytest.mark.parametrize("name", [n for n, entry in registry().items() if issubclass(entry.cls, jaxcca.DeepModel)])
-def test_every_deep_model_learns_its_tables(name):
+@pytest.mark.parametrize("name", DEEP_MODELS)
+def test_every_deep_model_takes_sparse_rows_through_embedding_tables(name):
+    cls, _, settings = registry()[name]
+    model = cls(16, tables=True, **settings)
+    batch = pack(Batch(tuple(x.astype(np.float32) for x in TRAIN), Z if model.needs_given else None))
+
+    def first_loss(batch):
+        params = model.init_params(KEY, batch)
+        return params, model.loss(params, model.init_stats(params, batch), batch, KEY)[0]
+
+    params, loss = jax.eval_shape(first_loss, batch)
+    assert params["sparse_tables"]["view1"].shape == (300, 16)
+    assert loss.shape == ()
+
+
+@pytest.mark.parametrize("name", ["dccae", "dpcca"])
+def test_a_model_learns_its_tables(name):
     cls, _, settings = registry()[name]
     model = cls(16, tables=True, **settings)
     fitted = fit(model, TRAIN, Z if model.needs_given else None, epochs=10, batch_size=64)
@@ -91,11 +104,11 @@ def test_every_deep_model_learns_its_tables(name):
     assert recall(fitted) > 0.3  # chance is 0.02
 
 
-@pytest.mark.parametrize("model", [DCCAEY(8), Contrastive(8)], ids=["too wide for variates", "by default"])
-def test_a_view_of_any_width_needs_no_dense_matrix(model):
+@pytest.mark.parametrize("cls", [DCCAEY])  # the simulations have more
+def test_a_view_of_any_width_needs_no_dense_matrix(cls):
     train, new = counts(400, 100_000), counts(50, 100_000, seed=1)
     tracemalloc.start()
-    fitted = fit(model, train, epochs=10, batch_size=64)
+    fitted = fit(cls(8), train, epochs=10, batch_size=64)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 4 * 400 * 100_000

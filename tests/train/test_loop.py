@@ -1,4 +1,5 @@
-import flax.linen as nn
+"""The loop: early stopping, stretches of epochs, the linear rival, and divergence."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,7 +9,8 @@ import threadpoolctl
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
-from jaxcca import CCA, DCCANOI, DPCCA, DivergenceError, InputError, fit
+from jaxcca import CCA, DCCANOI, DPCCA, Batch, DivergenceError, InputError, fit
+from jaxcca._core import device_memory
 from jaxcca.train import loop
 from jaxcca.train.step import final_params
 from tests import reference
@@ -17,14 +19,13 @@ pytestmark = pytest.mark.tiny
 
 X, Y, Z = reference.views(400)
 SMALL = DCCANOI(3, hidden=(16,))
+# The tests of a partial model share these, and so one program.
+PARTIAL = DPCCA(2, hidden=(8,), adapt=False, distinct=True, standardize=False)
+SEEN, HELD = (tuple(np.float32(x[rows]) for x in (X, Y, Z)) for rows in (slice(300), slice(300, None)))
 
 
-class Dropped(nn.Module):
-    width: int = 3
-
-    @nn.compact
-    def __call__(self, x, train):
-        return nn.Dense(self.width)(nn.Dropout(0.2, deterministic=not train)(nn.gelu(nn.Dense(16)(x))))
+def fit_partial(**options):
+    return fit(PARTIAL, SEEN[:2], SEEN[2], validation=HELD, **options)
 
 
 def test_a_deep_model_finds_what_a_linear_one_cannot():
@@ -34,26 +35,6 @@ def test_a_deep_model_finds_what_a_linear_one_cannot():
     assert reference.correlations(x, y)[0] < 0.15
     assert jaxcca.stats.correlation(deep.transform(x[1500:]), deep.transform(y[1500:], 1)).min() > 0.9
     assert deep.model.linear_start is False
-
-
-def test_the_linear_start_is_the_linear_solution():
-    x, y, z = reference.views(4000)
-    start = fit(DPCCA(3, variant="a", linear_start=True), (x, y), z, epochs=0)
-    assert_allclose(start.correlations, reference.correlations(x, y, z)[:3], atol=3e-3)
-
-
-def test_on_linear_data_the_default_is_no_worse_than_cca():
-    x, y, _ = reference.views(3000, (40, 40, 3))
-
-    def held_out(model):
-        fitted = fit(model, (x[:1000], y[:1000]))
-        return jaxcca.stats.correlation(fitted.transform(x[1000:]), fitted.transform(y[1000:], 1)).mean()
-
-    assert held_out(DCCANOI(6)) > held_out(CCA(6)) - 0.003
-
-
-def test_more_components_than_columns():
-    assert fit(DCCANOI(4, linear_start=True), (X[:, :2], Y[:, :2]), epochs=2).ranks == (4, 4)
 
 
 def test_early_stopping_keeps_the_best_epoch(capsys):
@@ -74,37 +55,6 @@ def test_a_second_fit_compiles_nothing(caplog):
     with jax.log_compiles():
         fit(SMALL.replace(rho=0.5), (X + 1, Y), epochs=3, seed=1, learning_rate=0.01).transform(X[:77])
     assert "Compiling" not in caplog.text
-
-
-def test_bfloat16_networks_keep_float32_statistics():
-    x, y, _ = reference.views(600)
-    encoder = nn.Dense(2, dtype=jax.numpy.bfloat16)
-    model, optimizer = jaxcca.DCCANOI(2, encoders=(encoder, encoder), standardize=True), optax.adam(1e-2)
-    state = jax.eval_shape(lambda: jaxcca.init(model, optimizer, jax.random.key(0), jaxcca.Batch((x, y))))
-    assert {leaf.dtype.name for leaf in jax.tree.leaves((state.params, state.stats))} == {"float32"}
-    fitted = jaxcca.fit(model, (x, y), epochs=60, batch_size=100, optimizer=optimizer)
-    assert_allclose(fitted.correlations, reference.correlations(x, y)[:2], atol=0.01)
-
-
-def test_own_encoders_and_optimiser(tmp_path):
-    model = DPCCA(3, encoders=[Dropped(), Dropped()], given_encoder=Dropped(8), invariance=0.0)
-    options = {"batch_size": 50, "optimizer": optax.chain(optax.clip(1.0), optax.lion(3e-3))}
-    whole = fit(model, (X, Y), Z, epochs=20, **options)
-    assert whole.correlations[0] > reference.correlations(X, Y, Z)[0] - 0.03
-    fit(model, (X, Y), Z, epochs=18, checkpoint=tmp_path, **options)
-    jaxcca.save(tmp_path, fit(model, (X, Y), Z, epochs=20, checkpoint=tmp_path, **options))
-    assert_array_equal(jaxcca.load(tmp_path, model).transform(X, given=Z), whole.transform(X, given=Z))
-    with pytest.raises(InputError, match="model="):
-        jaxcca.load(tmp_path)
-    with pytest.raises(InputError, match="not the model"):
-        jaxcca.load(tmp_path, DPCCA(3))
-
-
-def test_unusable_encoders_are_refused():
-    with pytest.raises(InputError, match="width n_components=2"):
-        fit(DCCANOI(2, encoders=(Dropped(), Dropped())), (X, Y))
-    with pytest.raises(InputError, match="rank of the networks' outputs, which is 2"):
-        fit(DCCANOI(3, hidden=(2,)), (X, Y), epochs=10**6)
 
 
 def test_divergence_names_the_step_and_keeps_the_last_good_state():
@@ -159,30 +109,32 @@ def test_a_network_that_cannot_beat_ridge_cca_computes_it():
     assert jaxcca.stats.correlation(scores, fitted.transform(held[1], 1)).mean() > wanted - 1e-4
 
 
-@pytest.mark.parametrize("model", [SMALL, DPCCA(2, hidden=(8,))], ids=["plain", "partial"])
-def test_watching_each_epoch_changes_neither_the_stop_nor_the_result(model, tmp_path, monkeypatch):
-    z, calls, train = Z if model.needs_given else None, [], loop._train
-    monkeypatch.setattr(loop, "_train", lambda *arguments: calls.append(1) or train(*arguments))
+def test_watching_each_epoch_changes_neither_the_stop_nor_the_result(tmp_path, monkeypatch):
+    stretches = []
+    train = loop._train
+    monkeypatch.setattr(loop, "_train", lambda *arguments: stretches.append(1) or train(*arguments))
     monkeypatch.setattr(loop, "_STRETCH_SECONDS", np.inf)
-    alone = fit(model, (X, Y), z, batch_size=40)
-    assert len(calls) < len(alone.history.loss) / 4 < 300 / 4
+    options = {"patience": 20, "learning_rate": 0.05}
+    alone = fit_partial(**options)
+    assert len(stretches) < len(alone.history.loss) / 4 < 300 / 4
 
-    fit(model, (X, Y), z, batch_size=40, checkpoint=tmp_path, callback=lambda record: record.epoch == 20)
-    resumed = fit(model, (X, Y), z, batch_size=40, checkpoint=tmp_path, progress=True)
+    fit_partial(checkpoint=tmp_path, callback=lambda record: record.epoch == 20, **options)
+    resumed = fit_partial(checkpoint=tmp_path, progress=True, **options)
     assert resumed.history == alone.history
-    assert_array_equal(resumed.transform(X, given=z), alone.transform(X, given=z))
+    assert_array_equal(resumed.transform(X, given=Z), alone.transform(X, given=Z))
 
 
 def test_the_score_inside_the_program_is_that_of_the_host():
-    model, records = DPCCA(2, hidden=(8,), adapt=False, distinct=True, standardize=False), []
-    seen, held = (tuple(np.float32(x[rows]) for x in (X, Y, Z)) for rows in (slice(300), slice(300, None)))
-    fit(model, seen[:2], seen[2], validation=held, epochs=3, callback=records.append)
+    records = []
+    fit_partial(epochs=3, patience=20, callback=records.append)
     params = final_params(records[-1].state)
-    outputs = [
-        jaxcca.Batch(model.outputs(params, jaxcca.Batch(part[:2])), model.condition(params, part[2]))
-        for part in (seen, held)
-    ]
-    assert records[-1].score == pytest.approx(jaxcca.selection.score(model, *jax.device_get(outputs)), abs=2e-3)
+
+    @jax.jit
+    def outputs(x, y, z):
+        return Batch(PARTIAL.outputs(params, Batch((x, y))), PARTIAL.condition(params, z))
+
+    expected = jaxcca.selection.score(PARTIAL, *jax.device_get([outputs(*SEEN), outputs(*HELD)]))
+    assert records[-1].score == pytest.approx(expected, abs=2e-3)
 
 
 def test_gains_within_the_noise_of_the_score_do_not_prolong_training():
@@ -193,20 +145,39 @@ def test_gains_within_the_noise_of_the_score_do_not_prolong_training():
     assert len(by_any_gain.loss) > 50
 
 
+def test_an_epoch_takes_over_its_state_and_a_callback_may_keep_one():
+    model, optimizer, data = SMALL, jaxcca.default_optimizer(), Batch(SEEN[:2])
+    state = jaxcca.init(model, optimizer, jax.random.key(0), data)
+    loop.compiled_epoch()(model, optimizer, state, data, np.arange(128).reshape(2, -1))
+    assert all(leaf.is_deleted() for leaf in jax.tree.leaves(state.params))
+    states = []
+    fit(model, (X, Y), epochs=3, callback=lambda record: states.append(record.state))
+    assert [int(state.step) for state in states] == [1, 2, 3]
+
+
+def test_networks_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(device_memory, "capacity", lambda: 2e9)
+        with pytest.raises(InputError, match=r"about \d+\.\d GB, and the accelerator has 2.0; use narrower"):
+            fit(DCCANOI(2, hidden=(8000, 8000)), (X, Y))
+
+    def exhausted(*_):
+        raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 90GiB")
+
+    exhausted.lower = loop.compiled_epochs().lower
+    monkeypatch.setattr(loop, "compiled_epochs", lambda: exhausted)
+    monkeypatch.setattr(loop, "compiled_epoch", lambda **_: exhausted)
+    for mesh in (None, jax.make_mesh((1,), ("rows",))):
+        with pytest.raises(InputError, match=r"step of 256 rows does not fit.*smaller batch_size"):
+            fit(SMALL, (X, Y), epochs=1, mesh=mesh)
+
+
 def test_a_pixel_that_is_seldom_lit_is_not_inflated():
     rng = np.random.default_rng(0)
     x = rng.uniform(100, 255, (2000, 3)) * (rng.random((2000, 3)) < [1, 0.5, 0.01])
     scaled = jaxcca.transforms.standardize(x, by_use=True)(x)
     assert_allclose(scaled.std(0, ddof=1), (x > 0).mean(0))
     assert_allclose(jaxcca.transforms.standardize(1 - x / 255, by_use=True)(1 - x / 255), -scaled, atol=1e-9)
-
-
-def test_the_first_example_keeps_networks_that_beat_the_closed_form():
-    (*views, age), (*new, _) = jaxcca.data.simulated_study(), jaxcca.data.simulated_study(2000, seed=1)
-    deep, linear = (fit(model, views, age) for model in (DPCCA(2), jaxcca.InvariantCCA(2)))
-    ours, theirs = (jaxcca.stats.correlation(own.transform(new[0]), own.transform(new[1], 1)) for own in (deep, linear))
-    assert deep.history.best_epoch > 0
-    assert ours.mean() > theirs.mean() + 0.3
 
 
 def test_a_small_fit_has_one_blas_thread_and_gives_the_others_back(monkeypatch):
