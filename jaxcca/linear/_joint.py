@@ -1,204 +1,371 @@
-"""The joint covariance of dense views given Z, from which closed-form models are solved."""
+"""Exact CCA of dense views, from their joint covariance given Z.
 
-import itertools
+`Joint` is that covariance. The functions after it solve CCA and generalised CCA from it: for two views, for many, for
+views that lack some rows, and for the outputs of a deep model's encoders. The solvers can be traced, and check nothing.
+"""
+
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from jaxcca import linalg
-from jaxcca._core.arrays import formula, namespace
+from jaxcca._core.arrays import all_finite, formula, namespace, on_device
 from jaxcca._core.batch import Rows
+from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.memory import require_memory
-from jaxcca._core.types import Pair
-from jaxcca.linear import _canonical as canonical
-from jaxcca.linear._base import Solution, Structure
-from jaxcca.stats.affine import Affine
-from jaxcca.stats.levels import ManyLevels
+from jaxcca._core.types import Dense, Pair, Scalar, Vector
+from jaxcca.linalg import Affine
+from jaxcca.linear._dual import Dual, dual_form, relative_deviations
+from jaxcca.linear._solution import (
+    Integer,
+    Links,
+    Solution,
+    Structure,
+    Variates,
+    Weights,
+    cca,
+    checked_solution,
+    decorrelate_in_order,
+    gcca,
+    links_of,
+    repeated_shares,
+)
+from jaxcca.stats.covariances import (
+    Blocks,
+    blocks_of,
+    column_means,
+    inverse_sqrt,
+    mean_correlations,
+    nonzero,
+    total,
+    weighted,
+)
 from jaxcca.stats.scatter import Columns, Scatter, Standardized
-from jaxcca.stats.sums import Blocks, column_means, inverse_sqrt, nonzero, standardizer, total, weighted
-from jaxcca.stats.whitening import NULL, residuals, whitener
+from jaxcca.stats.whitening import NULL, ManyLevels, residuals, whitener
 
+Pairs = tuple[Pair, ...]
+PerView = Scalar | Vector  # one number for all the views, or one for each
 
-class Dual(NamedTuple):
-    """A map from a wide view to an orthonormal basis of its rows. Those directions are `rows.T @ root`, never formed.
-
-    Attributes:
-        scale: The factors that standardise the columns.
-        units: The factors on the columns of `rows`. They differ from `scale` only if the model does not standardise.
-    """
-
-    mean: Any
-    scale: Any
-    units: Any
-    rows: Any
-    root: Any
-
-    def directions(self, coordinates: Any) -> Any:
-        return self.rows.T @ (self.root @ coordinates)
-
-    def then(self, weights: Any) -> Affine:
-        return Affine(self.mean, self.units[:, None] * self.directions(weights))
+_DUAL_BYTES = 16  # for each cell of a wide view: two copies in float64
+_REPEAT_ROWS = 4096  # enough to see whether one score repeats another
+_LESS_REPEATED = 0.02  # the fall in repetition for which the outputs keep their trained order; less may be chance
 
 
 class Joint(NamedTuple):
-    """`bases` map each view to standard coordinates, whose covariances given Z are `blocks`.
+    """The covariances of some dense views, given Z.
 
-    `dof`, the degrees of freedom, is the dimension that the `size` centred rows span once Z is removed.
+    Attributes:
+        bases: For each view, the `Affine` that standardises its columns, or if it is wide a `Dual`.
+        blocks: The covariance given Z of the coordinates that basis i gives with those that basis j gives.
+        size: The number of rows.
+        dof: The degrees of freedom: the dimension that the centred rows span once Z is removed.
+        axes: Each view's eigenvalues and eigenvectors, if many ridges will share them.
+        on_axes: With `axes`, the first two views' cross-covariance on those eigenvectors.
     """
 
-    bases: tuple[Any, ...]  # each is an `Affine` or a `Dual`
+    bases: tuple[Any, ...]
     blocks: Blocks
-    size: Any
+    size: Any  # these two may be traced
     dof: Any
-    axes: tuple[Any, ...] | None = None  # each view's eigenvalues and eigenvectors, if many ridges will share them
-    on_axes: Any = None  # and then the first two views' cross-covariance, on those eigenvectors
+    axes: tuple[tuple[Vector, Dense], ...] | None = None
+    on_axes: Dense | None = None
 
     @classmethod
     def of(cls, rows: Rows, standardize: bool = True) -> "Joint":
-        """A view with more columns than rows enters through a basis of its rows: the dual form.
+        """Return the joint covariance of these rows. A view with more columns than rows enters in its dual form.
 
-        That basis is of the standardised rows, unless the model does not `standardize` them.
+        The dual basis is that of the standardised rows, unless the model does not `standardize` them.
         """
-        if levels := ManyLevels.of(rows.given):
-            return cls._within(levels, rows, standardize)
-        wide = {i: x for i, x in enumerate(rows.views) if x.shape[1] > len(x)}
-        size = sum(x.size for x in wide.values())
-        require_memory(16 * size, "the dual form of these views", "keep fewer columns, such as those that vary most")
-        duals = {i: _dual(x, rows.given, rows.weights, standardize) for i, x in wide.items()}
-        views = tuple(duals[i][1] if i in duals else x for i, x in enumerate(rows.views))
-        scatter = Scatter.of(rows._replace(views=views))
+        levels = ManyLevels.of(rows.given)
+        if levels:
+            return cls._within_levels(levels, rows, standardize)
+
+        views = list(rows.views)
+        wide = [i for i, x in enumerate(views) if x.shape[1] > len(x)]
+        size = _DUAL_BYTES * sum(views[i].size for i in wide)
+        require_memory(size, "the dual form of these views", "keep fewer columns, such as those that vary most")
+        duals = {}
+        for i in wide:
+            duals[i], views[i] = dual_form(views[i], rows.given, rows.weights, standardize)
+        scatter = Scatter.of(rows._replace(views=tuple(views)))
         joint = cls.from_moments(scatter.standardized(), scatter.columns, scatter.size)
-        return _with_duals(joint, {i: dual for i, (dual, _) in duals.items()}) if duals else joint
+        return joint._with_duals(duals) if duals else joint
+
+    @staticmethod
+    @formula("columns")
+    def from_moments(moments: Standardized, columns: Columns, size: Integer) -> "Joint":
+        """Return the joint covariance given Z, from the moments of the views and Z side by side."""
+        mean, scale, correlation = moments
+        dof = size - 1
+        if columns.given:
+            views = slice(columns.given.start)
+            z = slice(columns.given.start, columns.given.stop)
+            root, rank = whitener(correlation[z, z])
+            explained = correlation[views, z] @ root
+            rest = correlation[views, views] - explained @ explained.T
+            # What is left of a column that Z determines is rounding error, which whitening would blow up.
+            rescale = inverse_sqrt(rest.diagonal(), NULL)
+            correlation = rescale[:, None] * rest * rescale
+            scale = scale[views] * rescale
+            dof = dof - rank
+        spans = [slice(view.start, view.stop) for view in columns.views]
+        bases = tuple(Affine(mean[span], scale[span]) for span in spans)
+        return Joint(bases, [[correlation[a, b] for b in spans] for a in spans], size, dof)
 
     @classmethod
-    def _within(cls, levels: ManyLevels, rows: Rows, standardize: bool) -> "Joint":
-        """Take the means of the levels off the views, and off the rest of Z."""
-        others, weights = rows.given[:, levels.others], rows.weights
+    def _within_levels(cls, levels: ManyLevels, rows: Rows, standardize: bool) -> "Joint":
+        """Remove a label with many levels by subtracting their means, which spares a covariance of its indicators."""
+        weights = rows.weights
         views = tuple(levels.within(x, weights) for x in rows.views)
-        joint = cls.of(
-            Rows(views, levels.within(others, weights) if others.size else None, weights=weights), standardize
+        others = rows.given[:, levels.others]
+        given = levels.within(others, weights) if others.size else None
+        joint = cls.of(Rows(views, given, weights=weights), standardize)
+        bases = (
+            basis._replace(mean=column_means(x, weights)) for basis, x in zip(joint.bases, rows.views, strict=True)
         )
-        each = zip(joint.bases, rows.views, strict=True)
-        bases = tuple(basis._replace(mean=column_means(x, weights)) for basis, x in each)
-        return joint._replace(bases=bases, dof=joint.dof - np.count_nonzero(levels.sizes(weights)) + 1)
+        n_levels = np.count_nonzero(levels.sizes(weights))
+        return joint._replace(bases=tuple(bases), dof=joint.dof - (n_levels - 1))
 
-    @classmethod
-    def from_moments(cls, moments: Standardized, columns: Columns, size: int) -> "Joint":
-        return _conditioned(moments, columns, size)
+    @formula()
+    def _with_duals(self, duals: dict[int, Dual]) -> "Joint":
+        """Put in these views' dual bases. Their coordinates get their scale back, or a ridge would change meaning."""
+        bases = list(self.bases)
+        deviations = [namespace(self).ones_like(basis.weights) for basis in bases]
+        for i, dual in duals.items():
+            scale = bases[i].weights
+            deviations[i] = (scale > 0) / nonzero(scale)
+            bases[i] = dual
+        views = range(len(bases))
+        blocks = [[deviations[i][:, None] * self.blocks[i][j] * deviations[j] for j in views] for i in views]
+        return self._replace(bases=tuple(bases), blocks=blocks)
 
     @formula()
     def with_axes(self) -> "Joint":
+        """Return this with each view's principal axes, on which a ridge only rescales."""
         axes = tuple(tuple(linalg.eigh(row[i])) for i, row in enumerate(self.blocks))
-        return self._replace(axes=axes, on_axes=axes[0][1].T @ self.blocks[0][1] @ axes[1][1])
+        (_, x_axes), (_, y_axes) = axes[:2]
+        return self._replace(axes=axes, on_axes=x_axes.T @ self.blocks[0][1] @ y_axes)
 
-    def white_cross(self, wx: Any, wy: Any) -> Any:
-        """Of the first two views, from their `whiteners`. Those only reverse and rescale the axes."""
-        if self.axes is None:
-            return wx.T @ self.blocks[0][1] @ wy
-        x, y = ((vectors[:, ::-1] * w).sum(0) for (_, vectors), w in zip(self.axes, (wx, wy), strict=False))
-        return x[:, None] * self.on_axes[::-1, ::-1] * y
-
-    def whiteners(self, ridge: Any, pca: Any) -> tuple[Any, Any]:
-        """Each view's matrix, and its rank. `ridge` and `pca` are one number, or one for each view."""
-        ridge, pca = (x if np.ndim(x) else [x] * len(self.blocks) for x in (ridge, pca))
-        axes = self.axes or [None] * len(self.blocks)
-        each = (whitener(row[i], ridge[i], most=pca[i], axes=axes[i]) for i, row in enumerate(self.blocks))
-        roots, ranks = zip(*each, strict=True)
+    def whiteners(self, ridge: PerView, pca: PerView) -> tuple[tuple[Dense, ...], tuple[Integer, ...]]:
+        """Return each view's whitening matrix under its ridge, and each view's rank within `pca` components."""
+        n_views = len(self.blocks)
+        ridges, limits = (_for_each_view(setting, n_views) for setting in (ridge, pca))
+        axes = self.axes or [None] * n_views
+        whiteners = [whitener(self.blocks[i][i], ridges[i], most=limits[i], axes=axes[i]) for i in range(n_views)]
+        roots, ranks = zip(*whiteners, strict=True)
         return roots, ranks
 
-    def in_own_units(self, view: int, axes: Any) -> Any:
-        """Return what takes the place of a view's orthonormal `axes` in PLS, if its columns are not standardised."""
-        if isinstance(self.bases[view], Dual):  # a dual basis has those units already
-            return axes
-        return namespace(axes).diag(_relative_deviations(self.bases[view].weights))
+    def white_cross(self, x_root: Dense, y_root: Dense) -> Dense:
+        """Return the cross-covariance of the first two views after their `whiteners`."""
+        if self.axes is None or self.on_axes is None:
+            return x_root.T @ self.blocks[0][1] @ y_root
+        # The whiteners only reverse and rescale the axes, so no product of matrices is needed.
+        (_, x_axes), (_, y_axes) = self.axes[:2]
+        x_scale = (x_axes[:, ::-1] * x_root).sum(0)
+        y_scale = (y_axes[:, ::-1] * y_root).sum(0)
+        return x_scale[:, None] * self.on_axes[::-1, ::-1] * y_scale
 
-    def solution(self, weights: Sequence[Any], ranks: Sequence[Any], pairs: Sequence[Pair], ridge: Any) -> Solution:
-        """From each view's weights on its coordinates."""
-        weights, xp = canonical.unit_variance(self.blocks, weights), namespace(self.blocks)
-        rho = canonical.correlations(self.blocks, weights, pairs)
-        weights, rho = canonical.arrange(weights, rho, self._on_columns(0, weights[0]), ridge)
-        with_scores = [[block @ w for block, w in zip(row, weights, strict=True)] for row in self.blocks]
-        with_own = [row[i] for i, row in enumerate(with_scores)]
-        with_others = [sum(row[:i] + row[i + 1 :]) / (len(row) - 1) for i, row in enumerate(with_scores)]
-        scores = xp.vstack([w.T @ xp.hstack(row) for w, row in zip(weights, with_scores, strict=True)])
-        standardized = tuple(itertools.starmap(self._on_columns, enumerate(weights)))
-        loadings = tuple(itertools.starmap(self._loadings, enumerate(with_own)))
-        cross_loadings = tuple(itertools.starmap(self._loadings, enumerate(with_others)))
-        structure = Structure(scores, standardized, loadings, cross_loadings)
-        return Solution(
-            tuple(basis.then(w) for basis, w in zip(self.bases, weights, strict=True)),
-            rho,
-            tuple(ranks),
-            structure=structure,
-        )
+    def solution(
+        self, weights: Sequence[Weights], ranks: Sequence[Any], pairs: Sequence[Pair], ridge: PerView
+    ) -> Solution:
+        """Return the solution that has these weights on each view's coordinates, scaled, turned and sorted."""
 
-    def _on_columns(self, view: int, values: Any) -> Any:
-        """From a view's coordinates to its standardised columns."""
-        if not isinstance(basis := self.bases[view], Dual):
-            return values
-        return basis.directions(values) * (basis.units / nonzero(basis.scale))[:, None]
+        def to_standardized(view: int, values: Weights) -> Weights:
+            basis = self.bases[view]
+            return basis.standardized_weights(values) if isinstance(basis, Dual) else values
 
-    def _loadings(self, view: int, covariances: Any) -> Any:
-        """From the covariances of a view's coordinates with some scores, to those of its standardised columns."""
-        if not isinstance(basis := self.bases[view], Dual):
-            return covariances
-        return basis.directions(covariances) * (basis.scale / nonzero(basis.units))[:, None]
+        def to_loadings(view: int, covariances: Weights) -> Weights:
+            basis = self.bases[view]
+            return basis.loadings(covariances) if isinstance(basis, Dual) else covariances
+
+        variates = Variates.from_blocks(weights, self.blocks, pairs, to_standardized(0, weights[0]), ridge)
+        structure = variates.structure(to_standardized, to_loadings)
+        return Solution(self.projections(variates.weights), variates.correlations, tuple(ranks), structure=structure)
+
+    def projections(self, weights: Sequence[Weights]) -> tuple[Affine, ...]:
+        """Return the maps from the views to the scores that have these weights on their coordinates."""
+        return tuple(basis.then(w) for basis, w in zip(self.bases, weights, strict=True))
 
 
-def _relative_deviations(scale: Any) -> Any:
-    """From the factors that standardise some columns, to their standard deviations as shares of the largest."""
-    deviations = (scale > 0) / nonzero(scale)
-    return deviations / nonzero(deviations.max())
+def _for_each_view(setting: Any, n_views: int) -> Sequence[Scalar]:
+    return setting if np.ndim(setting) else [setting] * n_views
 
 
-@formula("columns")
-def _conditioned(moments: Standardized, columns: Columns, size: Any) -> Joint:
-    (mean, scale, rest), dof = moments, size - 1
-    if columns.given:
-        views, z = slice(columns.given.start), slice(columns.given.start, columns.given.stop)
-        root, rank = whitener(rest[z, z])
-        explained = rest[views, z] @ root
-        rest, dof = rest[views, views] - explained @ explained.T, dof - rank
-        # What is left of a column that Z determines is rounding error, which whitening would blow up.
-        rescale = inverse_sqrt(rest.diagonal(), NULL)
-        scale, rest = scale[views] * rescale, rescale[:, None] * rest * rescale
-    spans = [slice(own.start, own.stop) for own in columns.views]
-    return Joint(
-        tuple(Affine(mean[a], scale[a]) for a in spans), [[rest[a, b] for b in spans] for a in spans], size, dof
-    )
-
-
-@formula("standardize")
-def _dual(view: Any, given: Any, weights: Any, standardize: bool) -> tuple[Dual, Any]:
-    """Return a basis of the rows given Z, and their coordinates in it."""
-    scaler, xp = standardizer(view, weights), namespace(view, given)
-    rest, scale = scaler(view), scaler.weights
-    if given is not None:
-        rest = residuals(rest, given, weights)
-        rescale = inverse_sqrt(xp.einsum("ij,ij->j", weighted(rest, weights), rest) / (total(view, weights) - 1), NULL)
-        rest, scale = rest * rescale, scale * rescale
-    rest = rest if weights is None else weighted(rest, weights > 0)
-    units = scale
+@formula("count", "standardize")
+def cca_of_joint(
+    joint: Joint, count: int, ridge: PerView = 0.0, pca: PerView = np.inf, standardize: bool = True
+) -> Solution:
+    """Solve CCA of two views. An infinite ridge gives PLS, which need not `standardize` the columns."""
+    xp = namespace(joint)
+    whiteners, ranks = joint.whiteners(ridge, pca)
+    roots = list(whiteners)
     if not standardize:
-        deviations = _relative_deviations(scale)
-        rest, units = rest * deviations, scale * deviations
-    gram = rest @ rest.T
-    # The other centred rows span the last. Without it they are mostly independent, and quicker to whiten.
-    is_kept = np.arange(len(gram)) < len(gram) - 1
-    root = whitener(gram * (is_kept[:, None] * is_kept / view.shape[1])).matrix * (
-        is_kept[:, None] / view.shape[1] ** 0.5
-    )
-    return Dual(scaler.mean, scale, units, rest, root), gram @ root
+        joint = joint._replace(axes=None)
+        for view, basis in enumerate(joint.bases):
+            if not isinstance(basis, Dual):  # a dual basis is in the columns' own units already
+                roots[view] = xp.diag(relative_deviations(basis.weights))
+    (u, v), spectrum = cca(joint.white_cross(*roots), count, xp.minimum(*ranks))
+    solution = joint.solution([roots[0] @ u, roots[1] @ v], ranks, [(0, 1)], ridge)
+    return solution._replace(structure=solution.structure._replace(spectrum=spectrum))
+
+
+def checked_against(joint: Joint, solution: Solution, count: int, ridge: PerView = 0.0) -> Solution:
+    """Return a solution of this joint covariance on the host, or raise `RankError`.
+
+    It keeps its spectrum, and gains the sizes that go with that, only if the classical tests apply.
+    """
+    dof = int(joint.dof)
+    solution = checked_solution(solution, count, given=dof < int(joint.size) - 1)
+    structure = solution.structure
+    ranks = solution.ranks or ()
+    if structure.spectrum is None or np.any(ridge) or sum(ranks) >= dof:
+        return solution._replace(structure=structure._replace(spectrum=None))
+    spectrum = structure.spectrum[: min(ranks)].clip(max=1)
+    return solution._replace(structure=structure._replace(spectrum=spectrum, sizes=np.array([*ranks, dof])))
+
+
+@formula("count", "pairs", "links")
+def gcca_of_joint(
+    joint: Joint,
+    count: int,
+    pairs: Pairs,
+    links: Links | None = None,
+    ridge: PerView = 0.0,
+    pca: PerView = np.inf,
+    rows: Rows | None = None,
+) -> Solution:
+    """Solve generalised CCA. By default the `links` are 1 for the `pairs`.
+
+    The shared-target form, which links each view to itself, also needs the `rows` if some of them lack a view.
+    """
+    views = range(len(joint.bases))
+    roots, ranks = joint.whiteners(ridge, pca)
+    if links is None:
+        links = links_of(pairs, len(views))
+    if links[0][0] and rows is not None:
+        # A row's target is the mean over the views that it has.
+        shares = rows.present.any(1) / nonzero(rows.present @ np.diag(links))
+        to_white = joint.projections(roots)
+        white = blocks_of([to_white[i](rows.views[i]) * shares[:, None] ** 0.5 for i in views], rows.weights)
+    else:
+        white = [[roots[i].T @ joint.blocks[i][j] @ roots[j] for j in views] for i in views]
+    vectors = gcca(white, count, links, ranks)
+    return joint.solution([roots[i] @ vectors[i] for i in views], ranks, pairs, ridge)
+
+
+def gcca_of_rows(
+    rows: Rows, count: int, pairs: Pairs, links: Links | None = None, ridge: PerView = 0.0, pca: PerView = np.inf
+) -> Solution:
+    """Solve generalised CCA of rows, of which some may lack a view."""
+    if rows.present is None:
+        return gcca_of_joint(Joint.of(rows), count, pairs, links, ridge, pca)
+    rows = _filled_with_means(rows)
+    solution = gcca_of_joint(Joint.of(rows), count, pairs, links, ridge, pca, rows)
+    return _measured_where_present(solution, rows, pairs, ridge)
 
 
 @formula()
-def _with_duals(joint: Joint, duals: dict[int, Dual]) -> Joint:
-    """Dual coordinates get their scale back, or a ridge would change its meaning."""
-    spreads = [
-        (b.weights > 0) / nonzero(b.weights) if i in duals else 1 + 0 * b.weights for i, b in enumerate(joint.bases)
-    ]
-    return joint._replace(
-        bases=tuple(duals.get(i, basis) for i, basis in enumerate(joint.bases)),
-        blocks=[[a[:, None] * joint.blocks[i][j] * b for j, b in enumerate(spreads)] for i, a in enumerate(spreads)],
-    )
+def _filled_with_means(rows: Rows) -> Rows:
+    """Remove Z's effect, and put each view's mean in its missing rows, where it adds nothing to any sum of products."""
+    views = []
+    for i, x in enumerate(rows.views):
+        weights = rows.pair_weights(i, i)
+        mean = column_means(x, weights)
+        if rows.given is not None:
+            x = mean + residuals(x - mean, rows.given, weights)
+        views.append(namespace(rows).where(rows.present[:, i, None], x, mean))
+    return rows._replace(views=tuple(views), given=None)
+
+
+@formula("pairs")
+def _measured_where_present(solution: Solution, rows: Rows, pairs: Pairs, ridge: PerView) -> Solution:
+    """Return a solution of filled rows with the correlations and variances of the rows that are really there."""
+    xp = namespace(solution, rows)
+    views = range(len(rows.views))
+    scores = [solution.projections[i](rows.views[i]) for i in views]
+    correlations = mean_correlations(rows._replace(views=tuple(scores)), pairs)
+    has_ridge = xp.any(xp.asarray(ridge))
+    order = xp.argsort(xp.where(has_ridge, 0, -correlations), stable=True)
+    correlations = correlations[order]
+
+    dofs = [[total(rows.views[i], rows.pair_weights(i, j)) - 1 for j in views] for i in views]
+    projections = []
+    for i, projection in enumerate(solution.projections):
+        rescale = (dofs[i][i] / (total(rows.views[i], rows.weights) - 1)) ** 0.5
+        scores[i] = scores[i][:, order] * rescale
+        projections.append(projection._replace(weights=projection.weights[:, order] * rescale))
+
+    def score_covariance(i: int, j: int) -> Dense:
+        """Views that are seldom or never paired are taken to meet in the shared space."""
+        measured = weighted(scores[i], rows.weights).T @ scores[j] / nonzero(dofs[i][j])
+        is_measurable = (i == j) | (rows.n_paired(i, j) > 2 * len(correlations))
+        return xp.where(is_measurable, measured, xp.diag(correlations))
+
+    structure = Structure(xp.block([[score_covariance(i, j) for j in views] for i in views]))
+    return Solution(tuple(projections), correlations, solution.ranks, structure=structure)
+
+
+@formula("count", "pairs", "distinct")
+def cca_of_outputs(outputs: Rows, count: int, pairs: Pairs, distinct: bool = False) -> Solution:
+    """Solve the CCA that orders and decorrelates the outputs of a deep model's encoders.
+
+    It can be traced, and then checks nothing, so follow it with `require_output_rank`. Outputs that were trained to be
+    `distinct` keep their own order if their scores then repeat each other less.
+    """
+    if not on_device(outputs):
+        require_finite_outputs(outputs)
+    if outputs.present is not None:
+        return gcca_of_rows(outputs, count, pairs)._replace(structure=Structure())
+    joint = Joint.of(outputs)
+    solution = cca_of_output_joint(joint, count, pairs)
+    if not distinct:
+        return solution
+
+    # CCA may turn or swap components that correlate about equally, and so undo what the training did.
+    unturned = in_trained_order(joint, solution)
+    stride = max(outputs.size // _REPEAT_ROWS, 1)
+    sample = jax.tree.map(lambda x: x[::stride], outputs)
+    is_better = _repetition(unturned, sample) < _repetition(solution, sample) - _LESS_REPEATED
+    return jax.tree.map(lambda a, b: namespace(outputs).where(is_better, a, b), unturned, solution)
+
+
+def cca_of_output_joint(joint: Joint, count: int, pairs: Pairs) -> Solution:
+    """Solve that CCA from the outputs' joint covariance. Loadings on them would mean nothing, so there are none."""
+    solution = cca_of_joint(joint, count) if len(joint.bases) == 2 else gcca_of_joint(joint, count, pairs)
+    return solution._replace(structure=Structure())
+
+
+def in_trained_order(joint: Joint, solution: Solution) -> Solution:
+    """Return the solution with its components replaced by the outputs, decorrelated in their own order."""
+    weights, correlations = decorrelate_in_order(joint.blocks)
+    return solution._replace(projections=joint.projections(weights), correlations=correlations)
+
+
+def _repetition(solution: Solution, rows: Rows) -> Scalar:
+    """Return the share of each score that the earlier ones predict given Z, summed over the scores and views."""
+    repetition: Scalar = 0.0
+    for project, x in zip(solution.projections, rows.views, strict=True):
+        scores = project(x)
+        if rows.given is not None:
+            scores = residuals(scores, rows.given, rows.weights)
+        repetition += repeated_shares(scores).clip(min=0).sum()
+    return repetition
+
+
+def require_output_rank(count: int, rank: Scalar, outputs: Rows | None = None) -> None:
+    """Raise an error if the rank of the networks' outputs is under `count`."""
+    rank = int(rank)
+    if rank < count:
+        require_finite_outputs(outputs)
+        raise RankError(
+            f"n_components={count} is more than the rank of the networks' outputs, which is {rank}; "
+            "use fewer components, wider layers, more rows or a lower learning rate",
+            rank,
+        )
+
+
+def require_finite_outputs(outputs: Rows | None) -> None:
+    if outputs is not None and not all_finite(outputs):
+        raise InputError("the networks' outputs are not finite; lower the learning rate, or check your encoders")

@@ -33,4 +33,5 @@ class CCA(SpectralModel):
 
     @property
     def traits(self) -> Traits:
+        """Plain CCA refuses a Z, where the other penalised models would remove it."""
         return super().traits._replace(given_as="confound" if self.needs_given else None)

@@ -8,20 +8,20 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, require_range
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair
-from jaxcca.linear._base import Solution
-from jaxcca.linear._dense import checked, of_many, of_rows, warn_if_forced
-from jaxcca.linear._iterative import FEW_COMPONENTS
-from jaxcca.linear._joint import Joint
-from jaxcca.linear._lobpcg import Links
-from jaxcca.linear._penalized import Penalty
+from jaxcca.linear._base import Penalty
+from jaxcca.linear._joint import Joint, gcca_of_joint, gcca_of_rows
+from jaxcca.linear._solution import Links, Solution, checked_solution, warn_if_forced
 from jaxcca.linear._spectral import SpectralModel
 from jaxcca.linear._variates import variates
+from jaxcca.linear._wide import FEW_COMPONENTS
 from jaxcca.transforms.transform import Transform
+
+_LEAST_WEIGHT = 1e-12  # a view of weight 0 would have no scores
 
 
 @register("gcca", "Generalised CCA: two views or more, with weights and missing rows")
 class GCCA(SpectralModel):
-    """Linear scores on which all views agree. `correlations` are means over the linked pairs of views.
+    """Find linear scores on which all views agree. `correlations` are means over the linked pairs of views.
 
     The form "pairwise" maximises Σ √(wᵢwⱼ) cov(Xᵢaᵢ, Xⱼaⱼ) over i ≠ j, for a fixed total variance (Horst 1961).
     "shared" minimises Σ wᵢ |G - XᵢAᵢ|² for one white target G (Rastogi, Van Durme and Arora 2015). They agree
@@ -62,7 +62,7 @@ class GCCA(SpectralModel):
         if not isinstance(self.weights, tuple | None):
             raise InputError(f"weights={self.weights!r} is not valid; give a tuple with one number for each view")
         for weight in self.weights or ():
-            require_range("a view's weight", weight, 1e-12)
+            require_range("a view's weight", weight, _LEAST_WEIGHT)
 
     def pairs(self, n_views: int) -> list[Pair]:
         if self.weights is not None and len(self.weights) != n_views:
@@ -70,36 +70,34 @@ class GCCA(SpectralModel):
         return super().pairs(n_views)
 
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
-        """The iterative solver needs whole rows, and is slow on many components of many views."""
-        is_reduced = self._has_sparse(rows) and (rows.present is not None or self.n_components > FEW_COMPONENTS)
-        return variates(self, rows) if is_reduced else super().transforms(rows)
+        """Reduce sparse views to variates if rows are missing or components are many, where the passes do not serve."""
+        if self._has_sparse(rows) and (rows.present is not None or self.n_components > FEW_COMPONENTS):
+            return variates(self, rows)
+        return super().transforms(rows)
+
+    def couplings(self, n_views: int) -> Links:
+        links = np.array(self.links(n_views))
+        if self.form == "shared" and self.design is None:
+            links += np.eye(n_views)
+        weights = np.ones(n_views) if self.weights is None else np.array(self.weights)
+        couplings = links * np.sqrt(np.outer(weights, weights)) / weights.max()
+        return tuple(map(tuple, couplings.tolist()))
 
     def components(self, rows: Rows | Joint, penalty: Penalty) -> Solution:
+        n_views = len(penalty.ridge)
+        pairs = tuple(self.pairs(n_views))
+        links = self.couplings(n_views)
         if isinstance(rows, Joint):
-            return of_many(rows, *self._problem(len(rows.bases)), penalty.ridge, penalty.pca)
-        return of_rows(rows, *self._problem(len(rows.views)), penalty.ridge, penalty.pca)
+            return gcca_of_joint(rows, self.n_components, pairs, links, penalty.ridge, penalty.pca)
+        return gcca_of_rows(rows, self.n_components, pairs, links, penalty.ridge, penalty.pca)
 
     def solve(self, rows: Rows) -> Solution:
         if rows.present is None:
             return super().solve(rows)
         penalty = self.penalty([x.shape[1] for x in rows.views])
-        solution = checked(self.components(rows, penalty), self.n_components)
+        solution = checked_solution(self.components(rows, penalty), self.n_components)
         for i, j in self.pairs(len(rows.views)):
             size = int((rows.present[:, i] | rows.present[:, j]).sum())
             if solution.ranks and rows.n_paired(i, j):
                 warn_if_forced([solution.ranks[i], solution.ranks[j]], size, size - 1, penalty.ridge[[i, j]])
         return solution
-
-    def solve_joint(self, joint: Joint) -> Solution:
-        penalty = self.penalty([len(row[0]) for row in joint.blocks])
-        solution = checked(self.components(joint, penalty), self.n_components)
-        warn_if_forced(solution.ranks or (), joint.size, joint.dof, penalty.ridge)
-        return solution
-
-    def couplings(self, n_views: int) -> Links:
-        shares, own = np.array(self.weights or [1] * n_views), self.form == "shared" and self.design is None
-        links = (self.links(n_views) + own * np.eye(n_views)) * np.sqrt(np.outer(shares, shares)) / shares.max()
-        return tuple(map(tuple, links.tolist()))
-
-    def _problem(self, n_views: int) -> tuple[int, tuple[Pair, ...], Links]:
-        return self.n_components, tuple(self.pairs(n_views)), self.couplings(n_views)

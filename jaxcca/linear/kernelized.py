@@ -1,6 +1,6 @@
 """Kernel CCA."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import jax
 import numpy as np
@@ -11,17 +11,22 @@ from jaxcca._core.batch import Rows
 from jaxcca._core.errors import InputError, Positive, RankError, Within, require_count
 from jaxcca._core.memory import require_memory
 from jaxcca._core.model import register, static
-from jaxcca.linear import _canonical as canonical
-from jaxcca.linear._base import LinearModel, Solution
+from jaxcca._core.types import Dense
+from jaxcca.linalg import Affine
+from jaxcca.linear._base import LinearModel
+from jaxcca.linear._solution import Solution, Weights, cca, leading_signs
 from jaxcca.linear._variates import saturated_variates
 from jaxcca.linear.canonical import CCA
-from jaxcca.stats.affine import Affine
-from jaxcca.stats.sums import Sums
+from jaxcca.stats.scatter import Sums
 from jaxcca.stats.whitening import whitener
 from jaxcca.transforms.kernel import Expansion, gaussian
 from jaxcca.transforms.transform import Transform, Transforms, apply
 
-_MOST_LANDMARKS = 10_000
+_MOST_LANDMARKS = 10_000  # which take 16 GB
+_BYTES = 160  # for each pair of landmarks, in the covariances and the work on them
+_CHUNK_ROWS = 4096  # whose kernel values are held at once
+_MEDIAN_POINTS = 1000  # enough to find the median distance
+_FLOAT32_NULL = 1e-6  # a function with a smaller eigenvalue in the kernel could not be evaluated in float32
 
 
 @register("kcca", "Kernel CCA with a Gaussian kernel, exact or by Nyström landmarks")
@@ -53,60 +58,72 @@ class KCCA(LinearModel):
             require_count("landmarks", self.landmarks, self.n_components + 1)
 
     def transforms(self, rows: Rows) -> tuple[Transform, ...]:
-        if (count := min(rows.size, self.landmarks or rows.size)) > _MOST_LANDMARKS:
+        """Return the maps to the kernel functions. `solve` then only scales and sorts those."""
+        count = rows.size if self.landmarks is None else min(rows.size, self.landmarks)
+        n_bytes = _BYTES * count**2
+        if count > _MOST_LANDMARKS:
             raise InputError(
-                f"a kernel on {count:,} rows would take {160 * count**2 / 1e9:.0f} GB; "
-                f"use landmarks <= {_MOST_LANDMARKS:,}"
+                f"a kernel on {count:,} rows would take {n_bytes / 1e9:.0f} GB; use landmarks <= {_MOST_LANDMARKS:,}"
             )
-        require_memory(160 * count**2, f"a kernel on {count:,} rows", "use fewer landmarks")
-        maps = saturated_variates(self, rows)
-        rows = apply(Transforms(maps), rows, np.float32)
-        if constant := [i for i, scaling in enumerate(maps) if not scaling.steps[0].weights.any()]:
-            raise RankError(
-                f"view {constant[0]} is constant, and has no variation left to correlate; check its columns"
-            )
-        points = [np.asarray(x[_landmarks(rows.views[0], count)]) for x in rows.views]
-        gammas = [1 / (self.bandwidth**2 * _typical(cdist(p[:1000], p[:1000], "sqeuclidean"))) for p in points]
-        sums: Any = None
-        for start in range(0, rows.size, 4096):
-            sums = _add_kernel_rows(sums, rows.take(slice(start, start + 4096)), points, gammas)
+        require_memory(n_bytes, f"a kernel on {count:,} rows", "use fewer landmarks")
+        scalings = saturated_variates(self, rows)
+        rows = apply(Transforms(scalings), rows, np.float32)
+        for view, scaling in enumerate(scalings):
+            if not scaling.steps[0].weights.any():
+                raise RankError(f"view {view} is constant, and has no variation left to correlate; check its columns")
+
+        picked = _landmarks(rows.views[0], count)
+        points: list[Dense] = [np.asarray(x[picked]) for x in rows.views]
+        gammas = [1 / (self.bandwidth**2 * _median_square_distance(x[:_MEDIAN_POINTS])) for x in points]
+        sums = None
+        for start in range(0, rows.size, _CHUNK_ROWS):
+            sums = _add_kernel_rows(sums, rows.take(slice(start, start + _CHUNK_ROWS)), points, gammas)
+        assert sums is not None
         values = jax.device_get(_landmark_values(sums, points, gammas, self.ridge, self.n_components))
-        expansions = map(Expansion, points, (own.astype(np.float32) for own in values), gammas)
-        return tuple(map(Transform.then, maps, expansions))
+        expansions = map(Expansion, points, (x.astype(np.float32) for x in values), gammas)
+        return tuple(map(Transform.then, scalings, expansions))
 
     def solve(self, rows: Rows) -> Solution:
         return CCA(self.n_components).solve(rows)
 
 
 @formula()
-def _add_kernel_rows(sums: Sums | None, rows: Rows, points: list[Any], gammas: list[float]) -> Sums:
-    new = Sums.of(namespace(rows).hstack(list(map(gaussian, rows.views, points, gammas))), rows.weights)
-    return new if sums is None else jax.tree.map(lambda a, b: a + b, sums, new)
+def _add_kernel_rows(sums: Sums | None, rows: Rows, points: list[Dense], gammas: list[float]) -> Sums:
+    """Add these rows to the sums of products of both views' kernel values, side by side."""
+    kernels = namespace(rows).hstack(list(map(gaussian, rows.views, points, gammas)))
+    new = Sums.of(kernels, rows.weights)
+    return new if sums is None else sums.plus(new)
 
 
-@formula("n_components")
-def _landmark_values(sums: Sums, points: list[Any], gammas: list[float], ridge: float, n_components: int) -> list[Any]:
-    """Ridge CCA in an orthonormal basis of the functions that the landmarks span."""
-    covariance, count = sums.moments().covariance * (sums.weight / (sums.weight - 1)), len(points[0])
+@formula("count")
+def _landmark_values(sums: Sums, points: list[Dense], gammas: list[float], ridge: float, count: int) -> list[Weights]:
+    """Return each view's landmarks × components, by ridge CCA in an orthonormal basis of the landmarks' functions."""
+    covariance = sums.moments().covariance * (sums.weight / (sums.weight - 1))
+    x = slice(len(points[0]))
+    y = slice(len(points[0]), None)
     roots, ranks = [], []
-    for own, p, gamma in zip((slice(count), slice(count, None)), points, gammas, strict=True):
-        basis = whitener(gaussian(p, p, gamma), null=1e-6).matrix  # drops what float32 could not evaluate
-        root, rank = whitener(basis.T @ covariance[own, own] @ basis, ridge)
+    for span, landmarks, gamma in zip((x, y), points, gammas, strict=True):
+        basis = whitener(gaussian(landmarks, landmarks, gamma), null=_FLOAT32_NULL).matrix
+        root, rank = whitener(basis.T @ covariance[span, span] @ basis, ridge)
         roots.append(basis @ root)
         ranks.append(rank)
-    cross = roots[0].T @ covariance[:count, count:] @ roots[1]
-    weights = canonical.cca(cross, n_components, namespace(cross).minimum(*ranks))[0]
-    values = [root @ w for root, w in zip(roots, weights, strict=True)]
-    signs = canonical.leading_signs(values[0])  # or they would be whichever the factorisations gave
-    return [own * signs for own in values]
+    cross = roots[0].T @ covariance[x, y] @ roots[1]
+    vectors, _ = cca(cross, count, namespace(cross).minimum(*ranks))
+    a = roots[0] @ vectors[0]
+    b = roots[1] @ vectors[1]
+    signs = leading_signs(a)  # or they would be whichever the factorisations gave
+    return [a * signs, b * signs]
 
 
-def _landmarks(x: Any, count: int) -> np.ndarray:
-    """Random rows, and the same ones in whatever order the rows come."""
+def _landmarks(x: Dense, count: int) -> np.ndarray:
+    """Return the numbers of random rows. They are the same rows in whatever order the rows come."""
     rng = np.random.default_rng(0)
-    line = np.asarray(Affine(np.zeros(1), rng.normal(size=(x.shape[1], 1)))(x))[:, 0]
-    return rng.permutation(np.argsort(line, kind="stable"))[:count]
+    onto_a_line = Affine(np.zeros(1), rng.normal(size=(x.shape[1], 1)))
+    order = np.argsort(np.asarray(onto_a_line(x))[:, 0], kind="stable")
+    return rng.permutation(order)[:count]
 
 
-def _typical(distances: np.ndarray) -> float:
+def _median_square_distance(points: Dense) -> float:
+    """Return the median over the pairs of points that differ, or 1 if none do."""
+    distances = cdist(points, points, "sqeuclidean")
     return float(np.median(distances[distances > 0])) if distances.any() else 1.0

@@ -1,6 +1,6 @@
 """Sparse CCA: weights with an L1 bound."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 from scipy import sparse
@@ -8,16 +8,17 @@ from scipy import sparse
 from jaxcca._core.arrays import fold, formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.model import register, static
-from jaxcca.linear._base import Solution
-from jaxcca.linear._dense import of_pair
-from jaxcca.linear._joint import Joint
-from jaxcca.linear._penalized import PenalizedModel, Penalty
-from jaxcca.linear._standard import Standard, settled, solution
-from jaxcca.linear._thresholds import settle, shrunk, unit
+from jaxcca._core.types import Vector
+from jaxcca.linear._base import PenalizedModel, Penalty
+from jaxcca.linear._joint import Joint, cca_of_joint
+from jaxcca.linear._solution import Solution, Weights
+from jaxcca.linear._sparsity import settle, shrunk, sparse_solution, standard_views, unit, warned_if_unsettled
 from jaxcca.linear.pls import PLS
-from jaxcca.stats.sums import nonzero
+from jaxcca.stats.covariances import nonzero
 
-_TOGETHER = 32  # components of sparse views, whose products cost a fifth as much that way
+_TOGETHER = 32  # many components of sparse views are found this many at a time, as their products cost a fifth as much
+_TOLERANCE = 1e-8  # for the change in a component's covariance, as a share of it
+_TOLERANCE_TOGETHER = 1e-3  # so many components lie close together, and are only used together
 
 
 @register("sparse-cca", "Sparse CCA: an L1 bound leaves a few columns in each component")
@@ -50,42 +51,71 @@ class SparseCCA(PenalizedModel):
     selects: ClassVar[bool] = True
 
     def solve(self, rows: Rows) -> Solution:
-        start, penalty = PLS(self.n_components).solve(rows), self.penalty([x.shape[1] for x in rows.views])
-        return settled(_decompose(rows, start.projections[1].weights, penalty))._replace(ranks=start.ranks)
+        start = PLS(self.n_components).solve(rows)
+        penalty = self.penalty([x.shape[1] for x in rows.views])
+        solution = _decompose(rows, start.projections[1].weights, penalty)
+        return warned_if_unsettled(solution)._replace(ranks=start.ranks)
 
     def components(self, rows: Rows, penalty: Penalty) -> Solution:
-        start = of_pair(Joint.of(rows), self.n_components, np.inf)
+        start = cca_of_joint(Joint.of(rows), self.n_components, np.inf)
         return _decompose(rows, start.projections[1].weights, penalty)._replace(ranks=start.ranks)
 
 
+class _Terms(NamedTuple):
+    """Some terms dₖ aₖ bₖᵀ of the cross-covariance."""
+
+    a: Weights
+    b: Weights
+    d: Vector
+
+    @property
+    def transposed(self) -> "_Terms":
+        return _Terms(self.b, self.a, self.d)
+
+
 @formula()
-def _decompose(rows: Rows, starts: Any, penalty: Penalty) -> Solution:
-    """Σ_xy ≈ Σ dₖ aₖ bₖᵀ, from `starts` on the second view's own columns."""
-    (x, y), xp, count = Standard.each(rows), namespace(rows), starts.shape[1]
+def _decompose(rows: Rows, starts: Weights, penalty: Penalty) -> Solution:
+    """Find Σ_xy ≈ Σ dₖ aₖ bₖᵀ, a group of terms at a time, from `starts` on the second view's own columns."""
+    xp = namespace(rows)
+    x, y = standard_views(rows)
+    count = starts.shape[1]
     is_text = count > _TOGETHER and any(map(sparse.issparse, rows.views))
-    width, tolerance = (_TOGETHER, 1e-3) if is_text else (1, 1e-8)
+    width = _TOGETHER if is_text else 1
+    tolerance = _TOLERANCE_TOGETHER if is_text else _TOLERANCE
 
-    def find(found: Any, inputs: Any) -> Any:
-        (a, b, d, unsettled), (v, keep) = found, inputs
+    def no_terms(size: int) -> _Terms:
+        return _Terms(xp.zeros((len(x.scale), size)), xp.zeros((len(y.scale), size)), xp.zeros(size))
 
-        def step(state: Any) -> Any:
-            # Earlier components come off the cross-covariance, and so do those just before, as they stand.
-            u, v, s = state
-            pull = x.covariances(y.scores(v)) - a @ (d[:, None] * (b.T @ v)) - u @ xp.triu(s[:, None] * (v.T @ v), 1)
-            u = shrunk(pull, penalty.limit[0], keep[0], penalty.most)
-            pull = y.covariances(x.scores(u)) - b @ (d[:, None] * (a.T @ u)) - v @ xp.triu(s[:, None] * (u.T @ u), 1)
-            v = shrunk(pull, penalty.limit[1], keep[1], penalty.most)
-            return (u, v, s := (pull * v).sum(0)), s
+    def in_groups(columns: Weights) -> Any:
+        """Return groups × rows × `width`, with zeros to fill the last group."""
+        padded = xp.pad(columns, ((0, 0), (0, -count % width)))
+        return padded.reshape(len(columns), -1, width).transpose(1, 0, 2)
 
-        new, moving = settle(step, (xp.zeros((len(a), width)), v, xp.zeros(width)), tolerance)
-        later = (xp.concatenate([old[..., width:], own], -1) for old, own in zip((a, b, d), new, strict=True))
-        return *later, unsettled + moving
+    def add_group(state: tuple[_Terms, Any], inputs: tuple[Weights, Any]) -> tuple[_Terms, Any]:
+        earlier, unsettled = state
+        start, keep = inputs
 
-    def in_turns(columns: Any) -> Any:
-        return xp.pad(columns, ((0, 0), (0, -count % width))).reshape(len(columns), -1, width).transpose(1, 0, 2)
+        def step(group: _Terms) -> tuple[_Terms, Vector]:
+            pull = x.covariances(y.scores(group.b)) - _taken_by_earlier(earlier, group)
+            group = group._replace(a=shrunk(pull, penalty.limit[0], keep[0], penalty.most))
+            pull = y.covariances(x.scores(group.a)) - _taken_by_earlier(earlier.transposed, group.transposed)
+            b = shrunk(pull, penalty.limit[1], keep[1], penalty.most)
+            d = (pull * b).sum(0)
+            return _Terms(group.a, b, d), d
 
-    turns = in_turns(unit(starts / nonzero(y.scaler.weights)[:, None])), in_turns(penalty.keep)
-    total = len(turns[0]) * width
-    none = xp.zeros((len(x.scale), total)), xp.zeros((len(y.scale), total)), xp.zeros(total), xp.zeros((), int)
-    a, b, _, unsettled = fold(find, none, turns)
-    return solution((x, y), (a[:, :count], b[:, :count]), [(0, 1)], unsettled)
+        group, still_changing = settle(step, no_terms(width)._replace(b=start), tolerance)
+        # A traced loop must keep its shapes, so the group comes in on the right and pushes out zeros on the left.
+        terms = (xp.concatenate([old[..., width:], new], -1) for old, new in zip(earlier, group, strict=True))
+        return _Terms(*terms), unsettled + still_changing
+
+    groups = in_groups(unit(starts / nonzero(y.scaler.weights)[:, None]))
+    first = no_terms(len(groups) * width), xp.zeros((), int)
+    terms, unsettled = fold(add_group, first, (groups, in_groups(penalty.keep)))
+    return sparse_solution((x, y), (terms.a[:, :count], terms.b[:, :count]), [(0, 1)], unsettled)
+
+
+def _taken_by_earlier(earlier: _Terms, group: _Terms) -> Weights:
+    """Return the part of Σ_xy b that earlier terms account for: finished ones, and those before it in its group."""
+    by_finished = earlier.a @ (earlier.d[:, None] * (earlier.b.T @ group.b))
+    by_group = group.a @ namespace(group).triu(group.d[:, None] * (group.b.T @ group.b), 1)
+    return by_finished + by_group

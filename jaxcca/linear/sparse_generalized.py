@@ -1,6 +1,8 @@
 """Sparse generalised CCA: several blocks, a design, and a few columns from each."""
 
-from typing import Any, ClassVar, Literal
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -9,13 +11,26 @@ from jaxcca._core.arrays import fold, formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import RankError
 from jaxcca._core.model import register, static
-from jaxcca._core.types import Pair
-from jaxcca.linear._base import Solution
-from jaxcca.linear._penalized import PenalizedModel, Penalty
-from jaxcca.linear._standard import Standard, settled, solution
-from jaxcca.linear._thresholds import View, settle, shrunk, sweep, unit
-from jaxcca.stats.sums import inverse_sqrt
+from jaxcca._core.types import Dense, Pair, Vector
+from jaxcca.linear._base import PenalizedModel, Penalty
+from jaxcca.linear._solution import Integer, Links, Solution, Weights
+from jaxcca.linear._sparsity import (
+    StandardView,
+    View,
+    settle,
+    shrunk,
+    sparse_solution,
+    standard_views,
+    sweep,
+    unit,
+    warned_if_unsettled,
+)
+from jaxcca.stats.covariances import inverse_sqrt
 from jaxcca.stats.whitening import NULL
+
+# For the change in the objective, as a share of it. The climb that keeps every column only gives a start.
+_START_TOLERANCE = 1e-5
+_TOLERANCE = 1e-10
 
 
 @register("sgcca", "Sparse generalised CCA: several blocks, a design, and a few columns from each")
@@ -55,55 +70,100 @@ class SGCCA(PenalizedModel):
     selects: ClassVar[bool] = True
 
     def solve(self, rows: Rows) -> Solution:
-        found = self.components(rows, self.penalty([x.shape[1] for x in rows.views]))
-        if (limit := int(min(ranks := jax.device_get(found.ranks)))) < self.n_components:
+        widths = [x.shape[1] for x in rows.views]
+        self._require_ranks(np.minimum(widths, rows.size - 1))  # before iterating, which is slow beyond the rank
+        solution = self.components(rows, self.penalty(widths))
+        self._require_ranks(np.array(jax.device_get(solution.ranks)))
+        return warned_if_unsettled(solution)._replace(ranks=None)
+
+    def components(self, rows: Rows, penalty: Penalty) -> Solution:
+        n_views = len(rows.views)
+        return _ascend(rows, penalty, self.links(n_views), self.scheme, tuple(self.pairs(n_views)))
+
+    def _require_ranks(self, ranks: np.ndarray) -> None:
+        limit = int(ranks.min())
+        if limit < self.n_components:
             raise RankError(
-                f"n_components={self.n_components} is more than the smaller rank: view {np.argmin(ranks)} "
+                f"n_components={self.n_components} is more than the smaller rank: view {ranks.argmin()} "
                 f"has no more to share after {limit}; use n_components <= {limit}",
                 limit,
             )
-        return settled(found)._replace(ranks=None)
 
-    def components(self, rows: Rows, penalty: Penalty) -> Solution:
-        return _ascend(rows, penalty, self.links(len(rows.views)), self.scheme, tuple(self.pairs(len(rows.views))))
+
+class _Deflation(NamedTuple):
+    """A view's components so far, in the last columns of arrays that start as zeros.
+
+    Attributes:
+        selected: The sparse weights, each on what the earlier scores leave of the view.
+        direct: The weights that give the same scores from the view itself.
+        scores: Those scores, which are orthonormal.
+    """
+
+    selected: Weights
+    direct: Weights
+    scores: Dense
+
+    def extended(self, view: StandardView, weights: Weights, scores: Dense) -> "_Deflation":
+        """Return this with one more component, and the same shapes."""
+        direct = weights - self.direct @ (self.scores.T @ view.scores(weights))
+        scale = inverse_sqrt((scores * scores).sum(0), NULL)
+        columns = zip(self, (weights, direct, scores), strict=True)
+        return _Deflation(*(namespace(self).hstack([old[:, 1:], new * scale]) for old, new in columns))
 
 
 @formula("links", "scheme", "pairs")
-def _ascend(rows: Rows, penalty: Penalty, links: Any, scheme: str, pairs: tuple[Pair, ...]) -> Solution:
-    views, xp, count = Standard.each(rows), namespace(rows), penalty.keep.shape[1]
+def _ascend(rows: Rows, penalty: Penalty, links: Links, scheme: str, pairs: tuple[Pair, ...]) -> Solution:
+    """Find the components one at a time, each in what the views' earlier scores leave of them."""
+    xp = namespace(rows)
+    views = standard_views(rows)
+    count = penalty.keep.shape[1]
 
-    def find(found: Any, keep: Any) -> Any:
-        selected, direct, earlier, unsettled = found
-        rests = [x._replace(basis=xp.hstack([x.basis, t])) for x, t in zip(views, earlier, strict=True)]
+    def add_component(state: tuple[list[_Deflation], Integer], keep: Vector) -> tuple[list[_Deflation], Integer]:
+        deflations, unsettled = state
+        rests = [x._replace(basis=xp.hstack([x.basis, deflations[i].scores])) for i, x in enumerate(views)]
 
-        def climb(choose: Any, state: Any, tolerance: float) -> Any:
-            def part(i: int, x: Standard) -> View:
-                return View(x.scores, lambda target: choose(i, x.covariances(x.rest(target))))
+        def select(view: int, pull: Weights) -> Weights:
+            return shrunk(pull, penalty.limit[view], keep[view], penalty.most)
 
-            def step(state: Any) -> Any:
-                weights, scores, objective = sweep([part(*own) for own in enumerate(rests)], state[1], links, scheme)
-                return (weights, scores), objective
+        # The start is fixed, and has no pattern that real columns would share.
+        weights = [np.cos(np.arange(1.0, len(x.scale) + 1) ** 1.5)[:, None] for x in rests]
+        start = weights, list(map(StandardView.scores, rests, weights))
+        # Selecting from that start would keep whichever columns happen to suit it, so climb first with all of them.
+        start, _ = _climb(rests, lambda _, pull: unit(pull), start, links, scheme, _START_TOLERANCE)
+        (weights, scores), still_changing = _climb(rests, select, start, links, scheme, _TOLERANCE)
+        return list(map(_Deflation.extended, deflations, views, weights, scores)), unsettled + still_changing
 
-            return settle(step, state, tolerance)
+    empty = []
+    for x in views:
+        no_weights = xp.zeros((len(x.scale), count))
+        empty.append(_Deflation(no_weights, no_weights, xp.zeros((rows.size, count))))
+    deflations, unsettled = fold(add_component, (empty, xp.zeros((), int)), penalty.keep.T)
+    solution = sparse_solution(views, [deflation.direct for deflation in deflations], pairs, unsettled)
 
-        # Selecting from the start would keep whichever columns happen to suit it.
-        start = [np.cos(np.arange(1.0, len(x.scale) + 1) ** 1.5)[:, None] for x in rests]
-        state = climb(lambda _, pull: unit(pull), (start, list(map(Standard.scores, rests, start))), 1e-5)[0]
-        (weights, scores), moving = climb(
-            lambda i, pull: shrunk(pull, penalty.limit[i], keep[i], penalty.most), state, 1e-10
-        )
-        factors = [inverse_sqrt((t * t).sum(0), NULL) for t in scores]
-        # The same scores from the view itself, where `weights` take what its earlier scores leave.
-        own = [w - old @ (t.T @ x.scores(w)) for x, w, old, t in zip(views, weights, direct, earlier, strict=True)]
-        later = (
-            [xp.hstack([old[:, 1:], x * factor]) for old, x, factor in zip(olds, new, factors, strict=True)]
-            for olds, new in ((selected, weights), (direct, own), (earlier, scores))
-        )
-        return *later, unsettled + moving
+    # The selected weights take the signs that the solution gave to the direct ones.
+    selected = []
+    for turned, deflation in zip(solution.structure.selected or (), deflations, strict=True):
+        selected.append(deflation.selected * xp.sign((turned * deflation.direct).sum(0)))
+    return solution._replace(structure=solution.structure._replace(selected=tuple(selected)))
 
-    none = [xp.zeros((len(x.scale), count)) for x in views]
-    first = none, none, [xp.zeros((rows.size, count)) for _ in views], xp.zeros((), int)
-    selected, direct, _, unsettled = fold(find, first, penalty.keep.T)
-    result = solution(views, direct, pairs, unsettled)
-    signs = (xp.sign((turned * w).sum(0)) for turned, w in zip(result.structure.selected or (), direct, strict=True))
-    return result._replace(structure=result.structure._replace(selected=tuple(map(xp.multiply, selected, signs))))
+
+def _climb(
+    views: Sequence[StandardView],
+    choose: Callable[[int, Weights], Weights],
+    start: tuple[list, list],
+    links: Links,
+    scheme: str,
+    tolerance: float,
+) -> tuple[tuple[list, list], Integer]:
+    """Sweep from a start of weights and scores until they settle. `choose` turns a view's pull into its weights."""
+
+    def best_weights(i: int, target: Dense) -> Weights:
+        return choose(i, views[i].covariances(views[i].without_basis(target)))
+
+    parts = [View(x.scores, functools.partial(best_weights, i)) for i, x in enumerate(views)]
+
+    def step(state: tuple[list, list]) -> tuple[tuple[list, list], Vector]:
+        weights, scores, objective = sweep(parts, state[1], links, scheme)
+        return (weights, scores), objective
+
+    return settle(step, start, tolerance)

@@ -1,7 +1,7 @@
 """Tensor CCA."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import numpy as np
@@ -10,19 +10,25 @@ from jaxcca._core.arrays import formula, namespace
 from jaxcca._core.batch import Rows
 from jaxcca._core.errors import NonNegative, warn
 from jaxcca._core.model import register
-from jaxcca.linear._base import LinearModel, Solution
-from jaxcca.linear._dense import checked, of_many, require_ranks, warn_if_forced
-from jaxcca.linear._joint import Joint
+from jaxcca._core.types import Dense, Vector
+from jaxcca.linear._base import LinearModel
+from jaxcca.linear._joint import Joint, gcca_of_joint
+from jaxcca.linear._solution import Solution, Weights, checked_solution, require_ranks, warn_if_forced
 from jaxcca.linear._variates import variates
-from jaxcca.stats.sums import nonzero, total, weighted
+from jaxcca.stats.covariances import nonzero, total, weighted
 from jaxcca.transforms.transform import Transform
 
-_STARTS, _TRIAL_SWEEPS, _MOST_SWEEPS, _TOLERANCE = 4, 10, 1000, 1e-6
+_RANDOM_STARTS = 3  # beside that of GCCA, since the objective has local optima
+_TRIAL_SWEEPS = 10  # from each start, before the best is chosen
+_MOST_SWEEPS = 1000
+_TOLERANCE = 1e-6  # for the change in what the factors explain, as a share of it
+_DAMPING = 1e-9  # of the diagonal, so that two equal components leave a system that can be solved
+_TINY = 1e-300  # does the same for a component that is 0
 
 
 @register("tcca", "Tensor CCA: what three views or more share all at once, which no pair need show")
 class TCCA(LinearModel):
-    """The best rank-k approximation of the mean outer product of the whitened views (Luo, Tao, Wen et al. 2015).
+    """Find the best rank-k approximation of the whitened views' mean outer product (Luo, Tao, Wen et al. 2015).
 
     Each component has a large mean product of all the views' scores, which `fitted.params["moments"]` holds. With three
     views that needs a skewed signal; with two this is CCA. The tensor is never formed, so the views may be wide.
@@ -44,67 +50,93 @@ class TCCA(LinearModel):
         return variates(self, rows)
 
     def solve(self, rows: Rows) -> Solution:
-        joint, pairs = jax.device_get(Joint.of(rows)), tuple(self.pairs(len(rows.views)))
+        views = range(len(rows.views))
+        pairs = tuple(self.pairs(len(views)))
+        joint = jax.device_get(Joint.of(rows))
         roots, ranks = joint.whiteners(self.ridge, np.inf)
         require_ranks(ranks, self.n_components, given=False)
         warn_if_forced(ranks, joint.size, joint.dof, self.ridge)
-        white = [basis.then(root)(x) for basis, root, x in zip(joint.bases, roots, rows.views, strict=True)]
-        pairwise = of_many(joint, self.n_components, pairs, ridge=self.ridge).projections
-        first = [
-            _covariance(x, own(view), rows.weights) for x, own, view in zip(white, pairwise, rows.views, strict=True)
-        ]
-        factors = _factors(white, rows.weights, first)
-        weights = [root @ own for root, own in zip(roots, factors, strict=True)]
+
+        to_white = joint.projections(roots)
+        white = [to_white[i](rows.views[i]) for i in views]
+        pairwise = gcca_of_joint(joint, self.n_components, pairs, ridge=self.ridge).projections
+        start = [_mean_products(white[i], pairwise[i](rows.views[i]), rows.weights) for i in views]
+        factors = _factors(white, rows.weights, start)
+
         # A factor's sign is free, so each view's scores are made to agree with the first's.
-        agreement = [(weights[0] * (block @ w)).sum(0) for block, w in zip(joint.blocks[0], weights, strict=True)]
-        weights = [np.where(own < 0, -w, w) for own, w in zip(agreement, weights, strict=True)]
-        found = checked(joint.solution(weights, ranks, pairs, ridge=1), self.n_components)  # the order stays
-        moments = _moments([own(x) for own, x in zip(found.projections, rows.views, strict=True)], rows.weights)
-        return found._replace(params={"moments": np.asarray(moments)})
+        weights = [roots[i] @ factors[i] for i in views]
+        for i in views[1:]:
+            covariances = (weights[0] * (joint.blocks[0][i] @ weights[i])).sum(0)
+            weights[i] = np.where(covariances < 0, -weights[i], weights[i])
+        solution = joint.solution(weights, ranks, pairs, ridge=1)  # with a ridge, the components keep their order
+        solution = checked_solution(solution, self.n_components)
+        moments = _mean_of_product([solution.projections[i](rows.views[i]) for i in views], rows.weights)
+        return solution._replace(params={"moments": np.asarray(moments)})
 
 
-def _factors(white: list[Any], weights: Any, first: list[Any]) -> list[np.ndarray]:
-    """Alternating least squares, from the best after a short trial of `first` and some random starts. Largest first."""
+class _Run(NamedTuple):
+    """Where some sweeps ended: each view's factors, and the squared norm of the tensor that they explain."""
 
-    def run(factors: list[Any], sweeps: int) -> tuple[float, list[Any], bool]:
-        explained = 0.0
+    factors: list[Weights]
+    explained: float
+    has_converged: bool
+
+
+def _factors(white: list[Dense], weights: Vector | None, start: list[Weights]) -> list[np.ndarray]:
+    """Return each view's factors, the largest first, by alternating least squares from the best of a few starts."""
+
+    def run(factors: list[Weights], sweeps: int) -> _Run:
+        before = 0.0
         for _ in range(sweeps):
-            before, (explained, factors) = explained, _sweep(white, weights, factors)
-            if abs((explained := float(explained)) - before) <= _TOLERANCE * explained:
-                return explained, factors, True
-        return explained, factors, False
+            factors, square = _sweep(white, weights, factors)
+            explained = float(square)
+            if abs(explained - before) <= _TOLERANCE * explained:
+                return _Run(factors, explained, True)
+            before = explained
+        return _Run(factors, explained, False)
 
-    rng = np.random.default_rng(0)
-    others = [[rng.normal(size=own.shape) for own in first] for _ in range(_STARTS - 1)] if len(white) > 2 else []
-    trials = [run(start, _TRIAL_SWEEPS) for start in (first, *others)]
-    _, factors, converged = run(max(trials, key=lambda own: own[0])[1], _MOST_SWEEPS)
-    if not converged:
+    starts = [start]
+    if len(white) > 2:  # with two views the start is exact
+        rng = np.random.default_rng(0)
+        starts += [[rng.normal(size=x.shape) for x in start] for _ in range(_RANDOM_STARTS)]
+    best = max((run(factors, _TRIAL_SWEEPS) for factors in starts), key=lambda trial: trial.explained)
+    final = run(best.factors, _MOST_SWEEPS)
+    if not final.has_converged:
         warn(f"TCCA has not converged in {_MOST_SWEEPS:,} sweeps, as when two components cancel; use fewer components")
-    factors = jax.device_get(factors)
-    return [own[:, np.argsort(-np.linalg.norm(factors[-1], axis=0))] for own in factors]
+    factors = jax.device_get(final.factors)
+    order = np.argsort(-np.linalg.norm(factors[-1], axis=0))
+    return [x[:, order] for x in factors]
 
 
 @formula()
-def _sweep(white: list[Any], weights: Any, factors: list[Any]) -> tuple[Any, list[Any]]:
-    """The tensor's squared norm that the factors explain, and the next factors. Only the last has any scale."""
-    xp, factors = namespace(white, factors), list(factors)
-    scores = [x @ own for x, own in zip(white, factors, strict=True)]
-    for i, x in enumerate(white):
-        gram: Any = math.prod(own.T @ own for j, own in enumerate(factors) if j != i)
-        contracted = _covariance(x, math.prod(own for j, own in enumerate(scores) if j != i), weights)
-        found = xp.linalg.solve(gram + xp.diag(1e-9 * gram.diagonal() + 1e-300), contracted.T).T
-        if i < len(white) - 1:
-            found = found / nonzero(xp.linalg.norm(found, axis=0))
-            scores[i] = x @ found
-        factors[i] = found
-    return (found * contracted).sum(), factors
+def _sweep(white: list[Dense], weights: Vector | None, factors: list[Weights]) -> tuple[list[Weights], Vector]:
+    """Refit each view's factors in turn. Return them, and the squared norm of the tensor that they explain.
+
+    Only the last view's factors carry any scale.
+    """
+    xp = namespace(white, factors)
+    views = range(len(white))
+    factors = list(factors)
+    scores = [white[i] @ factors[i] for i in views]
+    for i in views:
+        others = [j for j in views if j != i]
+        gram: Any = math.prod(factors[j].T @ factors[j] for j in others)
+        contracted = _mean_products(white[i], math.prod(scores[j] for j in others), weights)
+        damped = gram + xp.diag(_DAMPING * gram.diagonal() + _TINY)
+        factors[i] = xp.linalg.solve(damped, contracted.T).T
+        if i != views[-1]:
+            factors[i] = factors[i] / nonzero(xp.linalg.norm(factors[i], axis=0))
+            scores[i] = white[i] @ factors[i]
+    return factors, (factors[-1] * contracted).sum()
 
 
 @formula()
-def _covariance(x: Any, y: Any, weights: Any) -> Any:
+def _mean_products(x: Dense, y: Any, weights: Vector | None) -> Dense:
+    """Return the mean product of each column of x with each column of y."""
     return x.T @ weighted(y, weights) / total(x, weights)
 
 
 @formula()
-def _moments(scores: list[Any], weights: Any) -> Any:
+def _mean_of_product(scores: list[Any], weights: Vector | None) -> Vector:
+    """Return for each component the mean product of all the views' scores."""
     return weighted(math.prod(scores), weights).sum(0) / total(scores[0], weights)

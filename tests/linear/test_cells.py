@@ -163,7 +163,7 @@ def test_backed_files_are_views(fitted, annotated, tmp_path, monkeypatch, most_b
     import anndata
 
     monkeypatch.setattr("jaxcca.fitting.reading._STREAMED_BYTES", most_bytes)
-    monkeypatch.setattr("jaxcca.data.stream._CHUNK_NUMBERS", 1)
+    monkeypatch.setattr("jaxcca.data.streams.stream._CHUNK_NUMBERS", 1)
     views = [anndata.read_h5ad(written(x, tmp_path / f"{i}.h5ad"), backed="r") for i, x in enumerate(annotated[:2])]
     found = fit(MODEL, views, annotated[3], prepare="counts")
     assert_allclose(found.correlations, fitted.correlations, atol=1e-4)

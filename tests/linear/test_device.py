@@ -13,8 +13,6 @@ from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, NCCA, PCCA, PLS, PPCCA, Inpu
 from jaxcca._core import devices, platforms
 from jaxcca.fitting import choosing
 from jaxcca.inference.dependence import Dependence
-from jaxcca.linear import _canonical as canonical
-from jaxcca.transforms import given as _given
 from tests import reference
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
@@ -28,7 +26,7 @@ DEEP = DPCCA(2, hidden=(8,), linear_start=False, adapt=False)
 def unchecked(monkeypatch):
     """The checks of Z and of the rows run on the host, and have a test of their own."""
     monkeypatch.setattr(choosing, "MIN_ROWS", np.inf)
-    for module in ("choosing", "closed_form", "streaming"):
+    for module in ("choosing", "streaming"):
         monkeypatch.setattr(f"jaxcca.fitting.{module}.adjusted", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca.inference.assessing.of_training", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca.fitting.reading.require_no_shared_column", lambda *_: None)
@@ -124,10 +122,11 @@ def test_a_deep_fit_reads_back_a_few_scalars_an_epoch(monitor, no_host_factorisa
 
 
 def test_adapting_and_the_check_read_back_only_a_sample(read_back, monkeypatch):
-    monkeypatch.setattr(_given, "SAMPLE", 60)
+    monkeypatch.setattr("jaxcca.confounds.search.SAMPLE", 60)
+    monkeypatch.setattr("jaxcca.linear.invariant._REPEAT_ROWS", 240)
     monkeypatch.setattr(jaxcca.selection, "SAMPLE", 60)
-    monkeypatch.setattr("jaxcca.confounds.trial._ROWS", 60)
-    monkeypatch.setattr("jaxcca.inference.order._RUN_LENGTH", 4)
+    monkeypatch.setattr("jaxcca.confounds.adjusting._TRIAL_ROWS", 60)
+    monkeypatch.setattr("jaxcca.inference.dependence._RUN_LENGTH", 4)
     monkeypatch.setattr("jaxcca.confounds.adjusting._rows_for_a_look", lambda _: 64)
     monkeypatch.setattr("jaxcca.confounds.adjusting._FIRST_LOOK", 32)
     monkeypatch.setattr(devices, "SMALL_TABLE", 100)
@@ -233,8 +232,14 @@ def test_mistakes_in_jax_arrays_are_named(device_path):
 
 
 def test_fit_and_the_pure_function_share_their_formula(monkeypatch):
-    ranks, solve = [], canonical.cca
-    monkeypatch.setattr(canonical, "cca", lambda cross, *rest: ranks.append(cross.shape) or solve(cross, *rest))
+    shapes = []
+    solve = jaxcca.linalg.leading_svd
+
+    def recorded(cross, count):
+        shapes.append(cross.shape)
+        return solve(cross, count)
+
+    monkeypatch.setattr(jaxcca.linalg, "leading_svd", recorded)
     fit(CCA(1), (X[:, :4], Y[:, :3]))
     jaxcca.linear.cca(X[:91, :2], Y[:91, :3], 1)
-    assert ranks == [(4, 3), (2, 3)]
+    assert shapes == [(4, 3), (3, 4), (2, 3)]  # the host transposes a tall matrix

@@ -13,8 +13,8 @@ from jaxcca._core import platforms
 from jaxcca._core.batch import Rows
 from jaxcca.caption import projections
 from jaxcca.encoders import SparseRows
-from jaxcca.linear import _by_passes, _iterative, _lanczos, diagonal_cca, iterative_cca
-from jaxcca.linear._spectral import ridges_of, standardizes
+from jaxcca.linear import _lanczos, _spectral, _wide, diagonal_cca, iterative_cca
+from jaxcca.linear._spectral import standardizes
 
 
 def scaled_residuals(x, z, weights, standardize):
@@ -94,7 +94,7 @@ def test_no_ridge_finds_a_signal_in_the_difference_of_two_columns():
 def test_it_says_when_it_has_not_converged(monkeypatch):
     views = planted(np.random.default_rng(0), 300, (200, 250), [1], thin=[0, 1])
     assert not iterative_cca(views, 3, 1.0, max_passes=3).converged
-    monkeypatch.setattr(_iterative, "_TOLERANCE", 1e-12)
+    monkeypatch.setattr(_wide, "_TOLERANCE", 1e-12)
     with pytest.raises(jaxcca.InputError, match="had not converged after 1,001 passes"):
         fit(CCA(3, ridge=1.0), views)
 
@@ -133,9 +133,9 @@ def test_dense_views_give_one_result_by_either_way(model, rows, monkeypatch):
     views = planted(np.random.default_rng(2), rows, (80, 50), [9, 6, 4])
     views = [x / x.std(0) * np.linspace(1, 2, x.shape[1]) for x in views]
     by_moments = fit(model, views)
-    expected = exact(views, 3, ridges_of(model, 2), standardize=standardizes(model))
+    expected = exact(views, 3, model.ridges(2), standardize=standardizes(model))
     np.testing.assert_allclose(by_moments.correlations, expected, atol=1e-6)
-    monkeypatch.setattr(_by_passes, "affordable_passes", lambda *_: 500)
+    monkeypatch.setattr(_spectral, "affordable_passes", lambda *_: 500)
     by_passes = fit(model, views)
     assert (by_moments.ranks is None, by_passes.ranks is None) == (False, True)
     np.testing.assert_allclose(by_passes.correlations, expected, atol=1e-4)
@@ -144,8 +144,8 @@ def test_dense_views_give_one_result_by_either_way(model, rows, monkeypatch):
     np.testing.assert_allclose(by_passes.transform(views[1], 1), by_moments.transform(views[1], 1), atol=1e-2)
     assert "in 5 folds" in str(by_passes.summary())
 
-    monkeypatch.setattr(_by_passes, "affordable_passes", lambda *_: 2)
-    monkeypatch.setattr(_iterative, "_TOLERANCE", 1e-12)
+    monkeypatch.setattr(_spectral, "affordable_passes", lambda *_: 2)
+    monkeypatch.setattr(_wide, "_TOLERANCE", 1e-12)
     assert fit(model, views).ranks == by_moments.ranks  # too few passes, so the moments serve after all
 
 
@@ -214,14 +214,14 @@ def test_it_works_under_jit_and_vmap():
 @pytest.mark.tiny
 def test_an_accelerator_gives_the_hosts_result(monkeypatch):
     monkeypatch.setattr("jaxcca._core.devices.SMALL_TABLE", 1)
-    monkeypatch.setattr("jaxcca.linear._passes._DEVICE_NUMBERS", 6000)
+    monkeypatch.setattr("jaxcca.linear._products._DEVICE_NUMBERS", 6000)
     rng = np.random.default_rng(6)
     z = rng.normal(size=(300, 1))
     views, model = planted(rng, 300, (70, 30), [4, 2], thin=[0], z=z), PCCA(2, ridge=0.5, splines=())
     expected = fit(model, views, z)
     with platforms.assumed(platforms.GPU._replace(options={})):
         assert isinstance(
-            _iterative.Problem.of(Rows(tuple(views)), [1, 1]).solve(1, [1.0, 1.0], tolerance=0.1).values,
+            _wide.Problem.of(Rows(tuple(views)), [1, 1]).solve(1, [1.0, 1.0], tolerance=0.1).values,
             jax.Array,
         )
         found = fit(model, views, z)

@@ -203,7 +203,7 @@ def test_components_beyond_the_rank_are_zero_and_last_with_bounded_gradients(rid
     def gradient(count):
         return jax.grad(lambda x: sum(part.sum() for part in solve(x, count)[:3]))(X[:, :2].astype(float))
 
-    with jax.enable_x64(jax.default_backend() == "gpu"):  # which rounds differently in programs of other shapes
+    with jax.enable_x64(True):  # float32 rounds differently in programs of other shapes
         assert_allclose(gradient(4), gradient(2), atol=1e-5)
 
 

@@ -11,7 +11,7 @@ from sklearn.cross_decomposition import PLSSVD
 
 import jaxcca
 from jaxcca import CCA, GCCA, KCCA, NCCA, PCCA, PLS, PPCCA, InputError, JaxccaWarning, SparseCCA, fit
-from jaxcca.linear import _relevance
+from jaxcca.linear import probabilistic
 from jaxcca.linear.probabilistic import _variational
 from tests import reference
 from tests.reference import assert_same_columns
@@ -201,11 +201,11 @@ def test_the_authors_bayesian_ppcca_finds_the_number_of_components(count):
 
 
 def test_the_authors_posterior_is_where_their_updates_on_the_rows_stand_still(monkeypatch):
-    monkeypatch.setattr(_relevance, "_TOLERANCE", 1e-8)
+    monkeypatch.setattr(probabilistic, "_TOLERANCE", 1e-8)
     views, z, n = [standard(own) for own in (X, Y)], standard(Z), 299
     weights = [fit(PCCA(2), views, z).weights(view) for view in (0, 1)]
     spans = np.split(np.arange(14), [6, 11])
-    found = _relevance.posterior(np.cov(np.hstack([*views, z]).T), spans, weights, np.array([0.8, 0.6]), n)
+    found = probabilistic._posteriors(np.cov(np.hstack([*views, z]).T), spans, weights, np.array([0.8, 0.6]), n)
     square = np.eye(5) * n
     for _ in range(200):  # the variances of t and of W depend on each other
         rows = [[np.linalg.inv(np.diag(v.alpha) + own * square) for own in v.noise.diagonal()] for v in found]
