@@ -18,7 +18,7 @@ from jaxcca._core.arrays import formula
 from jaxcca._core.batch import Batch, PerInput
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import Model, require_inputs
-from jaxcca._core.types import Dense, Matrix, StrPath, Vector
+from jaxcca._core.types import Dense, Matrix, Vector
 from jaxcca.data.inputs import (
     Inputs,
     Schemas,
@@ -48,7 +48,6 @@ from jaxcca.data.tables.screening import require_no_shared_column, with_dead_col
 from jaxcca.data.text.vocabulary import DEFAULT_FEATURES, FOR_TABLES, TextFeatures
 from jaxcca.linear._base import JointModel, LinearModel
 from jaxcca.linear._spectral import SpectralModel
-from jaxcca.storage.checkpoint import began_earlier, earlier_digests
 
 _STREAMED_BYTES = 2**29  # of backed AnnData. A smaller file is read whole, which is quicker
 _BYTES_PER_NUMBER = 12  # that a fit needs for its copies of the rows, unless it takes only their moments
@@ -80,25 +79,6 @@ class Source(NamedTuple):
     shuffles_pairs: bool = False
     keeps_rare: bool = False
     prepare: Prepare = None
-
-    def as_begun(self, checkpoint: StrPath | None) -> "Source":
-        if earlier_digests(checkpoint):
-            self = self._replace(shuffles_pairs=True, keeps_rare=True)
-        if began_earlier(checkpoint):
-            self = self._replace(dependence=self.dependence or "independent", finds_words=False)
-        return self
-
-    def read(self, model: Model, known: Schemas | None = None) -> Inputs:
-        return read_inputs(self, model, known)
-
-    def design(self, parts: list[Any]) -> dict[str, Any]:
-        return read_design(self, parts)
-
-    def for_training(self, model: Model, known: Schemas | None, by_steps: bool) -> Inputs:
-        return read_for_training(self, model, known, by_steps)
-
-    def as_stream(self, model: Model, may_be_endless: bool = False) -> Stream | None:
-        return as_stream(self, model, may_be_endless)
 
 
 def read_inputs(source: Source, model: Model, known: Schemas | None = None) -> Inputs:

@@ -125,7 +125,7 @@ def _params_as_dicts(arrays: Arrays) -> Params:
 
 def _params_of_own_code(model: DeepModel, fitted: Fitted, arrays: Arrays, path: StrPath) -> Params:
     """Return the saved parameters in the lists or classes that the user's model keeps them in, and check its code."""
-    batch = pack(made_up_rows(fitted.schemas, fitted.transforms).batch)
+    batch = pack(made_up_rows(fitted.schemas, fitted.transforms))
     template = jax.eval_shape(model.init_params, jax.random.key(0), batch)
     has_earlier = any(name.startswith(f"params/{EARLIER}") for name in arrays)
     if model.traits.distinct and not has_earlier:

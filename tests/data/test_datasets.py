@@ -1,6 +1,5 @@
 """Loading the data sets of the papers."""
 
-
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal

@@ -162,11 +162,6 @@ def _require_no_word_among_numbers(column: Series, name: str) -> None:
             )
 
 
-def count_indicators(levels: list[str] | None) -> int:
-    """Return how many columns of the matrix a column with these levels takes. A column of numbers takes one."""
-    return len(levels) if levels else 1
-
-
 def as_indicators(z: Any, levels: Levels, name: str, allows_new: bool = False) -> np.ndarray:
     """Return the input with each column of labels replaced by an indicator column for each of its levels.
 
@@ -175,10 +170,11 @@ def as_indicators(z: Any, levels: Levels, name: str, allows_new: bool = False) -
     frame = _frame(z)
     if frame.shape[1] != len(levels):
         raise InputError(f"{name} has {frame.shape[1]} columns, but had {len(levels)} in fit; pass the same columns")
-    most = max(map(count_indicators, levels))
+    widths = [len(known) if known else 1 for known in levels]
+    most = max(widths)
     if most > MOST_LEVELS:
         raise InputError(f"{name} has {most:,} different labels, and the limit is {MOST_LEVELS:,}; merge the rarest")
-    width = sum(map(count_indicators, levels))
+    width = sum(widths)
     size = BYTES_PER_INDICATOR * len(frame) * width
     require_memory(size, f"the {width:,} indicators of {name}", "merge its rarest labels")
     blocks = []

@@ -73,7 +73,7 @@ class Schema(NamedTuple):
     @property
     def spans(self) -> list[range]:
         """The matrix's columns for each of the user's."""
-        widths = map(labels.count_indicators, self._column_levels)
+        widths = [len(levels) if levels else 1 for levels in self._column_levels]
         edges = list(itertools.accumulate(widths, initial=0))
         return list(map(range, edges, edges[1:]))
 
