@@ -4,6 +4,7 @@ A row that is left out has a weight of 0. Every refit then has the same shapes, 
 solves a whole batch of them, for every penalty at once.
 """
 
+import functools
 import itertools
 import math
 import operator
@@ -49,13 +50,15 @@ def refit_weighted(
     penalties = Penalty.stack([candidate.penalty(widths) for candidate in models])
     if devices.wanted(rows) or _is_worth_compiling(model, rows, count * len(models)):
         rows = devices.put(rows, devices.home(rows))
-    size = _batch_size(models, rows, count) if on_device(rows) else 1
+    if not on_device(rows):
+        for weighting in weightings:
+            yield _refit(model, collect, rows, penalties, np.array(weighting, float))
+        return
 
+    size = _batch_size(models, rows, count)
     weightings = iter(weightings)
-    while True:
+    for _ in range(0, count, size):
         batch = list(itertools.islice(weightings, size))
-        if not batch:
-            return
         padding = batch[-1:] * (size - len(batch))  # so that the last batch needs no program of its own
         results = jax.device_get(_refit_batch(model, collect, rows, penalties, np.array(batch + padding, float)))
         yield from _unstack(results, len(batch))
@@ -99,22 +102,25 @@ def _batch_size(models: Sequence[PenalizedModel], rows: Rows, count: int) -> int
 def _refit_batch(
     model: PenalizedModel, collect: Collect, rows: Rows, penalties: Penalty, batch: Float[AnyArray, "batch 2 rows"]
 ) -> PyTree:
-    """Return what `collect` keeps, with first axes for the weightings and the penalties."""
+    """Return what `collect` keeps, with first axes for the weightings and the penalties. It is one program."""
+    return _map(functools.partial(_refit, model, collect, rows, penalties), batch)
 
-    def refit(weighting: Float[AnyArray, "2 rows"]) -> PyTree:
-        seen = rows._replace(weights=weighting[0])
-        problem: PyTree = seen
-        if isinstance(model, SpectralModel) and not on_device(seen):
-            problem = seen.take(np.flatnonzero(seen.weights))  # a third of a bootstrap's rows have no weight
-            if len(penalties.ridge) > 1:  # the covariance and its axes serve all the penalties
-                problem = joint_of(model, problem).with_axes()
 
-        def solve(penalty: Penalty) -> PyTree:
-            return collect(model, model.components(problem, penalty), seen, weighting[1])
+def _refit(
+    model: PenalizedModel, collect: Collect, rows: Rows, penalties: Penalty, weighting: Float[AnyArray, "2 rows"]
+) -> PyTree:
+    """Return what `collect` keeps of one weighting, with a first axis for the penalties."""
+    seen = rows._replace(weights=weighting[0])
+    problem: PyTree = seen
+    if isinstance(model, SpectralModel) and not on_device(seen):
+        problem = seen.take(np.flatnonzero(seen.weights))  # a third of a bootstrap's rows have no weight
+        if len(penalties.ridge) > 1:  # the covariance and its axes serve all the penalties
+            problem = joint_of(model, problem).with_axes()
 
-        return _map(solve, penalties)
+    def solve(penalty: Penalty) -> PyTree:
+        return collect(model, model.components(problem, penalty), seen, weighting[1])
 
-    return _map(refit, batch)
+    return _map(solve, penalties)
 
 
 def _map(function: Callable[[PyTree], PyTree], items: PyTree) -> PyTree:

@@ -243,7 +243,7 @@ def _maximise(
     moves = [draw[side - 1] if side else None for side in objective.sides]
 
     def ascend(views: list[View], scores: list[Array], steps: int) -> tuple[list[Array], Array]:
-        def step(_: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        def step(number: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
             _, new_scores, value = sweep(views, state[0], links, objective.scheme)
             return new_scores, value
 
