@@ -41,7 +41,7 @@ from jaxcca.data.inputs import Inputs, renumbered
 from jaxcca.fitting.result import Fitted, with_diagnostics
 from jaxcca.fitting.scoring import features_of, head_inputs, score_rows, scores_of
 from jaxcca.inference.dependence import Dependence
-from jaxcca.stats.repeats import repeated_shares
+from jaxcca.linear._solution import repeated_shares
 from jaxcca.stats.whitening import regressors
 from jaxcca.transforms.transform import Transform
 

@@ -15,9 +15,7 @@ from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError, brief, warn
 from jaxcca._core.types import Dense, Matrix
 from jaxcca.confounds.terms import Columns, Spline, terms_of
-from jaxcca.confounds.terms import used_columns as used_columns  # forwarded
 from jaxcca.data.tables.schema import Schema
-from jaxcca.linalg import Affine
 from jaxcca.transforms.transform import Transform
 
 RowMask = Bool[np.ndarray, " rows"]
@@ -131,19 +129,3 @@ def require_within_curves(
             f"Z lies past the training rows in row(s) {brief(rows.tolist())}, where its curved effect is not known "
             "and stays in the scores; leave those rows out, or fit on rows that reach as far"
         )
-
-
-def indicators_of(unseen: dict[str, RowMask], z: Matrix, first: Affine | None) -> np.ndarray:
-    """Return rows × indicators of the levels that need an offset. `first` is the first map that Z meets."""
-    unused = [] if is_traced(z, first) else list(unused_indicators(z, first).T)
-    return np.array([*offset_masks(unseen), *unused], float).T
-
-
-def unused_indicators(z: Matrix, first: Affine | None) -> np.ndarray:
-    """Return the columns that were 0 in all the rows of the fit, and now mark some rows."""
-    if first is not None and len(first.mean) >= z.shape[1]:
-        mean, weights = (np.asarray(part)[: z.shape[1]] for part in first[:2])
-        if len(unused := np.flatnonzero((abs(mean) < 1e-9) & ~weights.reshape(len(mean), -1).any(1))):
-            columns = np.asarray(dense(to_host(z)[:, unused]))
-            return columns[:, np.isin(columns, (0, 1)).all(0) & columns.any(0)]
-    return np.zeros((0, 0))

@@ -1,3 +1,5 @@
+"""Reading, describing and drawing scenes."""
+
 import json
 from pathlib import Path
 
@@ -8,6 +10,8 @@ from jaxcca import InputError, scenes
 from jaxcca.scenes import Clipart, Scene
 from jaxcca.scenes.clipart import CATEGORY
 from jaxcca.scenes.mentions import absent
+
+pytestmark = pytest.mark.tiny
 
 SCENES = "2\n0\t2\nhb0_31s.png\t2\t31\t100\t200\t0\t1\na_2s.png\t4\t2\t60\t250\t1\t0\n0\t0\n"
 CAPTIONS = "0\t0\tMike waves.\n0\t1\tThe dog isn't sad.\n\n1\t0\tNothing.\n"
