@@ -4,7 +4,7 @@ All work under jit, vmap and grad, on any mesh, with gradients that are finite a
 """
 
 import itertools
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,21 @@ from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.meshes import AxisName, summed
 from jaxcca.linalg import Whitening, as_float, inv_sqrt_newton, svd, whiten_each
 from jaxcca.retrieval import similarity, unit_rows
-from jaxcca.stats.functions import tables as as_tables
+from jaxcca.stats.covariances import as_tables, nonzero
 
 __all__ = ["cca", "contrastive", "correlation", "eckart_young", "noi", "pcca", "ranking", "reconstruction", "sdl"]
+
+Arrays = TypeVar("Arrays")  # any tree of arrays that have a row for each example
+
+_ROTATION_RIDGE = 1e-6  # This keeps the rotation finite where a canonical correlation is 0.
+# A column's variance is raised by this share of the mean variance, so that a nearly constant one is not blown up.
+_VARIANCE_RIDGE = 1e-6
+_LEAST_VARIANCE = 1e-20  # This serves when every column is constant.
 
 
 @pure("axis_name", offset_free=("f", "g"))
 def cca(f: ArrayLike, g: ArrayLike, ridge: ArrayLike | None = None, *, axis_name: AxisName = None) -> Array:
-    """DCCA's loss (Andrew, Arora, Bilmes and Livescu 2013).
+    """Return DCCA's loss (Andrew, Arora, Bilmes and Livescu 2013).
 
     Args:
         f: One view's embeddings. There must be more rows than columns.
@@ -40,35 +47,46 @@ def cca(f: ArrayLike, g: ArrayLike, ridge: ArrayLike | None = None, *, axis_name
     >>> round(float(cca(jnp.array([1, 2, 3, 4]), jnp.array([1, 3, 2, 4]))), 3)
     -0.8
     """
-    f, g = sorted(as_tables(f, g), key=lambda x: -x.shape[1])
-    if (rows := summed(len(f), axis_name)) <= f.shape[1]:
+    f, g = as_tables(f, g)
+    if f.shape[1] < g.shape[1]:
+        f, g = g, f
+    rows = summed(len(f), axis_name)
+    if rows <= f.shape[1]:
         raise InputError(
             f"a batch of {rows} rows cannot estimate {f.shape[1]} components; use more rows than that, or "
             "losses.noi with running covariances"
         )
     if ridge is not None:
         return -matched_correlations(f, g, ridge, axis_name).sum()
-    f, g = (stats.center(x, axis_name=axis_name) @ stats.whitener(x, axis_name=axis_name)[0] for x in (f, g))
-    return -svd(stats.covariance(f, g, axis_name=axis_name))[1].sum()
+
+    def whitened(x: Array) -> Array:
+        root, _ = stats.whitener(x, axis_name=axis_name)
+        return stats.center(x, axis_name=axis_name) @ root
+
+    _, correlations, _ = svd(stats.covariance(whitened(f), whitened(g), axis_name=axis_name))
+    return -correlations.sum()
 
 
 @precise
 def matched_correlations(f: Array, g: Array, ridge: ArrayLike, axis_name: AxisName = None) -> Array:
     """Return each column's correlation, once both views are white and f is turned to match g.
 
-    They add up to the sum of the canonical correlations, and take matrix products alone.
+    They add up to the sum of the canonical correlations, and take matrix products alone. f is the wider view.
     """
-    wf, wg = (inv_sqrt_newton(stats.covariance(x, axis_name=axis_name), ridge) for x in (f, g))
-    fixed = stop_gradient(t := wf @ stats.covariance(f, g, axis_name=axis_name) @ wg)
-    # The sum is the largest tr(RᵀT) over rotations R, so its gradient needs none through the best R.
-    rotation = fixed @ inv_sqrt_newton(fixed.T @ fixed + 1e-6 * jnp.eye(g.shape[1], dtype=t.dtype))
-    return (t * rotation).sum(0)
+    f_root = inv_sqrt_newton(stats.covariance(f, axis_name=axis_name), ridge)
+    g_root = inv_sqrt_newton(stats.covariance(g, axis_name=axis_name), ridge)
+    white_cross = f_root @ stats.covariance(f, g, axis_name=axis_name) @ g_root
+    # The sum is the largest tr(Rᵀ white_cross) over rotations R, so its gradient needs none through the best R.
+    fixed = stop_gradient(white_cross)
+    identity = jnp.eye(g.shape[1], dtype=fixed.dtype)
+    rotation = fixed @ inv_sqrt_newton(fixed.T @ fixed + _ROTATION_RIDGE * identity)
+    return (white_cross * rotation).sum(0)
 
 
 def pcca(
     f: ArrayLike, g: ArrayLike, given: ArrayLike, ridge: ArrayLike | None = None, *, axis_name: AxisName = None
 ) -> Array:
-    """`cca` of what a linear regression on Z, within the batch, leaves of each view.
+    """Return `cca` of what a linear regression on Z, within the batch, leaves of each view.
 
     Args:
         f: One view's embeddings.
@@ -116,14 +134,16 @@ def noi(
             return x, as_float(running)
         return stats.center(x, axis_name=axis_name), stats.covariance(x, ddof=0, axis_name=axis_name)
 
-    (f, ff), (g, gg) = with_covariance(f, ff), with_covariance(g, gg)
-    f_target, g_target = whiten_each(*stop_gradient(((g, f), (gg, ff), ridge)), whitening)
+    f, ff = with_covariance(f, ff)
+    g, gg = with_covariance(g, gg)
+    others, covariances, ridge = stop_gradient(((g, f), (gg, ff), ridge))
+    f_target, g_target = whiten_each(others, covariances, ridge, whitening)
     return _mean_over_shards(mean_square(f - f_target) + mean_square(g - g_target), axis_name)
 
 
 @pure("axis_name")
 def eckart_young(*views: ArrayLike, axis_name: AxisName = None) -> Array:
-    """A loss with no whitening, whose gradient is unbiased at any batch size (Chapman, Wells and Lawry Aguila 2024).
+    """Return a loss with no whitening, whose gradient is unbiased (Chapman, Wells and Lawry Aguila 2024).
 
     Args:
         views: The embeddings of two views or more, of one shape, with at least 4 rows.
@@ -134,14 +154,18 @@ def eckart_young(*views: ArrayLike, axis_name: AxisName = None) -> Array:
         gives one factor of |V|². The minimum is minus the sum of the squared canonical correlations.
     """
     tables = _alike(*views)
-    if len(tables) < 2 or len(tables[0]) < 2 or (rows := summed(len(tables[0]), axis_name)) < 4:
+    rows = summed(len(tables[0]), axis_name) if tables else 0
+    if len(tables) < 2 or len(tables[0]) < 2 or rows < 4:
         raise InputError("eckart_young needs two views or more, as in eckart_young(f, g), and at least 4 rows")
-    pairs = list(itertools.combinations([stats.center(x, axis_name=axis_name) for x in tables], 2))
-    between = summed(sum((f * g).sum() for f, g in pairs), axis_name) / len(pairs) / (rows - 1)
-    first, second = (
-        jnp.stack([stats.covariance(x[half::2], axis_name=axis_name) for x in tables]).mean(0) for half in (0, 1)
-    )
-    return (first * second).sum() - 2 * between
+    centred = [stats.center(x, axis_name=axis_name) for x in tables]
+    pairs = list(itertools.combinations(centred, 2))
+    products = sum((f * g).sum() for f, g in pairs)
+    between = summed(products, axis_name) / len(pairs) / (rows - 1)
+
+    def within(half: int) -> Array:
+        return jnp.stack([stats.covariance(x[half::2], axis_name=axis_name) for x in tables]).mean(0)
+
+    return (within(0) * within(1)).sum() - 2 * between
 
 
 @pure("penalty", "axis_name")
@@ -154,7 +178,7 @@ def sdl(
     *,
     axis_name: AxisName = None,
 ) -> Array:
-    """Distance, with a soft penalty in place of whitening (Chang, Xiang and Hospedales 2017).
+    """Return the views' distance, with a soft penalty in place of whitening (Chang, Xiang and Hospedales 2017).
 
     Args:
         f: One view's embeddings, with k columns.
@@ -170,16 +194,17 @@ def sdl(
     """
     require_choice("penalty", penalty, ("absolute", "squared"))
     f, g = _alike(f, g)
-    within, k = own_correlations(f, g, axis_name=axis_name), f.shape[1]
-    within = within if running is None else within + stop_gradient(running - within)
+    within = own_correlations(f, g, axis_name=axis_name)
+    if running is not None:
+        within += stop_gradient(running - within)
     overlap = off_diagonal(jnp.abs(within) if penalty == "absolute" else 2 * jnp.square(within))
     distance = mean_square(standardized(f, None, axis_name) - standardized(g, None, axis_name))
-    return _mean_over_shards(distance, axis_name) / 2 + decorrelation / k**0.5 * overlap
+    return _mean_over_shards(distance, axis_name) / 2 + decorrelation / f.shape[1] ** 0.5 * overlap
 
 
 @pure("axis_name")
 def correlation(f: ArrayLike, g: ArrayLike, weights: ArrayLike | None = None, *, axis_name: AxisName = None) -> Array:
-    """The term that aligns the views in a correlational network. Alone, it lets components repeat.
+    """Return the term that aligns the views in a correlational network. Alone, it lets components repeat.
 
     Args:
         f: One view's embeddings.
@@ -198,7 +223,7 @@ def correlation(f: ArrayLike, g: ArrayLike, weights: ArrayLike | None = None, *,
 def reconstruction(
     rebuilt: ArrayLike, x: ArrayLike, weights: ArrayLike | None = None, *, axis_name: AxisName = None
 ) -> Array:
-    """A decoder's error.
+    """Return a decoder's error.
 
     Args:
         rebuilt: The decoder's output.
@@ -209,7 +234,8 @@ def reconstruction(
     Returns:
         The mean squared error, over rows and columns.
     """
-    rebuilt, x = _alike(*(as_float(v).reshape(jnp.shape(v)[0], -1) for v in (rebuilt, x)))
+    flattened = [as_float(array).reshape(jnp.shape(array)[0], -1) for array in (rebuilt, x)]
+    rebuilt, x = _alike(*flattened)
     return _row_mean(jnp.square(rebuilt - x).mean(1), weights, axis_name)
 
 
@@ -223,7 +249,7 @@ def ranking(
     *,
     axis_name: AxisName = None,
 ) -> Array:
-    """Each row's own partner should beat the rest of the batch (Gella, Sennrich, Keller and Lapata 2017).
+    """Ask each row's partner to beat the rest of the batch (Gella, Sennrich, Keller and Lapata 2017).
 
     Args:
         f: One view's embeddings; under "order", the more specific view.
@@ -237,11 +263,14 @@ def ranking(
         The mean over rows of the sum of the hinge losses against every other row, in both directions.
     """
     require_choice("method", method, ("cosine", "order"))
-    f, g, weights = _of_all_shards((*_alike(f, g), weights), axis_name)
-    scores, others = similarity(unit_rows(f), unit_rows(g), method), 1 - jnp.eye(len(f), dtype=f.dtype)
-    hinges = sum(jnp.maximum(margin + scores - own, 0) for own in (scores.diagonal()[:, None], scores.diagonal()))
-    loss = _row_mean((hinges * others * (1 if weights is None else as_float(weights))).sum(1), weights)
-    return _mean_over_shards(loss, axis_name)
+    (f, g), weights = _gathered((_alike(f, g), weights), axis_name)
+    scores = similarity(unit_rows(f), unit_rows(g), method)
+    partners = scores.diagonal()
+    hinges = jnp.maximum(margin + scores - partners[:, None], 0) + jnp.maximum(margin + scores - partners, 0)
+    hinges *= 1 - jnp.eye(len(f), dtype=f.dtype)  # A partner is not its own rival.
+    if weights is not None:
+        hinges *= as_float(weights)
+    return _mean_over_shards(_row_mean(hinges.sum(1), weights), axis_name)
 
 
 @pure("axis_name")
@@ -253,7 +282,7 @@ def contrastive(
     *,
     axis_name: AxisName = None,
 ) -> Array:
-    """Symmetric InfoNCE (van den Oord, Li and Vinyals 2018): each row must pick its partner out of the batch.
+    """Return symmetric InfoNCE (van den Oord, Li and Vinyals 2018): each row must pick its partner out of the batch.
 
     Args:
         f: One view's embeddings.
@@ -265,7 +294,8 @@ def contrastive(
     Returns:
         The cross-entropy of the partner under a softmax of the cosines, averaged over rows and both directions.
     """
-    f, g, groups = _of_all_shards((*map(unit_rows, _alike(f, g)), groups), axis_name)
+    f, g = _alike(f, g)
+    f, g, groups = _gathered((unit_rows(f), unit_rows(g), groups), axis_name)
     if len(f) < 2:
         raise InputError("a batch of 1 row has no negatives; use at least 2 rows")
     logits = (f / temperature) @ g.T
@@ -273,31 +303,35 @@ def contrastive(
         if jnp.shape(groups) != (len(f),):
             raise InputError(f"groups has shape {jnp.shape(groups)}; give one number for each of the {len(f)} rows")
         labels = jnp.asarray(groups)
-        logits = jnp.where((labels[:, None] == labels) & ~jnp.eye(len(f), dtype=bool), -jnp.inf, logits)
-    entropies = (jax.nn.logsumexp(logits, 0) + jax.nn.logsumexp(logits, 1)) / 2 - (f * g).sum(1) / temperature
-    return _mean_over_shards(entropies.mean(), axis_name)
+        is_groupmate = (labels[:, None] == labels) & ~jnp.eye(len(f), dtype=bool)
+        logits = jnp.where(is_groupmate, -jnp.inf, logits)
+    normalizers = (jax.nn.logsumexp(logits, 0) + jax.nn.logsumexp(logits, 1)) / 2
+    partner_logits = (f * g).sum(1) / temperature
+    return _mean_over_shards((normalizers - partner_logits).mean(), axis_name)
 
 
 def off_diagonal(x: Array) -> Array:
-    """The sum, over any stack of square matrices."""
-    return jnp.where(jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=bool), x.shape), 0, x).sum()
+    """Return the sum of the entries off the diagonal, over a square matrix or a stack of them."""
+    is_diagonal = jnp.broadcast_to(jnp.eye(x.shape[-1], dtype=bool), x.shape)
+    return jnp.where(is_diagonal, 0, x).sum()
 
 
 def mean_square(x: Array) -> Array:
-    """Of the rows' lengths."""
+    """Return the mean squared length of the rows."""
     return jnp.square(x).sum() / len(x)
 
 
 @precise
 def standardized(x: Array, weights: ArrayLike | None = None, axis_name: AxisName = None) -> Array:
-    """Each column to mean 0 and variance 1 within the batch."""
+    """Give each column a mean of 0 and a variance of 1 within the batch, smoothly enough to train through."""
     x = stats.center(x, weights, axis_name=axis_name)
-    variance = _row_mean(jnp.square(x).T, weights, axis_name)
-    return x * rsqrt(variance + 1e-6 * variance.mean() + 1e-20)
+    variances = _row_mean(jnp.square(x).T, weights, axis_name)
+    return x * rsqrt(variances + _VARIANCE_RIDGE * variances.mean() + _LEAST_VARIANCE)
 
 
 @precise
 def own_correlations(*views: Array, axis_name: AxisName = None) -> Array:
+    """Return the correlation matrix of each view's columns, as views × k × k."""
     scores = [standardized(x, None, axis_name) for x in views]
     return _mean_over_shards(jnp.stack([x.T @ x / len(x) for x in scores]), axis_name)
 
@@ -306,21 +340,22 @@ def _mean_over_shards(x: Array, axis_name: AxisName) -> Array:
     return x if axis_name is None else jax.lax.pmean(x, axis_name)
 
 
-def _of_all_shards(arrays: Any, axis_name: AxisName) -> Any:
-    """Gather the rows, for a loss in which every other row is a negative."""
+def _gathered(arrays: Arrays, axis_name: AxisName) -> Arrays:
+    """Return the rows of all the shards, for a loss in which every other row is a negative."""
     return arrays if axis_name is None else jax.lax.all_gather(arrays, axis_name, tiled=True)
 
 
 def _row_mean(values: Array, weights: ArrayLike | None, axis_name: AxisName = None) -> Array:
-    """Over the last axis; 0 if no row has any weight."""
+    """Return the weighted mean over the last axis, which has an entry for each row; or 0 if no row has any weight."""
     if weights is None:
         return _mean_over_shards(values.mean(-1), axis_name)
     weights = as_float(weights)
     sums, total = summed(((values * weights).sum(-1), weights.sum()), axis_name)
-    return sums / jnp.where(total == 0, 1, total)
+    return sums / nonzero(total)
 
 
 def _alike(*views: ArrayLike) -> list[Array]:
+    """Return the views as rows × columns of floats, which must all have one shape."""
     tables = as_tables(*views)
     if len({x.shape for x in tables}) > 1:
         raise InputError(f"the embeddings have shapes {[x.shape for x in tables]}; this loss needs one shape for all")

@@ -12,10 +12,10 @@ from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError
 from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Dense, Scalar, Vector
-from jaxcca.data import categories
-from jaxcca.data.schema import paired
+from jaxcca.data.inputs import paired
+from jaxcca.data.tables.labels import as_indicators, levels_of_given
+from jaxcca.data.tables.screening import faint
 from jaxcca.stats.covariances import Moments, indicators, mean_and_centred, nonzero
-from jaxcca.stats.dead_columns import faint
 from jaxcca.stats.scatter import Sums
 from jaxcca.stats.whitening import NULL, orthonormalizer, symmetric_root, symmetric_whitener
 from jaxcca.transforms.transform import Erase, Transform, as_matrix, require_finite
@@ -115,9 +115,9 @@ def _concept_columns(given: Any, x: Dense) -> Any:
 
     if not sparse.issparse(given) and not hasattr(given, "iloc"):
         given = as_array(given)
-    levels = categories.learn(given, "Z", names=True)
+    levels = levels_of_given(given, "Z", names=True)
     if levels:
-        return categories.encode(given, levels, "Z")
+        return as_indicators(given, levels, "Z")
     if sparse.issparse(given):
         return given
     values = np.asarray(given)

@@ -18,9 +18,9 @@ from jaxcca._core.blocks import dense, row_chunks, sparse_product
 from jaxcca._core.errors import require_count, require_range
 from jaxcca._core.meshes import on_any_mesh
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
+from jaxcca.data.tables.screening import without_faint
 from jaxcca.linalg import Affine
 from jaxcca.stats.covariances import column_means, nonzero, standardizer, total, weighted
-from jaxcca.stats.dead_columns import without_faint
 from jaxcca.stats.krylov import truncated_svd
 from jaxcca.stats.whitening import NULL, axis_scales
 from jaxcca.transforms.transform import Clip, Rescale, Scale, Transform, as_matrix, require_finite
@@ -87,13 +87,14 @@ def _bounded_standardizer(x: Dense, weights: Vector | None, max_range: Scalar, b
 
 def _share_tied(x: Dense, values: Vector, weights: Vector | None) -> Vector:
     """Return the share of the rows that have each column's value, or 0 if only one row does."""
-    counts = 0
-    tied_weights = 0
+    xp = namespace(x, weights)
+    counts = xp.zeros(len(values))
+    tied_weights = xp.zeros(len(values))
     for rows in row_chunks(x):
         is_equal = x[rows] == values
         counts += is_equal.sum(0)
-        tied_weights += weighted(is_equal, weights, rows).sum(0).astype(float)
-    return namespace(x, weights).where(counts > 1, tied_weights / total(x, weights), 0)
+        tied_weights += weighted(is_equal, weights, rows).sum(0)
+    return xp.where(counts > 1, tied_weights / total(x, weights), 0)
 
 
 def standardize_or_reduce(
