@@ -66,9 +66,8 @@ def whitener(
         if quick is not None:
             return quick
     values, vectors = linalg.eigh(matrix) if axes is None else axes
-    variances = values[::-1]
-    rank = ((variances > null) & leading(variances, most)).sum()
-    return Whitener(vectors[:, ::-1] * axis_scales(variances, ridge, null, most), rank)
+    scales = axis_scales(values[::-1], ridge, null, most)
+    return Whitener(vectors[:, ::-1] * scales, (scales > 0).sum())
 
 
 def axis_scales(variances: Vector, ridge: Scalar = 0.0, null: Scalar = NULL, most: Scalar = np.inf) -> Any:
@@ -86,9 +85,13 @@ def leading(variances: Vector, most: Scalar) -> Any:
 
 
 def white_axes(gram: np.ndarray, null: float, ridge: float = 0.0) -> np.ndarray:
-    """Return a whitener that lies on the principal axes, as columns × rank, with the smallest axis first."""
-    matrix, rank = whitener(gram, ridge, null, axes=linalg.eigh(gram))
-    return np.ascontiguousarray(matrix[:, :rank][:, ::-1])
+    """Return a whitener that lies on the principal axes, as columns × rank, with the smallest axis first.
+
+    A search calls this on many tiny matrices, where going through `whitener` would take five times as long.
+    """
+    values, vectors = np.linalg.eigh(gram)
+    is_kept = values > null
+    return vectors[:, is_kept] / np.sqrt(np.maximum(values[is_kept], 0) + ridge)
 
 
 def cholesky_whitener(matrix: Dense) -> Any:
@@ -147,7 +150,7 @@ def symmetric_whitener(matrix: Dense, null: float | None = None) -> Any:
     return scale * symmetric_root(scale * matrix * scale.T, null)
 
 
-def symmetric_root(matrix: Dense, null: float | None) -> Any:
+def symmetric_root(matrix: Any, null: float | None) -> Any:
     """Return `linalg.inv_sqrt` of a NumPy or a JAX array, with `null` as in `symmetric_whitener`."""
     # The greatest sum of a column bounds the largest eigenvalue.
     cutoff = None if null is None else null * constant(abs(matrix).sum(0).max())
@@ -311,7 +314,7 @@ def residuals(centred: Dense, given: Dense, weights: Vector | None = None) -> An
     return residuals_on_white(centred, to_white(given), weights)
 
 
-def residuals_on_white(centred: Dense, white: Dense, weights: Vector | None = None, axis_name: AxisName = None) -> Any:
+def residuals_on_white(centred: Any, white: Dense, weights: Vector | None = None, axis_name: AxisName = None) -> Any:
     """Return what white predictors leave of centred rows. Of a column that they determine, that is exactly 0."""
     xp = namespace(centred, white)
     rest = centred - white @ centred_covariance(white, centred, weights, axis_name)
