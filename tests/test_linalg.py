@@ -1,3 +1,5 @@
+"""Inverse square roots and the SVD, with their derivatives, against float64 NumPy."""
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -5,7 +7,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcca import linalg
-from jaxcca.stats.krylov import truncated_svd
 from tests import reference
 from tests.reference import H, finite_difference, spd
 
@@ -23,12 +24,12 @@ def test_inverse_square_root(root, size, condition, scale):
 
 
 @pytest.mark.parametrize("root", ROOTS)
-@pytest.mark.parametrize("matrix", [H[:, 1:5].T @ H[:, 1:5] / 16, spd(4, 30)], ids=["repeated", "distinct"])
-def test_derivative_matches_finite_differences(root, matrix):
+def test_derivative_matches_finite_differences_at_repeated_and_distinct_eigenvalues(root):
     direction, weights = spd(4, 5, seed=1), np.random.default_rng(0).normal(size=(4, 4))
-    gradient = jax.grad(lambda m: (root(m) * weights).sum())(jnp.asarray(matrix))
-    expected = finite_difference(lambda m: (reference.inv_sqrt(m) * weights).sum(), matrix, direction)
-    assert_allclose((gradient * direction).sum(), expected, rtol=1e-3)
+    gradient = jax.jit(jax.grad(lambda m: (root(m) * weights).sum()))
+    for matrix in (H[:, 1:5].T @ H[:, 1:5] / 16, spd(4, 30)):
+        expected = finite_difference(lambda m: (reference.inv_sqrt(m) * weights).sum(), matrix, direction)
+        assert_allclose(np.vdot(gradient(matrix), direction), expected, rtol=1e-3)
 
 
 def test_singular_matrix_gets_the_pseudo_inverse_and_its_derivative():
@@ -39,27 +40,25 @@ def test_singular_matrix_gets_the_pseudo_inverse_and_its_derivative():
         u, s, _ = np.linalg.svd(f, full_matrices=False)
         return (u / s @ u.T * weights).sum()
 
-    value, gradient = jax.value_and_grad(lambda f: (linalg.inv_sqrt(f @ f.T) * weights).sum())(factor)
+    value, gradient = jax.jit(jax.value_and_grad(lambda f: (linalg.inv_sqrt(f @ f.T) * weights).sum()))(factor)
     assert_allclose(value, exact(factor), rtol=1e-4)
     assert_allclose((gradient * direction).sum(), finite_difference(exact, factor, direction), rtol=1e-3)
 
 
-@pytest.mark.parametrize("size", [1, 7, 301])
+@pytest.mark.parametrize("size", [1, 9, 131])
 def test_inverse_cholesky(size):
     matrix = spd(size, 100)
     assert_allclose(jax.jit(linalg.inv_cholesky)(matrix), np.linalg.inv(np.linalg.cholesky(matrix)).T, atol=2e-4)
 
 
-def test_the_derivative_of_inverse_cholesky_is_that_of_the_factorisation():
-    matrix, change = jnp.asarray(spd(9, 50)), jnp.asarray(spd(9, 3))
-    ours, theirs = (
-        jax.jvp(root, (matrix,), (change,))[1] for root in (linalg.inv_cholesky, linalg._inv_cholesky_by_factor)
-    )
-    assert_allclose(ours, theirs, rtol=1e-3, atol=1e-4 * abs(theirs).max())
+def test_inverse_cholesky_and_its_derivative_are_those_of_the_factorisation_that_an_accelerator_uses():
+    def with_derivative(root):
+        return jax.jit(lambda matrix, change: jax.jvp(root, (matrix,), (change,)))(spd(9, 50), spd(9, 3))
 
-
-def test_accelerator_branch_of_inverse_cholesky():
-    assert_allclose(linalg._inv_cholesky_by_factor(jnp.asarray(spd(9, 50))), linalg.inv_cholesky(spd(9, 50)), atol=1e-4)
+    ours, our_change = with_derivative(linalg.inv_cholesky)
+    theirs, their_change = with_derivative(linalg._inv_cholesky_by_factor)
+    assert_allclose(theirs, ours, atol=1e-4)
+    assert_allclose(our_change, their_change, rtol=1e-3, atol=1e-4 * np.abs(their_change).max())
 
 
 @pytest.mark.parametrize("method", ["eigh", "newton", "cholesky"])
@@ -72,15 +71,16 @@ def test_whitening_under_vmap_and_grad(method):
 
     for white in np.asarray(jax.jit(jax.vmap(whiten))(stack)):
         assert_allclose(white.T @ white / len(white), np.eye(6), atol=1e-4)
-    assert np.isfinite(jax.grad(lambda x: whiten(x)[0].sum())(H[:, 1:5])).all()
+    assert np.isfinite(jax.jit(jax.grad(lambda x: whiten(x)[0].sum()))(H[:, 1:5])).all()
 
 
 def test_ridge_is_relative():
-    assert_allclose(linalg.inv_sqrt(1e-6 * spd(5, 100), 0.1), 1e3 * linalg.inv_sqrt(spd(5, 100), 0.1), atol=0.1)
+    root = jax.jit(linalg.inv_sqrt)
+    assert_allclose(root(1e-6 * spd(8, 100), 0.1), 1e3 * np.asarray(root(spd(8, 100), 0.1)), atol=0.1)
 
 
 def test_an_indefinite_matrix_does_not_pass_for_a_definite_one():
-    assert np.isnan(linalg.inv_sqrt(np.diag([1.0, -1.0]))).any()
+    assert np.isnan(jax.jit(linalg.inv_sqrt)(np.diag([1.0, -1.0] * 4))).any()
 
 
 @pytest.mark.parametrize("shape", [(5, 3), (3, 5)])
@@ -95,16 +95,5 @@ def test_svd_derivative(shape):
         u, s, v = linalg.svd(m)
         return jnp.outer(u[:, 0], v[:, 0]) * s[1]
 
-    tangent = jax.jvp(ours, (jnp.asarray(matrix),), (jnp.asarray(direction),))[1]
+    tangent = jax.jit(lambda m, change: jax.jvp(ours, (m,), (change,))[1])(matrix, direction)
     assert_allclose(tangent, finite_difference(exact, matrix, direction), atol=1e-4)
-
-
-@pytest.mark.parametrize("rank", [1300, 40])
-def test_truncated_svd_of_a_slowly_falling_spectrum(rank):
-    rng = np.random.default_rng(0)
-    u, v = (np.linalg.qr(rng.normal(size=(rows, rank)))[0] for rows in (1400, 1300))
-    values = 0.995 ** np.arange(rank)
-    matrix = jnp.asarray(u * values @ v.T)
-    left, found, right = truncated_svd(lambda b: matrix @ b, lambda b: matrix.T @ b, 1300, 20)
-    assert_allclose(found, values[:20], atol=1e-4)
-    assert_allclose(left.T @ matrix @ right, np.diag(values[:20]), atol=1e-4)

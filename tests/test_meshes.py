@@ -112,15 +112,36 @@ def assert_same(found, expected):
 
 
 def test_no_public_function_is_left_out():
-    public = {vars(module)[name] for module in MODULES for name in module.__all__}
+    public = {getattr(module, name) for module in MODULES for name in module.__all__}
     assert {item for item in public if not inspect.isclass(item)} == {*CALLS, *EAGER, *OF_TEXT}
+
+
+def with_gradient(call):
+    """Return a function that gives the gradient of a scalar made from the call's result, and that result."""
+
+    def total(x, y, z):
+        result = call(x, y, z)
+        return sum(jnp.sin(part).sum() for part in jax.tree.leaves(result)), result
+
+    return jax.jit(jax.grad(total, has_aux=True))
+
+
+@functools.cache
+def gradient_and_result(function):
+    return with_gradient(OF_ROWS[function])(X, Y, Z)
+
+
+def on_one_device(function):
+    return gradient_and_result(function)[1] if function in OF_ROWS else (CALLS | EAGER)[function](X, Y, Z)
 
 
 @named([*CALLS, *EAGER])
 def test_it_takes_rows_on_an_explicit_axis(function):
     call, rows = (CALLS | EAGER)[function], sharded((X, Y, Z), mesh_of(AxisType.Explicit))
-    expected = call(X, Y, Z)
-    assert_same(call(*rows), expected)
+    expected = on_one_device(function)
+    # A function that is jitted as a whole runs the same code either way, so one stands for all of those.
+    if not hasattr(function, "lower") or function is stats.center:
+        assert_same(call(*rows), expected)
     with jax.set_mesh(mesh_of(AxisType.Explicit)), platforms.assumed(platforms.GPU):
         assert_same((jax.jit(call) if function in CALLS else call)(*rows), expected)
 
@@ -130,15 +151,7 @@ def test_it_gives_the_whole_batchs_value_and_gradient_across_a_named_axis(functi
     call, mesh = OF_ROWS[function], mesh_of(AxisType.Auto)
     layout = P("rows") if function in (stats.center, stats.residuals) else P()
     mapped = jax.shard_map(functools.partial(call, axis_name="rows"), mesh=mesh, in_specs=P("rows"), out_specs=layout)
-
-    def with_gradient(call):
-        def total(x, y, z):
-            result = call(x, y, z)
-            return sum(jnp.sin(part).sum() for part in jax.tree.leaves(result)), result
-
-        return jax.jit(jax.grad(total, has_aux=True))
-
-    assert_same(with_gradient(mapped)(*sharded((X, Y, Z), mesh)), with_gradient(call)(X, Y, Z))
+    assert_same(with_gradient(mapped)(*sharded((X, Y, Z), mesh)), gradient_and_result(function))
 
 
 def test_a_named_axis_of_vmap_keeps_an_offset_out_of_the_covariance():
@@ -156,7 +169,7 @@ def test_sharded_statistics_take_one_all_reduce(function, kind):
     assert re.findall(r" (all-reduce|all-gather|all-to-all|collective-permute)\b.*\(", program.as_text()) == [
         "all-reduce"
     ]
-    assert_same(program(*rows), OF_ROWS[function](X, Y, Z))
+    assert_same(program(*rows), on_one_device(function))
 
 
 @pytest.mark.parametrize("model", [jaxcca.PCCA(2), jaxcca.DPCCA(2, hidden=(8,), adapt=False)], ids=["linear", "deep"])

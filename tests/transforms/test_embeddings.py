@@ -1,4 +1,4 @@
-"""Fits on embeddings, erasing a concept from them, and serving the result."""
+"""Fits on embeddings, with their dead columns, and serving the result."""
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from scipy.linalg import pinvh, sqrtm
 from sklearn.decomposition import PCA
 from sklearn.model_selection import TimeSeriesSplit
 from sklearn.preprocessing import scale
@@ -15,7 +14,6 @@ import jaxcca
 from jaxcca import CCA, InputError, fit, stats
 from jaxcca.estimators import LinearCCA
 from jaxcca.retrieval import top_k
-from jaxcca.transforms import erase, erase_by_moments
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -84,62 +82,6 @@ def test_named_columns_always_count():
     assert fit(CCA(2), (table, y[:, 50:60])).weights()[DEAD].all()
 
 
-def leace(x, z):
-    """Theorem 4.2 of the paper."""
-    covariance = np.cov(x.T, z.T)
-    root = sqrtm(covariance[: x.shape[1], : x.shape[1]]).real
-    white = pinvh(root) @ covariance[: x.shape[1], x.shape[1] :]
-    return x - (x - x.mean(0)) @ (root @ white @ np.linalg.pinv(white, 1e-8) @ pinvh(root)).T
-
-
-KINDS = np.digitize(X[:, 0] + Z[:, 0], np.quantile(X[:, 0] + Z[:, 0], [0.3, 0.7]))
-
-
-@pytest.mark.parametrize(
-    ("given", "numbers"),
-    [
-        (Z, Z),
-        (KINDS, np.eye(3)[KINDS]),
-        (np.eye(3)[KINDS], np.eye(3)[KINDS]),
-        ([f"kind {'abc'[i]}" for i in KINDS], np.eye(3)[KINDS]),
-        (KINDS > 0, 1.0 * (KINDS > 0)[:, None]),
-    ],
-)
-def test_erase_is_leace(given, numbers):
-    assert_allclose(erase(X, given)(X), leace(X, numbers), atol=1e-7)
-    assert_allclose(jax.jit(lambda x, z: erase(x, z)(x))(X, numbers), leace(X, numbers), atol=1e-4)
-
-
-@pytest.mark.parametrize("shrink", [False, True])
-def test_erase_equals_concept_erasure(shrink):
-    torch, peer = pytest.importorskip("torch"), pytest.importorskip("concept_erasure")
-    x, z = torch.tensor(X), torch.tensor(np.eye(3)[KINDS])
-    expected = peer.LeaceEraser.fit(x, z, shrinkage=shrink)(x)
-    assert_allclose(erase(x, z, shrink=shrink)(x), expected, atol=1e-4)
-
-
-def test_erase_under_vmap_and_grad_and_in_batches():
-    erased = jax.vmap(lambda x: erase(x, Z)(x))(np.stack([X, 2 * X]))
-    assert_allclose(erased, [leace(X, Z), leace(2 * X, Z)], atol=2e-4)
-    step, indicators = np.random.default_rng(0).normal(size=X.shape), np.eye(3)[KINDS]
-    slope = jax.grad(lambda x: jnp.sin(erase(x, indicators)(x)).sum())(X)
-    ends = [np.sin(leace(X + side * 1e-5 * step, indicators)).sum() for side in (1, -1)]
-    assert_allclose(np.vdot(slope, step), (ends[0] - ends[1]) / 2e-5, rtol=1e-3)
-    moments = stats.merge(*map(stats.moments, np.split(np.c_[X, Z], 2)))
-    assert_allclose(erase_by_moments(moments, 6)(X), leace(X, Z), atol=1e-4)
-    assert_allclose(jax.jit(lambda z: erase(X, z)(X))(KINDS // 2), erase(X, KINDS // 2)(X), atol=1e-4)
-    assert np.isnan(jax.jit(lambda z: erase(X, z)(X))(KINDS)).all()
-
-
-@pytest.mark.parametrize("size", [640, 1200])
-def test_erase_clears_every_column_of_an_embedding_and_is_stable(size):
-    x, y = embeddings(size)
-    transform = erase(x, concept := y[:, 0] > 0)
-    erased = transform(x)
-    assert_allclose((erased[concept].mean(0) - erased[~concept].mean(0)) / x.astype(float).std(0), 0, atol=1e-6)
-    assert_allclose(transform(x + 1e-6), erased, atol=1e-4)
-
-
 def test_affine_is_transform():
     for fitted in (fit(CCA(2), (X + 9, Y)), fit(jaxcca.PLS(2), (X + 9, Y)), fit(jaxcca.SparseCCA(2), (X + 9, Y))):
         weights, bias = fitted.affine(0)
@@ -153,8 +95,9 @@ def test_affine_is_transform():
         fit(jaxcca.KCCA(1), (X, Y)).affine(0)
 
 
-@pytest.mark.parametrize("method", ["cosine", "csls", "order"])
-@pytest.mark.parametrize("model", [CCA(3), jaxcca.Contrastive(3, hidden=(8,))])
+@pytest.mark.parametrize(
+    ("model", "method"), [(CCA(3), "csls"), (CCA(3), "order"), (jaxcca.Contrastive(3, hidden=(8,)), "cosine")]
+)
 def test_a_search_is_exported_for_any_number_of_queries(model, method):
     fitted = fit(model, (X, Y), **({"epochs": 1} if isinstance(model, jaxcca.DeepModel) else {}))
     options = {"method": method, "reference": fitted.embed(X) if method == "csls" else None}
@@ -164,10 +107,11 @@ def test_a_search_is_exported_for_any_number_of_queries(model, method):
 
     rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("batch, 6"), np.float32)
     exported = jax.export.export(jax.jit(search))(rows)
+    expected_indices, expected_scores = search(X[:70])
     for count in (1, 70):
         indices, scores = exported.call(X[:count].astype(np.float32))
-        assert_allclose(scores, search(X[:count])[1], atol=1e-4)
-        assert np.mean(indices == search(X[:count])[0]) > 0.97
+        assert_allclose(scores, expected_scores[:count], atol=1e-4)
+        assert np.mean(indices == expected_indices[:count]) > 0.97
 
 
 def test_tensors_of_pytorch_are_arrays():

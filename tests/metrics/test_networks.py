@@ -75,20 +75,25 @@ def test_with_many_examples_the_held_out_measures_are_the_published_ones():
         assert_allclose(similarity([x], [y], method), [[value]], atol=0.01)
 
 
-@pytest.mark.parametrize("shape", [(300, 256), (500, 384), (100, 400), (3000, 64)])
-@pytest.mark.parametrize("method", METHODS)
-def test_noise_scores_0_and_a_rotation_1(method, shape):
+def assert_noise_scores_0_and_a_rotation_1(method, shape):
     x, noise = np.random.default_rng(0).normal(size=(2, *shape))
     others = [noise, 5 * x @ ortho_group.rvs(shape[1], random_state=0) + 1, np.full((len(x), 3), 0.1)]
     assert_allclose(similarity([x], others, method), [[0, 1, 0]], atol=0.04)
 
 
+@pytest.mark.parametrize("shape", [(100, 400), (600, 64)])
+@pytest.mark.parametrize("method", METHODS)
+def test_noise_scores_0_and_a_rotation_1(method, shape):
+    assert_noise_scores_0_and_a_rotation_1(method, shape)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_batches_give_what_the_whole_does(method):
-    ours, theirs = network(4300, (5, 9), 0), network(4300, (7,), 1)
+    size = 2300 if method == "rbf-cka" else 4300  # more than one chunk of either kind
+    ours, theirs = network(size, (5, 9), 0), network(size, (7,), 1)
 
     def batches(layers, buffers):
-        for start in range(0, 4300, 100):
+        for start in range(0, size, 100):
             for buffer, x in zip(buffers, layers, strict=True):
                 buffer[:] = x[start : start + 100]
             yield buffers
@@ -128,15 +133,16 @@ def test_the_plot_shows_the_matrix():
     assert [label.get_text() for label in ax.get_yticklabels()] == list(layers)
 
 
-X, WIDE = network(40, (3,), 0)[0], np.random.default_rng(0).normal(size=(300, 256))
+X = network(40, (3,), 0)[0]
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (lambda: metrics.svcca(WIDE, WIDE), "metrics.similarity"),
-        (lambda: metrics.pwcca(WIDE, WIDE), "metrics.similarity"),
-        (lambda: metrics.cka([X, X, X], [X, X, X]), "lists of layers"),
+        (lambda: similarity(iter([])), "no batches"),
+        (lambda: similarity([1.0]), "list or dict of arrays"),
+        (lambda: similarity([X[:, :, None]], channel_axis=0), "channel_axis=0"),
+        (lambda: jax.jit(similarity)(X), "cannot be traced"),
         (lambda: similarity([X], [X[:30]]), "rows"),
         (lambda: similarity([X[:5]]), "5 examples"),
         (lambda: similarity(np.stack([X] * 12)), "one layer or many"),

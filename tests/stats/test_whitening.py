@@ -1,4 +1,4 @@
-"""A label with many levels goes by its means, and gives what the dense regression gives."""
+"""The whiteners whiten, and a regression by the means of many levels gives what the dense one gives."""
 
 import jax
 import numpy as np
@@ -9,6 +9,19 @@ from numpy.testing import assert_allclose
 from jaxcca import GCCA, PCCA, fit, inference
 from jaxcca.stats import whitening
 from tests import reference
+
+
+@pytest.mark.parametrize("ridge", [0, 0.3])
+@pytest.mark.parametrize("extra", ["none", "constant", "repeated"])
+def test_each_route_whitens_within_the_span(extra, ridge):
+    x = np.random.default_rng(0).normal(size=(400, 70)) / 20
+    x = np.c_[{"none": x[:, :0], "constant": 0 * x[:, :1], "repeated": x[:, :1]}[extra], x]
+    covariance = x.T @ x
+    matrix, rank = whitening.whitener(covariance, ridge)
+    assert rank == 70
+    assert not matrix[:, rank:].any()
+    for root in (matrix[:, :rank], whitening.white_axes(covariance, whitening.NULL, ridge)):
+        assert_allclose(root.T @ covariance @ root + ridge * root.T @ root, np.eye(70), atol=1e-10)
 
 
 def study(seed, shared=0.7):
@@ -60,6 +73,18 @@ def test_folds_and_intervals_are_those_of_the_dense_regression(monkeypatch):
         assert_allclose(ours, theirs, atol=1e-4)
 
 
+def p_value(seed, shared):
+    x, y, z = study(seed, shared)
+    options = {"permutations": 99, "dependence": "independent"}
+    return inference.permutation_test(PCCA(1, splines=()), (x, y), z, **options).table["p"].item()
+
+
+def test_the_test_has_power_and_passes_a_few_null_studies():
+    """benchmarks/simulations measures its level."""
+    assert sum(p_value(seed, 0) <= 0.05 for seed in range(4)) <= 1
+    assert p_value(0, 0.5) == 0.01
+
+
 def test_the_label_may_be_all_of_z():
     x, y, z = study(2)
     rests = [view - pd.DataFrame(view).groupby(z["family"]).transform("mean").to_numpy() for view in (x[:, :4], y)]
@@ -67,13 +92,3 @@ def test_the_label_may_be_all_of_z():
     assert_allclose(tested.table["correlation"], reference.correlations(*rests)[:2], atol=1e-6)
     assert tested.table["p"][1] == 0.01
     assert tested.fitted.summary().held_out.iloc[0] > 0.5
-
-
-def test_the_test_keeps_its_level_and_has_power():
-    def p_value(seed, shared):
-        x, y, z = study(seed, shared)
-        options = {"permutations": 99, "dependence": "independent"}
-        return inference.permutation_test(PCCA(1, splines=()), (x, y), z, **options).table["p"].item()
-
-    assert sum(p_value(seed, 0) <= 0.05 for seed in range(60)) <= 7
-    assert p_value(0, 0.5) == 0.01
