@@ -73,22 +73,6 @@ class Batch(NamedTuple):
         """The views, and then Z if there is one."""
         return PerInput(self.views, self.given).flat
 
-    @property
-    def batch(self) -> "Batch":
-        return self.unweighted
-
-    @staticmethod
-    def of(batch: "Batch") -> "Batch":
-        """Return the batch.
-
-        Args:
-            batch: Any.
-
-        Returns:
-            The same.
-        """
-        return batch
-
     def map(self, function: Callable[[Matrix], Matrix]) -> "Batch":
         """Apply a function to each view, and to Z.
 
