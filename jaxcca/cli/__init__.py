@@ -21,7 +21,7 @@ from jaxcca.cli import bench, caption, demo, fit, retrieve, transform
 from jaxcca.cli.options import Command, Invocation
 
 _BAD_INPUT, _FAILURE = 2, 1  # exit statuses
-_CACHE_BYTES = 2**30  # room for the programs of hundreds of fits
+_CACHE_BYTES = 2**30  # without a limit, the cache would grow with each new shape of data
 
 app = typer.Typer(
     help="Canonical correlation analysis in JAX: linear, deep and partial.",

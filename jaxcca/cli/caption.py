@@ -13,7 +13,7 @@ import jaxcca
 from jaxcca._core.errors import InputError, printable
 from jaxcca.cli.options import AsJson, Command, Encoder, stated
 
-_TUNED_ETAS = [-0.01, 0.0, 0.01, 0.05]  # from captions that are a little too short to ones that are a little too long
+_TUNED_ETAS = [-0.01, 0.0, 0.01, 0.05]  # bonuses for each word, from a slight penalty to a clear reward
 _SCORE_FORMATS = {"BLEU": "{:.1f}", "METEOR": "{:.1f}", "distinct": "{:.0f}", "new": "{:.1%}", "absent": "{:.1%}"}
 
 app = Typer(help="Write captions for photographs or abstract scenes.", no_args_is_help=True)

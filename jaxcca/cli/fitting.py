@@ -29,8 +29,8 @@ from jaxcca.fitting.zoo import lookup
 from jaxcca.linear._penalized import for_given
 from jaxcca.storage.folder import require_writable
 
-_TABLE_COMPONENTS = 10  # by default, as many as anyone reads
-_TEXT_COMPONENTS = 256  # by default; retrieval gains little from more
+_TABLE_COMPONENTS = 10  # by default, as many as a summary can usefully show
+_TEXT_COMPONENTS = 256  # by default, since sentences share many more factors than tables do
 _SENTENCES_PER_COMPONENT = 4  # with fewer, the later components are noise
 _WORDS = {"true": True, "false": False, "none": None}
 

@@ -34,7 +34,7 @@ from jaxcca.train.step import State
 from jaxcca.train.validation import Tally, Validation
 
 _STEPS = 2  # the fewest that make a loop, so that the rows add little to the memory
-_STEPS_IN_AN_EPOCH = 8  # of the default fit; the counts do not depend on it
+_STEPS_IN_AN_EPOCH = 8  # of the default fit, which is enough rows to validate on
 
 
 def step(name: str, sizes: Sizes, mesh: Mesh) -> Facts:

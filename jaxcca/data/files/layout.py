@@ -158,8 +158,9 @@ def has_header(rows: list[Cells], options: FileOptions, path: str) -> bool:
     if columns and (is_id_name(first[0]) or (has_corner and all(map(is_word, columns[0])))):
         return True
 
-    if len(rows) >= _FEWEST_ROWS:
-        cells = [cell.replace(",", ".") for row in rows if len(row) == len(first) for cell in row]
+    alike = [row for row in rows if len(row) == len(first)]
+    if len(rows) >= _FEWEST_ROWS and len(alike) > 1:
+        cells = [cell.replace(",", ".") for row in alike for cell in row]
         if may_be_headings(pd.to_numeric(cells, errors="coerce").reshape(-1, len(first))):
             raise InputError(f"the first row of {path} may be headings or data; say which with --header or --no-header")
     return False

@@ -64,6 +64,7 @@ def test_names_and_row_labels_are_kept(write):
         ('a,b\n"1,234",2\n987,4\n', "thousands"),
         ('a,b\n"1,234",2\n"5,678",4\n', "thousands"),
         (",a,b\np,1,2\nq,3,4\nr,5,6\ns,7,8\nTotal,16,20\n", "total"),
+        ("1,2,3\n" + "4,5\n" * 6, "line 2: expected 3 cells, found 2"),
         ("a,b\n", "no rows"),
         ("Two dogs run.\nA man sits on a bench.\n", "--text"),
     ],
