@@ -150,8 +150,30 @@ class FitOptions:
         return self.given if self.given else []
 
     @property
+    def files(self) -> list[Path]:
+        return self.view_files + self.z_files
+
+    @property
+    def selections(self) -> list[str | None]:
+        """The columns to take from each of the `files`. Several files of Z are chosen from together, once open."""
+        selections = [self.columns_a, self.columns_b] + [None] * (len(self.files) - 2)
+        if len(self.z_files) == 1:
+            selections[-1] = self.columns_z
+        return selections
+
+    @property
+    def design_sources(self) -> dict[str, str | None]:
+        """The file or the columns that the user named for each of these arguments of `jaxcca.fit`."""
+        return {
+            "groups": self.groups,
+            "blocks": self.blocks,
+            "sample_weight": self.weights,
+            "coordinates": self.coordinates,
+        }
+
+    @property
     def has_photographs(self) -> bool:
-        return any(path.is_dir() for path in self.view_files + self.z_files)
+        return any(path.is_dir() for path in self.files)
 
     @property
     def has_text(self) -> bool:

@@ -18,7 +18,7 @@ from jaxcca.cli.options import convert_each, one_or_all, stated
 from jaxcca.cli.photographs import encoder_name
 from jaxcca.cli.reading import Reader
 from jaxcca.cli.report.folder import require_folder, write_report
-from jaxcca.cli.study import StudyFiles, read_study
+from jaxcca.cli.study import read_study
 from jaxcca.data.cells import count_rows
 from jaxcca.data.files.frames import read_table
 from jaxcca.data.files.writing import replacing, require_harmless
@@ -50,7 +50,7 @@ def run_fit(options: FitOptions) -> None:
     text = _text_features(model, text_changes, options.has_text and not request.refits)
 
     reader = _reader(options)
-    study = read_study(reader, _study_files(options, model))
+    study = read_study(reader, options, z_is_confound=model.needs_given)
     views = study.inputs[:n_views]
     z = study.inputs[-1] if n_views < len(paths) else None
     design = _design(study.design, options)
@@ -233,8 +233,8 @@ def _picture_format(file: Path) -> str:
 
 def _input_files(options: FitOptions) -> list[Path]:
     """Return all that the options name and that could be a file to read."""
-    others = [*_design_sources(options).values(), options.permutations]
-    return [*options.view_files, *options.z_files, *(Path(name) for name in others if name)]
+    others = [*options.design_sources.values(), options.permutations]
+    return options.files + [Path(name) for name in others if name]
 
 
 def _require_consistent(options: FitOptions, model: Model, name: str) -> None:
@@ -309,17 +309,8 @@ def _read_permutations(source: str) -> Any:
 # The study.
 
 
-def _design_sources(options: FitOptions) -> dict[str, str | None]:
-    """Return the file or the columns that the user named for each of these arguments of `fit`."""
-    return {
-        "groups": options.groups,
-        "blocks": options.blocks,
-        "sample_weight": options.weights,
-        "coordinates": options.coordinates,
-    }
-
-
 def _reader(options: FitOptions) -> Reader:
+    """Return the reader that the options of the files' format describe."""
     return Reader(
         options.key,
         options.missing,
@@ -334,24 +325,9 @@ def _reader(options: FitOptions) -> Reader:
     )
 
 
-def _study_files(options: FitOptions, model: Model) -> StudyFiles:
-    """Return what the options say about which files and columns to read."""
-    return StudyFiles(
-        views=options.view_files,
-        columns=[options.columns_a, options.columns_b] + [None] * (len(options.view_files) - 2),
-        given=options.z_files,
-        columns_z=options.columns_z,
-        is_confound=model.needs_given,
-        has_text=options.has_text,
-        categorical=options.categorical if options.categorical else [],
-        splines=options.splines,
-        design={argument: source for argument, source in _design_sources(options).items() if source},
-    )
-
-
 def _design(arrays: dict[str, Any], options: FitOptions) -> dict[str, Any]:
     """Return the arguments that describe the study to `fit` and to every test, from the `arrays` that were read."""
-    design = dict.fromkeys(_design_sources(options)) | arrays
+    design = dict.fromkeys(options.design_sources) | arrays
     if options.exchange is not None:  # blocks that move whole are groups, in every part of the analysis
         from jaxcca.inference.study import blocks_and_groups
 

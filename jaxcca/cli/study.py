@@ -1,7 +1,7 @@
 """Reading the files of a fit: the views, Z, and the groups, blocks, weights and coordinates of the rows."""
 
 import contextlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ import pandas as pd
 from jaxtyping import Int
 
 from jaxcca._core.errors import InputError, warn
+from jaxcca.cli.fit_options import FitOptions
 from jaxcca.cli.pairing import Selection, with_shared_ids
 from jaxcca.cli.photographs import encode, encoder_name, read_captions
 from jaxcca.cli.reading import Reader, join_z
@@ -21,31 +22,6 @@ from jaxcca.data.files.tables import Table, is_table, open_table, table_of_array
 _LABEL_ARGUMENTS = ("groups", "blocks")  # the others of the design are numbers
 
 
-class StudyFiles(NamedTuple):
-    """The files of a fit, and what its options say of their columns."""
-
-    views: Sequence[Path]
-    columns: Sequence[str | None]  # a selection for each view
-    given: Sequence[Path] = ()
-    columns_z: str | None = None
-    is_confound: bool = True  # or else Z is read as one more view
-    has_text: bool = False
-    categorical: Sequence[str] = ()
-    splines: str | None = None
-    design: Mapping[str, str] = {}  # a file or a selection of columns, for arguments of `fit` such as `groups`
-
-    @property
-    def paths(self) -> list[Path]:
-        return [*self.views, *self.given]
-
-    @property
-    def choices(self) -> list[str | None]:
-        """The selection for each of the `paths`. Several files of Z have none, since they are chosen from together."""
-        if len(self.given) == 1:
-            return [*self.columns, self.columns_z]
-        return [*self.columns] + [None] * len(self.given)
-
-
 class Study(NamedTuple):
     """What the files hold, with the rows matched."""
 
@@ -54,44 +30,47 @@ class Study(NamedTuple):
     splines: tuple[str, ...] = ()  # columns of Z
 
 
-def read_study(reader: Reader, files: StudyFiles) -> Study:
-    """Read all the files of a fit."""
-    paths = files.paths
-    n_views = len(files.views)
-    if any(path.is_dir() for path in paths):
-        return _read_photographs(reader, files)
-    sentences = _read_sentences(reader, [path for path in paths if files.has_text and not is_table(path)])
+def read_study(reader: Reader, options: FitOptions, z_is_confound: bool = True) -> Study:
+    """Read all the files of a fit. A Z that is no confound is read as one more view."""
+    if options.has_photographs:
+        return _read_photographs(reader, options)
+    paths = options.files
+    n_views = len(options.view_files)
+    sentences = _read_sentences(reader, [path for path in paths if options.text and not is_table(path)])
 
     # The tables are kept by their place among the paths, since one file may be several views.
     places = [place for place, path in enumerate(paths) if path not in sentences]
-    opened = reader.open_tables([paths[place] for place in places], [files.choices[place] for place in places])
+    opened = reader.open_tables([paths[place] for place in places], [options.selections[place] for place in places])
     selections = dict(zip(places, opened, strict=True))
     tables = [selection.table for selection in opened]
     z_columns = [name for place in places if place >= n_views for name in selections[place].table.columns]
     left_out_of_z = set()
-    if len(files.given) > 1 and files.columns_z is not None:
-        left_out_of_z = set(z_columns) - set(select_columns(z_columns, files.columns_z, "--given"))
+    if len(options.z_files) > 1 and options.columns_z is not None:
+        left_out_of_z = set(z_columns) - set(select_columns(z_columns, options.columns_z, "--given"))
 
     n_rows = len(next(iter(sentences.values()))) if sentences else tables[0].n_rows
     design = {
         argument: _select_design(reader, source, argument in _LABEL_ARGUMENTS, tables, n_rows)
-        for argument, source in files.design.items()
+        for argument, source in options.design_sources.items()
+        if source
     }
-    categorical = [_find_columns(tables, names) for names in files.categorical]
+    categorical = [_find_columns(tables, names) for names in options.categorical] if options.categorical else []
     for place, (table, columns, *_) in selections.items():
         if place >= n_views:
             columns = [name for name in columns if name not in left_out_of_z]
-        is_confound = files.is_confound and place >= n_views
+        is_confound = z_is_confound and place >= n_views
         # Unless the user has chosen it, a column of the design is no variable. Its labels may be confounds too.
-        excluded = [] if files.choices[place] else [x for x in design.values() if not (is_confound and x.categorical)]
+        excluded = []
+        if not options.selections[place]:
+            excluded = [part for part in design.values() if not (is_confound and part.categorical)]
         selections[place] = _select_variables(table, columns, excluded, categorical, is_confound)
 
     frames = iter(reader.pair([*selections.values(), *design.values()]))
     inputs = [sentences[path] if path in sentences else next(frames) for path in paths]
-    if files.given:
+    if options.given:
         inputs[n_views:] = [join_z(inputs[n_views:])]
     arrays = {argument: _as_argument(argument, frame) for argument, frame in zip(design, frames, strict=True)}
-    return Study(inputs, arrays, tuple(select_columns(z_columns, files.splines, "--given")))
+    return Study(inputs, arrays, tuple(select_columns(z_columns, options.splines, "--given")))
 
 
 def _read_sentences(reader: Reader, paths: list[Path]) -> dict[Path, list[str]]:
@@ -175,17 +154,17 @@ def _as_argument(argument: str, frame: pd.DataFrame) -> np.ndarray:
     return values[:, 0] if values.shape[1] == 1 else values
 
 
-def _read_photographs(reader: Reader, files: StudyFiles) -> Study:
+def _read_photographs(reader: Reader, options: FitOptions) -> Study:
     """Read a folder of photographs and tables of their captions. Each caption is a row, and each photograph a group."""
-    if files.design or files.splines or reader.key or len(files.given) > 1:
+    if any(options.design_sources.values()) or options.splines or options.key or len(options.z_files) > 1:
         raise InputError(
             "photographs are paired with captions by their file names, and each is a group; leave out --id, "
             "--groups, --blocks, --weights, --coordinates, --splines and any second --given"
         )
-    folders = {path for path in files.paths if path.is_dir()}
+    folders = {path for path in options.files if path.is_dir()}
     tables = [
         read_captions(path, min(folders), column, reader.options_for(path))
-        for path, column in zip(files.paths, files.choices, strict=True)
+        for path, column in zip(options.files, options.selections, strict=True)
         if path not in folders
     ]
     if len(folders) > 1 or not tables:
@@ -197,5 +176,5 @@ def _read_photographs(reader: Reader, files: StudyFiles) -> Study:
     features, groups = encode(tables[0].files, encoder)
     reader.notes.append(f"{len(groups):,} captions of {len(features):,} photographs, encoded by {encoder}")
     captions = (table.texts for table in tables)
-    inputs = [features[groups] if path in folders else next(captions) for path in files.paths]
+    inputs = [features[groups] if path in folders else next(captions) for path in options.files]
     return Study(inputs, {"groups": groups} if len(features) < len(groups) else {})

@@ -208,11 +208,10 @@ class Report:
                 yield name, ResultTable(f"{heading} of {title}", frame, is_shown=name != "weights")
 
         rows = self.views[view]
-        index = rows.index if isinstance(rows, pd.DataFrame) else None
-        scores = pd.DataFrame(self.fitted.transform(rows, view, self.given), index, summary.correlations.index)
-        if scores.index.nlevels == 1 and not scores.index.name:
-            scores = scores.rename_axis(index="row")
-        yield "scores", ResultTable(f"Scores of {title}", scores, is_shown=False)
+        scores = self.fitted.transform(rows, view, self.given)
+        index = rows.index if isinstance(rows, pd.DataFrame) else pd.RangeIndex(len(scores), name="row")
+        frame = pd.DataFrame(scores, index, summary.correlations.index)
+        yield "scores", ResultTable(f"Scores of {title}", frame, is_shown=False)
 
     def _table(self, name: str) -> str:
         """Return a table's heading, its first rows if it is shown, and the name of its file."""

@@ -5,14 +5,15 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from jaxcca import InputError
+from jaxcca.cli.fit_options import FitOptions
 from jaxcca.cli.reading import Reader
-from jaxcca.cli.study import StudyFiles, read_study
+from jaxcca.cli.study import read_study
 
 TABLE = [[1.5, -2, 30], [4, 5.25, 6]]
 
 
 def read_as_view(path):
-    return read_study(Reader(), StudyFiles([path], [None])).inputs[0]
+    return read_study(Reader(), FitOptions(None, path, path)).inputs[0]
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcca import InputError
+from jaxcca.cli.fit_options import FitOptions
 from jaxcca.cli.reading import Reader
-from jaxcca.cli.study import StudyFiles, read_study
+from jaxcca.cli.study import read_study
 from tests.data.files.test_suspects import measurements
 
 
@@ -105,7 +106,7 @@ def assert_random_exports_are_read(tmp_path, count):
         clean = [pd.DataFrame(measurements(rng, rows, rng.integers(2, 6))).add_prefix(own) for own in "xy"]
         each = [export(rng, frame, ids, tmp_path / f"{name}.csv") for name, frame in zip("xy", clean, strict=True)]
         paths, keys, traits, causes = zip(*each, strict=True)
-        study = StudyFiles(paths, [",".join(frame) for frame in clean])
+        study = FitOptions(None, *paths, columns_a=",".join(clean[0]), columns_b=",".join(clean[1]))
         for key in (None, [*keys[0], *keys[1]]):
             allowed = [
                 *causes[0],
