@@ -7,7 +7,6 @@ from jaxcca import InputError
 from jaxcca.data import image_features
 from tests.cli.test_pairing import assert_variables_are_no_ids
 from tests.conftest import command, data_folder  # noqa: F401
-from tests.data.files.test_damage import assert_damage_gives_no_traceback, each_kind_of_file
 from tests.data.files.test_dialects import assert_random_dialects_are_read
 from tests.data.files.test_formats import assert_tabs_among_spaces_are_read
 from tests.data.files.test_random_exports import assert_random_exports_are_read
@@ -24,11 +23,6 @@ def test_random_dialects(tmp_path):
 
 def test_clean_frames():
     assert_clean_frames_pass(1500)
-
-
-@each_kind_of_file
-def test_damaged_files(read, content, tmp_path):
-    assert_damage_gives_no_traceback(read, content, tmp_path, 300)
 
 
 @pytest.mark.parametrize("name", ["a.txt", "a.tsv"])

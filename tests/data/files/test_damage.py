@@ -76,7 +76,7 @@ def use_model(path):
     return jaxcca.load(path.parent).transform(np.ones((2, 4)))
 
 
-each_kind_of_file = pytest.mark.parametrize(
+@pytest.mark.parametrize(
     ("read", "content"),
     [
         (read_table, b'Title\nid;"a";b\nS1;1,5;2%\nS2;NA;3%\n;;\nS3;4;5%\n'),
@@ -88,20 +88,13 @@ each_kind_of_file = pytest.mark.parametrize(
     ],
     ids=["table", "scenes", "phrases", "vectors", "word2vec", "manifest"],
 )
-
-
-@each_kind_of_file
 def test_a_damaged_file_is_read_or_refused(read, content, tmp_path):
-    assert_damage_gives_no_traceback(read, content, tmp_path, 60)
-
-
-def assert_damage_gives_no_traceback(read, content, tmp_path, count):
     if content is None:
         shutil.copytree(saved("v1/models/cca"), tmp_path, dirs_exist_ok=True)
         content = (tmp_path / "model.json").read_bytes()
     rng, file, survived = np.random.default_rng(0), tmp_path / "model.json", 0
-    for _ in range(count):
+    for _ in range(300):
         file.write_bytes(damaged(content, rng))
         with contextlib.suppress(InputError), warnings.catch_warnings(action="ignore"):
             survived += read(file) is not None
-    assert 0 < survived < count
+    assert 0 < survived < 300

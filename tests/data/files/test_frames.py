@@ -8,6 +8,7 @@ import pytest
 import scipy.io
 from scipy import sparse
 
+from jaxcca import InputError
 from jaxcca.data import read_table
 from tests import reference
 from tests.cli.helpers import correlations
@@ -70,3 +71,33 @@ def test_ids_counters_and_totals(command):
     assert "'n' in different orders" in command("fit x.csv y.csv", status=2).err
     np.savetxt("sum.csv", np.r_[X[:-1], X[:-1].sum(0, keepdims=True)], delimiter=",")
     assert "summarises the others" in command("fit sum.csv y.csv --columns-b !n", status=2).err
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("a,a\n1,2\n", {}, "repeats the name 'a'"),
+        ("a,b\n1,2\n", {"delimiter": "x"}, "one mark of punctuation"),
+        ("a,b\n1,2\n", {"encoding": "nothing"}, "is not known"),
+        ("a,b\n1,2\n", {"columns": "!a,b"}, "leaves no column"),
+        ("a,b\n1,2\n", {"columns": "c"}, "has no column 'c'; it has a, b"),
+        ("a,b\n1,2\n", {"id": "c"}, "has no column 'c'; it has a, b"),
+        ("a,b\n1,2\n", {"id": "a", "columns": "a"}, "no columns to use"),
+        ("a,b\nx,y\n", {"transpose": True}, "no columns of numbers to transpose"),
+        ("1,3,7\n" + "2.5,4.5,6.5\n1.5,3.5,7.5\n" * 3, {}, "may be headings or data"),
+        ("# only a comment\n", {}, "no rows of numbers"),
+    ],
+)
+def test_what_cannot_be_read_as_asked_is_refused(tmp_path, text, options, message):
+    (tmp_path / "a.csv").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_table(tmp_path / "a.csv", **options)
+
+
+def test_a_table_with_no_header_is_transposed(tmp_path):
+    (tmp_path / "a.txt").write_text("1.250 2.500 3.750\n4.125 5.250 6.375\n")
+    assert read_table(tmp_path / "a.txt", transpose=True).to_numpy().tolist() == [
+        [1.25, 4.125],
+        [2.5, 5.25],
+        [3.75, 6.375],
+    ]

@@ -59,5 +59,6 @@ def test_unreadable_text(write, content, message):
 
 def test_parallel_files(write):
     assert read_parallel([write("a\n\n", "x"), write("c\nd\n\n\n", "y")]) == [["a", ""], ["c", "d"]]
+    assert read_parallel([write("a\n\n", "x"), write("c\n\n", "y")]) == [["a"], ["c"]]
     with pytest.raises(InputError, match=r"x has 2, .*y has 3"):
         read_parallel([write("a\nb\n", "x"), write("a\nb\nc\n", "y")])

@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from jaxcca import CCA, PCCA, InputError, fit
-from jaxcca.data.files.suspects import require_measurements
+from jaxcca.data.files.suspects import may_be_headings, require_measurements
 from tests import reference
 from tests.cli.helpers import correlations
 
@@ -116,3 +116,17 @@ def assert_clean_frames_pass(count):
         require_measurements(frame.rename("S{}".format) if seed % 2 else frame, f"seed {seed}")
     states = pd.DataFrame(measurements(rng, 8, 4), ["SD", "Max", "All", "N", "Min", "SE", "Var", "Count"])
     require_measurements(states, "names that are also statistics")
+
+
+def test_which_first_rows_may_be_headings():
+    rows = np.random.default_rng(0).normal(size=(10, 5))
+    assert may_be_headings(np.vstack([[0.5, 1.0, 1.5, 2.0, 2.5], rows]))  # evenly spaced
+    assert may_be_headings(np.vstack([[400.5, 410.2, 433.3, 450.1, 490.9], rows]))  # far off, and rising
+    assert not may_be_headings(np.vstack([np.full(5, np.nan), rows]))
+    assert not may_be_headings(rows)
+
+
+def test_a_constant_column_does_not_hide_a_total():
+    frame = with_rows(FX, Summe="sum").assign(batch=1.0)
+    with pytest.raises(InputError, match="summarises"):
+        require_measurements(frame, "x")
