@@ -149,6 +149,7 @@ def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit,
 
 
 def _is_cheap_to_train(fitted: Fitted, n_rows: int) -> bool:
+    """Say whether this fit could be repeated in each fold without keeping the user waiting."""
     n_weights = sum(x.size for x in jax.tree.leaves(fitted.params))
     n_epochs = len(fitted.history.loss) if fitted.history else 0
     return n_weights * n_rows * (1 + n_epochs) < _CHEAP_TRAINING

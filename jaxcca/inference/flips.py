@@ -51,7 +51,7 @@ class Null(NamedTuple):
     roots: Roots
 
     def draws(self, count: int, sides: int, rng: np.random.Generator) -> Draws:
-        """Return `count` draws of signs, or of cyclic shifts, for each side that moves. One that is idle goes first."""
+        """Return a draw that changes nothing, and then `count` of signs or cyclic shifts for each side that moves."""
         total = count + 1
         if self.units is None:
             shifts = rng.integers(self.rows.size, size=(total, sides, 1), dtype=np.int32)
@@ -88,11 +88,13 @@ class Null(NamedTuple):
 
 
 def _shifted_orders(size: int, codes: Int[np.ndarray, "draws sides 2"]) -> Int[np.ndarray, "draws sides rows"]:
+    """Expand each shift and direction to a new order of the rows."""
     shifts, directions = np.dsplit(codes, 2)
     return (np.arange(size, dtype=np.int32) * directions + shifts) % size
 
 
 def _unpacked_signs(units: Codes, bits: np.ndarray) -> Int[np.ndarray, "draws sides rows"]:
+    """Expand a bit for each unit to a sign for each row."""
     flips = np.unpackbits(bits, axis=2).view(np.int8)
     return 1 - 2 * flips.take(units, axis=2)
 
@@ -158,7 +160,7 @@ def _moves(name: str, rows: Rows) -> Null:
 
 
 def _group_flips(name: str, rows: Rows, roots: Roots, groups: Codes) -> Null:
-    """Return a null in which groups flip whole. Their means vary more than their contrasts, so form a part."""
+    """Return a null in which groups flip whole. Means vary more than contrasts, so each is a part."""
     rows, means, roots = _to_means_and_contrasts(rows, roots, groups)
     contrasts = np.delete(np.arange(rows.size), means)
     return Null(f"sign flips of {name}", rows, [means, contrasts], groups, roots)

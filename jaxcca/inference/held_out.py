@@ -217,6 +217,7 @@ def _dependence_of_scores(scores: tuple[np.ndarray, ...], z: np.ndarray | None, 
 
 
 def _without_block_means(scores: np.ndarray, blocks: Codes, weights: np.ndarray | None) -> np.ndarray:
+    """Return the scores less the weighted mean of their block."""
     members = weighted(indicators(blocks), weights)
     means = members.T @ scores / nonzero(members.sum(0))[:, None]
     return scores - means[blocks]

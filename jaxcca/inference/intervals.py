@@ -195,6 +195,7 @@ def stability(
 
 
 def _require_drawable(study: Study, draws: int, seed: int) -> None:
+    """Check the arguments of the draws, and that there are enough rows or groups to draw from."""
     require_count("draws", draws, 2, MOST_DRAWS)
     require_count("seed", seed, 0)
     n_units = study.dependence.units.max() + 1
@@ -287,4 +288,5 @@ def _correlation_bounds(study: Study, level: float, seed: int) -> np.ndarray:
 
 
 def _interval_table(estimate: pd.Series, ends: np.ndarray) -> pd.DataFrame:
+    """Return the estimates beside their `ends`, which are 2 × estimates."""
     return pd.DataFrame(np.column_stack([estimate, *ends]), estimate.index, ["estimate", "low", "high"])

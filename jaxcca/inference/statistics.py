@@ -42,6 +42,7 @@ class Draws(NamedTuple):
     expand: Callable[[np.ndarray], Int[np.ndarray, "draws sides rows"]] = np.asarray
 
     def between(self, start: int, stop: int) -> "Draws":
+        """Return the draws with these numbers, as a slice does."""
         return self._replace(codes=self.codes[start:stop])
 
 
@@ -232,6 +233,7 @@ def objective_measure(axes: Sequence[Dense], sparsity: Sparsity | None, objectiv
 def _maximise_each(
     draws: Int[Array, "draws sides rows"], axes: Sequence[Array], sparsity: Sparsity | None, objective: Objective
 ) -> tuple[Array, Array]:
+    """Run `_maximise` on a block of draws at once."""
     return jax.vmap(lambda draw: _maximise(draw, axes, sparsity, objective))(draws)
 
 

@@ -93,6 +93,8 @@ def test_cross_validation_splits_z_with_the_rows_and_keeps_groups_whole():
 def test_folds_that_cannot_be_used_are_refused():
     for folds, message in [
         ([[0, 1, 999]], "row numbers"),
+        ([], "folds is empty"),
+        ([np.arange(60) > 0], "too few to hold some out"),
         ([([0, 1], [1, 2])], "trains on"),
         (model_selection.GroupKFold(), "groups="),
     ]:

@@ -118,3 +118,10 @@ def test_the_data_are_asked_once_for_a_test_and_its_summary(monkeypatch):
 @pytest.mark.parametrize("seed", range(5))  # one for each kind of rows
 def test_no_conclusion_depends_on_units_order_spelling_or_one_row(seed):
     check_invariance(seed)
+
+
+def test_groups_on_a_map_are_held_out_whole_by_region():
+    rows = np.arange(len(X))
+    table = cross_validate(CCA(1), (X, Y), groups=rows // 3, coordinates=np.c_[rows // 30, rows % 30])
+    assert table.attrs["method"] == "the rows are in 100 groups that are places on a map"
+    assert len(table) == 5

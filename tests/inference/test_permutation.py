@@ -137,3 +137,12 @@ def test_early_stopping_saves_draws_and_keeps_small_p_values_exact(model):
     assert (
         p_value(model, (X, Y), permutations=999, early_stop=True) == p_value(model, (X, Y), permutations=999) == 0.001
     )
+
+
+def test_with_ones_own_permutations_a_regularised_model_has_only_its_first_component_tested():
+    orders = np.random.default_rng(0).permuted(np.tile(np.arange(60), (19, 1)), axis=1)
+    with pytest.warns(jaxcca.JaxccaWarning, match="only the first component"):
+        test = permutation_test(SGCCA(2, scheme="factorial"), (X, Y), permutations=orders)
+    assert list(test.table["p"]) == [0.05]
+    with pytest.raises(InputError, match="already say which rows move"):
+        permutation_test(CCA(1), (X, Y), permutations=orders, groups=np.arange(60) // 2)

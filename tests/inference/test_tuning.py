@@ -65,3 +65,23 @@ def test_copies_of_rows_do_not_hide_forced_correlations():
     assert thrice.model.ridge >= once.model.ridge / 10
     assert thrice.correlations[0] < 0.999
     assert fit(CCA(1), (np.tile(x[:, :5], (3, 1)), np.tile(y[:, :5], (3, 1)))).model.ridge is None
+
+
+@pytest.mark.parametrize(
+    ("model", "setting", "first_value"),
+    [(CCA(1), "ridge", 0.001), (SparseCCA(1, 0.9), "bound", 0.1), (SparseCCA(1, keep=(2, None)), "keep", (5, None))],
+)
+def test_the_default_grid_is_of_the_setting_that_the_model_uses(model, setting, first_value):
+    _, table = inference.tune(model, (X, Y), folds=2)
+    assert (table.index.name, table.index[0]) == (setting, first_value)
+
+
+def test_what_cannot_be_tuned_is_refused():
+    for call, message in [
+        (lambda: inference.tune(PLS(1), (X, Y)), "no ridge or sparsity"),
+        (lambda: inference.tune(CCA(1), (X, Y), grid={"n_components": [1, 2]}), "leave n_components out"),
+        (lambda: inference.tune(CCA(1), (X, Y), score="balanced_error"), "one view of labels"),
+        (lambda: choose_ridge(PLS(1), (X, Y)), "no ridge to choose"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            call()
