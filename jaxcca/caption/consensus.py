@@ -115,9 +115,9 @@ class _PhraseChances(DeepModel):
         return (errors * logits).sum() / len(x), stats
 
 
-def _dropout(key: Array, values: Array) -> Array:
+def _dropout(key: Array, values: AnyArray) -> Array:
     is_kept = jax.random.bernoulli(key, 1 - _DROPOUT, values.shape)
-    return values * (is_kept / (1 - _DROPOUT))
+    return is_kept / (1 - _DROPOUT) * values
 
 
 def _phrase_weights(params: Params, words: Int[AnyArray, "phrases words"]) -> Dense:

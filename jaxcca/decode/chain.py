@@ -210,7 +210,7 @@ def anneal(
     _require_temperatures(temperatures, 1)
     draws = jax.vmap(_draws)(jax.random.split(key, len(temperatures)))  # in the loop, they would cost a fifth of it
 
-    def advance(chain: Chain, inputs: tuple[tuple[Array, Array], Array]) -> tuple[Chain, tuple[Array, Info]]:
+    def advance(chain: Chain, inputs: Any) -> tuple[Chain, Any]:
         draw, temperature = inputs
         chain, info = _transition(draw, chain, language, energy, proposal, temperature, (eta, word_cost, prior))
         return chain, (eta * chain.length - chain.energy, info)
@@ -226,7 +226,7 @@ def anneal(
     return Annealed(end.best[order], end.scores[order], non_finite, Trace(temperatures, scores, infos.accepted))
 
 
-def _proposed(proposal: Proposal, key: Array, language: Language, tokens: Array) -> tuple[Array, Array]:
+def _proposed(proposal: Proposal, key: Array, language: Language, tokens: Array) -> tuple[Array, Scalar]:
     """Return the proposed tokens and the log ratio. If the tokens are no sentence, the current ones stand in."""
     result = proposal(key, language, tokens) if callable(proposal) else None
     if not isinstance(result, tuple) or tuple(map(np.shape, result)) != (tokens.shape, ()):

@@ -41,7 +41,7 @@ class PairMap(NamedTuple):
 def read(array: AnyArray, index: Array) -> Array:
     """Return array[index], with no check of the index, which must be in range."""
     if isinstance(array, np.ndarray):
-        return array[index]  # type: ignore[return-value]
+        return array[index]
     return array.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 

@@ -82,7 +82,7 @@ class Keeping:
 
     def __call__(self, key: Array, language: Language, tokens: Array) -> tuple[Array, Scalar]:
         proposed, log_ratio = self.proposal(key, language, tokens)
-        return jnp.where(contains(proposed, self.required).all(), proposed, tokens), log_ratio
+        return jnp.where(contains(proposed, jnp.asarray(self.required)).all(), proposed, tokens), log_ratio
 
 
 def require_start(proposal: Proposal, tokens: AnyArray) -> None:

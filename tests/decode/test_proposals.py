@@ -1,5 +1,6 @@
 """Each proposal from every sentence of a small language, most of whose contexts training never had."""
 
+import functools
 import itertools
 
 import jax
@@ -24,16 +25,21 @@ def energy(y):
     return jnp.asarray(ENERGIES)[number(y.tokens)]
 
 
-def moves(proposal):
-    """How often one step leads from each sentence to each."""
-
-    def step(key, tokens):
-        chain = decode.init(LANGUAGE, energy, tokens)
-        return number(decode.step(key, chain, LANGUAGE, energy, 2.0, word_cost=0.3, proposal=proposal)[0].tokens)
-
+def moves(proposal, setting=None):
+    """Count how often one step leads from each sentence to each. With a `setting`, `proposal(setting)` proposes."""
     keys = jax.random.split(jax.random.key(0), (len(SPACE), DRAWS))
-    each = jax.jit(jax.vmap(step, (0, None)))
-    return np.array([np.bincount(each(*own), minlength=len(SPACE)) for own in zip(keys, ROWS, strict=True)])
+    ends = (compiled_steps(proposal)(own, tokens, setting) for own, tokens in zip(keys, ROWS, strict=True))
+    return np.array([np.bincount(numbers, minlength=len(SPACE)) for numbers in ends])
+
+
+@functools.cache
+def compiled_steps(proposal):
+    def step(key, tokens, setting):
+        propose = proposal if setting is None else proposal(setting)
+        chain = decode.init(LANGUAGE, energy, tokens)
+        return number(decode.step(key, chain, LANGUAGE, energy, 2.0, word_cost=0.3, proposal=propose)[0].tokens)
+
+    return jax.jit(jax.vmap(step, (0, None, None)))
 
 
 def imbalance(counts, allowed=slice(None)):
@@ -62,20 +68,26 @@ def test_the_published_proposal_is_balanced_but_cannot_leave_some():
 
 @pytest.mark.parametrize("required", [["c"], ["b", "c"], ["b a"]])
 def test_keeping_is_balanced_among_the_sentences_that_have_the_words(required):
-    counts = moves(decode.keeping(LANGUAGE.spell(required)))
+    spelled = LANGUAGE.spell(required)
+    padded = np.pad(spelled, [(0, 2 - size) for size in spelled.shape])  # so that the cases share a program
+    counts = moves(decode.keeping, padded)
     has = np.array([all(phrase in text for phrase in required) for text in SPACE])
     assert not counts[has][:, ~has].any()
     assert imbalance(counts, has) < 4.5
     assert parts(counts[has][:, has]) == 1
 
 
-@pytest.mark.parametrize("factor", [-1, 0, 0.8])
-def test_a_wrong_hastings_ratio_would_be_caught(factor):
-    def wrong(key, language, tokens):
+def with_wrong_ratio(factor):
+    def propose(key, language, tokens):
         proposed, log_ratio = decode.backoff_proposal(key, language, tokens)
         return proposed, factor * log_ratio
 
-    assert imbalance(moves(wrong)) > 6
+    return propose
+
+
+@pytest.mark.parametrize("factor", [-1.0, 0.0, 0.8])
+def test_a_wrong_hastings_ratio_would_be_caught(factor):
+    assert imbalance(moves(with_wrong_ratio, factor)) > 6
 
 
 def test_a_proposal_of_your_own_cannot_leave_the_language():

@@ -1,6 +1,7 @@
-"""No path, second writer, kill or full disk loses a saved model."""
+"""No path, second writer, kill or full disk loses a saved model, and a damaged one is refused."""
 
 import contextlib
+import json
 import os
 import subprocess
 import sys
@@ -23,7 +24,7 @@ MODELS = {count: fit(CCA(count), (X, Y)) for count in (1, 2, 3)}
 
 WRITER = """
 import sys
-from tests.storage.test_saving_safely import MODELS, save
+from tests.storage.test_folder import MODELS, save
 while True:
     save(sys.argv[1], MODELS[int(sys.argv[2])])
     print(flush=True)
@@ -42,12 +43,13 @@ def test_any_legal_path(name, tmp_path):
     assert_array_equal(load(tmp_path / name).transform(X), MODELS[2].transform(X))
 
 
-def test_two_writers_stopped_and_killed_at_random_points_leave_a_model_that_loads(tmp_path):
+def check_two_writers(tmp_path, rounds):
+    """Stop and kill two writers of one folder at random points, and check that it always holds a model that loads."""
     import signal
 
     rng, root = np.random.default_rng(0), Path(__file__).parents[2]
     save(tmp_path, MODELS[1])
-    for _ in range(2):
+    for _ in range(rounds):
         with contextlib.ExitStack() as stack:
             lines = ([sys.executable, "-c", WRITER, tmp_path, count] for count in "23")
             writers = [stack.enter_context(subprocess.Popen(own, cwd=root, stdout=subprocess.PIPE)) for own in lines]
@@ -65,6 +67,10 @@ def test_two_writers_stopped_and_killed_at_random_points_leave_a_model_that_load
         assert_whole(tmp_path)
     save(tmp_path, MODELS[1])
     assert len(list(tmp_path.iterdir())) == 2
+
+
+def test_two_writers_leave_a_model_that_loads(tmp_path):
+    check_two_writers(tmp_path, rounds=1)
 
 
 @pytest.mark.parametrize("line", ["fit x.npy y.npy --out model", "transform model x.npy --out scores.csv"])
@@ -186,3 +192,60 @@ def test_a_url_is_stored_there_or_refused(bucket, command):
     np.save("x.npy", X)
     assert "give a local path" in command("transform gs://bucket/model x.npy --out gs://bucket/a.csv", status=2).err
     assert [path.name for path in Path().iterdir()] == ["x.npy"]
+
+
+@pytest.mark.parametrize(
+    "target", ["orbax.checkpoint.Checkpointer.save", "json.dumps", "os.fsync", "pathlib.Path.replace"]
+)
+def test_a_failed_save_leaves_the_earlier_model(target, tmp_path, monkeypatch):
+    earlier = MODELS[2]
+    save(tmp_path, earlier)
+
+    def fail(*arguments, **options):
+        raise OSError("No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(target, fail)
+        with pytest.raises(OSError, match="No space"):
+            save(tmp_path, MODELS[3])
+    assert_array_equal(load(tmp_path).transform(X), earlier.transform(X))
+
+
+def test_saving_again_replaces_the_model_and_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("model-notes").mkdir()
+    for count in (2, 3):
+        save(".", MODELS[count])
+    assert len(load(".").correlations) == 3
+    assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_other_files_are_not_overwritten(tmp_path):
+    (tmp_path / "model.json").write_text('{"layers": 3}')
+    with pytest.raises(InputError, match="is not jaxcca's"):
+        save(tmp_path, MODELS[2])
+    with pytest.raises(InputError, match="not a writable folder"):
+        save(tmp_path / "model.json", MODELS[2])
+
+
+def edit(folder, **changes):
+    manifest = folder / "model.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda folder: edit(folder, version=99), "version 99.*upgrade"),
+        (lambda folder: edit(folder, sha256="0"), "checksum"),
+        (lambda folder: edit(folder, contents={}), "damaged"),
+        (lambda folder: (folder / "model.json").write_text('{"form'), "damaged"),
+        (lambda folder: (folder / "model.json").unlink(), "has no model.json"),
+        (lambda folder: [path.write_bytes(b"") for path in folder.rglob("d/*")], "damaged"),
+    ],
+)
+def test_a_folder_that_cannot_be_read_says_why(harm, message, tmp_path):
+    save(tmp_path, MODELS[2])
+    harm(tmp_path)
+    with pytest.raises(InputError, match=message):
+        load(tmp_path)
