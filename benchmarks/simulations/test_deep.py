@@ -1,5 +1,7 @@
 """Long simulations of the deep models and of training. The test suite has a quick sample of each."""
 
+import os
+
 import jax
 import numpy as np
 import optax
@@ -11,13 +13,34 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 import jaxcca
 from benchmarks.quality import confounded, distinct
-from jaxcca import BCN, CCA, DCCA, DCCAE, DCCAEY, DCCANOI, DCCASDL, DPCCA, Contrastive, InvariantCCA, fit, inference
+from jaxcca import (
+    BCN,
+    CCA,
+    DCCA,
+    DCCAE,
+    DCCAEY,
+    DCCANOI,
+    DCCASDL,
+    DPCCA,
+    Contrastive,
+    ImagePivot,
+    InvariantCCA,
+    fit,
+    inference,
+)
 from jaxcca.train import loop
 from tests import reference
 from tests.deep import test_base, test_models, test_noi
 from tests.deep.helpers import twenty_steps
+from tests.deep.test_models import recall
 from tests.deep.test_noi import VARIANTS, networks
 from tests.train import test_processes, test_sparse
+
+
+@pytest.fixture
+def data_folder():
+    if not os.environ.get("JAXCCA_DATA"):
+        pytest.skip("set JAXCCA_DATA to the folder of public data sets; see docs/development.md")
 
 
 def noise(seed, *shape):
@@ -56,11 +79,12 @@ def test_nhanes(data_folder):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_the_pytorch_peer_takes_the_same_steps(variant, unrounded):
+def test_the_pytorch_peer_takes_the_same_steps(variant):
     torch = pytest.importorskip("torch", reason="install the extra 'bench'")
     from benchmarks.peers import torch_noi
 
-    batches, start, end, losses = twenty_steps(variant, optax.adam(1e-3))
+    with jax.default_matmul_precision("highest"):  # a GPU would round to TF32
+        batches, start, end, losses = twenty_steps(variant, optax.adam(1e-3))
     first, *rest = (tuple(map(torch.tensor, batch)) for batch in batches)
     peer = torch_noi.twin(variant, start, first, learning_rate=1e-3)
     assert_allclose([peer.step(batch).item() for batch in rest], losses, rtol=1e-4)
@@ -91,11 +115,6 @@ def test_a_relation_that_cca_misses(cls):
 @pytest.mark.parametrize("pivot", [0, 2])
 def test_bcn_retrieves_between_unpaired_views(pivot):
     test_models.test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot)
-
-
-@pytest.mark.parametrize("similarity", ["cosine", "order"])
-def test_image_pivot_reads_the_order_of_words(tmp_path, similarity):
-    test_models.test_image_pivot_reads_the_order_of_words(tmp_path, similarity)
 
 
 @pytest.mark.parametrize("cls", [jaxcca.VICReg, Contrastive, DPCCA, jaxcca.DVCCA])
@@ -215,3 +234,30 @@ def test_eight_devices_give_the_result_of_one(tmp_path):
     with test_processes.launched(1, tmp_path) as (worker,):
         assert worker.wait(240) == 0
     test_processes.assert_as_on_one_device(tmp_path, process=0)
+
+
+def test_private_latents_keep_what_one_view_has_out_of_the_shared_ones():
+    rng = np.random.default_rng(0)
+    shared, *private = rng.normal(size=(3, 3000, 1))
+    views = [np.hstack([shared] * 3 + [own] * 12) + 0.3 * rng.normal(size=(3000, 15)) for own in private]
+
+    def found(size):
+        fitted = fit(jaxcca.DVCCA(1, hidden=(), private=size, noise=0.3), views, epochs=80, learning_rate=0.01)
+        return reference.correlations(fitted.transform(views[0]), shared)[0]
+
+    assert found(1) > 0.95
+    assert found(0) < 0.8
+
+
+@pytest.mark.parametrize("similarity", ["cosine", "order"])
+def test_image_pivot_reads_the_order_of_words(tmp_path, similarity):
+    picks = np.random.default_rng(0).integers(5, size=(1000, 3))
+    image = np.eye(5)[picks].reshape(1000, -1)
+    a, b = ([" ".join(words[i] for i in row) for row in picks] for words in ("abcde", "vwxyz"))
+    model = ImagePivot(12, similarity=similarity, width=32, parallel=False)
+    jaxcca.save(tmp_path, fit(model, (a, b), image, epochs=40, batch_size=50, learning_rate=0.01))
+    fitted = jaxcca.load(tmp_path)
+    orders = np.array([[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]])
+    queries, answers = ([" ".join(words[i] for i in row) for row in orders] for words in ("abcde", "vwxyz"))
+    assert recall(fitted, queries, answers) == recall(fitted, answers, queries, 1, 0) == 1
+    assert_allclose(fitted.embed("a b"), fitted.embed(["a b c", "a b"])[1], atol=1e-6)

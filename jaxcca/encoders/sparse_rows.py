@@ -144,10 +144,6 @@ def pack(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda x: SparseRows.of(x) if sparse.issparse(x) else x, tree)
 
 
-def is_packed(x: object) -> bool:
-    return isinstance(x, SparseRows)
-
-
 def take_rows(table: Array, used: Int[AnyArray, " used"]) -> Array:
     """Return the rows of these ascending numbers. A number that is out of range gets the last row."""
     return jnp.asarray(table).at[used].get(mode="clip", indices_are_sorted=True)

@@ -2,7 +2,7 @@
 
 The loop names a batch by the numbers of its rows, and a feed supplies the rows. Where the rows are decides the feed:
 
-- `InMemory`: they all fit on the device, which picks each batch itself.
+- `InMemory`: they all fit on the device, which picks each batch itself. A small epoch then takes half the time.
 - `Streamed`: they stay on disk or on the host, which sends those of the next steps.
 - `Flowing`: they come from a stream that may never end, so they have no numbers beyond the present window.
 - `Packed`, in `sparse_batches.py`: the host puts whole batches together, as sparse views need on a CPU.

@@ -1,7 +1,8 @@
 """Batches of sparse views, which must be packed as `SparseRows` of a fixed capacity before a step can take them.
 
 On a CPU the host packs them with SciPy while the last ones train, which is `Packed`. The host could not keep up with an
-accelerator, so that holds the whole matrix as `ResidentRows`, and packs its own batches.
+accelerator, so that holds the whole matrix as `ResidentRows`, and packs its own batches. On a CPU, an epoch would take
+four times as long that way.
 """
 
 import math

@@ -111,19 +111,6 @@ def test_many_views_do_not_collapse_vicreg():
     assert fitted.model.encode(fitted.params, views[0], 0).std(0).min() > 0.8
 
 
-def test_private_latents_keep_what_one_view_has_out_of_the_shared_ones():
-    rng = np.random.default_rng(0)
-    shared, *private = rng.normal(size=(3, 3000, 1))
-    views = [np.hstack([shared] * 3 + [own] * 12) + 0.3 * rng.normal(size=(3000, 15)) for own in private]
-
-    def found(size):
-        fitted = fit(jaxcca.DVCCA(1, hidden=(), private=size, noise=0.3), views, epochs=80, learning_rate=0.01)
-        return reference.correlations(fitted.transform(views[0]), shared)[0]
-
-    assert found(1) > 0.95
-    assert found(0) < 0.8
-
-
 @pytest.mark.parametrize("cross_decoding", [False, True])
 def test_with_cross_decoding_a_row_pays_for_one_private_latent_only(cross_decoding):
     """The decoders are 0, so the loss is the divergences and a constant."""
@@ -212,20 +199,6 @@ def test_the_ranking_loss(similarity):
         assert_array_equal(jaxcca.retrieval.top_k(second, first, method="reverse-order").indices[:, 0], table.argmax(0))
 
 
-@pytest.mark.parametrize("similarity", ["order"])  # the simulations have more
-def test_image_pivot_reads_the_order_of_words(tmp_path, similarity):
-    picks = np.random.default_rng(0).integers(5, size=(1000, 3))
-    image = np.eye(5)[picks].reshape(1000, -1)
-    a, b = ([" ".join(words[i] for i in row) for row in picks] for words in ("abcde", "vwxyz"))
-    model = ImagePivot(12, similarity=similarity, width=32, parallel=False)
-    save_quickly(tmp_path, fit(model, (a, b), image, epochs=40, batch_size=50, learning_rate=0.01))
-    fitted = jaxcca.load(tmp_path)
-    orders = np.array([[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]])
-    queries, answers = ([" ".join(words[i] for i in row) for row in orders] for words in ("abcde", "vwxyz"))
-    assert recall(fitted, queries, answers) == recall(fitted, answers, queries, 1, 0) == 1
-    assert_allclose(fitted.embed("a b"), fitted.embed(["a b c", "a b"])[1], atol=1e-6)
-
-
 @pytest.mark.parametrize("count", [2, 3, 8])
 def test_order_embeddings_of_few_components_have_full_rank(count):
     model = ImagePivot(count, similarity="order")
@@ -233,3 +206,14 @@ def test_order_embeddings_of_few_components_have_full_rank(count):
     outputs = jax.jit(lambda batch: model.outputs(model.init_params(key, batch), batch))(Batch((X, Y)))
     for f in map(np.asarray, outputs):
         assert np.linalg.matrix_rank(f - f.mean(0), rtol=1e-4) == count
+
+
+def test_image_pivot_tells_orders_of_words_apart_and_ignores_padding(tmp_path):
+    picks = np.random.default_rng(0).integers(5, size=(100, 3))
+    sentences = [" ".join("abcde"[i] for i in row) for row in picks]
+    image = np.eye(5)[picks].reshape(100, -1)
+    save_quickly(tmp_path, fit(ImagePivot(4, similarity="order", width=8), (sentences, image), epochs=2))
+    fitted = jaxcca.load(tmp_path)
+    forward, backward, shorter = fitted.embed(["a b c", "c b a", "a b"])
+    assert np.abs(forward - backward).max() > 1e-4
+    assert_allclose(fitted.embed("a b"), shorter, atol=1e-6)

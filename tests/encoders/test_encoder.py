@@ -152,7 +152,7 @@ class Dropped(nn.Module):
 
 def test_own_encoders_and_optimiser(tmp_path):
     x, y, z = reference.views(400)
-    model = DPCCA(3, encoders=[Dropped(), Dropped()], given_encoder=Dropped(8), invariance=0.0)
+    model = DPCCA(3, encoders=[Dropped(), Dropped()], given_encoder=Dropped(8), invariance=0.0, distinct=False)
     options = {"batch_size": 50, "optimizer": optax.chain(optax.clip(1.0), optax.lion(3e-3))}
     whole = fit(model, (x, y), z, epochs=20, **options)
     assert whole.correlations[0] > reference.correlations(x, y, z)[0] - 0.03

@@ -34,6 +34,9 @@ def of_grain(form):
     grain = pytest.importorskip("grain")
     rows = grain.MapDataset.range(400).shuffle(seed=0).repeat(1 if form == "finite" else None).batch(37)
     chunks = rows.random_map(lambda picked, rng: noisy(rng, picked), seed=1)
+    if form in ("finite", "endless"):
+        return chunks
+    chunks = chunks.to_iter_dataset(grain.ReadOptions(num_threads=0, prefetch_buffer_size=0))
     return iter(chunks) if form == "iterator" else chunks
 
 
@@ -75,7 +78,7 @@ def test_a_run_by_steps_resumes_at_its_place(form, stop, tmp_path):
 
 def test_grain_jumps_to_its_place(tmp_path):
     read = []
-    chunks = of_grain("endless").to_iter_dataset().map(lambda chunk: read.append(1) or chunk)
+    chunks = of_grain("iterable").map(lambda chunk: read.append(1) or chunk)
     fit(MODEL, Stream(chunks), steps=300, checkpoint=tmp_path, **BRIEF)
     read.clear()
     fit(MODEL, Stream(chunks), steps=320, checkpoint=tmp_path, **BRIEF)

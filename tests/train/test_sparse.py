@@ -95,7 +95,7 @@ def test_every_deep_model_takes_sparse_rows_through_embedding_tables(name):
     assert loss.shape == ()
 
 
-@pytest.mark.parametrize("name", ["dccae", "dpcca"])
+@pytest.mark.parametrize("name", ["dpcca"])  # the simulations have more
 def test_a_model_learns_its_tables(name):
     cls, _, settings = registry()[name]
     model = cls(16, tables=True, **settings)
