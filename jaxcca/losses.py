@@ -143,7 +143,9 @@ def noi(
 
 @pure("axis_name")
 def eckart_young(*views: ArrayLike, axis_name: AxisName = None) -> Array:
-    """Return a loss with no whitening, whose gradient is unbiased (Chapman, Wells and Lawry Aguila 2024).
+    """Return the Eckart-Young loss (Chapman, Wells and Lawry Aguila 2024).
+
+    It needs no whitening, and its gradient is unbiased at any batch size.
 
     Args:
         views: The embeddings of two views or more, of one shape, with at least 4 rows.

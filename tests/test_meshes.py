@@ -172,7 +172,9 @@ def test_sharded_statistics_take_one_all_reduce(function, kind):
     assert_same(program(*rows), on_one_device(function))
 
 
-@pytest.mark.parametrize("model", [jaxcca.PCCA(2), jaxcca.DPCCA(2, hidden=(8,), adapt=False)], ids=["linear", "deep"])
+@pytest.mark.parametrize(
+    "model", [jaxcca.PCCA(2), jaxcca.DPCCA(2, hidden=(8,), adapt=False, splines=())], ids=["linear", "deep"]
+)
 def test_fit_works_inside_set_mesh(model, tmp_path):
     mesh, options = mesh_of(AxisType.Explicit), {"epochs": 1} if isinstance(model, jaxcca.DeepModel) else {}
     expected = jaxcca.fit(model, (X, Y), Z, **options).transform(X, given=Z)

@@ -16,7 +16,7 @@ from jaxcca._core.types import Dense, Pair
 from jaxcca.data.streams.stream import Stream
 from jaxcca.stats.covariances import as_tables, center, nonzero
 
-LEAST_EXAMPLES = 10  # Fewer are more likely a layer whose axes are in the wrong order.
+LEAST_EXAMPLES = 10  # With fewer, the halves and the unbiased HSIC have next to nothing to go on.
 _CHUNK_ROWS = 4096  # are enough for BLAS's full speed
 
 
