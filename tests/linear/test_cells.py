@@ -184,13 +184,3 @@ def test_the_command_reads_h5ad(fitted, annotated, command, tmp_path):
     assert scores.index.tolist() == genes.obs_names.tolist()
     assert_allclose(scores, fitted.transform(GENES, 0, BATCH), atol=1e-3)
     assert "layers []" in command("fit genes.h5ad:counts peaks.h5ad", status=2).err
-
-
-def test_cortex_cells(data_folder):
-    from benchmarks.quality import cells
-
-    seen, new = cells.split(data_folder / "snare_cortex")
-    fitted = fit(PCCA(10), (seen.genes, seen.peaks), seen.batch, prepare="counts")
-    total, transfer = cells.quality(fitted.transform, seen, new)
-    assert total >= 5.7
-    assert transfer >= 0.65

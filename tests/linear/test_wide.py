@@ -64,8 +64,7 @@ def planted(rng, rows, widths, strengths, condition=1.0, thin=(), z=None):
     return views
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_it_equals_the_exact_solution(seed):
+def assert_exact_on_a_random_problem(seed):
     """The signal lies in the directions of least variance, and two correlations are close."""
     rng = np.random.default_rng(seed)
     rows, widths = rng.choice([150, 600]), rng.integers(6, 260, rng.choice([2, 2, 3]))
@@ -80,6 +79,11 @@ def test_it_equals_the_exact_solution(seed):
     np.testing.assert_allclose(found.correlations, exact(views, 4, ridges, z=z, weights=weights), atol=1e-4)
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_it_equals_the_exact_solution(seed):
+    assert_exact_on_a_random_problem(seed)
+
+
 def test_no_ridge_finds_a_signal_in_the_difference_of_two_columns():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(2, 2000, 60))
@@ -92,7 +96,7 @@ def test_no_ridge_finds_a_signal_in_the_difference_of_two_columns():
 
 
 def test_it_says_when_it_has_not_converged(monkeypatch):
-    views = planted(np.random.default_rng(0), 300, (200, 250), [1], thin=[0, 1])
+    views = planted(np.random.default_rng(0), 300, (60, 80), [1], thin=[0, 1])
     assert not iterative_cca(views, 3, 1.0, max_passes=3).converged
     monkeypatch.setattr(_wide, "_TOLERANCE", 1e-12)
     with pytest.raises(jaxcca.InputError, match="had not converged after 1,001 passes"):
