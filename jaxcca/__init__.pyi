@@ -20,8 +20,8 @@ from ._core.batch import Batch as Batch
 from ._core.errors import DivergenceError as DivergenceError
 from ._core.errors import InputError as InputError
 from ._core.errors import JaxccaWarning as JaxccaWarning
-from .data.stream import Stream as Stream
-from .data.text import TextFeatures as TextFeatures
+from .data.streams.stream import Stream as Stream
+from .data.text.vocabulary import TextFeatures as TextFeatures
 from .deep.barlow_twins import BarlowTwins as BarlowTwins
 from .deep.base import DeepModel as DeepModel
 from .deep.bcn import BCN as BCN
@@ -37,10 +37,10 @@ from .deep.dvcca import DVCCA as DVCCA
 from .deep.image_pivot import ImagePivot as ImagePivot
 from .deep.vicreg import VICReg as VICReg
 from .encoders.pretrained import Pretrained as Pretrained
-from .fitting.solving import finish as finish
 from .fitting.fit import fit as fit
 from .fitting.index import Index as Index
 from .fitting.result import Fitted as Fitted
+from .fitting.solving import finish as finish
 from .linear.canonical import CCA as CCA
 from .linear.generalized import GCCA as GCCA
 from .linear.invariant import InvariantCCA as InvariantCCA

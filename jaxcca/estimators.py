@@ -16,11 +16,11 @@ from jaxcca._core.batch import MIN_PAIRED
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model
 from jaxcca._core.types import Matrix
-from jaxcca.data.schema import paired
+from jaxcca.data.inputs import paired
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.fit import fit
 from jaxcca.fitting.zoo import lookup
-from jaxcca.stats.sums import nonzero
+from jaxcca.stats.covariances import nonzero
 
 __all__ = ["DeepCCA", "LinearCCA"]
 

@@ -15,18 +15,25 @@ from numpy.typing import ArrayLike
 
 from jaxcca import linalg, retrieval
 from jaxcca._core.arrays import astype, formula, namespace, pure
-from jaxcca._core.batch import MIN_PAIRED, Batch, Rows
+from jaxcca._core.batch import MIN_PAIRED, Batch
 from jaxcca._core.errors import InputError, RankError, require_choice, require_count, require_range
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Pair, RowNumbers, Scalar, Vector
 from jaxcca.linear._base import LinearModel, Solution
-from jaxcca.linear._outputs import of_outputs, require_rank
+from jaxcca.linear._joint import cca_of_outputs, require_output_rank
+from jaxcca.linear._solution import unrepeated
 from jaxcca.linear.invariant import WORTHWHILE
-from jaxcca.stats.repeats import unrepeated
-from jaxcca.stats.sums import center, correlation, inverse_sqrt, mean_correlations, standardizer, weighted
+from jaxcca.stats.covariances import (
+    column_correlations,
+    inverse_sqrt,
+    mean_and_centred,
+    mean_correlations,
+    standardizer,
+    weighted,
+)
 from jaxcca.stats.whitening import NULL, regression, residuals, whitener
+from jaxcca.transforms.scaling import SAMPLE, WIDTH, default_ridge, whiten
 from jaxcca.transforms.transform import Rescale, Transform, Transforms, apply, as_matrix
-from jaxcca.transforms.whitening import SAMPLE, WIDTH, default_ridge, whiten
 
 __all__ = ["beats", "best_whitening", "hold_out", "score"]
 
@@ -189,7 +196,7 @@ def score(model: Model, seen: Batch, held: Batch, monitor: Monitor = "correlatio
     return float(unchecked_score(model, seen, held, monitor))
 
 
-def unchecked_score(model: Model, seen: Rows, held: Rows, monitor: Monitor) -> Scalar:
+def unchecked_score(model: Model, seen: Batch, held: Batch, monitor: Monitor) -> Scalar:
     """Return `score`, without checking the outputs' rank. It can be traced if no row lacks a view."""
     if monitor == "retrieval" and model.traits.similarity:  # such a model searches its outputs, with no head
         return _mean_reciprocal_rank(model, seen, held)
@@ -200,32 +207,32 @@ def unchecked_score(model: Model, seen: Rows, held: Rows, monitor: Monitor) -> S
     return _score_head(head, model, seen, held, monitor)
 
 
-def score_of(solution: Solution, model: Model, seen: Rows, held: Rows, monitor: Monitor) -> float:
+def score_of(solution: Solution, model: Model, seen: Batch, held: Batch, monitor: Monitor) -> float:
     """Return `score`, with a linear solution that is already fitted to the `seen` rows as the head."""
     return float(_score_head(solution, model, seen, held, monitor))
 
 
-def checked_head(model: Model, outputs: Rows) -> Solution:
+def checked_head(model: Model, outputs: Batch) -> Solution:
     """Fit a linear head to the encoders' outputs, on their device. Raise `RankError` if their rank is too low."""
     head, rank = _fit_head(model, outputs)
-    require_rank(model.n_components, rank, outputs)
+    require_output_rank(model.n_components, rank, outputs)
     return head
 
 
-def _fit_head(model: Model, outputs: Rows) -> tuple[Solution, Scalar]:
+def _fit_head(model: Model, outputs: Batch) -> tuple[Solution, Scalar]:
     """Return the linear head of these outputs, and the lowest rank of any view."""
     pairs = tuple(model.pairs(len(outputs.views)))
     return _head_and_rank(outputs, model.n_components, pairs, model.traits.distinct)
 
 
 @formula("count", "pairs", "distinct")
-def _head_and_rank(outputs: Rows, count: int, pairs: tuple[Pair, ...], distinct: bool) -> tuple[Solution, Scalar]:
+def _head_and_rank(outputs: Batch, count: int, pairs: tuple[Pair, ...], distinct: bool) -> tuple[Solution, Scalar]:
     """Do the work of `_fit_head`. On a device it is one program, which models of one shape share."""
-    head = of_outputs(outputs, count, pairs, distinct)
+    head = cca_of_outputs(outputs, count, pairs, distinct)
     return head, namespace(head).array(head.ranks).min()
 
 
-def _score_head(head: Solution, model: Model, seen: Rows, held: Rows, monitor: Monitor) -> Scalar:
+def _score_head(head: Solution, model: Model, seen: Batch, held: Batch, monitor: Monitor) -> Scalar:
     """Return the validation score of the held-out rows under a fitted head."""
     if monitor == "correlation":
         return _mean_correlation(head, seen, held, _scored_pairs(model, held), model.traits.distinct)
@@ -235,7 +242,7 @@ def _score_head(head: Solution, model: Model, seen: Rows, held: Rows, monitor: M
     return _mean_reciprocal_rank(model, seen, held)
 
 
-def _scored_pairs(model: Model, held: Rows) -> tuple[Pair, ...]:
+def _scored_pairs(model: Model, held: Batch) -> tuple[Pair, ...]:
     """Return the pairs of views that the model ties together, and that enough held-out rows have."""
     pairs = tuple(pair for pair in model.pairs(len(held.views)) if held.n_paired(*pair) >= MIN_PAIRED)
     if not pairs:
@@ -244,11 +251,11 @@ def _scored_pairs(model: Model, held: Rows) -> tuple[Pair, ...]:
 
 
 @formula("pairs", "distinct")
-def _mean_correlation(head: Solution, seen: Rows, held: Rows, pairs: tuple[Pair, ...], distinct: bool) -> Scalar:
+def _mean_correlation(head: Solution, seen: Batch, held: Batch, pairs: tuple[Pair, ...], distinct: bool) -> Scalar:
     """Return the mean correlation of the held-out scores, once the effect of Z on the `seen` ones is taken off."""
     xp = namespace(head, held)
 
-    def side_by_side(rows: Rows) -> Dense:
+    def side_by_side(rows: Batch) -> Dense:
         return xp.hstack([project(x) for project, x in zip(head.projections, rows.views, strict=True)])
 
     held_scores = side_by_side(held)
@@ -266,7 +273,7 @@ def _mean_correlation(head: Solution, seen: Rows, held: Rows, pairs: tuple[Pair,
 
 
 @formula("count", "distinct")
-def _score_two_views(seen: Rows, held: Rows, count: int, distinct: bool) -> Scalar:
+def _score_two_views(seen: Batch, held: Batch, count: int, distinct: bool) -> Scalar:
     """Fit a head to two whole views and return its `_mean_correlation`, in one short program.
 
     The general route gives the same score. This one compiles in 40% of the time, which every training program pays,
@@ -298,16 +305,16 @@ def _score_two_views(seen: Rows, held: Rows, count: int, distinct: bool) -> Scal
     g = outputs[:, width:] @ (white_y @ v[:, :count])
     if distinct:
         return _new_correlation([f[:size], g[:size]], [f[size:], g[size:]], held.weights)
-    _, f = center(f[size:], held.weights)
-    _, g = center(g[size:], held.weights)
+    _, f = mean_and_centred(f[size:], held.weights)
+    _, g = mean_and_centred(g[size:], held.weights)
     return _cosines(f, g, held.weights).mean()
 
 
 def _new_correlation(seen: Sequence[Dense], held: Sequence[Dense], weights: Vector | None) -> Scalar:
     """Return the root mean square of two views' correlations, each counted for as much as is new in its component."""
     xp = namespace(seen, held)
-    _, f = center(unrepeated(seen[0], held[0]), weights)
-    _, g = center(unrepeated(seen[1], held[1]), weights)
+    _, f = mean_and_centred(unrepeated(seen[0], held[0]), weights)
+    _, g = mean_and_centred(unrepeated(seen[1], held[1]), weights)
     new_share = xp.sqrt(xp.square(f).mean(0) * xp.square(g).mean(0)).clip(max=1)
     rho = _cosines(f, g, weights) * new_share
     signed_square = (rho * abs(rho)).mean()  # with a plain mean, a component of noise would pick the epoch
@@ -327,7 +334,7 @@ def _embed(head: Solution, views: tuple[Dense, ...]) -> tuple[Dense, ...]:
     return tuple(astype(project(x) * weights, np.float32) for project, x in zip(head.projections, views, strict=True))
 
 
-def _mean_reciprocal_rank(model: Model, seen: Rows, held: Rows) -> Scalar:
+def _mean_reciprocal_rank(model: Model, seen: Batch, held: Batch) -> Scalar:
     """Return how well each held-out row finds its match, over all pairs of views and in both directions."""
     if model.traits.similarity and model.traits.centres_outputs:
         means = [x.mean(0, keepdims=True) for x in seen.views]
@@ -388,7 +395,7 @@ def best_whitening(model: LinearModel, views: Sequence[Any], given: Any, feature
     Returns:
         A transform for each view.
     """
-    rows = Rows(tuple(as_matrix(x, "a view") for x in views), as_matrix(given, "Z"))
+    rows = Batch(tuple(as_matrix(x, "a view") for x in views), as_matrix(given, "Z"))
     sample = rows.host_sample(SAMPLE)
     sample = sample._replace(given=features(sample.given))
     width = max(WIDTH, 2 * model.n_components)
@@ -419,7 +426,7 @@ def best_whitening(model: LinearModel, views: Sequence[Any], given: Any, feature
     return spherical if _rank_correlation(model, spherical, sample) > best_score + WORTHWHILE else best
 
 
-def _rank_correlation(model: LinearModel, transforms: tuple[Transform, ...], rows: Rows) -> float:
+def _rank_correlation(model: LinearModel, transforms: tuple[Transform, ...], rows: Batch) -> float:
     """Fit the model to the transformed rows, and return the mean correlation of its scores' ranks given Z."""
     white = apply(Transforms(transforms), rows)
     try:
@@ -429,4 +436,4 @@ def _rank_correlation(model: LinearModel, transforms: tuple[Transform, ...], row
     scores = [project(x) for project, x in zip(projections, white.views, strict=True)]
     centred_ranks = [x.argsort(0).argsort(0) - (len(x) - 1) / 2 for x in scores]
     f, g = (residuals(x, white.given) for x in centred_ranks)
-    return correlation(f, g).mean()
+    return column_correlations(f, g).mean()

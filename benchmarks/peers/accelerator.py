@@ -23,7 +23,7 @@ import jaxcca
 from benchmarks.common import print_table, seconds
 from jaxcca.cli.throughput import jobs
 from jaxcca.cli.throughput.timing import product_rate
-from jaxcca.train.epoch import compiled_epoch
+from jaxcca.train.loop import compiled_epoch
 
 ON_CPU, ROUNDS, COLUMNS, COMPONENTS = jax.default_backend() == "cpu", 5, 500, 128
 BEST = "× compiled" if ON_CPU else "× CUDA graphs"

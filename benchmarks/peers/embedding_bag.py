@@ -19,17 +19,16 @@ from torch.nn import functional
 import jaxcca
 from benchmarks.common import data_folder, print_table
 from benchmarks.peers.torch_noi import DEVICE, tensor, wait
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca.data.inputs import Inputs
 from jaxcca.fitting import training
-from jaxcca.fitting.preparing import fit_transforms
+from jaxcca.fitting.planning import fit_transforms, plan
 from jaxcca.fitting.reading import Source, read_inputs
-from jaxcca.fitting.recipe import plan
-from jaxcca.train.outputs import encode as encode_rows
-from jaxcca.train.schedule import Options
+from jaxcca.train.optimizer import Options
+from jaxcca.train.validation import encode as encode_rows
 
 MODEL, BATCH, MOST_EPOCHS, TARGET = jaxcca.Contrastive(256), 1024, 8, 0.975
-Embed = Callable[[Rows], list[np.ndarray]]
+Embed = Callable[[Batch], list[np.ndarray]]
 
 
 def ours(inputs: Inputs) -> Iterator[Embed]:
@@ -40,7 +39,7 @@ def ours(inputs: Inputs) -> Iterator[Embed]:
         yield lambda rows, params=run.progress.best: list(encode_rows(recipe.model, params, rows).views)
 
 
-def peer(train: Rows, lazy: bool, rate: float = 1e-2) -> Iterator[Embed]:
+def peer(train: Batch, lazy: bool, rate: float = 1e-2) -> Iterator[Embed]:
     torch.manual_seed(0)
     rng, views = np.random.default_rng(0), train.views
     bags = [torch.nn.EmbeddingBag(x.shape[1], MODEL.n_components, mode="sum", sparse=lazy).to(DEVICE) for x in views]
@@ -64,7 +63,7 @@ def peer(train: Rows, lazy: bool, rate: float = 1e-2) -> Iterator[Embed]:
         wait()
 
 
-def race(epochs: Iterator[Embed], held: Rows, others: Rows) -> tuple[list[float], float]:
+def race(epochs: Iterator[Embed], held: Batch, others: Batch) -> tuple[list[float], float]:
     """Each epoch's seconds, and the last R@1."""
     times, _ = [], next(epochs)
     while True:

@@ -17,7 +17,7 @@ import torch
 import jaxcca
 from benchmarks.common import data_folder, print_table
 from benchmarks.peers import torch_noi
-from jaxcca.fitting.preparing import given_transform
+from jaxcca.fitting.planning import given_transform
 from jaxcca.fitting.reading import Source, read_inputs
 
 BATCH, WIDTHS = 128, [500, 500, 500, 128]

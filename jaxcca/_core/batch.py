@@ -207,6 +207,3 @@ def _take_on_device(
 @jax.jit
 def _take(arrays: list[jax.Array], indexes: list[RowNumbers]) -> list[list[jax.Array]]:
     return [[x[index] for x in arrays] for index in indexes]
-
-
-from jaxcca._core.batch import Batch as Rows  # noqa: F401  # forwarded

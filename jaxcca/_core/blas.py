@@ -9,7 +9,7 @@ from typing import Any
 
 import threadpoolctl
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 
 _SMALL_WORK = 2e9  # rows × columns², which one core multiplies in a twentieth of a second
 
@@ -45,7 +45,7 @@ class _Limit:
 one_thread = _Limit()
 
 
-def threads_for(rows: Rows) -> contextlib.AbstractContextManager:
+def threads_for(rows: Batch) -> contextlib.AbstractContextManager:
     """Keep to one thread if these rows are too few or too narrow for more to pay."""
     columns = sum(x.shape[1] for x in rows.matrices)
     return one_thread if rows.size * columns**2 <= _SMALL_WORK else contextlib.nullcontext()

@@ -25,12 +25,12 @@ from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.required import read_required
 from jaxcca.caption.search import Pool, best_starts, block_size, by_inputs, search
 from jaxcca.caption.settings import LEARNED, Settings, with_costs
-from jaxcca.data.words import without_spaces
+from jaxcca.data.text.words import without_spaces
 from jaxcca.decode import Annealed, Language, Sentence, Trace, tables
 from jaxcca.decode.ngrams import EXTRA_TOKENS, LONGEST_SENTENCE, Words, usual_lengths
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.decode.splices import openness
-from jaxcca.stats.affine import Affine
+from jaxcca.linalg import Affine
 
 # By default, a caption's length lies between these quantiles of the training captions' lengths, or one word above.
 _SHORTEST_QUANTILE = 0.05

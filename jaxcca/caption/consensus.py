@@ -15,17 +15,17 @@ from jax import Array
 from jaxtyping import Float, Int
 from scipy import sparse, special
 
-from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.types import AnyArray, Dense, Matrix, Params, Stats
 from jaxcca.decode.phrases import PhraseTable
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders.sparse_rows import SparseRows
-from jaxcca.stats.affine import Affine
-from jaxcca.stats.sums import column_means, standardizer
+from jaxcca.linalg import Affine
+from jaxcca.stats.covariances import column_means, standardizer
 from jaxcca.train.batches import in_memory
 from jaxcca.train.loop import Progress, Run
+from jaxcca.train.optimizer import Options, Schedule
 from jaxcca.train.runs import initial_state, to_end
-from jaxcca.train.schedule import Options, Schedule
 
 # All of these were chosen on validation scenes.
 PRECISIONS = (0.85, 0.62, 0.46, 0.33)  # BLEU's usual precision for phrases of 1 to 4 words
@@ -142,7 +142,7 @@ def learn(x: Matrix, present: sparse.csr_array, table: PhraseTable, epochs: int,
     vocabulary, words = np.unique(first_words, return_inverse=True)
     arrays = jax.device_put({"words": words.astype(np.int32), "prior": prior, "centre": centre.astype(np.float32)})
     model = _PhraseChances(_WIDTH, sparse_dropout=0.0, vocabulary=len(vocabulary), **arrays)
-    params = _train(model, Rows((x, sparse.csr_array(present, dtype=np.float32))), epochs, seed)
+    params = _train(model, Batch((x, sparse.csr_array(present, dtype=np.float32))), epochs, seed)
 
     first_layer = scaler.then(params["first"])
     hidden = Affine(first_layer.mean, first_layer.weights.astype(np.float32), params["bias"][0])
@@ -150,7 +150,7 @@ def learn(x: Matrix, present: sparse.csr_array, table: PhraseTable, epochs: int,
     return Consensus(hidden, output)
 
 
-def _train(model: _PhraseChances, rows: Rows, epochs: int, seed: int) -> Params:
+def _train(model: _PhraseChances, rows: Batch, epochs: int, seed: int) -> Params:
     """Return the parameters after about this many epochs, within the limits on the number of steps."""
     steps = int(np.clip(epochs * rows.size // _BATCH_SIZE, _FEWEST_STEPS, _MOST_STEPS))
     batch_size = min(_BATCH_SIZE, rows.size)

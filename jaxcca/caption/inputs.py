@@ -11,8 +11,9 @@ from scipy import sparse
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix
 from jaxcca.caption.settings import Settings
-from jaxcca.data.schema import Schema, learn, paired
-from jaxcca.data.text import TextFeatures
+from jaxcca.data.inputs import paired
+from jaxcca.data.tables.schema import Schema, learn_schema
+from jaxcca.data.text.vocabulary import TextFeatures
 from jaxcca.scenes import Scene, features
 
 _MOST_NAMES = (
@@ -36,7 +37,7 @@ class Reader(NamedTuple):
         kind = kind_of(inputs)
         if kind == "rows":
             (rows,) = paired({"the input": inputs})
-            schema, matrix = learn(rows, "the input", text)
+            schema, matrix = learn_schema(rows, "the input", text)
             schema.require_flat()
             return cls(kind, schema), jax.device_get(matrix)
         bags = _feature_names(inputs, kind, settings)

@@ -14,12 +14,12 @@ from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.inputs import Reader, kind_of
 from jaxcca.caption.projections import ridge_cca
 from jaxcca.caption.settings import Settings
-from jaxcca.data.text import TextFeatures
+from jaxcca.data.text.vocabulary import TextFeatures
 from jaxcca.decode.ngrams import LONGEST_NGRAM, Words, require_short, tokenize
 from jaxcca.decode.phrases import PhraseTable
-from jaxcca.linear.diagonal import diagonal_cca
+from jaxcca.linalg import Affine
+from jaxcca.linear.functions import diagonal_cca
 from jaxcca.scenes.symmetry import swap
-from jaxcca.stats.affine import Affine
 
 # A component is dropped as rounding error if its singular value is below this share of the first, or below this value.
 _RELATIVE_STRENGTH = 1e-3

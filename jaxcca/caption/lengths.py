@@ -7,7 +7,7 @@ from scipy import sparse
 
 from jaxcca._core.types import Matrix
 from jaxcca.caption.projections import ridge_cca
-from jaxcca.stats.affine import Affine
+from jaxcca.linalg import Affine
 
 _HELD_EVERY = 5  # one input in so many is kept out of the regression, to measure how far it can be trusted
 _FEWEST_INPUTS = 100  # with fewer, every input gets the mean length

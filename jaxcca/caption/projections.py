@@ -4,14 +4,14 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
+from jaxcca._core.blocks import sparse_product
 from jaxcca._core.types import Matrix
-from jaxcca.linear._by_passes import converged
-from jaxcca.linear._iterative import Problem
+from jaxcca.linalg import Affine
 from jaxcca.linear._lanczos import SparseWhitener, lanczos_pays
-from jaxcca.stats.affine import Affine, sparse_product
+from jaxcca.linear._wide import Problem, converged_components
+from jaxcca.stats.covariances import column_means, nonzero
 from jaxcca.stats.krylov import truncated_svd
-from jaxcca.stats.sums import column_means, nonzero
 from jaxcca.stats.whitening import orthonormalizer
 
 Factors = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -31,8 +31,8 @@ def ridge_cca(x: Matrix, y: Matrix, count: int, ridge: float) -> tuple[Affine, n
 
 def _by_passes(x: Matrix, y: Matrix, count: int, ridge: float) -> Factors:
     ridges = [ridge, np.inf]
-    problem = Problem.of(Rows((x, y)), ridges)
-    found = converged(problem, count, ridges)
+    problem = Problem.of(Batch((x, y)), ridges)
+    found = converged_components(problem, count, ridges)
     u, v = to_host(problem.on_columns(found.weights))
     return u[:, :count], np.asarray(found.values[:count]), v[:, :count]
 

@@ -7,11 +7,11 @@ import numpy as np
 from jaxtyping import Int
 from scipy import sparse
 
+from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Matrix
 from jaxcca.caption.captioner import Captioner
 from jaxcca.caption.scoring import References, grouped
-from jaxcca.stats.affine import dense
 
 _NEIGHBOURS = 30  # training inputs whose captions give the keywords
 _KEYWORDS = 5

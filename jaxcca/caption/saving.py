@@ -11,7 +11,7 @@ from jaxcca.caption.lengths import Lengths
 from jaxcca.caption.settings import Settings
 from jaxcca.decode.ngrams import Words
 from jaxcca.decode.phrases import PhraseTable
-from jaxcca.stats.affine import Affine
+from jaxcca.linalg import Affine
 from jaxcca.storage import folder, migrations, trees
 
 _KIND = "captioner"

@@ -19,14 +19,14 @@ from jaxcca.cli.photographs import encoder_name
 from jaxcca.cli.reading import Reader
 from jaxcca.cli.report.folder import require_folder, write_report
 from jaxcca.cli.study import read_study
-from jaxcca.data.cells import count_rows
 from jaxcca.data.files.frames import read_table
 from jaxcca.data.files.writing import replacing, require_harmless
-from jaxcca.data.text import FOR_TABLES, TextFeatures
+from jaxcca.data.inputs import count_rows
+from jaxcca.data.text.vocabulary import FOR_TABLES, TextFeatures
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.zoo import lookup
-from jaxcca.linear._penalized import for_given
+from jaxcca.linear._base import for_given
 from jaxcca.storage.folder import require_writable
 
 _TABLE_COMPONENTS = 10  # by default, as many as a summary can usefully show

@@ -10,12 +10,12 @@ from jaxtyping import Bool
 
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix, RowNumbers
-from jaxcca.data.annotated import Labelled, is_annotated
 from jaxcca.data.files.frames import Words, read_columns, require_ids
 from jaxcca.data.files.suspects import require_no_matrix
 from jaxcca.data.files.tables import Table
-from jaxcca.data.ids import aligned, as_text, shared_ids
-from jaxcca.data.order import require_same_order
+from jaxcca.data.tables.forms import Labelled, is_annotated
+from jaxcca.data.tables.ids import aligned, as_text, shared_ids
+from jaxcca.data.tables.order import require_same_order
 
 
 class Selection(NamedTuple):

@@ -16,7 +16,7 @@ from jaxcca.data.files.frames import select_columns
 from jaxcca.data.files.layout import FileOptions
 from jaxcca.data.files.tables import Table, open_table
 from jaxcca.data.photographs import ENCODER, image_features, photographs_in
-from jaxcca.data.schema import Schema
+from jaxcca.data.tables.schema import Schema
 
 
 class Captions(NamedTuple):

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxcca._core.errors import InputError, require_count
-from jaxcca.data.words import without_spaces
+from jaxcca.data.text.words import without_spaces
 from jaxcca.decode import tables
 from jaxcca.decode.ngrams import (
     BEGIN,

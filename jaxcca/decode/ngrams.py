@@ -10,7 +10,7 @@ import regex
 from jaxtyping import Int
 
 from jaxcca._core.errors import InputError
-from jaxcca.data.words import with_spaces
+from jaxcca.data.text.words import with_spaces
 
 # The most words in a sentence and in an n-gram. The size of a compiled chain grows with each.
 LONGEST_SENTENCE = 1000

@@ -20,10 +20,8 @@ from jaxcca.deep.regression import ExactRegression, ExactStats, Partial, Regress
 from jaxcca.encoders.encoder import ACTIVATIONS, GIVEN, Encoder, flat, merged
 from jaxcca.encoders.nnx import as_linen
 from jaxcca.encoders.pretrained import require_module
-from jaxcca.linear._canonical import unit_variance
-from jaxcca.linear._invariant import invariant_cca
-from jaxcca.linear.invariant import INVARIANCE, InvariantCCA
-from jaxcca.stats.repeats import MOST_COMPONENTS
+from jaxcca.linear._solution import MOST_DISTINCT, unit_variance
+from jaxcca.linear.invariant import INVARIANCE, InvariantCCA, invariant_cca
 
 # H needs up to two outputs a component to predict both views, but a batch cannot support a regression on very many.
 _FEWEST_REGRESSORS = 32
@@ -180,7 +178,7 @@ class DPCCA(PartialNOI):
             invariance = None  # which spares the step the term
 
         is_table = task.is_tabular and task.is_flat and is_predictive and adapt and not self.contrast
-        if is_table and not task.start and self.n_components <= MOST_COMPONENTS:
+        if is_table and not task.start and self.n_components <= MOST_DISTINCT:
             model = model._with_defaults(distinct=True)
         return model.replace(invariance=invariance, adapt=task.is_tabular and not self.tied and adapt)
 

@@ -14,7 +14,7 @@ from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.deep.regression import Partial, Regressors, Shifted, mean_product
 from jaxcca.linalg import matmul
 from jaxcca.stats import Moments, moments
-from jaxcca.stats.functions import OnWhite
+from jaxcca.stats.whitening import WhiteRegression
 
 # A row's leverage limits its pull by this much, so a wide Z or a rare category cannot make the slopes overshoot.
 _LEVERAGE_WEIGHT = 4
@@ -41,7 +41,7 @@ class OnlineRegression(NamedTuple):
         z_moments = moments(z)
         z = z - z_moments.mean[None]
         outputs = jnp.hstack([f, g])
-        on_z = OnWhite.of(z_moments.covariance, mean_product(z, outputs), self.ridge)
+        on_z = WhiteRegression.of(z_moments.covariance, mean_product(z, outputs), self.ridge)
         slopes = on_z.slopes
         precision = matmul(on_z.root, on_z.root.T)
         f_rest, g_rest = jnp.hsplit(outputs - matmul(z, slopes), 2)

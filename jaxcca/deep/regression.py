@@ -17,7 +17,7 @@ from jaxcca.deep.base import Covariance, Outputs
 from jaxcca.linalg import matmul
 from jaxcca.losses import mean_square
 from jaxcca.stats import Moments
-from jaxcca.stats.functions import OnWhite
+from jaxcca.stats.whitening import WhiteRegression
 
 Regressors = Float[Array, "rows regressors"]  # Z, or a network's features of it
 Hold = Callable[[Array], Array]  # `stop_gradient`, or a function that lets the gradient pass
@@ -130,7 +130,7 @@ class ExactRegression(NamedTuple):
         cross = stats.running(old.cross, cross, rho)
 
         # This is `stats.condition` by blocks: Σ_FG is not kept, and a gradient through Σ_ZZ may be spared.
-        on_z = OnWhite.of(self.hold_zz(z_moments.covariance), cross, self.ridge)
+        on_z = WhiteRegression.of(self.hold_zz(z_moments.covariance), cross, self.ridge)
         white_rows = matmul(self.hold_z(z_batch.rows), on_z.root)
         white_mean = matmul(self.hold_z(z_batch.mean), on_z.root)
         white_z = _centred(white_rows, white_mean, rho)

@@ -14,18 +14,17 @@ import numpy as np
 from jaxcca import selection
 from jaxcca._core import memory
 from jaxcca._core.arrays import to_host, working_dtype
-from jaxcca.confounds.adjusting import adjusted
+from jaxcca.confounds.adjusting import Trial, adjusted
 from jaxcca.confounds.leaks import MIN_ROWS
-from jaxcca.confounds.trial import Trial
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.planning import Recipe, Split, is_solved_directly
 from jaxcca.fitting.result import Fitted, with_diagnostics
 from jaxcca.fitting.scoring import scores_of
 from jaxcca.fitting.solving import solve_invariant, solve_linear, solve_networks
+from jaxcca.linalg import Affine
 from jaxcca.linear._base import LinearModel
-from jaxcca.stats.affine import Affine
-from jaxcca.train.history import History
 from jaxcca.train.loop import Run
+from jaxcca.train.validation import History
 from jaxcca.transforms.transform import Transform, Transforms, step_of
 
 # It fits its last linear stage to some inputs. It also takes `is_final`, and skips the loadings if that is false.

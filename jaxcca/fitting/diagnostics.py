@@ -8,10 +8,10 @@ import numpy as np
 from flax import struct
 
 from jaxcca.confounds.evidence import Evidence
+from jaxcca.inference.correlations import fisher
 from jaxcca.inference.dependence import Dependence
-from jaxcca.inference.influence import fisher
-from jaxcca.linear._base import Structure
-from jaxcca.train.history import History
+from jaxcca.linear._solution import Structure
+from jaxcca.train.validation import History
 
 
 class Assessment(struct.PyTreeNode):

@@ -23,11 +23,11 @@ from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.types import StrPath
 from jaxcca.confounds.adjusting import with_terms_of
-from jaxcca.data.cells import Missing
 from jaxcca.data.inputs import Inputs, Stated, Views
-from jaxcca.data.preparation import Prepare
-from jaxcca.data.stream import Stream
-from jaxcca.data.text import TextFeatures
+from jaxcca.data.streams.stream import Stream
+from jaxcca.data.tables.missing import Missing
+from jaxcca.data.tables.preparation import Prepare
+from jaxcca.data.text.vocabulary import TextFeatures
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.choosing import conclude, too_few_rows
 from jaxcca.fitting.planning import NOT_HELD_OUT, Recipe, is_solved_directly, plan, shared_transforms
@@ -36,15 +36,13 @@ from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.streaming import solve_stream
 from jaxcca.fitting.training import train
 from jaxcca.inference import assessing
-from jaxcca.linear._base import LinearModel
-from jaxcca.linear._penalized import for_given
+from jaxcca.linear._base import LinearModel, for_given
 from jaxcca.selection import Monitor
 from jaxcca.storage.checkpoint import Checkpoint
 from jaxcca.storage.migrations import earlier_run
-from jaxcca.train.history import Epoch
 from jaxcca.train.loop import Run
-from jaxcca.train.optimizer import Optimizer
-from jaxcca.train.schedule import Options
+from jaxcca.train.optimizer import Optimizer, Options
+from jaxcca.train.runs import Epoch
 from jaxcca.transforms.transform import Transforms
 
 

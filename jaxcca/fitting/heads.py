@@ -14,16 +14,24 @@ from jax.typing import DTypeLike
 from scipy import sparse
 
 from jaxcca._core.arrays import astype, formula, hstack, namespace
-from jaxcca._core.batch import MAX_COLUMNS, Rows
+from jaxcca._core.batch import MAX_COLUMNS, Batch
 from jaxcca._core.memory import release
 from jaxcca._core.types import Dense, Matrix, Pair, Vector
 from jaxcca.data.inputs import Inputs
-from jaxcca.linear._base import ScoreMoments, Solution, Structure
-from jaxcca.stats.affine import Affine
-from jaxcca.stats.levels import ManyLevels
+from jaxcca.linalg import Affine
+from jaxcca.linear._base import Solution
+from jaxcca.linear._solution import ScoreMoments, Structure
+from jaxcca.stats.covariances import column_means, inverse_sqrt, nonzero, standardizer
 from jaxcca.stats.scatter import Columns, Scatter, Standardized
-from jaxcca.stats.sums import column_means, inverse_sqrt, nonzero, standardizer
-from jaxcca.stats.whitening import NULL, cross_covariance, least_squares, orthonormalizer, regression, residuals
+from jaxcca.stats.whitening import (
+    NULL,
+    ManyLevels,
+    cross_covariance,
+    least_squares,
+    orthonormalizer,
+    regression,
+    residuals,
+)
 
 
 class Head(NamedTuple):
@@ -136,7 +144,7 @@ def from_moments(projections: tuple[Affine, ...], moments: ScoreMoments) -> tupl
     return tuple(itertools.starmap(head, enumerate(projections)))
 
 
-def seldom_paired(rows: Rows, n_components: int) -> tuple[Pair, ...]:
+def seldom_paired(rows: Batch, n_components: int) -> tuple[Pair, ...]:
     """Return the pairs of views that have too few rows in common for a regression on this many scores."""
     if rows.present is None:
         return ()
@@ -146,7 +154,7 @@ def seldom_paired(rows: Rows, n_components: int) -> tuple[Pair, ...]:
 
 @formula("seldom")
 def from_rows(
-    solution: Solution, outputs: Rows, targets: tuple[Matrix, ...], seldom: tuple[Pair, ...]
+    solution: Solution, outputs: Batch, targets: tuple[Matrix, ...], seldom: tuple[Pair, ...]
 ) -> tuple[Head, ...]:
     """Return the heads by regressions on the rows.
 
@@ -168,7 +176,7 @@ def from_rows(
         if has_many_levels and not sparse.issparse(target):
             return _without_covariance_of_given(projection, scores, outputs.given, target, weights)
         predictors = scores if outputs.given is None else xp.hstack([scores, outputs.given])
-        moments = Scatter.of(Rows((predictors,), weights=weights)).standardized()
+        moments = Scatter.of(Batch((predictors,), weights=weights)).standardized()
 
         def with_target(sums: Dense) -> Dense:
             return cross_covariance(Affine(moments.mean, sums)(predictors, dtype), target, weights)
@@ -235,7 +243,7 @@ def can_have_loadings(inputs: Inputs) -> bool:
 
 
 @formula()
-def loadings(scores: Rows, views: Sequence[Dense]) -> Structure:
+def loadings(scores: Batch, views: Sequence[Dense]) -> Structure:
     """Return the correlations of the views' columns with the scores, and the scores' kurtosis.
 
     The rows of `scores` may have features of Z, and then each correlation is partial.

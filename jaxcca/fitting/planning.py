@@ -19,25 +19,24 @@ from jaxcca._core.arrays import to_host, vstack
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.model import Model, Traits
 from jaxcca._core.types import Matrix
+from jaxcca.confounds.formula import stated_features
+from jaxcca.confounds.search import searched_features
 from jaxcca.confounds.terms import Covariates
-from jaxcca.data.flow import Flow
 from jaxcca.data.inputs import Inputs
-from jaxcca.data.schema import Schema
+from jaxcca.data.streams.flow import Flow
+from jaxcca.data.tables.schema import Schema
 from jaxcca.deep.base import DeepModel, Task, encoder_of, with_layouts
-from jaxcca.encoders.modules import MLP
+from jaxcca.encoders.encoder import MLP
 from jaxcca.fitting.result import Fitted
 from jaxcca.inference.dependence import Dependence
-from jaxcca.linear._base import LinearModel
-from jaxcca.linear._penalized import for_labels
+from jaxcca.linalg import Affine
+from jaxcca.linear._base import LinearModel, for_labels
 from jaxcca.linear._variates import SATURATION_GAIN, variates
 from jaxcca.selection import Monitor
-from jaxcca.stats.affine import Affine
-from jaxcca.stats.sums import standardizer
-from jaxcca.train.schedule import Options, Schedule
-from jaxcca.transforms.given import found_features, stated_features
-from jaxcca.transforms.scaling import scale_sparse, standardize_or_reduce, standardize_view
+from jaxcca.stats.covariances import standardizer
+from jaxcca.train.optimizer import Options, Schedule
+from jaxcca.transforms.scaling import WIDTH, scale_sparse, standardize_or_reduce, standardize_view, whiten
 from jaxcca.transforms.transform import Transform, Transforms, apply, identities, step_of
-from jaxcca.transforms.whitening import WIDTH, whiten
 
 NOT_HELD_OUT = "rows on disk cannot be held out; pass epochs= or steps=, or other rows as validation=(x, y)"
 
@@ -272,7 +271,7 @@ def given_transform(model: Model | None, inputs: Inputs) -> Transform | None:
 
     if traits.closed_form and inputs.is_dense and not schema.shape and _is_ours(traits.given_network):
         views = tuple(map(_thinned, rows.views, inputs.schemas.views))
-        return found_features(rows._replace(views=views, groups=inputs.units), schema)
+        return searched_features(rows._replace(views=views, groups=inputs.units), schema)
 
     if _has_wide_given(model, inputs):
         return whiten(rows.given, clip=False, width=_GIVEN_COMPONENTS)

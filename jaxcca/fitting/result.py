@@ -18,12 +18,13 @@ from jaxcca._core.arrays import (
     working_dtype,
 )
 from jaxcca._core.batch import PerInput
+from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca.confounds.new_levels import require_within_curves, unpredictable, without_offsets
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Schemas
 from jaxcca.deep.base import DeepModel, trained_encoder
 from jaxcca.fitting.diagnostics import Diagnostics, Findings
 from jaxcca.fitting.heads import Head
@@ -38,11 +39,11 @@ from jaxcca.fitting.scoring import (
     view_scores,
 )
 from jaxcca.fitting.several_views import KnownScores
+from jaxcca.linalg import Affine
 from jaxcca.retrieval import Method
 from jaxcca.selection import retrieval_method
-from jaxcca.stats.affine import Affine, dense, require_float32_suffices
-from jaxcca.train.history import History
-from jaxcca.transforms.transform import Transform, Transforms, step_of
+from jaxcca.train.validation import History
+from jaxcca.transforms.transform import Transform, Transforms, require_float32_suffices, step_of
 
 if TYPE_CHECKING:
     from jaxcca.fitting.summary import Summary

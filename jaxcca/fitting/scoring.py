@@ -10,21 +10,21 @@ from jax.typing import DTypeLike
 
 from jaxcca._core import devices
 from jaxcca._core.arrays import all_finite, astype, hstack, is_traced, to_host, working_dtype
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
+from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca.confounds import new_levels
 from jaxcca.confounds.terms import used_columns
-from jaxcca.data.inputs import Inputs
-from jaxcca.data.schema import Schema
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Inputs, Schemas
+from jaxcca.data.tables.schema import Schema
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.diagnostics import Diagnostics
 from jaxcca.fitting.heads import Head
+from jaxcca.linalg import Affine
 from jaxcca.retrieval import component_weights
-from jaxcca.stats.affine import Affine, dense
-from jaxcca.train.outputs import encode
+from jaxcca.train.validation import encode
 from jaxcca.transforms.transform import Scale, Transform, Transforms, apply, step_of
 
 # `view_scores`, `prediction` or `embedding`. They take the same arguments, so that one routine can call any of them.
@@ -46,7 +46,7 @@ class Parts(Protocol):
     diagnostics: Diagnostics
 
 
-def encoder_inputs(rows: Rows, transforms: Transforms, schemas: Schemas, dtype: DTypeLike) -> Rows:
+def encoder_inputs(rows: Batch, transforms: Transforms, schemas: Schemas, dtype: DTypeLike) -> Batch:
     """Return the rows as encoders take them: transformed, and each back in the shape that the user gave it."""
     rows = apply(transforms, rows, dtype)
 
@@ -60,14 +60,14 @@ def encoder_inputs(rows: Rows, transforms: Transforms, schemas: Schemas, dtype: 
     return rows._replace(views=views, given=shaped(rows.given, transforms.given, schemas.given))
 
 
-def prepare(rows: Rows, transforms: Transforms, inputs: Inputs) -> Rows:
+def prepare(rows: Batch, transforms: Transforms, inputs: Inputs) -> Batch:
     """Return the `encoder_inputs` of some rows of a fit's inputs, on the accelerator if there is one."""
     rows = encoder_inputs(rows, transforms, inputs.schemas, working_dtype(inputs.rows.views))
     views, given = devices.place((rows.views, rows.given), always=True)
     return rows._replace(views=views, given=given)
 
 
-def with_curves(prepared: Rows, given: Matrix, curves: Transform | None) -> Rows:
+def with_curves(prepared: Batch, given: Matrix, curves: Transform | None) -> Batch:
     """Append the `curves` of Z to its features in the `prepared` rows. `given` is Z as it was read."""
     if curves is None or given is None:
         return prepared
@@ -75,7 +75,7 @@ def with_curves(prepared: Rows, given: Matrix, curves: Transform | None) -> Rows
     return prepared._replace(given=hstack([features, curves(given, features.dtype)]))
 
 
-def head_inputs(fitted: Parts, rows: Rows) -> Rows:
+def head_inputs(fitted: Parts, rows: Batch) -> Batch:
     """Return what the heads take: each view's outputs, and the features of Z. A view that is None stays so."""
     if isinstance(fitted.model, DeepModel):
         dtype = working_dtype(jax.tree.leaves(rows.views))
@@ -90,17 +90,17 @@ def head_inputs(fitted: Parts, rows: Rows) -> Rows:
 def features_of(fitted: Parts, given: Matrix) -> Dense:
     """Return the features of Z that the heads regress on."""
     no_views = (None,) * len(fitted.heads)
-    return head_inputs(fitted, Rows(no_views, given)).given
+    return head_inputs(fitted, Batch(no_views, given)).given
 
 
-def with_features(fitted: Parts | None, rows: Rows) -> Rows:
+def with_features(fitted: Parts | None, rows: Batch) -> Batch:
     """Return the rows with Z as the model regresses on it."""
     if fitted is None or rows.given is None:
         return rows
     return rows._replace(given=features_of(fitted, rows.given))
 
 
-def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Dense], list[Dense]]:
+def scores_of(fitted: Parts, rows: Batch) -> tuple[list[Dense], list[Dense]]:
     """Return each view's scores on the host, twice: without Z, and with the part that Z explains removed."""
     rows = to_host(rows)
     outputs = head_inputs(fitted, rows)
@@ -119,7 +119,7 @@ def scores_of(fitted: Parts, rows: Rows) -> tuple[list[Dense], list[Dense]]:
     return plain, partial
 
 
-def score_rows(fitted: Parts, rows: Rows) -> Rows:
+def score_rows(fitted: Parts, rows: Batch) -> Batch:
     """Return the rows on the host, with each view's scores given Z in place of the view."""
     _, partial = scores_of(fitted, rows)
     return to_host(rows._replace(views=tuple(partial), given=None))
@@ -169,7 +169,7 @@ def _unused_indicators(z: Matrix, first_map: Affine | None) -> np.ndarray:
 def _outputs_and_features(fitted: Parts, x: Matrix, z: Matrix, view: int) -> tuple[Matrix, Dense | None]:
     """Return the `head_inputs` of one view alone."""
     views = tuple(x if other == view else None for other in range(len(fitted.heads)))
-    rows = head_inputs(fitted, Rows(views, z))
+    rows = head_inputs(fitted, Batch(views, z))
     return rows.views[view], rows.given
 
 
@@ -178,7 +178,7 @@ def view_scores(fitted: Parts, x: Matrix, z: Matrix, view: int, _: None, dtype: 
     head = fitted.heads[view]
     if z is not None and head.direct:
         transforms = Transforms((fitted.transforms.views[view],), fitted.transforms.given)
-        prepared = with_curves(apply(transforms, Rows((x,), z)), z, fitted.curves)
+        prepared = with_curves(apply(transforms, Batch((x,), z)), z, fitted.curves)
         return head.direct(hstack(prepared.matrices), dtype)
     outputs, features = _outputs_and_features(fitted, x, z, view)
     return head.transform(outputs, features, None, dtype)

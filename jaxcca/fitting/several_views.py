@@ -7,9 +7,9 @@ from jaxtyping import Float
 
 from jaxcca._core.arrays import formula, namespace
 from jaxcca._core.types import AnyArray, Dense, Vector
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Schemas
 from jaxcca.fitting.heads import Head
-from jaxcca.stats.sums import nonzero
+from jaxcca.stats.covariances import nonzero
 from jaxcca.stats.whitening import least_squares
 
 # Scores have unit variance, and may part the levels of a label perfectly. Their variance within a level is floored.

@@ -16,14 +16,13 @@ from scipy import sparse
 
 from jaxcca._core import devices, memory
 from jaxcca._core.arrays import formula, hstack, is_traced, on_device, to_host, widest_float
-from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.batch import Batch, PerInput
 from jaxcca._core.errors import InputError, brief
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.types import Matrix, Pair, Params, RowNumbers, Vector
-from jaxcca.confounds.splines import Terms
-from jaxcca.data.inputs import Inputs
-from jaxcca.data.schemas import Schemas
+from jaxcca.confounds.terms import Terms
+from jaxcca.data.inputs import Inputs, Schemas
 from jaxcca.deep.base import DeepModel, encoder_name, with_layouts
 from jaxcca.encoders.encoder import has_table
 from jaxcca.fitting import heads
@@ -34,22 +33,26 @@ from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted, with_diagnostics
 from jaxcca.fitting.scoring import prepare, with_curves
 from jaxcca.inference.ridges import with_ridge
-from jaxcca.linear._base import JointModel, LinearModel, Solution, Structure
-from jaxcca.linear._dense import checked
-from jaxcca.linear._joint import Joint
-from jaxcca.linear._outputs import as_trained, of_joint, of_outputs, require_finite, require_rank
-from jaxcca.linear._penalized import PenalizedModel, candidates
+from jaxcca.linalg import Affine
+from jaxcca.linear._base import JointModel, LinearModel, PenalizedModel, Solution, candidates
+from jaxcca.linear._joint import (
+    Joint,
+    cca_of_output_joint,
+    cca_of_outputs,
+    in_trained_order,
+    require_finite_outputs,
+    require_output_rank,
+)
+from jaxcca.linear._solution import Structure, checked_solution
 from jaxcca.linear._spectral import allowed_passes
 from jaxcca.linear.invariant import for_use_with_given
-from jaxcca.stats.affine import Affine, rounds_away
-from jaxcca.stats.levels import ManyLevels
 from jaxcca.stats.scatter import Scatter
-from jaxcca.train.history import History
+from jaxcca.stats.whitening import ManyLevels
 from jaxcca.train.loop import Run
-from jaxcca.train.outputs import encode
 from jaxcca.train.runs import Trained
 from jaxcca.train.step import State, final_params
-from jaxcca.transforms.transform import Scale, Transform, Transforms, apply, identities, step_of
+from jaxcca.train.validation import History, encode
+from jaxcca.transforms.transform import Scale, Transform, Transforms, apply, identities, rounds_away, step_of
 
 _CHUNK = 8192  # rows on disk that are encoded at once
 _FEW_NUMBERS = 3  # columns of Z. With no more, the search covers nearly any smooth function of them
@@ -80,7 +83,7 @@ def solve_linear(model: LinearModel, inputs: Inputs, curves: Transform | None = 
     return with_valid_tests(fitted, weighted=rows.weights is not None or inliers is not None)
 
 
-def _needs_only_moments(model: JointModel, rows: Rows) -> bool:
+def _needs_only_moments(model: JointModel, rows: Batch) -> bool:
     """Say whether the covariance of the rows as they are is all that the model needs, and the cheapest way to it."""
     is_tall = not any(sparse.issparse(x) or x.shape[1] > rows.size for x in rows.matrices)
     has_terms = model.traits.splines or model.traits.terms
@@ -102,7 +105,7 @@ def no_transforms(schemas: Schemas) -> Transforms:
     return identities(len(schemas.views), None if schemas.given is None else Transform())
 
 
-def solve_rows(model: LinearModel, rows: Rows) -> tuple[Solution, RowNumbers | None]:
+def solve_rows(model: LinearModel, rows: Batch) -> tuple[Solution, RowNumbers | None]:
     """Return the solution for transformed rows, and the rows that it kept if it left any out."""
     is_inlier = model.inliers(rows)
     if is_inlier is None:
@@ -112,7 +115,7 @@ def solve_rows(model: LinearModel, rows: Rows) -> tuple[Solution, RowNumbers | N
     return solution._replace(params={"inliers": is_inlier}), inliers
 
 
-def _heads_of(solution: Solution, prepared: Rows, original: Rows) -> tuple[Head, ...]:
+def _heads_of(solution: Solution, prepared: Batch, original: Batch) -> tuple[Head, ...]:
     """Return the heads of a solution for the `prepared` rows. They predict the views of the `original` rows."""
     are_untransformed = all(map(operator.is_, prepared.views, original.views))
     if solution.moments and are_untransformed:
@@ -165,7 +168,7 @@ def solve_invariant(
 
 @formula()
 def _heads_and_loadings(
-    projections: tuple[Affine, ...], correlations: Vector, direct: Sequence[Affine | None], rows: Rows, original: Rows
+    projections: tuple[Affine, ...], correlations: Vector, direct: Sequence[Affine | None], rows: Batch, original: Batch
 ) -> tuple[tuple[Head, ...], Structure]:
     """Return both at once, so that on a device they are one program."""
     scores = []
@@ -262,7 +265,7 @@ def _with_head(
     count = model.n_components
     pairs = tuple(model.pairs(len(rows.views)))
 
-    def outputs_of(part: Rows) -> Rows:
+    def outputs_of(part: Batch) -> Batch:
         return with_curves(encode(model, params, prepare(part, transforms, inputs)), part.given, curves)
 
     if inputs.on_disk:
@@ -270,9 +273,9 @@ def _with_head(
         scatter = _moments_in_one_pass(outputs_of, rows)
         moments = scatter.standardized()
         joint = Joint.from_moments(moments, scatter.columns, scatter.size)
-        solution = of_joint(joint, count, pairs)
+        solution = cca_of_output_joint(joint, count, pairs)
         if model.traits.distinct:
-            solution = as_trained(joint, solution)
+            solution = in_trained_order(joint, solution)
         maps = heads.from_scatter(solution.projections, moments, scatter.columns)
     else:
         outputs = outputs_of(rows)
@@ -282,18 +285,18 @@ def _with_head(
         seldom = heads.seldom_paired(rows, count)
         has_loadings = is_final and heads.can_have_loadings(inputs)
         solution, maps = _solve_outputs(outputs, rows.views, count, pairs, seldom, model.traits.distinct, has_loadings)
-    require_rank(count, min(jax.device_get(solution.ranks)), outputs)
-    solution = checked(solution, count)._replace(params=params)
+    require_output_rank(count, min(jax.device_get(solution.ranks)), outputs)
+    solution = checked_solution(solution, count)._replace(params=params)
     return assemble(model, solution, inputs.schemas, transforms, maps, curves, history)
 
 
-def _moments_in_one_pass(outputs_of: Callable[[Rows], Rows], rows: Rows) -> Scatter:
+def _moments_in_one_pass(outputs_of: Callable[[Batch], Batch], rows: Batch) -> Scatter:
     """Gather the joint moments of the encoders' outputs and of the views that they predict, a chunk at a time."""
     scatter = None
     for start in range(0, rows.size, _CHUNK):
         chunk = rows.take(np.arange(start, min(start + _CHUNK, rows.size)))
         outputs = outputs_of(chunk)
-        require_finite(outputs)
+        require_finite_outputs(outputs)
         if scatter is None:
             scatter = Scatter(outputs, chunk.views)
         scatter.add(outputs, chunk.views)
@@ -303,7 +306,7 @@ def _moments_in_one_pass(outputs_of: Callable[[Rows], Rows], rows: Rows) -> Scat
 
 @formula("count", "pairs", "seldom", "distinct", "has_loadings")
 def _solve_outputs(
-    outputs: Rows,
+    outputs: Batch,
     targets: tuple[Matrix, ...],
     count: int,
     pairs: tuple[Pair, ...],
@@ -312,9 +315,9 @@ def _solve_outputs(
     has_loadings: bool,
 ) -> tuple[Solution, tuple[Head, ...]]:
     """Return the linear CCA of the encoders' outputs and its heads. On a device they are one program."""
-    solution = of_outputs(outputs, count, pairs, distinct)
+    solution = cca_of_outputs(outputs, count, pairs, distinct)
     if not on_device(solution):
-        require_rank(count, min(solution.ranks or ()))
+        require_output_rank(count, min(solution.ranks or ()))
     if has_loadings:
         scores = tuple(project(x) for project, x in zip(solution.projections, outputs.views, strict=True))
         solution = solution._replace(structure=heads.loadings(outputs._replace(views=scores), targets))

@@ -10,24 +10,22 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core import devices
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import require_inputs
 from jaxcca.confounds.adjusting import adjusted
-from jaxcca.data import stream
-from jaxcca.data.copies import require_no_shared_column
-from jaxcca.data.inputs import Inputs, Stated
-from jaxcca.data.pooled import require_alike
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Inputs, Schemas, Stated
+from jaxcca.data.streams.processes import require_alike
+from jaxcca.data.streams.stream import Sampler, Stream, read_again, read_stream, require_repeatable, unchanging
+from jaxcca.data.tables.screening import require_no_shared_column
 from jaxcca.fitting import heads
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import with_curves
 from jaxcca.fitting.solving import assemble, no_transforms, solve_moments, with_valid_tests
 from jaxcca.linear._base import JointModel, LinearModel
-from jaxcca.linear._iterative import Problem
-from jaxcca.linear._passes import streamed
-from jaxcca.linear._products import Frame
+from jaxcca.linear._products import Frame, streamed
 from jaxcca.linear._spectral import SpectralModel, ridges_of, solve_problem, standardizes
+from jaxcca.linear._wide import Problem
 from jaxcca.stats.scatter import Scatter, fits_in_memory
 from jaxcca.transforms.transform import Transform
 
@@ -43,7 +41,7 @@ class Streamed(NamedTuple):
     size: int  # the number of all the rows
 
 
-def solve_stream(model: LinearModel, source: stream.Stream, shared: bool, dependence: Stated) -> Streamed:
+def solve_stream(model: LinearModel, source: Stream, shared: bool, dependence: Stated) -> Streamed:
     """Fit a linear model to a stream, and check on a sample of its rows that Z has gone.
 
     If the rows are `shared` out between processes, each sums its own, and only the sums travel.
@@ -73,15 +71,15 @@ def solve_stream(model: LinearModel, source: stream.Stream, shared: bool, depend
     return latest._replace(fitted=fitted, sample=sample)
 
 
-def _solve(model: JointModel, source: stream.Stream, shared: bool, curves: Transform | None = None) -> Streamed:
+def _solve(model: JointModel, source: Stream, shared: bool, curves: Transform | None = None) -> Streamed:
     """Read the stream and fit the model, which regresses on any further `curves` of Z too."""
-    schemas, chunks = stream.read(source, model.needs_given, allows_sparse=isinstance(model, SpectralModel))
+    schemas, chunks = read_stream(source, model.needs_given, allows_sparse=isinstance(model, SpectralModel))
     require_inputs(model, len(schemas.views), model.needs_given)
     schemas.require_flat()
     first = next(chunks)
     if shared:
         require_alike(schemas, first)
-    sampler = stream.Sampler()
+    sampler = Sampler()
     chunks = sampler.watching(itertools.chain([first], chunks))
     n_columns = sum(x.shape[1] for x in first.matrices)
     is_wide = any(map(sparse.issparse, first.views)) or not fits_in_memory(n_columns)
@@ -93,7 +91,7 @@ def _solve(model: JointModel, source: stream.Stream, shared: bool, curves: Trans
     return Streamed(fitted, scatter, Inputs(schemas, sampler.rows), scatter.size)
 
 
-def _scatter(first: Rows, chunks: Iterator[Rows], shared: bool, curves: Transform | None) -> Scatter:
+def _scatter(first: Batch, chunks: Iterator[Batch], shared: bool, curves: Transform | None) -> Scatter:
     """Gather the moments of all the chunks in one pass. The `first` of them sets the shapes and the origin."""
     sample = first
     if shared:
@@ -111,21 +109,21 @@ def _scatter(first: Rows, chunks: Iterator[Rows], shared: bool, curves: Transfor
 
 def _by_passes(
     model: SpectralModel,
-    source: stream.Stream,
+    source: Stream,
     schemas: Schemas,
-    first: Rows,
-    chunks: Iterator[Rows],
+    first: Batch,
+    chunks: Iterator[Batch],
     shared: bool,
     curves: Transform | None,
 ) -> tuple[Fitted, int]:
     """Solve by the iterative solver, and return the model and the number of rows. `chunks` is the first pass."""
-    stream.require_repeatable(source, "sparse or very wide views take many passes")
+    require_repeatable(source, "sparse or very wide views take many passes")
     if model.pca is not None:
         raise InputError("pca needs dense views that have a covariance in memory; leave it out")
-    later = (stream.reread(source, schemas) for _ in itertools.count())
-    readings = stream.unchanging(itertools.chain([chunks], later))
+    later = (read_again(source, schemas) for _ in itertools.count())
+    readings = unchanging(itertools.chain([chunks], later))
 
-    def read() -> Iterator[Rows]:
+    def read() -> Iterator[Batch]:
         return (with_curves(chunk, chunk.given, curves) for chunk in next(readings))
 
     sample = jax.device_get(with_curves(first, first.given, curves))

@@ -11,7 +11,7 @@ import pandas as pd
 
 from jaxcca._core.errors import InputError, brief, printable
 from jaxcca._core.model import Model, settings
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Schemas
 from jaxcca.fitting.diagnostics import Diagnostics, Findings
 from jaxcca.inference.classical import classical_tests
 

@@ -14,23 +14,22 @@ from jax.sharding import NamedSharding
 from scipy import sparse
 
 from jaxcca._core import devices, memory
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import DivergenceError, InputError
 from jaxcca._core.progress import bar
-from jaxcca.data.flow import Flow
+from jaxcca.data.streams.flow import Flow
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.planning import Recipe
 from jaxcca.fitting.scoring import prepare
 from jaxcca.fitting.solving import solve_networks
 from jaxcca.storage.checkpoint import Checkpoint
 from jaxcca.train import loop
-from jaxcca.train.batches import Feed, Streamed, in_memory
-from jaxcca.train.flowing import Flowing
-from jaxcca.train.history import Epoch, describe
+from jaxcca.train.batches import Feed, Flowing, Streamed, in_memory
 from jaxcca.train.loop import Run
-from jaxcca.train.runs import TrainingData
-from jaxcca.train.schedule import ROUND
+from jaxcca.train.optimizer import ROUND
+from jaxcca.train.runs import Epoch, TrainingData
 from jaxcca.train.step import step
+from jaxcca.train.validation import describe
 from jaxcca.transforms.transform import Transforms
 
 DISK_SAMPLE = 20_000  # rows on disk that are held in memory, to start the networks and to score them
@@ -147,7 +146,7 @@ def _most_epochs(recipe: Recipe) -> int:
     return min(schedule.epochs, math.ceil(schedule.steps / steps_per_epoch))
 
 
-def _metrics(run: Run, rows: Rows) -> dict[str, np.ndarray]:
+def _metrics(run: Run, rows: Batch) -> dict[str, np.ndarray]:
     """Return the metrics of a step on one batch of the training rows. The step itself is thrown away."""
     batch = rows.sample(run.schedule.batch_size).unweighted
     _, info = step(run.model, run.schedule.optimizer, run.progress.state, batch)

@@ -14,19 +14,18 @@ import numpy as np
 from jaxcca import selection
 from jaxcca._core import blas
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.device_memory import size_of
 from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning
 from jaxcca._core.model import Model
 from jaxcca._core.types import RowNumbers
-from jaxcca.confounds.adjusting import dependence_of
-from jaxcca.confounds.trial import Trial
-from jaxcca.data import copies
+from jaxcca.confounds.adjusting import Trial, dependence_of
 from jaxcca.data.inputs import Inputs, renumbered
-from jaxcca.fitting.assembling import with_diagnostics
+from jaxcca.data.tables import screening
+from jaxcca.data.tables.screening import spaced
 from jaxcca.fitting.diagnostics import Assessment
-from jaxcca.fitting.recipe import Split
-from jaxcca.fitting.result import Fitted, with_findings
+from jaxcca.fitting.planning import Split
+from jaxcca.fitting.result import Fitted, with_diagnostics, with_findings
 from jaxcca.fitting.scoring import head_inputs, score_rows, scores_of, with_features
 from jaxcca.inference.correlations import (
     MARKED_ROWS,
@@ -41,10 +40,9 @@ from jaxcca.inference.cross_fitting import features_by_fold, mean_held_out, run_
 from jaxcca.inference.dependence import Dependence
 from jaxcca.inference.folds import Folds, make_folds
 from jaxcca.inference.ridges import best_by_folds
-from jaxcca.linear._penalized import PenalizedModel, candidates
-from jaxcca.stats.bases import regressors
+from jaxcca.linear._base import PenalizedModel, candidates
 from jaxcca.stats.scatter import Scatter
-from jaxcca.stats.whitening import regression
+from jaxcca.stats.whitening import regression, regressors
 
 Refit = Callable[[Inputs], Fitted]  # it repeats the whole fit on other rows
 
@@ -68,15 +66,15 @@ def by_folds(
 ) -> Fitted:
     """Return the model, ready to cross-validate itself on these rows. They may be a sample of a `whole` stream."""
     total_weight = whole.size if whole else inputs.rows.total_weight
-    fitted = with_diagnostics(fitted, sketch=copies.sketch(inputs.rows), total_weight=total_weight)
+    fitted = with_diagnostics(fitted, sketch=screening.sketch(inputs.rows), total_weight=total_weight)
     fingerprint = None
     if size_of(inputs.rows) <= _COPIED_BYTES:
         inputs = inputs._replace(rows=_copy(inputs.rows))
     else:
-        fingerprint = copies.fingerprint(inputs.rows)
+        fingerprint = screening.fingerprint(inputs.rows)
 
     def cross_validate(dependence: Dependence) -> Assessment:
-        if fingerprint is not None and not np.array_equal(copies.fingerprint(inputs.rows), fingerprint):
+        if fingerprint is not None and not np.array_equal(screening.fingerprint(inputs.rows), fingerprint):
             raise InputError("the arrays have been changed since the fit")
         folds = make_folds(inputs, dependence, seed)
         are_whole_tables = inputs.is_dense and inputs.rows.present is None
@@ -108,7 +106,7 @@ def of_stream(fitted: Fitted, whole: Scatter | None, sample: Inputs, size: int, 
     if whole:
         return by_folds(fitted, sample, None, seed, whole)
     unknown = Assessment(None, "refits of a sparse or very wide stream would take long; score rows of your own")
-    return with_diagnostics(fitted, assessment=unknown, sketch=copies.sketch(sample.rows), total_weight=size)
+    return with_diagnostics(fitted, assessment=unknown, sketch=screening.sketch(sample.rows), total_weight=size)
 
 
 def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit, seed: int) -> Fitted:
@@ -119,7 +117,7 @@ def of_training(fitted: Fitted, trial: Trial | None, split: Split, refit: Refit,
     if n_held < _ENOUGH_HELD and are_tables_in_memory and _is_cheap_to_train(fitted, everything.rows.size):
         return by_folds(fitted, everything, refit, seed, trial=trial)
 
-    sketch = None if everything.on_disk else copies.sketch(everything.rows)
+    sketch = None if everything.on_disk else screening.sketch(everything.rows)
     fitted = with_diagnostics(fitted, sketch=sketch, total_weight=everything.rows.total_weight)
     evidence = trial.evidence if trial else None
     if split.held is None or split.dependence is None:
@@ -155,7 +153,7 @@ def _is_cheap_to_train(fitted: Fitted, n_rows: int) -> bool:
     return n_weights * n_rows * (1 + n_epochs) < _CHEAP_TRAINING
 
 
-def _copy(rows: Rows) -> Rows:
+def _copy(rows: Batch) -> Batch:
     """Return rows that the user cannot change. JAX arrays need no copy for that."""
     return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else x.copy(), rows)
 
@@ -171,7 +169,7 @@ def _assess_or_explain(assess: Callable[[], Assessment]) -> Assessment:
 
 def _held_out_scorer(
     fitted: Fitted, trial: Trial | None, seen: Inputs, held: Inputs, dependence: Dependence
-) -> Callable[[], Rows]:
+) -> Callable[[], Batch]:
     """Return a function that gives the held-out rows' scores. It keeps no more rows than it needs for that."""
     if trial is not None and trial.first and trial.given[0].shape[1] == len(fitted.correlations):
         return lambda: trial.held  # the check of Z has scored them already
@@ -184,7 +182,7 @@ def _held_out_scorer(
     return functools.partial(_score_by_new_head, fitted, sample, held_rows)
 
 
-def _score_by_new_head(fitted: Fitted, seen: Rows, held: Rows) -> Rows:
+def _score_by_new_head(fitted: Fitted, seen: Batch, held: Batch) -> Batch:
     """Return the held-out rows' scores given Z, by a head that has not seen them. The fitted head has."""
     seen = to_host(head_inputs(fitted, seen))
     held = to_host(head_inputs(fitted, held))
@@ -213,7 +211,7 @@ def _by_linear_folds(
 
     # The folds keep no single row's scores, which the intervals need. So take the whole fit's, and scale them to what
     # a regression on Z that had not seen their own row would leave.
-    picked = copies.spaced(rows.size, _MOST_SCORES // len(rho) if dependence.is_by_row else rows.size)
+    picked = spaced(rows.size, _MOST_SCORES // len(rho) if dependence.is_by_row else rows.size)
     z = None if rows.given is None else to_host(rows.take(picked).given)
     leverage = np.square(regressors(z, len(picked))).sum(1, keepdims=True).clip(max=_MOST_LEVERAGE)
     scores = score_rows(fitted, inputs.rows.take(picked)).map(lambda x: x / (1 - leverage))
@@ -221,7 +219,7 @@ def _by_linear_folds(
 
 
 def _nested_correlations(
-    models: list[PenalizedModel], inputs: Inputs, rows: Rows, folds: Folds, dependence: Dependence, seed: int
+    models: list[PenalizedModel], inputs: Inputs, rows: Batch, folds: Folds, dependence: Dependence, seed: int
 ) -> np.ndarray:
     """Return a tuned model's mean held-out correlations, with the choice among the `models` repeated in each fold.
 
@@ -261,7 +259,7 @@ def _by_refits(fitted: Fitted, inputs: Inputs, folds: Folds, dependence: Depende
 
 
 def _with_intervals(
-    fitted: Fitted, rho: np.ndarray, folds: Folds, scores: Rows, units: np.ndarray, dependence: Dependence
+    fitted: Fitted, rho: np.ndarray, folds: Folds, scores: Batch, units: np.ndarray, dependence: Dependence
 ) -> Assessment:
     """Return the folds' correlations with intervals, whose width comes from some rows' `scores` and their `units`."""
     n_scored = sum(map(len, folds.scored))

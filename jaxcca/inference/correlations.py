@@ -13,11 +13,10 @@ from numpy.typing import ArrayLike
 from scipy import special
 
 from jaxcca._core.arrays import namespace
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.types import AnyArray, Pair, RowNumbers, Vector
 from jaxcca.inference.dependence import Dependence
-from jaxcca.stats.bases import indicators
-from jaxcca.stats.sums import correlation, inverse_sqrt, nonzero, standardizer, weighted
+from jaxcca.stats.covariances import column_correlations, indicators, inverse_sqrt, nonzero, standardizer, weighted
 
 ScoreSums = Float[AnyArray, "*leading pairs 6 components"]
 
@@ -65,7 +64,7 @@ class HeldOut(NamedTuple):
         return self.pooled_correlations()[None] if pooled else correlations_of(self.sums)
 
 
-def sums_of(scores: Rows, pairs: Sequence[Pair]) -> ScoreSums:
+def sums_of(scores: Batch, pairs: Sequence[Pair]) -> ScoreSums:
     """Return the weighted sums of each pair of views' scores, over the rows that have both."""
     xp = namespace(scores)
     sums = []
@@ -97,7 +96,7 @@ def fisher(correlations: ArrayLike) -> np.ndarray:
     return np.arctanh(np.clip(correlations, -1 + _ROUNDING, 1 - _ROUNDING))
 
 
-def jackknife_reach(scores: Rows, pairs: Sequence[Pair], dependence: Dependence, level: float = 0.95) -> np.ndarray:
+def jackknife_reach(scores: Batch, pairs: Sequence[Pair], dependence: Dependence, level: float = 0.95) -> np.ndarray:
     """Return how far each correlation's interval reaches on Fisher's scale, by leaving out one unit at a time.
 
     That holds for any weights, tails and groups. The reach is never less than that of independent, normal rows.
@@ -136,8 +135,8 @@ def influential_rows(f: Vector, g: Vector, weights: Vector | None) -> tuple[RowN
     outliers = np.sort(suspects[(distances > limit).all(1)])
 
     rest = np.delete(np.arange(size), outliers)
-    whole = correlation(pair[:, :1], pair[:, 1:], weights)[0]
-    without = correlation(pair[rest, :1], pair[rest, 1:], weights[rest])[0]
+    whole = column_correlations(pair[:, :1], pair[:, 1:], weights)[0]
+    without = column_correlations(pair[rest, :1], pair[rest, 1:], weights[rest])[0]
     if whole - without <= _LEAST_FALL:
         outliers = outliers[:0]
     return outliers, float(without)

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jaxcca._core.arrays import namespace, to_host
-from jaxcca._core.batch import MIN_NEW_ROWS, Rows
+from jaxcca._core.batch import MIN_NEW_ROWS, Batch
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.model import Model
 from jaxcca._core.types import Dense, RowNumbers, Vector
@@ -25,12 +25,10 @@ from jaxcca.inference.dependence import Codes
 from jaxcca.inference.fold_moments import Solved
 from jaxcca.inference.folds import Folds
 from jaxcca.inference.reweighting import refit_weighted
-from jaxcca.linear._base import Solution
-from jaxcca.linear._dense import require_ranks
-from jaxcca.linear._penalized import PenalizedModel
-from jaxcca.stats.bases import indicators
+from jaxcca.linear._base import PenalizedModel, Solution
+from jaxcca.linear._solution import require_ranks
+from jaxcca.stats.covariances import indicators, weighted
 from jaxcca.stats.scatter import Scatter
-from jaxcca.stats.sums import weighted
 from jaxcca.stats.whitening import least_squares, regression
 
 T = TypeVar("T")
@@ -44,7 +42,7 @@ _MOST_REFITS = 1000
 
 def run_folds(
     models: Sequence[Any],
-    rows: Rows,
+    rows: Batch,
     folds: Folds,
     *,
     refit: Refit[HeldOut] | None = None,
@@ -73,7 +71,7 @@ def run_folds(
             yield held_out
 
 
-def mean_held_out(models: Sequence[Any], rows: Rows, folds: Folds, **options: Any) -> np.ndarray:
+def mean_held_out(models: Sequence[Any], rows: Batch, folds: Folds, **options: Any) -> np.ndarray:
     """Return the mean held-out correlations, models × components. The `options` are those of `run_folds`.
 
     A fold has fewer rows than all, so its rank may be lower. Then there are only as many components as that allows.
@@ -102,7 +100,9 @@ def _require_fold_count(folds: Folds, most: int) -> None:
         )
 
 
-def _solve_folds(models: Sequence[PenalizedModel], rows: Rows, folds: Folds, whole: Scatter | None) -> Iterator[Solved]:
+def _solve_folds(
+    models: Sequence[PenalizedModel], rows: Batch, folds: Folds, whole: Scatter | None
+) -> Iterator[Solved]:
     """Solve the folds of linear models from moments if that suits them, and otherwise by weights."""
     if whole is not None or fold_moments.suits(models[0], rows, folds):
         _require_fold_count(folds, _MOST_FOLDS_FROM_MOMENTS)
@@ -116,7 +116,7 @@ def _solve_folds(models: Sequence[PenalizedModel], rows: Rows, folds: Folds, who
     return refit_weighted(models, rows, weightings, folds.size, _score_weighted)
 
 
-def _score_weighted(model: PenalizedModel, solution: Solution, rows: Rows, scoring_weights: Vector) -> Solved:
+def _score_weighted(model: PenalizedModel, solution: Solution, rows: Batch, scoring_weights: Vector) -> Solved:
     """Return the sums of the held-out scores given Z. The weights of the `rows` are those of the fold's fit."""
     scores = [project(x) for project, x in zip(solution.projections, rows.views, strict=True)]
     xp = namespace(scores)
@@ -125,11 +125,11 @@ def _score_weighted(model: PenalizedModel, solution: Solution, rows: Rows, scori
         side_by_side -= regression(side_by_side, rows.given, rows.weights)(rows.given)
         side_by_side = _without_new_offsets(side_by_side, rows, scoring_weights)
         scores = xp.split(side_by_side, len(scores), axis=1)
-    sums = sums_of(Rows(tuple(scores), weights=scoring_weights), model.pairs(len(scores)))
+    sums = sums_of(Batch(tuple(scores), weights=scoring_weights), model.pairs(len(scores)))
     return HeldOut(sums, scores[0][:MARKED_ROWS]), xp.asarray(solution.ranks)
 
 
-def _without_new_offsets(scores: Dense, rows: Rows, scoring_weights: Vector) -> Dense:
+def _without_new_offsets(scores: Dense, rows: Batch, scoring_weights: Vector) -> Dense:
     """Take off an offset for each column of Z that was constant in the fit, if it marks enough of the scored rows."""
     xp = namespace(scores, rows)
     seen_row = rows.given[rows.weights.argmax()]

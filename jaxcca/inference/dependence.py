@@ -12,9 +12,10 @@ from jaxtyping import Float, Int
 
 from jaxcca._core.devices import peek
 from jaxcca._core.types import Dense, Matrix, RowNumbers
-from jaxcca.data.copies import originals, spaced
 from jaxcca.data.inputs import Inputs, renumbered
-from jaxcca.stats.bases import beside, indicators, orthonormal, principal_scores, regressors, standard
+from jaxcca.data.tables.screening import originals, spaced
+from jaxcca.stats.covariances import centred_unit_columns, indicators
+from jaxcca.stats.whitening import orthonormal, principal_scores, project_out, regressors
 
 Codes = Int[np.ndarray, " rows"]  # a number from 0 for each row, which the rows of one group or level share
 Places = Float[np.ndarray, "places axes"]
@@ -205,10 +206,10 @@ def _order_matters(inputs: Inputs, groups: Codes | None, features: Features | No
     excess_powers = []
     for x, schema in zip(views, inputs.schemas.views, strict=True):
         if schema.is_labels:  # it is among the regressors, so it would have no residuals
-            axes = standard(x)
+            axes = centred_unit_columns(x)
             expected = np.ones(len(share_left))
         else:
-            axes = beside(principal_scores(x, basis, n_axes), basis)
+            axes = project_out(principal_scores(x, basis, n_axes), basis)
             expected = share_left
         white_views.append(orthonormal(axes)[:, -_MOST_AXES:].astype(np.float32))
         power = _periodogram(white_views[-1])
@@ -248,7 +249,7 @@ def _views_and_regressors(
         if groups is None:
             return x
         members = indicators(renumbered(groups[rows]))
-        return members.T @ standard(x) / np.sqrt(members.sum(0))[:, None]
+        return members.T @ centred_unit_columns(x) / np.sqrt(members.sum(0))[:, None]
 
     views = [by_group(peek(x, rows)) for x in inputs.rows.views]
     stated = [x for x, schema in zip(views, inputs.schemas.views, strict=True) if schema.is_labels]

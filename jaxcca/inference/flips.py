@@ -13,16 +13,14 @@ import scipy  # its parts load on first use
 from jaxtyping import Float, Int
 
 from jaxcca import linalg
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import RowNumbers
 from jaxcca.data.inputs import renumbered
 from jaxcca.inference.dependence import Codes, Dependence, Places
 from jaxcca.inference.statistics import Draws
-from jaxcca.stats.bases import beside, indicators, orthonormal, standard, unit_columns
-from jaxcca.stats.levels import ManyLevels
-from jaxcca.stats.sums import nonzero
-from jaxcca.stats.whitening import NULL
+from jaxcca.stats.covariances import centred_unit_columns, indicators, nonzero, unit_columns
+from jaxcca.stats.whitening import NULL, ManyLevels, orthonormal, project_out
 
 Columns = Float[np.ndarray, "rows columns"]
 Roots = Float[np.ndarray, " rows"]  # the square root of the weight that each row stands for
@@ -45,7 +43,7 @@ class Null(NamedTuple):
     """
 
     name: str
-    rows: Rows
+    rows: Batch
     parts: list[RowNumbers]
     units: Codes | None
     roots: Roots
@@ -79,7 +77,7 @@ class Null(NamedTuple):
         dof = 0
         for part in self.parts:
             basis = orthonormal(z[part])
-            residuals[part] = beside(x[part], basis)
+            residuals[part] = project_out(x[part], basis)
             dof += len(part) - basis.shape[1]
             if self.units is not None and basis.size:
                 residuals[part] = _vacate_rows(residuals[part], basis, self.roots[part])
@@ -110,7 +108,7 @@ def _vacate_rows(x: Columns, basis: Columns, roots: Roots) -> Columns:
     return x
 
 
-def nulls(rows: Rows, dependence: Dependence) -> list[Null]:
+def nulls(rows: Batch, dependence: Dependence) -> list[Null]:
     """Return the nulls that a finding must stand out against. A series has three, as each alone fails on some kinds."""
     blocks = dependence.blocks
     if blocks is None and dependence.is_by_row:
@@ -138,35 +136,35 @@ def nulls(rows: Rows, dependence: Dependence) -> list[Null]:
     return series_nulls
 
 
-def permutation_null(rows: Rows) -> Null:
+def permutation_null(rows: Batch) -> Null:
     """Return the null of the user's own permutations."""
     standardized, _ = _standardize(rows)
     return _moves("permutations", standardized)
 
 
-def _standardize(rows: Rows) -> tuple[Rows, Roots]:
+def _standardize(rows: Batch) -> tuple[Batch, Roots]:
     """Return the rows with a constant in Z, times the roots of their weights, in columns of length 1; and the roots."""
     roots = np.ones(rows.size) if rows.weights is None else np.sqrt(rows.weights / rows.weights.mean())
     z = np.ones((rows.size, 1))
     if rows.given is not None:
-        z = np.hstack([z, standard(rows.given)])
-    centred = Rows(tuple(map(standard, rows.views)), z)
+        z = np.hstack([z, centred_unit_columns(rows.given)])
+    centred = Batch(tuple(map(centred_unit_columns, rows.views)), z)
     return centred.map(lambda x: unit_columns(x * roots[:, None])), roots
 
 
-def _moves(name: str, rows: Rows) -> Null:
+def _moves(name: str, rows: Batch) -> Null:
     """Return a null in which rows change places, and keep their signs."""
     return Null(name, rows, [np.arange(rows.size)], None, np.ones(rows.size))
 
 
-def _group_flips(name: str, rows: Rows, roots: Roots, groups: Codes) -> Null:
+def _group_flips(name: str, rows: Batch, roots: Roots, groups: Codes) -> Null:
     """Return a null in which groups flip whole. Means vary more than contrasts, so each is a part."""
     rows, means, roots = _to_means_and_contrasts(rows, roots, groups)
     contrasts = np.delete(np.arange(rows.size), means)
     return Null(f"sign flips of {name}", rows, [means, contrasts], groups, roots)
 
 
-def _to_means_and_contrasts(rows: Rows, roots: Roots, groups: Codes) -> tuple[Rows, RowNumbers, Roots]:
+def _to_means_and_contrasts(rows: Batch, roots: Roots, groups: Codes) -> tuple[Batch, RowNumbers, Roots]:
     """Reflect each group so that its first row holds its mean, and the others contrasts within it.
 
     Also return the numbers of those first rows, and the root of the weight that each row now stands for.
@@ -188,7 +186,7 @@ def _to_means_and_contrasts(rows: Rows, roots: Roots, groups: Codes) -> tuple[Ro
     return rows.map(reflect), firsts, new_roots
 
 
-def _spectral_flips(name: str, rows: Rows, roots: Roots, dependence: Dependence) -> Null:
+def _spectral_flips(name: str, rows: Batch, roots: Roots, dependence: Dependence) -> Null:
     """Return a null that flips a series' cosines, or a map's modes (Wagner and Dray 2015).
 
     Neighbouring rows are alike, but the slow and fast parts of their variation are nearly independent.
@@ -218,7 +216,7 @@ def _spatial_modes(places: Places) -> Float[np.ndarray, "places modes"]:
     return modes
 
 
-def _change_flips(rows: Rows, dependence: Dependence) -> Null:
+def _change_flips(rows: Batch, dependence: Dependence) -> Null:
     """Return a null that flips runs of a series' changes.
 
     Views that jump at the same few rows, as between unlabelled runs, agree at every frequency but in few changes.
@@ -233,7 +231,7 @@ def _change_flips(rows: Rows, dependence: Dependence) -> Null:
     return Null("sign flips of runs of changes", changes, [every_row], dependence.units[order], np.ones(rows.size))
 
 
-def _even_out(rows: Rows, as_z_predicts: bool = False) -> Rows:
+def _even_out(rows: Batch, as_z_predicts: bool = False) -> Batch:
     """Scale each row's residuals to about one size, so that wild times or places that two views share do not count.
 
     With `as_z_predicts`, only the part of a row's size that a regression on Z explains is evened out.
@@ -241,7 +239,7 @@ def _even_out(rows: Rows, as_z_predicts: bool = False) -> Rows:
     basis = orthonormal(rows.given)
 
     def scale(x: Columns) -> Columns:
-        residuals = unit_columns(beside(x, basis), NULL)
+        residuals = unit_columns(project_out(x, basis), NULL)
         squares = np.square(residuals).sum(1, keepdims=True)
         log_sizes = np.log(nonzero(squares + _SMALL_ROW * squares.mean())) / 2
         if as_z_predicts:

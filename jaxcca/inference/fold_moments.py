@@ -13,21 +13,19 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxcca._core.arrays import formula, namespace, on_device, to_host
-from jaxcca._core.batch import MIN_NEW_ROWS, Rows
+from jaxcca._core.batch import MIN_NEW_ROWS, Batch
 from jaxcca._core.blas import one_thread_a_task
+from jaxcca._core.blocks import dense
 from jaxcca._core.devices import peek
 from jaxcca._core.types import AnyArray, Dense, Pair, Vector
 from jaxcca.inference.correlations import MARKED_ROWS, HeldOut
 from jaxcca.inference.folds import Folds
 from jaxcca.inference.reweighting import stack
-from jaxcca.linear._base import Solution
+from jaxcca.linear._base import PenalizedModel, Penalty, Solution, unpenalized
 from jaxcca.linear._joint import Joint
-from jaxcca.linear._penalized import PenalizedModel, Penalty, unpenalized
 from jaxcca.linear._spectral import SpectralModel
-from jaxcca.stats.affine import dense
-from jaxcca.stats.levels import ManyLevels
-from jaxcca.stats.scatter import Columns, Scatter, Standardized
-from jaxcca.stats.sums import Sums
+from jaxcca.stats.scatter import Columns, Scatter, Standardized, Sums
+from jaxcca.stats.whitening import ManyLevels
 
 Solved = tuple[HeldOut, Int[AnyArray, "*models views"]]  # a fold's held-out sums, and each view's rank in its fit
 
@@ -44,7 +42,7 @@ class _Fold(NamedTuple):
     scored: Sums
 
 
-def suits(model: PenalizedModel, rows: Rows, folds: Folds) -> bool:
+def suits(model: PenalizedModel, rows: Batch, folds: Folds) -> bool:
     """Say whether this path can solve these folds, and sooner than refits would."""
     if not isinstance(model, SpectralModel) or any(x.shape[1] > rows.size for x in rows.views):
         return False
@@ -54,7 +52,7 @@ def suits(model: PenalizedModel, rows: Rows, folds: Folds) -> bool:
     return not _scores_a_new_level(rows, folds)
 
 
-def _scores_a_new_level(rows: Rows, folds: Folds) -> bool:
+def _scores_a_new_level(rows: Batch, folds: Folds) -> bool:
     """Say whether a fold holds all the rows that a column of Z marks, and enough to need an offset from those rows."""
     large_folds = [left_out for left_out in folds.left_out if len(left_out) >= MIN_NEW_ROWS]
     if rows.given is None or not large_folds:
@@ -66,7 +64,7 @@ def _scores_a_new_level(rows: Rows, folds: Folds) -> bool:
     return any((is_common & (marks[left_out].sum(0) == counts)).any() for left_out in large_folds)
 
 
-def solve_folds(models: Sequence[PenalizedModel], rows: Rows, folds: Folds, whole: Scatter | None) -> Iterator[Solved]:
+def solve_folds(models: Sequence[PenalizedModel], rows: Batch, folds: Folds, whole: Scatter | None) -> Iterator[Solved]:
     """Yield each fold's results, with a first axis for the models. The rows may be a sample of the `whole` to fit."""
     scatter, fold_sums = _gather_sums(rows, folds) if whole is None else (whole, None)
     widths = [x.shape[1] for x in rows.views]
@@ -103,7 +101,7 @@ def solve_folds(models: Sequence[PenalizedModel], rows: Rows, folds: Folds, whol
             yield stack(results[start : start + len(penalties)])
 
 
-def _gather_sums(rows: Rows, folds: Folds) -> tuple[Scatter, list[Sums] | None]:
+def _gather_sums(rows: Batch, folds: Folds) -> tuple[Scatter, list[Sums] | None]:
     """Return the sums of all the rows. Also return each fold's, if they can be kept and the same pass gives them."""
     are_few = folds.size <= _FOLDS_AT_ONCE and sum(x.shape[1] for x in rows.matrices) <= _WIDE
     if are_few and np.array_equal(np.sort(np.concatenate(folds.left_out)), np.arange(rows.size)):

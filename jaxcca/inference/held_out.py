@@ -9,25 +9,22 @@ import numpy as np
 import pandas as pd
 
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief, require_count, warn
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import require_inputs
 from jaxcca.confounds.evidence import Evidence
-from jaxcca.confounds.leaks import MIN_ROWS
-from jaxcca.data.copies import share_seen
-from jaxcca.data.inputs import Inputs, Stated, Views, in_order, read_weights
-from jaxcca.data.schema import Schema, learn, paired
-from jaxcca.data.schemas import Schemas
-from jaxcca.data.text import TextFeatures
-from jaxcca.fitting.preparing import given_transform
+from jaxcca.confounds.leaks import MIN_ROWS, leak_predictors
+from jaxcca.data.inputs import Inputs, Schemas, Stated, Views, in_order, paired, read_weights
+from jaxcca.data.tables.schema import Schema, learn_schema
+from jaxcca.data.tables.screening import share_seen
+from jaxcca.data.text.vocabulary import TextFeatures
+from jaxcca.fitting.planning import given_transform
 from jaxcca.fitting.reading import Source, read_design
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import read_given
 from jaxcca.inference.dependence import Codes, Dependence
-from jaxcca.stats.bases import indicators
-from jaxcca.stats.sums import nonzero, weighted
-from jaxcca.transforms.given import leak_predictors
+from jaxcca.stats.covariances import indicators, nonzero, weighted
 
 _MOST_ROWS = 20_000  # bounds the time that the forests take
 _SEEN_SHARE = 0.05  # a few new rows may equal training rows by chance
@@ -197,7 +194,7 @@ def _gather_evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidenc
     scores = (*raw, *adjusted)
     if dependence.blocks is not None:
         scores = tuple(_without_block_means(x, dependence.blocks, weights) for x in scores)
-    rows = Rows(scores, z, weights=weights, groups=None if dependence.is_by_row else dependence.units)
+    rows = Batch(scores, z, weights=weights, groups=None if dependence.is_by_row else dependence.units)
     rows = rows.sample(_MOST_ROWS)
     z_width = fitted.schemas.given.width if fitted.schemas.given else None
     evidence = Evidence.of(
@@ -209,10 +206,10 @@ def _gather_evidence(fitted: Fitted, source: Source, seed: int) -> tuple[Evidenc
 def _dependence_of_scores(scores: tuple[np.ndarray, ...], z: np.ndarray | None, design: dict[str, Any]) -> Dependence:
     """Return how the rows depend on each other, judged by the scores as if they were the views."""
     schemas = Schemas((Schema("scores", scores[0].shape[1]),) * 2)
-    rows = Rows(scores)
+    rows = Batch(scores)
     if z is not None and _ROWS_PER_Z_COLUMN * z.shape[1] < len(z):  # rows that are only sorted by Z are no series
         schemas = schemas._replace(given=Schema("Z", z.shape[1]))
-        rows = Rows(scores, z)
+        rows = Batch(scores, z)
     return Dependence.of(Inputs(schemas, rows, **design))
 
 
@@ -228,7 +225,7 @@ def _predictors(fitted: Fitted, given: Any) -> np.ndarray:
     if fitted.schemas.given:
         z, new_levels = read_given(fitted, given)
         return np.column_stack([leak_predictors(to_host(fitted.transforms.given), to_host(z)), *new_levels.T])
-    schema, z = learn(given, "Z", TextFeatures())
-    transform = given_transform(None, Inputs(fitted.schemas._replace(given=schema), Rows((z,), z)))
+    schema, z = learn_schema(given, "Z", TextFeatures())
+    transform = given_transform(None, Inputs(fitted.schemas._replace(given=schema), Batch((z,), z)))
     assert transform
     return transform(to_host(z))

@@ -10,20 +10,19 @@ from jaxtyping import Float
 from numpy.typing import ArrayLike
 
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
+from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError, require_count
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import require_inputs
 from jaxcca.confounds.leaks import MIN_ROWS
 from jaxcca.confounds.new_levels import without_offsets
-from jaxcca.data.inputs import Views, read_weights
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Schemas, Views, read_weights
 from jaxcca.fitting.reading import Source, read_design
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.scoring import features_of, read_given, view_scores
 from jaxcca.inference.held_out import are_seen, require_fitted
-from jaxcca.stats.affine import dense
-from jaxcca.stats.sums import correlation
+from jaxcca.stats.covariances import column_correlations
 from jaxcca.stats.whitening import regression
 
 MOST_COLUMNS = 2000  # the work grows with their square
@@ -106,7 +105,7 @@ class ColumnProbe:
         z, new_levels = (None, np.zeros(0)) if given is None else read_given(fitted, parts["Z"])
         if weights is not None:
             weights = read_weights(weights, parts[0])
-        rows = Rows(tuple(schema.read(parts[view]) for view, schema in enumerate(schemas.views)), z, weights=weights)
+        rows = Batch(tuple(schema.read(parts[view]) for view, schema in enumerate(schemas.views)), z, weights=weights)
         if rows.size < MIN_ROWS:
             raise InputError(f"there are too few rows to judge by; pass at least {MIN_ROWS}, and hundreds if you can")
 
@@ -128,7 +127,7 @@ class ColumnProbe:
 
         def mean_correlation(scores: np.ndarray) -> np.ndarray:
             adjusted = without_offsets(scores, self._new_levels)
-            return np.mean([correlation(adjusted, other, self._rows.weights) for other in partner_scores], 0)
+            return np.mean([column_correlations(adjusted, other, self._rows.weights) for other in partner_scores], 0)
 
         x = self._rows.views[view]
         predicted = self._predict_from_z(x)

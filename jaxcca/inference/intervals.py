@@ -17,9 +17,9 @@ from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.progress import counter
 from jaxcca._core.types import Scalar
-from jaxcca.data.cells import Missing
 from jaxcca.data.inputs import Stated, Views
-from jaxcca.data.preparation import Prepare
+from jaxcca.data.tables.missing import Missing
+from jaxcca.data.tables.preparation import Prepare
 from jaxcca.fitting.reading import Source
 from jaxcca.fitting.scoring import score_rows
 from jaxcca.inference.correlations import HeldOut, fisher, jackknife_reach
@@ -27,8 +27,8 @@ from jaxcca.inference.cross_fitting import features_by_fold, run_folds
 from jaxcca.inference.folds import make_folds
 from jaxcca.inference.reweighting import refit_weighted
 from jaxcca.inference.study import Study
-from jaxcca.linear._base import Solution, Structure
-from jaxcca.linear._penalized import PenalizedModel
+from jaxcca.linear._base import PenalizedModel, Solution
+from jaxcca.linear._solution import Structure
 
 MOST_DRAWS = 100_000  # more would change no digit that matters, and are more likely a slip
 _LEAST_UNITS = 4  # with fewer, a half has nothing to correlate

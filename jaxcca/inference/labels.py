@@ -9,9 +9,8 @@ from jaxtyping import Float
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.meshes import outside_any_mesh
-from jaxcca.data.categories import as_levels
-from jaxcca.data.inputs import Views, read_weights
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Schemas, Views, read_weights
+from jaxcca.data.tables.labels import as_levels
 from jaxcca.fitting.reading import Source, read_design
 from jaxcca.fitting.result import Fitted
 from jaxcca.inference.held_out import require_fitted

@@ -14,15 +14,15 @@ from scipy import sparse
 
 from jaxcca._core import blas
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
 from jaxcca._core.memory import require_memory
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.progress import counter
-from jaxcca.data.cells import Missing
 from jaxcca.data.inputs import Stated, Views, in_order
-from jaxcca.data.preparation import Prepare
+from jaxcca.data.tables.missing import Missing
+from jaxcca.data.tables.preparation import Prepare
 from jaxcca.fitting.reading import Source
 from jaxcca.fitting.result import Fitted
 from jaxcca.inference import flips
@@ -31,7 +31,7 @@ from jaxcca.inference.flips import Null
 from jaxcca.inference.statistics import Draws, Measured, p_value
 from jaxcca.inference.stepwise import objective_steps, wilks_steps
 from jaxcca.inference.study import Study, blocks_and_groups
-from jaxcca.linear._penalized import PenalizedModel, candidates
+from jaxcca.linear._base import PenalizedModel, candidates
 from jaxcca.linear._spectral import standardizes
 
 MOST_PERMUTATIONS = 1_000_000  # more would change no conclusion, and are more likely a slip
@@ -161,7 +161,7 @@ def permutation_test(
 
 def _test(
     model: PenalizedModel,
-    rows: Rows,
+    rows: Batch,
     rho: np.ndarray,
     nulls: Sequence[tuple[Null, Draws]],
     sides: tuple[int, ...],
@@ -197,7 +197,7 @@ def _test(
     return test
 
 
-def _is_plain(model: PenalizedModel, rows: Rows) -> bool:
+def _is_plain(model: PenalizedModel, rows: Batch) -> bool:
     """Say whether this is CCA of two views with no ridge and no tuning, for which Wilks's statistic serves."""
     return len(rows.views) == 2 and len(candidates(model)) == 1 and not model.penalty([1, 1]).ridge.any()
 
@@ -219,7 +219,9 @@ def _sides(family: Sequence[PenalizedModel], are_labels: Sequence[bool]) -> tupl
     return tuple(sides.tolist())
 
 
-def _random_draws(count: int, rows: Rows, dependence: Dependence, n_moving: int, seed: int) -> list[tuple[Null, Draws]]:
+def _random_draws(
+    count: int, rows: Batch, dependence: Dependence, n_moving: int, seed: int
+) -> list[tuple[Null, Draws]]:
     """Return each null that suits these rows, with `count` draws from it for each of the sides that move."""
     require_count("permutations", count, most=MOST_PERMUTATIONS)
     n_signs = count * rows.size * n_moving
@@ -234,7 +236,7 @@ def _random_draws(count: int, rows: Rows, dependence: Dependence, n_moving: int,
     return [(null, null.draws(count, n_moving, rng)) for null in flips.nulls(rows, dependence)]
 
 
-def _require_no_design(source: Source, rows: Rows) -> None:
+def _require_no_design(source: Source, rows: Batch) -> None:
     """Refuse what the user's own permutations cannot allow for."""
     if any(part is not None for part in (source.weights, source.groups, source.blocks, source.coordinates)):
         raise InputError(

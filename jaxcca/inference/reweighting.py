@@ -16,15 +16,14 @@ from jaxtyping import Float, PyTree
 
 from jaxcca._core import devices, platforms
 from jaxcca._core.arrays import formula, on_device
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.types import AnyArray, Vector
-from jaxcca.linear._base import Solution
-from jaxcca.linear._penalized import PenalizedModel, Penalty, unpenalized
+from jaxcca.linear._base import PenalizedModel, Penalty, Solution, unpenalized
 from jaxcca.linear._spectral import SpectralModel, joint_of
 
 Weighting = tuple[Vector, Vector]  # each row's weight in the fit, and in the scoring
 # From a model, its solution, the rows as it weighed them and their weights in the scoring, to the arrays to keep.
-Collect = Callable[[PenalizedModel, Solution, Rows, Vector], PyTree]
+Collect = Callable[[PenalizedModel, Solution, Batch, Vector], PyTree]
 
 # A rough model of the host's time, which only has to tell a second from a minute.
 _COMPILING = 4.0  # seconds. Less work than this stays on the host
@@ -39,7 +38,7 @@ _FEWER_DRAWS = 4
 
 
 def refit_weighted(
-    models: Sequence[PenalizedModel], rows: Rows, weightings: Iterable[Weighting], count: int, collect: Collect
+    models: Sequence[PenalizedModel], rows: Batch, weightings: Iterable[Weighting], count: int, collect: Collect
 ) -> Iterator[PyTree]:
     """Yield what `collect` keeps of each of `count` weightings, with a first axis for the models.
 
@@ -75,7 +74,7 @@ def _unstack(tree: PyTree, count: int) -> Iterator[PyTree]:
         yield jax.tree.map(operator.itemgetter(index), tree)
 
 
-def _is_worth_compiling(model: PenalizedModel, rows: Rows, n_fits: int) -> bool:
+def _is_worth_compiling(model: PenalizedModel, rows: Batch, n_fits: int) -> bool:
     """Say whether the host would take longer over an iterative model's fits than a device takes to compile them."""
     if isinstance(model, SpectralModel) or not platforms.current().has_float64:
         return False
@@ -87,7 +86,7 @@ def _is_worth_compiling(model: PenalizedModel, rows: Rows, n_fits: int) -> bool:
     return n_fits * seconds > _COMPILING
 
 
-def _batch_size(models: Sequence[PenalizedModel], rows: Rows, count: int) -> int:
+def _batch_size(models: Sequence[PenalizedModel], rows: Batch, count: int) -> int:
     """Return how many of `count` weightings a device should refit at once."""
     platform = platforms.current()
     width = sum(x.shape[1] for x in rows.views)
@@ -100,14 +99,14 @@ def _batch_size(models: Sequence[PenalizedModel], rows: Rows, count: int) -> int
 
 @formula("model", "collect")
 def _refit_batch(
-    model: PenalizedModel, collect: Collect, rows: Rows, penalties: Penalty, batch: Float[AnyArray, "batch 2 rows"]
+    model: PenalizedModel, collect: Collect, rows: Batch, penalties: Penalty, batch: Float[AnyArray, "batch 2 rows"]
 ) -> PyTree:
     """Return what `collect` keeps, with first axes for the weightings and the penalties. It is one program."""
     return _map(functools.partial(_refit, model, collect, rows, penalties), batch)
 
 
 def _refit(
-    model: PenalizedModel, collect: Collect, rows: Rows, penalties: Penalty, weighting: Float[AnyArray, "2 rows"]
+    model: PenalizedModel, collect: Collect, rows: Batch, penalties: Penalty, weighting: Float[AnyArray, "2 rows"]
 ) -> PyTree:
     """Return what `collect` keeps of one weighting, with a first axis for the penalties."""
     seen = rows._replace(weights=weighting[0])

@@ -20,8 +20,8 @@ from jaxcca._core.blocks import THREADS, in_blocks
 from jaxcca._core.compiling import compiled
 from jaxcca._core.types import AnyArray, Dense, Vector
 from jaxcca.linalg import unbatched
-from jaxcca.linear._thresholds import View, shrunk, sweep, unit
-from jaxcca.stats.sums import nonzero
+from jaxcca.linear._sparsity import View, shrunk, sweep, unit
+from jaxcca.stats.covariances import nonzero
 
 # Any function of the rows gives a valid test, so the ascent need not converge.
 _STEPS = 16

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, JaxccaWarning
 from jaxcca._core.model import settings
 from jaxcca.inference.flips import Columns, Null
@@ -24,10 +24,10 @@ from jaxcca.inference.statistics import (
     objective_measure,
     wilks_measure,
 )
-from jaxcca.linear._dense import forced
-from jaxcca.linear._penalized import PenalizedModel, Penalty, candidates
-from jaxcca.stats.bases import beside, orthonormal, unit_columns
-from jaxcca.stats.whitening import NULL, axis_scales, principal_components
+from jaxcca.linear._base import PenalizedModel, Penalty, candidates
+from jaxcca.linear._solution import count_forced
+from jaxcca.stats.covariances import unit_columns
+from jaxcca.stats.whitening import NULL, axis_scales, orthonormal, principal_components, project_out
 
 
 def wilks_steps(model: PenalizedModel, null: Null, draws: Draws, enough: int | None) -> Iterator[Measured]:
@@ -115,9 +115,9 @@ def _fit_scores(model: PenalizedModel, null: Null) -> list[Columns]:
     rows = null.rows
     is_counted = np.isin(np.arange(rows.size), np.concatenate(null.parts))[:, None]
     basis = orthonormal(np.where(is_counted, rows.given, 0))
-    residuals = [beside(np.where(is_counted, x, 0), basis) for x in rows.views]
+    residuals = [project_out(np.where(is_counted, x, 0), basis) for x in rows.views]
     # The model centres its rows. These are centred already, in another basis; with their negatives they are in any.
-    mirrored = Rows(tuple(np.vstack([x, -x]) for x in residuals))
+    mirrored = Batch(tuple(np.vstack([x, -x]) for x in residuals))
     with warnings.catch_warnings(action="ignore", category=JaxccaWarning):  # the fit of the study has given them
         projections = model.solve(mirrored).projections
     return [unit_columns(project(x)) for project, x in zip(projections, residuals, strict=True)]
@@ -130,7 +130,7 @@ def _require_room_to_flip(ranks: Sequence[int], null: Null, dof: int, ridges: Ar
             "no valid test exists: once Z and the blocks' means are removed, nothing of a view is left to flip; "
             "check groups= and blocks=, since each column of Z uses up one group's mean"
         )
-    if forced(ranks, dof, ridges):
+    if count_forced(ranks, dof, ridges):
         raise InputError(
             f"with {null.rows.size} rows, and {dof} degrees of freedom, correlations of 1 are forced in every draw; "
             "set a ridge"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxcca._core import blas
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice
 from jaxcca._core.model import Model
 from jaxcca.data.inputs import Inputs, crossed, read_levels
@@ -16,8 +16,8 @@ from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted, findings_of
 from jaxcca.fitting.scoring import with_features
 from jaxcca.inference.dependence import Dependence
-from jaxcca.linear._penalized import PenalizedModel, for_given
-from jaxcca.train.schedule import Options
+from jaxcca.linear._base import PenalizedModel, for_given
+from jaxcca.train.optimizer import Options
 
 
 class Study(NamedTuple):
@@ -34,7 +34,7 @@ class Study(NamedTuple):
     model: PenalizedModel
     fitted: Fitted
     inputs: Inputs
-    rows: Rows
+    rows: Batch
     dependence: Dependence
 
     @classmethod

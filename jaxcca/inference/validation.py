@@ -10,19 +10,17 @@ import pandas as pd
 from scipy.special import stdtrit
 
 from jaxcca._core import blas
-from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.batch import Batch, PerInput
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
 from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.progress import counter
 from jaxcca._core.types import AnyArray, RowNumbers
 from jaxcca.confounds.adjusting import with_terms_of
-from jaxcca.data.categories import declared
-from jaxcca.data.cells import Missing, count_rows, take
-from jaxcca.data.inputs import Inputs, Stated, Views, in_order
-from jaxcca.data.missing import has_rows
-from jaxcca.data.preparation import Prepare
-from jaxcca.data.schema import paired
+from jaxcca.data.inputs import Inputs, Stated, Views, count_rows, in_order, paired
+from jaxcca.data.tables.labels import as_categorical
+from jaxcca.data.tables.missing import Missing, has_rows, take_rows
+from jaxcca.data.tables.preparation import Prepare
 from jaxcca.fitting.fit import fit, require_model
 from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted
@@ -34,7 +32,7 @@ from jaxcca.inference.folds import Folds, make_folds
 from jaxcca.inference.labels import balanced_error, count_labels, label_view
 from jaxcca.inference.ridges import lacks_ridge
 from jaxcca.inference.study import Study
-from jaxcca.linear._penalized import PenalizedModel, chosen_from, for_given, for_labels, unpenalized
+from jaxcca.linear._base import PenalizedModel, chosen_from, for_given, for_labels, unpenalized
 from jaxcca.selection import choose, tuning_scores
 from jaxcca.train.sweep import Grid, expand
 
@@ -233,7 +231,7 @@ class _Comparison(NamedTuple):
 
     def take(self, rows: RowNumbers) -> PerInput[Any]:
         """Return these rows of the views and Z, as the user passed them."""
-        return PerInput.split([take(x, rows) for x in self.passed.flat], len(self.passed.views))
+        return PerInput.split([take_rows(x, rows) for x in self.passed.flat], len(self.passed.views))
 
     def take_for_scoring(self, model: Model, rows: RowNumbers) -> PerInput[Any]:
         """Return these rows as the fitted model takes them. To one that is not partial, any Z is the last view."""
@@ -319,10 +317,10 @@ def _as_passed(views: Sequence[Any], given: Any, inputs: Inputs) -> PerInput[Any
         named["Z"] = given
     parts = paired(named)
     if inputs.kept is not None:
-        parts = [take(x, inputs.kept) for x in parts]
+        parts = [take_rows(x, inputs.kept) for x in parts]
     for i, schema in enumerate(inputs.schemas.flat):
         if schema.levels:
-            parts[i] = declared(parts[i], schema.levels)
+            parts[i] = as_categorical(parts[i], schema.levels)
     return PerInput.split(parts, len(views))
 
 
@@ -342,7 +340,7 @@ def _correlations_by_fold(comparison: _Comparison) -> list[pd.DataFrame]:
     return [pd.DataFrame(of_model, index, columns) for of_model in rho.swapaxes(0, 1)]
 
 
-def _can_solve_together(comparison: _Comparison, rows: Rows) -> bool:
+def _can_solve_together(comparison: _Comparison, rows: Batch) -> bool:
     """Say whether the models are linear and differ only in penalties, and no fold has anything else to learn."""
     models = comparison.models
     inputs = comparison.inputs
@@ -369,20 +367,20 @@ def _fit_and_score(comparison: _Comparison, model: Model, seen: RowNumbers, scor
     if not comparison.folds.are_small:  # only folds that are pooled need marks
         return HeldOut(sums, np.zeros((0, count)))
     first_view = comparison.passed.views[0]
-    marked = take(first_view, np.flatnonzero(_has_view(model, first_view))[:MARKED_ROWS])
+    marked = take_rows(first_view, np.flatnonzero(_has_view(model, first_view))[:MARKED_ROWS])
     return HeldOut(sums, np.asarray(fitted.transform(marked, raw=True)))
 
 
-def _transform(fitted: Fitted, parts: PerInput[Any]) -> Rows:
+def _transform(fitted: Fitted, parts: PerInput[Any]) -> Batch:
     """Return every view's scores, with zeros where a row lacks the view."""
     present = np.column_stack([_has_view(fitted.model, x) for x in parts.views])
     scores = np.zeros((len(parts.views), len(present), len(fitted.correlations)))
     for view, x in enumerate(parts.views):
         rows = np.flatnonzero(present[:, view])
         if len(rows):
-            z = None if parts.given is None else take(parts.given, rows)
-            scores[view, rows] = fitted.transform(take(x, rows), view, z)
-    return Rows(tuple(scores), present=present)
+            z = None if parts.given is None else take_rows(parts.given, rows)
+            scores[view, rows] = fitted.transform(take_rows(x, rows), view, z)
+    return Batch(tuple(scores), present=present)
 
 
 def _has_view(model: Model, x: Any) -> np.ndarray:

@@ -12,15 +12,13 @@ import numpy as np
 from flax import struct
 from jaxtyping import Float, Int
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, Within, brief, require_choice, require_count, require_range
 from jaxcca._core.model import M, Model, Traits, settings, static
 from jaxcca._core.types import Pair
 from jaxcca.data.tables.forms import is_pandas
 from jaxcca.linear._joint import Joint
 from jaxcca.linear._solution import Links, Solution
-from jaxcca.linear._solution import ScoreMoments as ScoreMoments  # forwarded
-from jaxcca.linear._solution import Structure as Structure  # forwarded
 from jaxcca.transforms.transform import Transform
 
 _PENALTIES = ("ridge", "pca", "bound", "keep")  # the settings that a `Penalty` holds
@@ -32,15 +30,15 @@ _LARGEST_BOUND = 1 + 1e-12  # the range leaves out its upper end, and 1 is allow
 class LinearModel(Model):
     """A model that is linear in its views, or in what its transforms make of them."""
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         """Return the map that each view goes through before `solve` sees it."""
         return (Transform(),) * len(rows.views)
 
-    def inliers(self, rows: Rows) -> np.ndarray | None:
+    def inliers(self, rows: Batch) -> np.ndarray | None:
         """Return a mask of the transformed rows to fit, or None if the model keeps them all."""
         return None
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         """Fit the transformed rows, which may be on a device. The solution is on the host."""
         raise NotImplementedError
 
@@ -92,7 +90,7 @@ class PenalizedModel(LinearModel):
 
     selects: ClassVar[bool] = False  # whether it sets weights to zero
 
-    def components(self, rows: Rows, penalty: Penalty) -> Solution:
+    def components(self, rows: Batch, penalty: Penalty) -> Solution:
         """Solve dense views under `penalty`, in place of the model's own. It can be traced, and checks nothing."""
         raise NotImplementedError
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from jaxcca import linalg
 from jaxcca._core.arrays import all_finite, formula, namespace, on_device
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Dense, Pair, Scalar, Vector
@@ -73,7 +73,7 @@ class Joint(NamedTuple):
     on_axes: Dense | None = None
 
     @classmethod
-    def of(cls, rows: Rows, standardize: bool = True) -> "Joint":
+    def of(cls, rows: Batch, standardize: bool = True) -> "Joint":
         """Return the joint covariance of these rows. A view with more columns than rows enters in its dual form.
 
         The dual basis is that of the standardised rows, unless the model does not `standardize` them.
@@ -115,13 +115,13 @@ class Joint(NamedTuple):
         return Joint(bases, [[correlation[a, b] for b in spans] for a in spans], size, dof)
 
     @classmethod
-    def _within_levels(cls, levels: ManyLevels, rows: Rows, standardize: bool) -> "Joint":
+    def _within_levels(cls, levels: ManyLevels, rows: Batch, standardize: bool) -> "Joint":
         """Remove a label with many levels by subtracting their means, which spares a covariance of its indicators."""
         weights = rows.weights
         views = tuple(levels.within(x, weights) for x in rows.views)
         others = rows.given[:, levels.others]
         given = levels.within(others, weights) if others.size else None
-        joint = cls.of(Rows(views, given, weights=weights), standardize)
+        joint = cls.of(Batch(views, given, weights=weights), standardize)
         bases = (
             basis._replace(mean=column_means(x, weights)) for basis, x in zip(joint.bases, rows.views, strict=True)
         )
@@ -234,7 +234,7 @@ def gcca_of_joint(
     links: Links | None = None,
     ridge: PerView = 0.0,
     pca: PerView = np.inf,
-    rows: Rows | None = None,
+    rows: Batch | None = None,
 ) -> Solution:
     """Solve generalised CCA. By default the `links` are 1 for the `pairs`.
 
@@ -256,7 +256,7 @@ def gcca_of_joint(
 
 
 def gcca_of_rows(
-    rows: Rows, count: int, pairs: Pairs, links: Links | None = None, ridge: PerView = 0.0, pca: PerView = np.inf
+    rows: Batch, count: int, pairs: Pairs, links: Links | None = None, ridge: PerView = 0.0, pca: PerView = np.inf
 ) -> Solution:
     """Solve generalised CCA of rows, of which some may lack a view."""
     if rows.present is None:
@@ -267,7 +267,7 @@ def gcca_of_rows(
 
 
 @formula()
-def _filled_with_means(rows: Rows) -> Rows:
+def _filled_with_means(rows: Batch) -> Batch:
     """Remove Z's effect, and put each view's mean in its missing rows, where it adds nothing to any sum of products."""
     views = []
     for i, x in enumerate(rows.views):
@@ -280,7 +280,7 @@ def _filled_with_means(rows: Rows) -> Rows:
 
 
 @formula("pairs")
-def _measured_where_present(solution: Solution, rows: Rows, pairs: Pairs, ridge: PerView) -> Solution:
+def _measured_where_present(solution: Solution, rows: Batch, pairs: Pairs, ridge: PerView) -> Solution:
     """Return a solution of filled rows with the correlations and variances of the rows that are really there."""
     xp = namespace(solution, rows)
     views = range(len(rows.views))
@@ -308,7 +308,7 @@ def _measured_where_present(solution: Solution, rows: Rows, pairs: Pairs, ridge:
 
 
 @formula("count", "pairs", "distinct")
-def cca_of_outputs(outputs: Rows, count: int, pairs: Pairs, distinct: bool = False) -> Solution:
+def cca_of_outputs(outputs: Batch, count: int, pairs: Pairs, distinct: bool = False) -> Solution:
     """Solve the CCA that orders and decorrelates the outputs of a deep model's encoders.
 
     It can be traced, and then checks nothing, so follow it with `require_output_rank`. Outputs that were trained to be
@@ -343,7 +343,7 @@ def in_trained_order(joint: Joint, solution: Solution) -> Solution:
     return solution._replace(projections=joint.projections(weights), correlations=correlations)
 
 
-def _repetition(solution: Solution, rows: Rows) -> Scalar:
+def _repetition(solution: Solution, rows: Batch) -> Scalar:
     """Return the share of each score that the earlier ones predict given Z, summed over the scores and views."""
     repetition: Scalar = 0.0
     for project, x in zip(solution.projections, rows.views, strict=True):
@@ -354,7 +354,7 @@ def _repetition(solution: Solution, rows: Rows) -> Scalar:
     return repetition
 
 
-def require_output_rank(count: int, rank: Scalar, outputs: Rows | None = None) -> None:
+def require_output_rank(count: int, rank: Scalar, outputs: Batch | None = None) -> None:
     """Raise an error if the rank of the networks' outputs is under `count`."""
     rank = int(rank)
     if rank < count:
@@ -366,6 +366,6 @@ def require_output_rank(count: int, rank: Scalar, outputs: Rows | None = None) -
         )
 
 
-def require_finite_outputs(outputs: Rows | None) -> None:
+def require_finite_outputs(outputs: Batch | None) -> None:
     if outputs is not None and not all_finite(outputs):
         raise InputError("the networks' outputs are not finite; lower the learning rate, or check your encoders")

@@ -12,7 +12,7 @@ import scipy.linalg
 from scipy import sparse
 
 from jaxcca._core import platforms
-from jaxcca._core.batch import MAX_COLUMNS, Rows
+from jaxcca._core.batch import MAX_COLUMNS, Batch
 from jaxcca._core.blocks import in_threads, sparse_product
 from jaxcca._core.errors import InputError
 from jaxcca._core.memory import require_memory
@@ -39,7 +39,7 @@ def lanczos_pays(count: int, factored_widths: Sequence[int] = ()) -> bool:
     return is_many and max(factored_widths, default=0) <= MAX_COLUMNS
 
 
-def suits(rows: Rows, count: int, ridges: Sequence[float | None]) -> bool:
+def suits(rows: Batch, count: int, ridges: Sequence[float | None]) -> bool:
     """Say whether `solve` serves these views. It works in float32, which is too coarse without a ridge."""
     is_sparse_pair = len(rows.views) == 2 and all(map(sparse.issparse, rows.views))
     has_ridges = all(ridge is None or ridge >= SMALL_RIDGE for ridge in ridges)
@@ -48,7 +48,7 @@ def suits(rows: Rows, count: int, ridges: Sequence[float | None]) -> bool:
 
 
 def solve(
-    rows: Rows, n_components: int, ridges: Sequence[float | None] = (None, None), spare: int = 0
+    rows: Batch, n_components: int, ridges: Sequence[float | None] = (None, None), spare: int = 0
 ) -> tuple[Solution, float]:
     """Return the solution, and the largest relative residual of its last components.
 
@@ -94,7 +94,7 @@ def solve(
     return Solution(tuple(projections), correlations[order]), float(np.linalg.norm(residuals, axis=0).max())
 
 
-def _intercept_and_z(rows: Rows) -> np.ndarray:
+def _intercept_and_z(rows: Batch) -> np.ndarray:
     """Return columns that span a constant and Z, orthonormal under the rows' weights. One projection removes both."""
     size = total(rows.views[0], rows.weights)
     intercept = np.full((rows.size, 1), size**-0.5)

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from jaxcca._core import device_memory, devices, platforms
 from jaxcca._core.arrays import formula, namespace, on_device
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.blas import one_thread_a_task
 from jaxcca._core.blocks import THREADS, dense
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
@@ -59,14 +59,14 @@ class Frame(NamedTuple):
     per_units: list[Any]
 
     @classmethod
-    def of(cls, sample: Rows, centre: bool = True) -> "Frame":
+    def of(cls, sample: Batch, centre: bool = True) -> "Frame":
         """Return a frame that suits these rows. Without `centre`, every origin is 0."""
         frames = [_frame_of_sparse(x) if is_sparse(x) else frame_of([x[:_FRAME_ROWS]]) for x in sample.matrices]
         origins = [origin if centre else 0.0 for origin, _ in frames]
         return cls(origins, [per_unit for _, per_unit in frames])
 
     @formula("dtype")
-    def chunk(self, rows: Rows, dtype: DTypeLike) -> Chunk:
+    def chunk(self, rows: Batch, dtype: DTypeLike) -> Chunk:
         """Return the rows measured in this frame, with the views in the precision `dtype`."""
         xp = namespace(self, rows)
         views = tuple(self._measured(x, i, dtype) for i, x in enumerate(rows.views))
@@ -109,7 +109,7 @@ class Passes(NamedTuple):
     is_costly: bool = False
 
 
-def in_memory(rows: Rows, frame: Frame, dtype: DTypeLike) -> Passes:
+def in_memory(rows: Batch, frame: Frame, dtype: DTypeLike) -> Passes:
     """Return the passes over rows that are in memory. Their chunks are made once, and kept."""
     if on_device(rows):
         whole = functools.partial(_sum_over, [frame.chunk(rows, dtype)])
@@ -131,7 +131,7 @@ def in_memory(rows: Rows, frame: Frame, dtype: DTypeLike) -> Passes:
     return Passes(on_host, functools.partial(_sum_over, [_to_device(chunk) for chunk in chunks]))
 
 
-def streamed(read: Callable[[], Iterable[Rows]], frame: Frame, dtype: DTypeLike, shared: bool) -> Passes:
+def streamed(read: Callable[[], Iterable[Batch]], frame: Frame, dtype: DTypeLike, shared: bool) -> Passes:
     """Return the passes over a stream, which `read` starts afresh.
 
     If the rows are `shared` out between processes, each reads its own, and only the sums travel.
@@ -147,7 +147,7 @@ def streamed(read: Callable[[], Iterable[Rows]], frame: Frame, dtype: DTypeLike,
     return Passes(one_pass, repeated, is_costly=True)
 
 
-def _count_chunks(rows: Rows, for_device: bool) -> int:
+def _count_chunks(rows: Batch, for_device: bool) -> int:
     """Return how many chunks to cut the rows into. On the host, sparse rows need only a chunk for each thread."""
     numbers = sum(x.size for x in rows.views)
     if for_device:

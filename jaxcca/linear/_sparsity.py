@@ -12,7 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.arrays import iterate, namespace
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import sparse_product
 from jaxcca._core.errors import warn
 from jaxcca._core.types import Dense, Matrix, Pair, Scalar, Vector
@@ -181,7 +181,7 @@ class StandardView(NamedTuple):
         return self.scale * _times(self.x.T, self.root * scores)
 
 
-def standard_views(rows: Rows) -> list[StandardView]:
+def standard_views(rows: Batch) -> list[StandardView]:
     """Return each view's standardised residuals. A sparse view is only centred, as it is by the other models."""
     xp = namespace(rows)
     size = total(rows.views[0], rows.weights)

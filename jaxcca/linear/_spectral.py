@@ -11,7 +11,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, settings, static
 from jaxcca.linear import _lanczos
@@ -40,12 +40,12 @@ class SpectralModel(PenalizedModel, JointModel):
         """Return the factor on each pair's covariance in the eigenproblem."""
         return PAIR
 
-    def components(self, rows: Rows | Joint, penalty: Penalty) -> Solution:
+    def components(self, rows: Batch | Joint, penalty: Penalty) -> Solution:
         """Solve dense views under `penalty`, from the rows or their joint covariance."""
         joint = rows if isinstance(rows, Joint) else joint_of(self, rows)
         return cca_of_joint(joint, self.n_components, penalty.ridge, penalty.pca, standardizes(self))
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         passes = allowed_passes(self, rows)
         if passes:
             ridges = self.ridges(len(rows.views))
@@ -64,7 +64,7 @@ class SpectralModel(PenalizedModel, JointModel):
         warn_if_forced(solution.ranks or (), joint.size, joint.dof, penalty.ridge)
         return solution
 
-    def _has_sparse(self, rows: Rows) -> bool:
+    def _has_sparse(self, rows: Batch) -> bool:
         """Say whether any view is sparse, or raise `InputError` if this model then cannot take it."""
         has_sparse = any(map(sparse.issparse, rows.views))
         if has_sparse and self.pca is not None:
@@ -81,12 +81,12 @@ def ridges_of(model: SpectralModel, n_views: int) -> list[float | None]:
     return model.ridges(n_views)
 
 
-def joint_of(model: SpectralModel, rows: Rows) -> Joint:
+def joint_of(model: SpectralModel, rows: Batch) -> Joint:
     """Return the joint covariance from which this model is solved."""
     return Joint.of(rows, standardizes(model))
 
 
-def allowed_passes(model: Model, rows: Rows) -> int:
+def allowed_passes(model: Model, rows: Batch) -> int:
     """Return how many passes the iterative solver may try, or 0 if another way is better from the start."""
     if not isinstance(model, SpectralModel) or rows.present is not None:
         return 0
@@ -116,7 +116,7 @@ def solve_problem(model: SpectralModel, problem: Problem, most_passes: int = MOS
     return solution
 
 
-def rough_solver(model: SpectralModel, rows: Rows) -> RoughSolver:
+def rough_solver(model: SpectralModel, rows: Batch) -> RoughSolver:
     """Return a function from ridges and a start, or None, to rough weights and the start for a like problem."""
     n_views = len(rows.views)
     problem = Problem.of(rows, model.ridges(n_views))

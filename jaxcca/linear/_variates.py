@@ -2,7 +2,7 @@
 
 from scipy import sparse
 
-from jaxcca._core.batch import MIN_PAIRED, Rows
+from jaxcca._core.batch import MIN_PAIRED, Batch
 from jaxcca._core.model import Model
 from jaxcca.linear import _lanczos
 from jaxcca.linear._solution import Solution
@@ -16,7 +16,7 @@ SATURATION_GAIN = 3.0
 _LEAST_SPARE = 32  # variates beyond the components, so that a model of few components still has a choice
 
 
-def variates(model: Model, rows: Rows, gain: float | None = None) -> tuple[Transform, ...]:
+def variates(model: Model, rows: Batch, gain: float | None = None) -> tuple[Transform, ...]:
     """Return the map from each sparse view to its variates, and the identity for each dense view.
 
     The variates come from ridge CCA with the first view that the model pairs it with, and there are at least twice as
@@ -41,7 +41,7 @@ def variates(model: Model, rows: Rows, gain: float | None = None) -> tuple[Trans
     return tuple(transforms)
 
 
-def ridge_cca(rows: Rows, count: int, spare: int) -> Solution:
+def ridge_cca(rows: Batch, count: int, spare: int) -> Solution:
     """Solve CCA of two views with the default ridges, for `count` components and up to `spare` more."""
     ridges = [None, None]
     if _lanczos.suits(rows, count + spare, ridges):
@@ -52,7 +52,7 @@ def ridge_cca(rows: Rows, count: int, spare: int) -> Solution:
     return solution._replace(moments=None)
 
 
-def saturated_variates(model: Model, rows: Rows) -> tuple[Transform, ...]:
+def saturated_variates(model: Model, rows: Batch) -> tuple[Transform, ...]:
     """Return the maps that give saturated variates of the sparse views, and standardise the dense ones."""
     reduced = variates(model, rows, SATURATION_GAIN)
     return tuple(transform if transform.steps else standardize_view(rows, i) for i, transform in enumerate(reduced))

@@ -16,7 +16,7 @@ from jax.typing import DTypeLike
 from jaxcca import linalg
 from jaxcca._core import blas
 from jaxcca._core.arrays import formula, is_traced, namespace, working_dtype
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Dense, Pair, Vector
@@ -93,7 +93,7 @@ def _cost_of_moments(rows: int, widths: Vector) -> float:
     return float(dual_forms + products + factorisations)
 
 
-def affordable_passes(rows: Rows, count: int, is_pls: bool) -> int:
+def affordable_passes(rows: Batch, count: int, is_pls: bool) -> int:
     """Return how many passes over dense views cost as much as their moments, or 0 if so few seldom suffice."""
     widths = np.array([x.shape[1] for x in rows.views], float)
     if not fits_in_memory(widths.clip(max=rows.size).sum()):
@@ -129,7 +129,7 @@ class Problem(NamedTuple):
     are_sparse: list[bool]
 
     @classmethod
-    def of(cls, rows: Rows, ridges: Sequence[float | None], standardize: bool = True) -> "Problem":
+    def of(cls, rows: Batch, ridges: Sequence[float | None], standardize: bool = True) -> "Problem":
         """Set up rows that are in memory. Sparse columns are not standardised, which would inflate the rarest ones."""
         scaled = tuple(standardize and not is_sparse(x) for x in rows.views)
         return cls.by_passes(functools.partial(in_memory, rows), rows, Frame.of(rows), ridges, scaled)
@@ -138,7 +138,7 @@ class Problem(NamedTuple):
     def by_passes(
         cls,
         passes_of: Callable[[Frame, DTypeLike], Passes],
-        sample: Rows,
+        sample: Batch,
         frame: Frame,
         ridges: Sequence[float | None],
         scaled: tuple[bool, ...],

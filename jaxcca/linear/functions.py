@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 
 from jaxcca import stats
 from jaxcca._core.arrays import is_traced, on_device, precise, pure, to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError, require_count, require_range
 from jaxcca._core.meshes import on_any_mesh
@@ -245,7 +245,7 @@ def iterative_cca(
     return jax.device_put(result) if on_device(rows) else result
 
 
-def _checked_rows(views: Sequence[Matrix], given: Matrix | None, weights: Matrix | None) -> Rows:
+def _checked_rows(views: Sequence[Matrix], given: Matrix | None, weights: Matrix | None) -> Batch:
     """Return the inputs of `iterative_cca` as rows. If any of them is on a device, they all go there."""
     matrices = tuple(x if isinstance(x, SparseRows) else as_matrix(x, f"view {i}") for i, x in enumerate(views))
     if given is not None:
@@ -254,7 +254,7 @@ def _checked_rows(views: Sequence[Matrix], given: Matrix | None, weights: Matrix
         weights = as_matrix(weights, "weights")[:, 0]
     if len({x.shape[0] for x in (*matrices, given, weights) if x is not None}) > 1:
         raise InputError("the inputs have different numbers of rows; row i of each must be the same sample")
-    rows = Rows(matrices, given, weights=weights)
+    rows = Batch(matrices, given, weights=weights)
     if on_device(rows) or any(isinstance(x, SparseRows) for x in matrices):
         return jax.device_put(pack(rows))
     require_finite(rows, "an input")
@@ -282,7 +282,7 @@ def diagonal_cca(x: Matrix, y: Matrix, n_components: int) -> tuple[np.ndarray, n
     require_finite((x, y), "a view")
 
     # This is PLS of columns that are scaled, but not centred.
-    rows = Rows((x, y))
+    rows = Batch((x, y))
     ridges = [np.inf, np.inf]
     frame = Frame.of(rows, centre=False)
     problem = Problem.by_passes(functools.partial(in_memory, rows), rows, frame, ridges, (True, True), centre=False)

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import numpy as np
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, require_range
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Pair
@@ -69,7 +69,7 @@ class GCCA(SpectralModel):
             raise InputError(f"there are {len(self.weights)} weights and {n_views} views; give one for each")
         return super().pairs(n_views)
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         """Reduce sparse views to variates if rows are missing or components are many, where the passes do not serve."""
         if self._has_sparse(rows) and (rows.present is not None or self.n_components > FEW_COMPONENTS):
             return variates(self, rows)
@@ -83,7 +83,7 @@ class GCCA(SpectralModel):
         couplings = links * np.sqrt(np.outer(weights, weights)) / weights.max()
         return tuple(map(tuple, couplings.tolist()))
 
-    def components(self, rows: Rows | Joint, penalty: Penalty) -> Solution:
+    def components(self, rows: Batch | Joint, penalty: Penalty) -> Solution:
         n_views = len(penalty.ridge)
         pairs = tuple(self.pairs(n_views))
         links = self.couplings(n_views)
@@ -91,7 +91,7 @@ class GCCA(SpectralModel):
             return gcca_of_joint(rows, self.n_components, pairs, links, penalty.ridge, penalty.pca)
         return gcca_of_rows(rows, self.n_components, pairs, links, penalty.ridge, penalty.pca)
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         if rows.present is None:
             return super().solve(rows)
         penalty = self.penalty([x.shape[1] for x in rows.views])

@@ -11,7 +11,7 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from jaxcca._core.arrays import formula, namespace
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import NonNegative
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import Dense, Scalar, Vector
@@ -81,10 +81,10 @@ class InvariantCCA(LinearModel):
         distinct &= self.n_components > 1
         return super().traits._replace(closed_form=self, invariance=self.invariance, distinct=distinct)
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         return saturated_variates(self, rows)
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         mean, covariance = _host_moments(rows)
         (a, b), correlations = _components(self, rows, covariance, self.invariance)
         ranks = int(a.any(0).sum()), int(b.any(0).sum())
@@ -127,7 +127,7 @@ def invariant_cca(
 
 
 def for_use_with_given(
-    model: LinearModel, rows: Rows, free: Solution, n_linear: int
+    model: LinearModel, rows: Batch, free: Solution, n_linear: int
 ) -> tuple[Solution, list[Affine]] | None:
     """Try encoders that keep what Z predicts, to subtract it later, in place of those that are `free` of Z.
 
@@ -154,7 +154,7 @@ def for_use_with_given(
     return free._replace(projections=turned, correlations=correlations), direct
 
 
-def _components(model: LinearModel, rows: Rows, covariance: Dense, invariance: float) -> tuple[list[Weights], Vector]:
+def _components(model: LinearModel, rows: Batch, covariance: Dense, invariance: float) -> tuple[list[Weights], Vector]:
     """Return each view's weights and the correlations, with distinct components if the model asks for those."""
     widths = _widths(rows)
     weights, correlations = _canonical_components(covariance, widths, model.n_components, invariance)
@@ -183,7 +183,7 @@ def _canonical_components(
     return [a @ u * signs, b @ vt.T * signs], correlations.clip(max=1)
 
 
-def _without_repeats(rows: Rows, weights: list[Weights], invariance: float) -> list[Weights]:
+def _without_repeats(rows: Batch, weights: list[Weights], invariance: float) -> list[Weights]:
     """Return weights whose scores do not repeat earlier ones: the same list, if that is so already.
 
     From a component that does repeat them, the rest are solved again with features of the earlier scores added to Z.
@@ -213,14 +213,14 @@ def _is_complete(weights: list[Weights]) -> bool:
     return all(w.any(0).all() for w in weights)
 
 
-def _scores_and_repeats(rows: Rows, weights: list[Weights]) -> tuple[list[Dense], Vector]:
+def _scores_and_repeats(rows: Batch, weights: list[Weights]) -> tuple[list[Dense], Vector]:
     """Return each view's scores given Z, and the most of each component that the earlier ones predict in any view."""
     raw = (x @ w for x, w in zip(rows.views, weights, strict=True))
     scores = [residuals(x - x.mean(0), rows.given) for x in raw]
     return scores, np.max([repeated_shares(x) for x in scores], 0)
 
 
-def _within_reach(columns: Dense, rows: Rows) -> Dense:
+def _within_reach(columns: Dense, rows: Batch) -> Dense:
     """Return the mixtures of these columns that a view predicts beyond chance. Avoiding the rest would cost signal."""
 
     def white_given_z(x: Dense) -> Dense:
@@ -248,7 +248,7 @@ def _explained(covariance: Dense, start: int, stop: int | None = None) -> Dense:
     return with_white @ with_white.T
 
 
-def _widths(rows: Rows) -> tuple[int, int]:
+def _widths(rows: Batch) -> tuple[int, int]:
     return rows.views[0].shape[1], rows.views[1].shape[1]
 
 
@@ -258,13 +258,13 @@ def _spans(widths: tuple[int, int]) -> tuple[slice, slice, slice]:
     return slice(0, p), slice(p, p + q), slice(p + q, None)
 
 
-def _host_moments(rows: Rows) -> tuple[Vector, Dense]:
+def _host_moments(rows: Batch) -> tuple[Vector, Dense]:
     """Return the mean and covariance of [X, Y, Z]. The columns keep their scale, which holds the whitening's ridge."""
     return jax.device_get(_moments(rows._replace(groups=None)))
 
 
 @formula()
-def _moments(rows: Rows) -> tuple[Vector, Dense]:
+def _moments(rows: Batch) -> tuple[Vector, Dense]:
     mean, scale, correlation = Scatter.of(rows).standardized()
     deviations = (scale > 0) / nonzero(scale)
     return mean, deviations[:, None] * correlation * deviations

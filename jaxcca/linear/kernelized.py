@@ -7,7 +7,7 @@ import numpy as np
 from scipy.spatial.distance import cdist
 
 from jaxcca._core.arrays import formula, namespace
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, Positive, RankError, Within, require_count
 from jaxcca._core.memory import require_memory
 from jaxcca._core.model import register, static
@@ -57,7 +57,7 @@ class KCCA(LinearModel):
         if self.landmarks is not None:
             require_count("landmarks", self.landmarks, self.n_components + 1)
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         """Return the maps to the kernel functions. `solve` then only scales and sorts those."""
         count = rows.size if self.landmarks is None else min(rows.size, self.landmarks)
         n_bytes = _BYTES * count**2
@@ -83,12 +83,12 @@ class KCCA(LinearModel):
         expansions = map(Expansion, points, (x.astype(np.float32) for x in values), gammas)
         return tuple(map(Transform.then, scalings, expansions))
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         return CCA(self.n_components).solve(rows)
 
 
 @formula()
-def _add_kernel_rows(sums: Sums | None, rows: Rows, points: list[Dense], gammas: list[float]) -> Sums:
+def _add_kernel_rows(sums: Sums | None, rows: Batch, points: list[Dense], gammas: list[float]) -> Sums:
     """Add these rows to the sums of products of both views' kernel values, side by side."""
     kernels = namespace(rows).hstack(list(map(gaussian, rows.views, points, gammas)))
     new = Sums.of(kernels, rows.weights)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, Positive, Within
 from jaxcca._core.memory import require_memory
 from jaxcca._core.model import register, static
@@ -57,7 +57,7 @@ class NCCA(LinearModel):
 
     paper: ClassVar[dict[str, Any]] = {"like_authors": True}
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         """Return the maps to the singular vectors. `solve` then only scales and sorts those."""
         if rows.weights is not None:
             raise InputError("NCCA counts neighbours, and cannot weigh them; leave out sample_weight, or use KCCA")
@@ -87,7 +87,7 @@ class NCCA(LinearModel):
             for i in (0, 1)
         )
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         return CCA(self.n_components).solve(rows)
 
     def _scaling(self, standardizing: Transform, x: Matrix) -> Transform:
@@ -98,7 +98,7 @@ class NCCA(LinearModel):
         varies = weights > 0
         return Transform((Affine(mean, np.where(varies, weights[varies].min(), 0)),))
 
-    def _count_neighbours(self, rows: Rows) -> int:
+    def _count_neighbours(self, rows: Batch) -> int:
         if self.neighbours:
             return self.neighbours
         has_sparse = any(map(sparse.issparse, rows.views))

@@ -12,7 +12,7 @@ import numpy as np
 import scipy
 
 from jaxcca._core.arrays import hstack
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Dense, Vector
@@ -80,10 +80,10 @@ class PPCCA(LinearModel):
         super().validate()
         require_choice("like_authors", self.like_authors, (False, True) if self.bayesian else (False,))
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         return variates(self, rows)
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         joint = Joint.of(rows)
         solution = checked_against(joint, cca_of_joint(joint, self.n_components), self.n_components)
         ranks = solution.ranks
@@ -238,7 +238,7 @@ class _Posterior(NamedTuple):
         return self.with_best_alpha(w, noise, spread, weighted_spread)
 
 
-def _authors_solution(rows: Rows, joint: Joint, start: Solution, n: int) -> tuple[Solution, np.ndarray]:
+def _authors_solution(rows: Batch, joint: Joint, start: Solution, n: int) -> tuple[Solution, np.ndarray]:
     """Return the solution whose scores lie along the mean of t given a view and Z, and their strengths."""
     joint = jax.device_get(joint)
     scatter = Scatter.of(rows)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy
 
 from jaxcca._core.arrays import to_host
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, NonNegative, Within
 from jaxcca._core.model import register
 from jaxcca.linear._base import LinearModel
@@ -50,13 +50,13 @@ class RobustCCA(LinearModel):
     contamination: Annotated[float, Within(0, 0.5)] = 0.4
     ridge: NonNegative = 0.0
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         return variates(self, rows)
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         return CCA(self.n_components, ridge=self.ridge).solve(rows)
 
-    def inliers(self, rows: Rows) -> np.ndarray:
+    def inliers(self, rows: Batch) -> np.ndarray:
         if rows.weights is not None:
             raise InputError("RobustCCA judges each row by itself, and cannot weigh them; leave out sample_weight")
         rows = to_host(rows)

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.arrays import fold, formula, namespace
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Vector
 from jaxcca.linear._base import PenalizedModel, Penalty
@@ -50,13 +50,13 @@ class SparseCCA(PenalizedModel):
 
     selects: ClassVar[bool] = True
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         start = PLS(self.n_components).solve(rows)
         penalty = self.penalty([x.shape[1] for x in rows.views])
         solution = _decompose(rows, start.projections[1].weights, penalty)
         return warned_if_unsettled(solution)._replace(ranks=start.ranks)
 
-    def components(self, rows: Rows, penalty: Penalty) -> Solution:
+    def components(self, rows: Batch, penalty: Penalty) -> Solution:
         start = cca_of_joint(Joint.of(rows), self.n_components, np.inf)
         return _decompose(rows, start.projections[1].weights, penalty)._replace(ranks=start.ranks)
 
@@ -74,7 +74,7 @@ class _Terms(NamedTuple):
 
 
 @formula()
-def _decompose(rows: Rows, starts: Weights, penalty: Penalty) -> Solution:
+def _decompose(rows: Batch, starts: Weights, penalty: Penalty) -> Solution:
     """Find Σ_xy ≈ Σ dₖ aₖ bₖᵀ, a group of terms at a time, from `starts` on the second view's own columns."""
     xp = namespace(rows)
     x, y = standard_views(rows)

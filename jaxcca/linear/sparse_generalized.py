@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxcca._core.arrays import fold, formula, namespace
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import RankError
 from jaxcca._core.model import register, static
 from jaxcca._core.types import Dense, Pair, Vector
@@ -69,14 +69,14 @@ class SGCCA(PenalizedModel):
     many_views: ClassVar[bool] = True
     selects: ClassVar[bool] = True
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         widths = [x.shape[1] for x in rows.views]
         self._require_ranks(np.minimum(widths, rows.size - 1))  # before iterating, which is slow beyond the rank
         solution = self.components(rows, self.penalty(widths))
         self._require_ranks(np.array(jax.device_get(solution.ranks)))
         return warned_if_unsettled(solution)._replace(ranks=None)
 
-    def components(self, rows: Rows, penalty: Penalty) -> Solution:
+    def components(self, rows: Batch, penalty: Penalty) -> Solution:
         n_views = len(rows.views)
         return _ascend(rows, penalty, self.links(n_views), self.scheme, tuple(self.pairs(n_views)))
 
@@ -112,7 +112,7 @@ class _Deflation(NamedTuple):
 
 
 @formula("links", "scheme", "pairs")
-def _ascend(rows: Rows, penalty: Penalty, links: Links, scheme: str, pairs: tuple[Pair, ...]) -> Solution:
+def _ascend(rows: Batch, penalty: Penalty, links: Links, scheme: str, pairs: tuple[Pair, ...]) -> Solution:
     """Find the components one at a time, each in what the views' earlier scores leave of them."""
     xp = namespace(rows)
     views = standard_views(rows)

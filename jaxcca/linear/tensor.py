@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxcca._core.arrays import formula, namespace
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import NonNegative, warn
 from jaxcca._core.model import register
 from jaxcca._core.types import Dense, Vector
@@ -46,10 +46,10 @@ class TCCA(LinearModel):
 
     many_views: ClassVar[bool] = True
 
-    def transforms(self, rows: Rows) -> tuple[Transform, ...]:
+    def transforms(self, rows: Batch) -> tuple[Transform, ...]:
         return variates(self, rows)
 
-    def solve(self, rows: Rows) -> Solution:
+    def solve(self, rows: Batch) -> Solution:
         views = range(len(rows.views))
         pairs = tuple(self.pairs(len(views)))
         joint = jax.device_get(Joint.of(rows))

@@ -18,7 +18,7 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxcca._core.arrays import constant, formula, namespace, pure, split_offset, without_torch
-from jaxcca._core.batch import MIN_PAIRED, Rows
+from jaxcca._core.batch import MIN_PAIRED, Batch
 from jaxcca._core.blocks import row_chunks
 from jaxcca._core.meshes import AxisName, peaks, summed
 from jaxcca._core.types import Dense, Matrix, Pair, Scalar, Vector
@@ -155,7 +155,7 @@ def column_correlations(x: Dense, y: Dense, weights: Vector | None = None) -> An
 
 
 @formula("pairs")
-def mean_correlations(scores: Rows, pairs: tuple[Pair, ...]) -> Any:
+def mean_correlations(scores: Batch, pairs: tuple[Pair, ...]) -> Any:
     """Return each component's correlation, averaged over the pairs of views that have enough rows in common."""
     xp = namespace(scores)
     summed_correlations = 0

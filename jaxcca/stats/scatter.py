@@ -18,7 +18,7 @@ from jax.typing import DTypeLike
 from jaxcca import linalg
 from jaxcca._core import device_memory, devices, memory
 from jaxcca._core.arrays import all_finite, fold, formula, is_traced, namespace, on_device
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.blas import one_thread_a_task
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Matrix, RowNumbers, Scalar, Vector
@@ -130,7 +130,7 @@ class Scatter:
         size: The number of rows so far.
     """
 
-    def __init__(self, first: Rows, targets: Sequence[Matrix] = (), device: bool = False, scaled: bool = True) -> None:
+    def __init__(self, first: Batch, targets: Sequence[Matrix] = (), device: bool = False, scaled: bool = True) -> None:
         """Start with no rows, and take the origin and units from `first`.
 
         The sums are on a device if `first` is or `device` is true, and then chunks go there as they come.
@@ -151,7 +151,7 @@ class Scatter:
         self.size = 0
 
     @classmethod
-    def of(cls, rows: Rows) -> "Scatter":
+    def of(cls, rows: Batch) -> "Scatter":
         """Return the scatter of all the rows. Large inputs get float32 products, unless those prove too coarse."""
         width = _width(rows)
         device = not on_device(rows) and devices.wanted(rows)
@@ -166,7 +166,7 @@ class Scatter:
         return scatter
 
     @classmethod
-    def of_parts(cls, rows: Rows, parts: Sequence[RowNumbers]) -> tuple["Scatter", list[Sums]]:
+    def of_parts(cls, rows: Batch, parts: Sequence[RowNumbers]) -> tuple["Scatter", list[Sums]]:
         """Return what `of` does, and the sums of each part, for parts that hold every row once."""
         device = not on_device(rows) and devices.wanted(rows)
 
@@ -187,7 +187,7 @@ class Scatter:
 
     def add(
         self,
-        rows: Rows,
+        rows: Batch,
         targets: Sequence[Matrix] = (),
         dtype: DTypeLike = float,
         among: range | None = None,
@@ -215,7 +215,7 @@ class Scatter:
         self.sums = functools.reduce(Sums.plus, run(sums_of_chunk, starts), self.sums)
         self.size += len(picked)
 
-    def sums_of(self, rows: Rows, picked: RowNumbers, dtype: DTypeLike = float) -> Sums:
+    def sums_of(self, rows: Batch, picked: RowNumbers, dtype: DTypeLike = float) -> Sums:
         """Return the sums of the picked rows, from this origin and in these units, without adding them."""
         part = copy.copy(self)
         part.sums = _zeros(self.origin)
@@ -233,7 +233,7 @@ class Scatter:
         """Return the moments of the rows so far, less those whose `sums_of` are `absent`."""
         return _standardized_without(self.sums, absent, self.origin, self.per_unit)
 
-    def _try_in_float32(self, rows: Rows) -> bool:
+    def _try_in_float32(self, rows: Batch) -> bool:
         """Add the rows with float32 products, which take half the time, and say whether those were accurate enough."""
         trial_size = _TRIAL_ROWS_A_COLUMN * len(self.origin)
         with self._threads(True) as run:
@@ -258,11 +258,11 @@ def _chunk_rows(width: int) -> int:
     return max(2048, 2 * width, 2**20 // width)
 
 
-def _width(rows: Rows) -> int:
+def _width(rows: Batch) -> int:
     return sum(part.shape[1] for part in rows.matrices)
 
 
-def _float32_pays(rows: Rows) -> bool:
+def _float32_pays(rows: Batch) -> bool:
     """Say whether the rows are large enough to try float32. Traced code could not act on the check."""
     return _FLOAT32_WIDTH <= _width(rows) <= rows.size / _FLOAT32_ROWS_A_COLUMN and not is_traced(rows)
 

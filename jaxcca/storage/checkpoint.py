@@ -13,20 +13,17 @@ from jaxtyping import PyTree
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model
 from jaxcca._core.types import Params, StrPath
-from jaxcca.data.flow import Flow, Place
-from jaxcca.data.inputs import Inputs
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Inputs, Schemas
+from jaxcca.data.streams.flow import Flow, Place
 from jaxcca.deep.base import DeepModel
 from jaxcca.storage import folder, migrations, trees
 from jaxcca.storage.fingerprints import behaves_alike, data_digest, describe, first_step_size, probe
 from jaxcca.storage.folder import Json, Stored
-from jaxcca.train.batches import Feed
-from jaxcca.train.flowing import Flowing
-from jaxcca.train.history import History
+from jaxcca.train.batches import Feed, Flowing
 from jaxcca.train.loop import Progress, Run
+from jaxcca.train.optimizer import Schedule
 from jaxcca.train.runs import TrainingData
-from jaxcca.train.schedule import Schedule
-from jaxcca.train.validation import Tally
+from jaxcca.train.validation import History, Tally
 from jaxcca.transforms.transform import Transforms
 
 KIND = "checkpoint"

@@ -13,17 +13,16 @@ import numpy as np
 import optax
 from scipy import sparse
 
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.model import REGISTERED, Model, settings
 from jaxcca._core.types import Matrix, Params
-from jaxcca.data.inputs import Inputs
-from jaxcca.data.schema import Schema
-from jaxcca.data.schemas import Schemas
+from jaxcca.data.inputs import Inputs, Schemas
+from jaxcca.data.tables.schema import Schema
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders.encoder import weights_of
 from jaxcca.storage.folder import Arrays, Json, digest
 from jaxcca.train.optimizer import Optimizer, propose
-from jaxcca.train.outputs import encode
+from jaxcca.train.validation import encode
 from jaxcca.transforms.transform import Scale, Transform, Transforms, step_of
 
 # How far the same networks' outputs may differ between devices, as a share of a row's largest output.
@@ -118,17 +117,17 @@ def behaves_alike(model: DeepModel, params: Params, schemas: Schemas, transforms
     return True
 
 
-def _outputs(model: DeepModel, params: Params, rows: Rows) -> Arrays:
+def _outputs(model: DeepModel, params: Params, rows: Batch) -> Arrays:
     matrices = encode(model, params, rows).matrices
     return {f"probe/{i}": np.asarray(x, np.float32) for i, x in enumerate(matrices)}
 
 
-def made_up_rows(schemas: Schemas, transforms: Transforms) -> Rows:
+def made_up_rows(schemas: Schemas, transforms: Transforms) -> Batch:
     """Return fixed inputs for the networks. They stand in for the user's rows, which are never stored."""
     views = tuple(map(_made_up_input, schemas.views, transforms.views))
     if schemas.given is None or transforms.given is None:
-        return Rows(views)
-    return Rows(views, _made_up_input(schemas.given, transforms.given))
+        return Batch(views)
+    return Batch(views, _made_up_input(schemas.given, transforms.given))
 
 
 def _made_up_input(schema: Schema, transform: Transform) -> Matrix:

@@ -26,10 +26,10 @@ import jax
 import numpy as np
 
 from jaxcca._core import memory
+from jaxcca._core.blocks import row_chunks
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import StrPath
 from jaxcca.data.files.writing import flush, flush_tree, require_harmless, require_local
-from jaxcca.stats.affine import row_chunks
 from jaxcca.storage import places
 from jaxcca.storage.places import Location
 

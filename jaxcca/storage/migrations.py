@@ -19,15 +19,15 @@ import numpy as np
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import M
 from jaxcca._core.types import StrPath
-from jaxcca.data.copies import joint_patterns, patterns
 from jaxcca.data.inputs import Inputs
+from jaxcca.data.tables.screening import joint_patterns, patterns
 from jaxcca.fitting.planning import Recipe, plan, split_by
 from jaxcca.inference.dependence import Dependence
 from jaxcca.storage import folder
 from jaxcca.storage.fingerprints import data_digest, describe
 from jaxcca.storage.folder import Arrays, Json, Stored
 from jaxcca.storage.trees import Node
-from jaxcca.train.schedule import Options, Schedule, patience_for_any_gain
+from jaxcca.train.optimizer import Options, Schedule, patience_for_any_gain
 
 # Formats 1 and 2 do not mention a setting that had these values, which do what format 1 did.
 _OMITTED_SETTINGS: Json = {

@@ -14,12 +14,12 @@ from jaxcca.confounds.evidence import Evidence
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders.encoder import EARLIER
 from jaxcca.encoders.sparse_rows import pack
-from jaxcca.fitting.assembling import needs_float64
 from jaxcca.fitting.diagnostics import Assessment, Diagnostics
 from jaxcca.fitting.heads import Head
 from jaxcca.fitting.result import Fitted, assessed
+from jaxcca.fitting.solving import needs_float64
 from jaxcca.fitting.zoo import registry
-from jaxcca.linear._base import Structure
+from jaxcca.linear._solution import Structure
 from jaxcca.storage import folder, migrations, states, trees
 from jaxcca.storage.fingerprints import behaves_alike, code_in, describe, made_up_rows, probe
 from jaxcca.storage.folder import Arrays, Json

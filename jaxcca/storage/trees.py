@@ -21,12 +21,12 @@ from jaxtyping import PyTree
 
 from jaxcca._core.batch import PerInput
 from jaxcca._core.errors import InputError
-from jaxcca.confounds.splines import Factor, Levels, Spline, Terms
-from jaxcca.data.preparation import Preparation
-from jaxcca.data.schema import Schema
-from jaxcca.data.schemas import Schemas
-from jaxcca.data.text import Block
-from jaxcca.stats.affine import Affine
+from jaxcca.confounds.terms import Factor, Levels, Spline, Terms
+from jaxcca.data.inputs import Schemas
+from jaxcca.data.tables.preparation import Preparation
+from jaxcca.data.tables.schema import Schema
+from jaxcca.data.text.vocabulary import Block
+from jaxcca.linalg import Affine
 from jaxcca.storage.folder import Arrays
 from jaxcca.transforms.kernel import Expansion
 from jaxcca.transforms.transform import Clip, Erase, Rescale, Saturate, Scale, Transform

@@ -27,8 +27,8 @@ from jaxcca._core.arrays import on_device
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import RowNumbers
-from jaxcca.data.flow import Flow, Place, Window
-from jaxcca.data.stream import prefetched
+from jaxcca.data.streams.flow import Flow, Place, Window
+from jaxcca.data.streams.stream import prefetched
 from jaxcca.train.optimizer import ROUND, Schedule
 from jaxcca.train.sparse_batches import Batches, Packed, ResidentRows, as_resident, with_capacities
 from jaxcca.train.step import State, step_key

@@ -13,8 +13,8 @@ from jaxcca._core.types import Params
 from jaxcca.deep.base import DeepModel, encoder_of
 from jaxcca.encoders.encoder import MLP, flat
 from jaxcca.linear._base import LinearModel, Solution
-from jaxcca.linear._dense import checked, of_many, of_pair
-from jaxcca.linear._joint import Joint
+from jaxcca.linear._joint import Joint, cca_of_joint, gcca_of_joint
+from jaxcca.linear._solution import checked_solution
 
 Layer = dict[str, np.ndarray]  # a "kernel", and perhaps a "bias"
 
@@ -70,8 +70,8 @@ def _best_ridge_cca(model: DeepModel, seen: Batch, held: Batch) -> Solution:
 
     def solve(ridge: float) -> Solution:
         if len(seen.views) == 2:
-            return checked(of_pair(joint, count, ridge), count)
-        return checked(of_many(joint, count, pairs, ridge=ridge), count)
+            return checked_solution(cca_of_joint(joint, count, ridge), count)
+        return checked_solution(gcca_of_joint(joint, count, pairs, ridge=ridge), count)
 
     solutions = list(map(solve, _RIDGES))
     scores = [selection.score_of(solution, model, seen, held, "correlation") for solution in solutions]

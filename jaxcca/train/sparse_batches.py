@@ -22,7 +22,7 @@ from scipy import sparse
 from jaxcca._core import devices
 from jaxcca._core.batch import Batch
 from jaxcca._core.types import AnyArray, Matrix, RowNumbers
-from jaxcca.data.stream import prefetched
+from jaxcca.data.streams.stream import prefetched
 from jaxcca.encoders.sparse_rows import SparseRows
 
 Batches = Int[np.ndarray, "steps rows *views"]  # the numbers of each step's rows; with groups, for each view

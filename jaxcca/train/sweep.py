@@ -25,20 +25,19 @@ from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.progress import counter
 from jaxcca._core.types import StrPath
 from jaxcca.data.inputs import Stated, Views
-from jaxcca.data.text import TextFeatures
+from jaxcca.data.text.vocabulary import TextFeatures
 from jaxcca.fitting import training
 from jaxcca.fitting.fit import finished, open_checkpoint, require_model, require_no_training, solve, transforms_of
 from jaxcca.fitting.planning import Recipe, Split, fit_transforms, held_out, monitor_of, plan, settled
 from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.solving import solve_rows
-from jaxcca.linear._base import LinearModel
-from jaxcca.linear._penalized import chosen_from, for_given
+from jaxcca.linear._base import LinearModel, chosen_from, for_given
 from jaxcca.selection import Monitor
 from jaxcca.storage.checkpoint import Checkpoint
+from jaxcca.storage.fingerprints import describe
 from jaxcca.storage.migrations import earlier_run
-from jaxcca.storage.settings import describe
-from jaxcca.train.schedule import Options
+from jaxcca.train.optimizer import Options
 from jaxcca.transforms.transform import Transforms, apply
 
 Grid = Mapping[str, Sequence[Any]]

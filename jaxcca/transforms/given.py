@@ -7,13 +7,9 @@ from jaxcca._core.arrays import is_traced
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Vector
-from jaxcca.confounds.formula import stated_features as stated_features  # forwarded
-from jaxcca.confounds.leaks import leak_predictors as leak_predictors  # forwarded
 from jaxcca.confounds.search import searched_features
-from jaxcca.confounds.search import searched_features as found_features  # noqa: F401  # forwarded
 from jaxcca.data.tables.schema import Schema
 from jaxcca.transforms.transform import Transform, as_matrix
-from jaxcca.transforms.whitening import SAMPLE as SAMPLE  # forwarded
 
 
 def given_features(

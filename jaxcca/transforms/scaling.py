@@ -13,7 +13,7 @@ from scipy import sparse
 
 from jaxcca import linalg
 from jaxcca._core.arrays import formula, is_traced, iterate, namespace, precise
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import dense, row_chunks, sparse_product
 from jaxcca._core.errors import require_count, require_range
 from jaxcca._core.meshes import on_any_mesh
@@ -112,7 +112,7 @@ def standardize_or_reduce(
     return Transform((Affine(column_means(x, weights), axes * scale),))
 
 
-def standardize_view(rows: Rows, view: int, by_use: bool = False) -> Transform:
+def standardize_view(rows: Batch, view: int, by_use: bool = False) -> Transform:
     """Return `standardize_or_reduce` of one view, fitted on the rows that have it."""
     present = rows._replace(views=(rows.views[view],), given=None).take(rows.paired(view, view))
     return standardize_or_reduce(present.views[0], present.weights, by_use=by_use)
@@ -166,7 +166,7 @@ def default_ridge(rows: int, columns: int) -> float:
 @functools.partial(on_any_mesh, by_row=False)
 def _sample(x: Matrix) -> Dense:
     """Return the rows that a whitening is fitted on, with their dead columns made 0."""
-    return without_faint(dense(Rows((x,)).sample(SAMPLE).views[0]))
+    return without_faint(dense(Batch((x,)).sample(SAMPLE).views[0]))
 
 
 class _HuberEstimate(NamedTuple):

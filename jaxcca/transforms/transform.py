@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from scipy import sparse
 
 from jaxcca._core.arrays import as_array, astype, formula, is_traced, namespace, on_device, widest_float
-from jaxcca._core.batch import PerInput, Rows
+from jaxcca._core.batch import Batch, PerInput
 from jaxcca._core.blocks import as_csr, by_chunks, dense
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
@@ -161,7 +161,7 @@ def identities(n_views: int, given: Transform | None = None) -> Transforms:
     return PerInput((Transform(),) * n_views, given)
 
 
-def apply(transforms: Transforms, rows: Rows, dtype: DTypeLike = np.float64) -> Rows:
+def apply(transforms: Transforms, rows: Batch, dtype: DTypeLike = np.float64) -> Batch:
     """Apply each input's transform to it, if that input is there. On a device this is one program."""
     run = _apply_on_device if on_device(rows.views, rows.given) else _apply_each
     views, given = run(transforms, rows.views, rows.given, dtype)

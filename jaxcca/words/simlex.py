@@ -17,7 +17,7 @@ from jaxtyping import Float
 from jaxcca._core.errors import InputError, require_count, warn
 from jaxcca._core.types import RowNumbers, StrPath
 from jaxcca.data.files.lines import read_lines
-from jaxcca.stats.sums import correlation
+from jaxcca.stats.covariances import column_correlations
 from jaxcca.words.vectors import Vectors
 
 _PARTS = {"A": "adjectives", "N": "nouns", "V": "verbs"}
@@ -163,7 +163,7 @@ def gain(
         ranks = scipy.stats.rankdata(cosines_and_ratings[:, rows], axis=1).T
         cosine_ranks = ranks[:, :-1]
         rating_ranks = np.broadcast_to(ranks[:, -1:], cosine_ranks.shape)
-        scores = np.asarray(correlation(cosine_ranks, rating_ranks))
+        scores = np.asarray(column_correlations(cosine_ranks, rating_ranks))
         return scores[:-1] - scores[-1]
 
     def tuned_gain(halves: Sequence[RowNumbers]) -> float:

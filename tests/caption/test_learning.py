@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from jaxcca import caption
+from jaxcca import caption, scenes
 from jaxcca.caption import Settings, consensus
 from jaxcca.caption.scoring import grouped
 from jaxcca.scenes import Clipart, Scene

@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 from jaxcca import CCA, PCCA, InputError, fit
 from jaxcca.data import read_table
-from jaxcca.data.order import require_same_order
+from jaxcca.data.tables.order import require_same_order
 from tests import reference
 from tests.cli.helpers import correlations
 

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import PCCA, InputError, fit
-from jaxcca.data import categories
+from jaxcca.data.tables.labels import as_indicators, new_levels
 from tests import reference
 
 pytestmark = pytest.mark.tiny
@@ -30,24 +30,24 @@ A, B = (pd.DataFrame(x).add_prefix(name) for x, name in ((X, "a"), (Y, "b")))
 )
 def test_a_label_as_people_type_it_is_the_known_level(level, typed):
     column, levels = pd.Series(typed, dtype=object), [["other", level]]
-    assert_array_equal(categories.encode(column, levels, "Z"), [[False, True]] * len(typed))
-    assert not categories.new_levels(column, levels)
+    assert_array_equal(as_indicators(column, levels, "Z"), [[False, True]] * len(typed))
+    assert not new_levels(column, levels)
 
 
 @pytest.mark.parametrize(
     ("level", "label"), [("5", ".5"), ("1", "-1"), ("20", "2E1"), ("A+", "A-"), (str(2**63), str(2**63 + 1))]
 )
 def test_another_label_is_still_new(level, label):
-    assert len(categories.new_levels([label], [[level]])) == 1
+    assert len(new_levels([label], [[level]])) == 1
 
 
 @pytest.mark.parametrize(("known", "label"), [(["F", "f"], "F "), (["01", "1"], 1.0)])
 def test_a_label_between_two_levels_stops(known, label):
-    assert_array_equal(categories.encode(known, [known], "Z"), np.eye(2))
+    assert_array_equal(as_indicators(known, [known], "Z"), np.eye(2))
     with pytest.raises(InputError, match="could be any of"):
-        categories.encode([label], [known], "Z", allows_new=True)
+        as_indicators([label], [known], "Z", allows_new=True)
     with pytest.raises(InputError, match="could be any of"):
-        categories.new_levels([label], [known])
+        new_levels([label], [known])
 
 
 @pytest.mark.parametrize(("levels", "typed"), [(["F", "M"], "f "), ([1, 2], 1.0), ([True, False], 1)])

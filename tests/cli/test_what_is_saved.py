@@ -14,8 +14,8 @@ from numpy.testing import assert_array_equal
 
 import jaxcca
 from jaxcca import CCA, TextFeatures, fit
-from jaxcca.data import text
-from jaxcca.data.words import learn_lexicon
+from jaxcca.data.text.vocabulary import learn_ngrams, learn_tokens
+from jaxcca.data.text.words import learn_lexicon
 from jaxcca.storage import folder
 from tests import reference
 
@@ -80,7 +80,7 @@ def notes(mark):
 def test_nothing_that_one_row_has_is_saved(mark, tmp_path):
     rows = notes(mark)
     jaxcca.save(tmp_path, fit(CCA(1), (rows, np.random.default_rng(0).normal(size=(200, 2)))))
-    saved = str(folder.peek(tmp_path, "model")) + str(text.learn_tokens(rows, "view 0")[0])
+    saved = str(folder.peek(tmp_path, "model")) + str(learn_tokens(rows, "view 0")[0])
     assert not set("".join(SECRETS)) & set(saved)
     assert "zelda" not in saved
     assert set(CLAUSES) <= set(learn_lexicon(rows)) or not mark
@@ -88,6 +88,6 @@ def test_nothing_that_one_row_has_is_saved(mark, tmp_path):
 
 def test_a_run_that_began_with_the_words_of_one_row_can_keep_them():
     rows = notes("，")
-    assert "欧阳娜" in text.learn(rows, TextFeatures(), "view 0", keeps_rare=True)[0][0].lexicon
+    assert "欧阳娜" in learn_ngrams(rows, TextFeatures(), "view 0", keeps_rare=True)[0][0].lexicon
     for options in ({"keeps_rare": True}, {"finds_words": False}):
-        assert {"欧阳娜", "zelda"} <= set(text.learn_tokens(rows, "view 0", **options)[0][0].terms)
+        assert {"欧阳娜", "zelda"} <= set(learn_tokens(rows, "view 0", **options)[0][0].terms)

@@ -7,6 +7,8 @@ import pytest
 import jaxcca
 from jaxcca import (
     CCA,
+    PLS,
+    InputError,
     SparseCCA,
     fit,
     inference,

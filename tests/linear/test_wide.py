@@ -10,7 +10,7 @@ from scipy import sparse
 import jaxcca
 from jaxcca import CCA, GCCA, PCCA, PLS, fit
 from jaxcca._core import platforms
-from jaxcca._core.batch import Rows
+from jaxcca._core.batch import Batch
 from jaxcca.caption import projections
 from jaxcca.encoders import SparseRows
 from jaxcca.linear import _lanczos, _spectral, _wide, diagonal_cca, iterative_cca
@@ -225,7 +225,7 @@ def test_an_accelerator_gives_the_hosts_result(monkeypatch):
     expected = fit(model, views, z)
     with platforms.assumed(platforms.GPU._replace(options={})):
         assert isinstance(
-            _wide.Problem.of(Rows(tuple(views)), [1, 1]).solve(1, [1.0, 1.0], tolerance=0.1).values,
+            _wide.Problem.of(Batch(tuple(views)), [1, 1]).solve(1, [1.0, 1.0], tolerance=0.1).values,
             jax.Array,
         )
         found = fit(model, views, z)

@@ -9,16 +9,16 @@ import pandas as pd
 from jaxcca import inference
 from jaxcca._core.errors import InputError
 from jaxcca.cli.analysis import Analysis
-from jaxcca.data.cells import take
 from jaxcca.data.inputs import Inputs
+from jaxcca.data.tables.missing import take_rows
 from jaxcca.deep.base import DeepModel
 from jaxcca.fitting.diagnostics import Assessment
 from jaxcca.fitting.planning import held_out
 from jaxcca.fitting.reading import Source, read_inputs
 from jaxcca.fitting.result import Fitted
-from jaxcca.inference.columns import Tables
 from jaxcca.inference.dependence import Dependence
-from jaxcca.train.schedule import Options
+from jaxcca.inference.importances import ColumnProbe
+from jaxcca.train.optimizer import Options
 
 _DRAWS = 200  # of the bootstrap, which is enough for a picture
 _QUICK_FIT = 2e9  # rows × columns × the fewer of the two, up to which those draws take little time
@@ -31,7 +31,7 @@ class Explanation(NamedTuple):
 
     loading_intervals: list[pd.DataFrame]
     importances: list[pd.DataFrame]
-    judged_rows: Tables | None  # that the importances are of
+    judged_rows: ColumnProbe | None  # that the importances are of
     methods: list[str]
 
 
@@ -88,13 +88,13 @@ def _fisher_intervals(fitted: Fitted, inputs: Inputs) -> list[pd.DataFrame]:
     return intervals
 
 
-def _rows_to_judge(fitted: Fitted, views: list[Any], given: Any, inputs: Inputs, seed: int) -> tuple[Tables, str]:
+def _rows_to_judge(fitted: Fitted, views: list[Any], given: Any, inputs: Inputs, seed: int) -> tuple[ColumnProbe, str]:
     """Return the rows that training held out, or all if it held out none; and words that say which."""
     if not (fitted.history and fitted.history.score):
-        return Tables(fitted, views, given), "training rows"
+        return ColumnProbe(fitted, views, given), "training rows"
     held = held_out(fitted.model, inputs, Options(seed=seed)).held
     assert held is not None
     assert held.kept is not None
-    z = None if given is None else take(given, held.kept)
-    rows = Tables(fitted, [take(x, held.kept) for x in views], z, held.rows.weights)
+    z = None if given is None else take_rows(given, held.kept)
+    rows = ColumnProbe(fitted, [take_rows(x, held.kept) for x in views], z, held.rows.weights)
     return rows, "the rows that were held out of training"

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import Model, settings
-from jaxcca.data.schema import Schema
+from jaxcca.data.tables.schema import Schema
 from jaxcca.fitting.result import Fitted
 from jaxcca.fitting.zoo import registry
 

@@ -16,7 +16,7 @@ from scipy import sparse
 
 from jaxcca import caption, retrieval, scenes
 from jaxcca._core import device_memory
-from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import Count, InputError, Whole, require_count, require_fields
 from jaxcca._core.model import Model
 from jaxcca._core.types import Params, Stats
@@ -27,7 +27,7 @@ from jaxcca.encoders.sparse_rows import pack
 from jaxcca.fitting.fit import fit
 from jaxcca.fitting.zoo import lookup
 from jaxcca.train.batches import Feed, in_memory
-from jaxcca.train.epoch import compiled_epoch
+from jaxcca.train.loop import compiled_epoch
 from jaxcca.train.optimizer import Optimizer, default_optimizer
 from jaxcca.train.step import State, by_path, first_state, init, require_usable
 
@@ -197,7 +197,7 @@ class SparseTraining(NamedTuple):
         ones = np.ones(len(row_numbers), np.float32)
         exponents = np.random.default_rng(0).random((2, len(row_numbers)))
         words_by_view = (columns**exponents).astype(np.int32) - 1  # by Zipf's law
-        rows = Rows(tuple(sparse.csr_array((ones, (row_numbers, words)), (size, columns)) for words in words_by_view))
+        rows = Batch(tuple(sparse.csr_array((ones, (row_numbers, words)), (size, columns)) for words in words_by_view))
         model = Contrastive(components).settle(Task(sparse_columns=columns))
         optimizer = default_optimizer(steps_per_epoch=count)
         state = init(model, optimizer, jax.random.PRNGKey(0), pack(rows.sample(batch).unweighted))

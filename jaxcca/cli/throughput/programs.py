@@ -13,7 +13,7 @@ from scipy import sparse
 from jaxcca import retrieval, scenes, stats
 from jaxcca._core import devices, platforms
 from jaxcca._core.arrays import precise
-from jaxcca._core.batch import Batch, Rows
+from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
 from jaxcca.caption.search import search
 from jaxcca.cli.throughput import jobs
@@ -23,13 +23,11 @@ from jaxcca.deep.base import DeepModel, Task
 from jaxcca.deep.dpcca import DPCCA
 from jaxcca.encoders.sparse_rows import SparseRows
 from jaxcca.linear._base import Solution
-from jaxcca.linear._dense import of_pair
-from jaxcca.linear._joint import Joint
-from jaxcca.linear.iterative import iterative_cca
+from jaxcca.linear._joint import Joint, cca_of_joint
+from jaxcca.linear.functions import iterative_cca
 from jaxcca.stats.scatter import Scatter
-from jaxcca.train.epoch import run_epoch
+from jaxcca.train.loop import Stretch, run_epoch, run_epochs
 from jaxcca.train.optimizer import Optimizer, default_optimizer
-from jaxcca.train.program import Stretch, run_epochs
 from jaxcca.train.step import State
 from jaxcca.train.validation import Tally, Validation
 
@@ -119,8 +117,8 @@ def _linear_fit(mesh: Mesh) -> Facts:
 
     @precise
     def solve(x: jax.Array, y: jax.Array) -> Solution:
-        scatter = Scatter.of(Rows((x, y)))
-        return of_pair(Joint.from_moments(scatter.standardized(), scatter.columns, scatter.size), count=10)
+        scatter = Scatter.of(Batch((x, y)))
+        return cca_of_joint(Joint.from_moments(scatter.standardized(), scatter.columns, scatter.size), count=10)
 
     with jax.enable_x64(True):
         rows = jax.ShapeDtypeStruct((1_000_000, 500), np.float32)

@@ -19,7 +19,7 @@ from jaxcca.data.files import layout
 from jaxcca.data.files.layout import JUDGED_CELLS, JUDGED_ROWS, Cells, FileOptions
 from jaxcca.data.files.lines import Opener, binary_file_error, decoded
 from jaxcca.data.files.numerals import decimal_mark
-from jaxcca.data.spelling import NO_LABEL
+from jaxcca.data.tables.spelling import NO_LABEL
 
 MOST_COLUMNS = 1_000_000  # pandas takes time and memory for each, however few the rows
 _LONGEST_LINE = 32 * MOST_COLUMNS

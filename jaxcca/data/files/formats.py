@@ -17,8 +17,8 @@ from scipy import sparse
 from jaxcca._core.errors import InputError, optional
 from jaxcca._core.memory import require_memory, require_unpacked
 from jaxcca._core.types import Matrix
-from jaxcca.data.annotated import Labelled
 from jaxcca.data.files.lines import Opener
+from jaxcca.data.tables.forms import Labelled
 
 Parts = dict[Any, pd.DataFrame | Matrix]  # the sheets, arrays or objects of a file, by name
 

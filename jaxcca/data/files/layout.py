@@ -12,8 +12,8 @@ import pandas as pd
 
 from jaxcca._core.errors import InputError
 from jaxcca.data.files.suspects import may_be_headings
-from jaxcca.data.ids import is_id_name
-from jaxcca.data.spelling import is_number, is_word
+from jaxcca.data.tables.ids import is_id_name
+from jaxcca.data.tables.spelling import is_number, is_word
 
 Cells = list[str]  # of one row
 

@@ -8,7 +8,7 @@ import pandas as pd
 from jaxtyping import Float, Shaped
 
 from jaxcca._core.errors import InputError
-from jaxcca.data.spelling import is_number
+from jaxcca.data.tables.spelling import is_number
 
 _AMBIGUOUS = re.compile(r"[-+]?[1-9]\d{0,2}([.,]\d{3})+%?")  # 1,234 is a little over one, or over a thousand
 _DECIMAL_MARKS_BESIDE = {",": ".", ".": ",", " ": ".,"}  # each thousands separator

@@ -13,15 +13,15 @@ from scipy import sparse
 
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.types import Matrix, RowNumbers, StrPath
-from jaxcca.data.annotated import is_annotated
 from jaxcca.data.files import formats
 from jaxcca.data.files.codes import column_blocks
 from jaxcca.data.files.delimited import DelimitedFile, GctCounts, column_names
 from jaxcca.data.files.layout import FileOptions
 from jaxcca.data.files.lines import file_and_part, opener
 from jaxcca.data.files.numerals import decimal_mark, parse_numbers
-from jaxcca.data.ids import as_text, is_id_name
-from jaxcca.data.spelling import NO_LABEL, NO_NUMBER, are_numbers, is_number, is_word
+from jaxcca.data.tables.forms import is_annotated
+from jaxcca.data.tables.ids import as_text, is_id_name
+from jaxcca.data.tables.spelling import NO_LABEL, NO_NUMBER, are_numbers, is_number, is_word
 
 _TEXT = pd.StringDtype(na_value=np.nan)
 _DELIMITER_NAMES = {None: "", "tab": "\t", r"\t": "\t", "space": " "}

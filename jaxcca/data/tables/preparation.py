@@ -10,7 +10,7 @@ from scipy import sparse
 from jaxcca._core.arrays import formula, is_traced, namespace
 from jaxcca._core.errors import InputError, brief, require_choice
 from jaxcca._core.types import Dense, Matrix, Vector
-from jaxcca.stats.sums import nonzero
+from jaxcca.stats.covariances import nonzero
 
 Kind = Literal["counts", "log", "ranks"]
 Prepare = Kind | Sequence[Kind | None] | None

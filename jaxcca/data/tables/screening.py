@@ -22,7 +22,7 @@ from jaxcca._core.devices import peek
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Matrix, Pair, RowNumbers, Vector
 from jaxcca.data.tables.schema import Schema
-from jaxcca.stats.sums import correlation, nonzero, standardizer
+from jaxcca.stats.covariances import column_correlations, nonzero, standardizer
 from jaxcca.stats.whitening import residuals
 
 SKETCH = 256  # rows whose digests a fitted model keeps
@@ -104,7 +104,7 @@ def _require_different(
         z = to_host(rows.given)
         x = residuals(x - x.mean(0), z)
         y = residuals(y - y.mean(0), z)
-    is_copy = abs(correlation(x, y)) > _EXACT
+    is_copy = abs(column_correlations(x, y)) > _EXACT
     if is_copy.any():
         first_name = schemas[i].names[in_first[is_copy.argmax()]]
         second_name = schemas[j].names[in_second[is_copy.argmax()]]

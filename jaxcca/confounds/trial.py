@@ -1,1 +1,0 @@
-from jaxcca.confounds.adjusting import Trial as Trial  # forwarded

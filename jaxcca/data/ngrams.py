@@ -1,1 +1,0 @@
-from jaxcca.data.text.ngrams import Sentences as Sentences  # noqa: F401  # forwarded

@@ -1,1 +1,0 @@
-from jaxcca.data.inputs import Schemas as Schemas  # noqa: F401  # forwarded

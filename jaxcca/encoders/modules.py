@@ -1,2 +1,0 @@
-from jaxcca.encoders.encoder import MLP as MLP  # forwarded
-from jaxcca.encoders.encoder import flat as flat  # forwarded

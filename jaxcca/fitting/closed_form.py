@@ -1,1 +1,0 @@
-from jaxcca.fitting.solving import solve_rows as solve_rows  # forwarded

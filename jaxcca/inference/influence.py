@@ -1,1 +1,0 @@
-from jaxcca.inference.correlations import fisher as fisher  # forwarded

@@ -1,1 +1,0 @@
-from jaxcca.linear._wide import converged_components as converged  # noqa: F401  # forwarded

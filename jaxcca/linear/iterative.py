@@ -1,1 +1,0 @@
-from jaxcca.linear.functions import iterative_cca as iterative_cca  # noqa: F401  # forwarded

@@ -1,1 +1,0 @@
-from jaxcca.storage.fingerprints import describe as describe  # forwarded

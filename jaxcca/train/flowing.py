@@ -1,1 +1,0 @@
-from jaxcca.train.batches import Flowing as Flowing  # forwarded

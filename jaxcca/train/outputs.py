@@ -1,1 +1,0 @@
-from jaxcca.train.validation import encode as encode  # forwarded

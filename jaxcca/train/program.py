@@ -1,2 +1,0 @@
-from jaxcca.train.loop import Stretch as Stretch  # forwarded
-from jaxcca.train.loop import run_epochs as run_epochs  # forwarded
