@@ -37,10 +37,10 @@ from .deep.dvcca import DVCCA as DVCCA
 from .deep.image_pivot import ImagePivot as ImagePivot
 from .deep.vicreg import VICReg as VICReg
 from .encoders.pretrained import Pretrained as Pretrained
+from .fitting.finishing import finish as finish
 from .fitting.fit import fit as fit
 from .fitting.index import Index as Index
 from .fitting.result import Fitted as Fitted
-from .fitting.solving import finish as finish
 from .linear.canonical import CCA as CCA
 from .linear.generalized import GCCA as GCCA
 from .linear.invariant import InvariantCCA as InvariantCCA

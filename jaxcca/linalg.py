@@ -21,11 +21,9 @@ from jax.typing import ArrayLike, DTypeLike
 from scipy import sparse
 from scipy.linalg import eigh_tridiagonal, get_lapack_funcs, lapack
 
-from jaxcca._core import blas
-from jaxcca._core.arrays import astype, formula, on_device, without_torch
-from jaxcca._core.blocks import by_chunks, dense
+from jaxcca._core.arrays import astype, formula, on_any_mesh, on_device, without_torch
+from jaxcca._core.blocks import by_chunks, dense, one_blas_thread
 from jaxcca._core.errors import InputError
-from jaxcca._core.meshes import on_any_mesh
 from jaxcca._core.platforms import by_platform
 from jaxcca._core.types import Dense, Matrix, Vector
 
@@ -434,7 +432,7 @@ def _leading_eigh(matrix: np.ndarray, count: int) -> tuple[Vector, Dense]:
         return values, vectors[:, :count].copy()
     workspace = 64 * size
     # SciPy has a BLAS of its own, whose threads would have to compete with NumPy's while those still spin.
-    with blas.one_thread if size < _THREADED_WIDTH else contextlib.nullcontext():
+    with one_blas_thread if size < _THREADED_WIDTH else contextlib.nullcontext():
         # Reduce the matrix to a tridiagonal one, solve that, and reflect its eigenvectors back.
         reflectors, diagonal, off_diagonal, factors, _ = lapack.dsytrd(matrix.T, lower=True, lwork=workspace)
         values = eigh_tridiagonal(diagonal, off_diagonal, eigvals_only=True, lapack_driver="sterf")

@@ -13,9 +13,8 @@ from jax.lax import rsqrt, stop_gradient
 from jax.typing import ArrayLike
 
 from jaxcca import stats
-from jaxcca._core.arrays import precise, pure
+from jaxcca._core.arrays import AxisName, precise, pure, summed
 from jaxcca._core.errors import InputError, require_choice
-from jaxcca._core.meshes import AxisName, summed
 from jaxcca.linalg import Whitening, as_float, inv_sqrt_newton, svd, whiten_each
 from jaxcca.retrieval import similarity, unit_rows
 from jaxcca.stats.covariances import as_tables, nonzero

@@ -336,7 +336,7 @@ def _embed(head: Solution, views: tuple[Dense, ...]) -> tuple[Dense, ...]:
 
 def _mean_reciprocal_rank(model: Model, seen: Batch, held: Batch) -> Scalar:
     """Return how well each held-out row finds its match, over all pairs of views and in both directions."""
-    if model.traits.similarity and model.traits.centres_outputs:
+    if model.traits.similarity == "centred cosine":
         means = [x.mean(0, keepdims=True) for x in seen.views]
         seen = seen._replace(views=tuple(x - mean for x, mean in zip(seen.views, means, strict=True)))
         held = held._replace(views=tuple(x - mean for x, mean in zip(held.views, means, strict=True)))

@@ -30,12 +30,10 @@ TIERS = [
     ["deep"],
     ["selection", "decode"],
     ["train"],
-    ["fitting", "inference", "storage", "train.sweep"],
-    ["confounds.adjusting", "confounds.trial", "confounds.evidence", "confounds.new_levels", "confounds.leaks"],
+    ["fitting", "inference", "storage", "train.sweep", "confounds.adjusting"],
     ["caption", "words", "estimators", "plot"],
     ["cli"],
 ]
-TIERS[-4:-2] = [TIERS[-4] + TIERS[-3]]
 TIER = {part: number for number, parts in enumerate(TIERS) for part in parts}
 CORE = ["loss", "init_stats", "network", "outputs", "encode"]
 FILES = [path for path in sorted(PACKAGE.rglob("*.py")) if path.parent != PACKAGE or not path.name.startswith("__")]

@@ -1,4 +1,4 @@
-"""Running one formula on NumPy arrays, on JAX arrays, and inside the user's own transformations.
+"""Running one formula on NumPy arrays, on JAX arrays, and inside the user's own transformations and meshes.
 
 A formula is written once, with `namespace` in place of `numpy` or `jax.numpy`, and decorated with `formula`:
 
@@ -14,20 +14,24 @@ import inspect
 import itertools
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
 from jaxcca._core import platforms
-from jaxcca._core.compiling import compiled
-from jaxcca._core.meshes import on_any_mesh
+from jaxcca._core.platforms import compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+AxisName = Hashable | None  # of a `shard_map` or `vmap` that splits the rows
 
 
 def on_device(*trees: PyTree) -> bool:
@@ -109,6 +113,74 @@ def split_offset(x: Any) -> tuple[Any, Any]:
         return 0, x
     origin = np.nan_to_num(x[0].astype(float), posinf=0, neginf=0)
     return origin, x - origin
+
+
+# Inside a user's own mesh: on explicit axes, under `jax.set_mesh`, and across a named axis.
+
+
+def summed(x: Any, axis_name: AxisName) -> Any:
+    """Add up x over the shards of a named axis, if there is one."""
+    return x if axis_name is None else jax.lax.psum(x, axis_name)
+
+
+def peaks(x: Array, axis_name: AxisName) -> Array:
+    """Return each column's greatest size over all the shards. No gradient passes through it."""
+    local = jax.lax.stop_gradient(abs(x).max(0))
+    return local if axis_name is None else jax.lax.pmax(local, axis_name)
+
+
+def on_any_mesh(function: F, by_row: bool = True) -> F:
+    """Let a traced function take arrays on explicit axes, where JAX would ask each product for its sharding.
+
+    The compiler chooses those instead. With `by_row`, a result with as many rows as a sharded argument is sharded as
+    that is. Any other is whole on every device.
+    """
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = {place: leaf for place, leaf in enumerate(leaves) if isinstance(leaf, Array)}
+        sharded = [kind for kind in map(jax.typeof, arrays.values()) if kind.sharding.mesh.explicit_axes]
+        if not sharded:
+            return function(*args, **kwargs)
+
+        def of_arrays(arrays: dict[int, Array]) -> Any:
+            args, kwargs = jax.tree.unflatten(structure, [arrays.get(place, leaf) for place, leaf in enumerate(leaves)])
+            return function(*args, **kwargs)
+
+        # The mesh's axis that splits the rows, by their number.
+        row_axes = {kind.shape[0]: kind.sharding.spec[0] for kind in sharded if kind.ndim and kind.sharding.spec[0]}
+
+        def layout(result: jax.ShapeDtypeStruct) -> PartitionSpec:
+            if by_row and result.ndim and result.shape[0] in row_axes:
+                return PartitionSpec(row_axes[result.shape[0]])
+            return PartitionSpec()
+
+        traced_once = jax.jit(of_arrays)
+        with jax.sharding.use_abstract_mesh(sharded[0].sharding.mesh):
+            results = jax.eval_shape(jax.sharding.auto_axes(traced_once, out_sharding=PartitionSpec()), arrays)
+            layouts = jax.tree.map(layout, results)
+            return jax.sharding.auto_axes(traced_once, out_sharding=layouts)(arrays)
+
+    return cast(F, call)
+
+
+def outside_any_mesh(function: F) -> F:
+    """Run a function that places its own arrays as if the caller had not used `jax.set_mesh`."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if jax.sharding.get_abstract_mesh().empty:
+            return function(*args, **kwargs)
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
+            return function(*args, **kwargs)
+        with jax.core.eval_context(), jax.set_mesh(None):
+            return function(*args, **kwargs)
+
+    return cast(F, call)
+
+
+# The decorators of formulas and of public functions, and the steps that formulas share.
 
 
 def precise(function: F) -> F:

@@ -1,7 +1,10 @@
-"""Working through dense or sparse rows a block at a time, on the host's threads."""
+"""Work on the host's threads: dense or sparse rows a block at a time, and a limit on BLAS's own threads."""
 
+import contextlib
+import functools
 import math
 import os
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Literal
@@ -9,11 +12,13 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 import numpy as np
+import threadpoolctl
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 from scipy import sparse
 
 from jaxcca._core.arrays import is_traced, on_device
+from jaxcca._core.batch import Batch
 from jaxcca._core.types import Dense, Matrix
 
 THREADS = min(8, os.cpu_count() or 1)  # each holds a block in memory
@@ -22,6 +27,8 @@ _LEAST_CHUNK_ROWS = 16
 _SPARSE_CHUNK_ROWS = 8192
 _THREADED_ENTRIES = 2**20  # With fewer stored entries, starting threads costs more than they save.
 _PRODUCT_COLUMNS = 64  # A sparse product is quickest on about this many dense columns at once.
+
+_SMALL_WORK = 2e9  # rows × columns², which one core multiplies in a twentieth of a second
 
 
 def in_blocks(function: Callable[[PyTree], PyTree], size: int, arrays: PyTree, threads: int = 1) -> PyTree:
@@ -113,3 +120,61 @@ def by_chunks(function: Callable[[Matrix], Dense], x: Matrix, dtype: DTypeLike) 
         for rows in chunks:
             fill(rows)
     return result
+
+
+# BLAS's threads spin while they wait for each other, which takes minutes when the cores are shared.
+
+
+class _OneBlasThread:
+    """A context in which BLAS has one thread.
+
+    The setting belongs to the whole process, so the first to enter sets it, and the last to leave restores it.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._usual = 1
+        self._restore = contextlib.ExitStack()
+
+    def __enter__(self) -> int:
+        """Return the usual number of threads."""
+        with self._lock:
+            if not self._users:
+                self._usual = max((library["num_threads"] for library in _libraries().info()), default=1)
+                self._restore.enter_context(_libraries().limit(limits=1))
+            self._users += 1
+            return self._usual
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._restore.close()
+
+
+one_blas_thread = _OneBlasThread()
+
+
+def blas_threads_for(rows: Batch) -> contextlib.AbstractContextManager:
+    """Keep to one thread if these rows are too few or too narrow for more to pay."""
+    columns = sum(x.shape[1] for x in rows.matrices)
+    return one_blas_thread if rows.size * columns**2 <= _SMALL_WORK else contextlib.nullcontext()
+
+
+@contextlib.contextmanager
+def one_thread_a_task(wanted: bool) -> Iterator[Callable[..., Any]]:
+    """Yield a `map` that runs tasks on as many threads as BLAS had, or the plain `map` if that is not `wanted`.
+
+    NumPy's elementwise work has no threads of its own, and is parallel this way too.
+    """
+    if not wanted:
+        yield map
+        return
+    with one_blas_thread as usual, ThreadPoolExecutor(usual) as pool:
+        yield pool.map
+
+
+@functools.cache
+def _libraries() -> Any:
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")

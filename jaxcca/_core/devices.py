@@ -10,7 +10,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec, make_single_device_sharding
 from jaxtyping import PyTree
 
-from jaxcca._core import device_memory, platforms
+from jaxcca._core import memory, platforms
 from jaxcca._core.arrays import on_device, to_host, widest_float
 from jaxcca._core.errors import InputError
 
@@ -57,7 +57,7 @@ def place(arrays: PyTree, always: bool = False) -> Any:
     are_dense = all(isinstance(x, np.ndarray | jax.Array) for x in jax.tree.leaves(arrays))
     if not are_dense or not wanted(arrays, always):
         return to_host(arrays)
-    if on_device(arrays) or device_memory.fits(arrays, copies=_WORKING_COPIES):
+    if on_device(arrays) or memory.fits_on_device(arrays, copies=_WORKING_COPIES):
         return put(arrays, home(arrays))
     return arrays
 

@@ -17,26 +17,33 @@ _MOST_VIEWS = 1000  # a longer list is more likely the rows of one view
 
 
 class Traits(NamedTuple):
-    """What `fit` must know of a model before it reads the rows."""
+    """What `fit` must know of a model before it reads the rows. The defaults suit a deep model of two views."""
 
+    # How the inputs are read.
     many_views: bool = False
     given_as: Literal["confound", "view"] | None = None  # what a Z is to the model, if it takes one
     allows_missing: bool = False  # a row may lack a view
-    reads_labels: bool = False  # a view that is a list of a few short strings holds labels, not sentences
-    reads_tokens: bool = False  # sentences become word numbers, not n-gram features, in all views but a pivot
+    # What a list of strings becomes: n-gram features; those, unless the strings are short enough to be labels; or word
+    # numbers, in all views but a pivot.
+    strings_as: Literal["features", "labels", "tokens"] = "features"
     embeds_sparse: bool = False  # a sparse view gets an embedding table, so text can have a larger vocabulary
-    closed_form: "Model | None" = None  # the transforms are suited to it
-    tied: bool = False  # the views share an encoder, and so a vocabulary and a transform
-    falls_back: bool = False  # on that closed form, since the user has left the encoders open
-    invariance: Any = 0.0  # if it is not 0, the scores are meant to be free of Z without Z
-    distinct: bool = False  # no score is to be predictable from the earlier ones
+    needs_unit_variance: bool = False  # in every column, even one that few rows use
+
+    # How Z is removed.
     splines: tuple[str | int, ...] | None = None  # columns of Z that get curves; () asks for none, whatever is left
     spline_dof: int = 5
     terms: str | None = None  # of Z, as a formula; no others are added
     given_network: nn.Module | None = None
-    similarity: Literal["cosine", "order"] | None = None  # that the outputs are trained for, so `embed` gives them
-    centres_outputs: bool = False  # before that similarity
-    needs_unit_variance: bool = False  # in every column, even one that few rows use
+    invariance: Any = 0.0  # if it is not 0, the scores are meant to be free of Z without Z
+
+    # What the scores are for.
+    distinct: bool = False  # no score is to be predictable from the earlier ones
+    # The similarity that the outputs are trained for, if any. `embed` then gives the outputs, with no head.
+    similarity: Literal["cosine", "centred cosine", "order"] | None = None
+
+    # How it is trained.
+    closed_form: "Model | None" = None  # a linear model that the transforms are suited to
+    falls_back: bool = False  # on that closed form, since the user has left the encoders open
     batch_size: int = 256
     learning_rate: float = 2e-3
     min_gain: float = 1e-3  # in the validation score, for embedding tables to go on training

@@ -14,9 +14,9 @@ from jax.sharding import Mesh
 from scipy import sparse
 
 from jaxcca._core import devices
-from jaxcca._core.compiling import compiled
 from jaxcca._core.errors import InputError, require_count, warn
 from jaxcca._core.memory import require_memory
+from jaxcca._core.platforms import compiled
 from jaxcca._core.types import Matrix
 from jaxcca.caption.consensus import Consensus
 from jaxcca.caption.energy import Query, Weights

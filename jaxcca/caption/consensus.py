@@ -23,9 +23,8 @@ from jaxcca.encoders.sparse_rows import SparseRows
 from jaxcca.linalg import Affine
 from jaxcca.stats.covariances import column_means, standardizer
 from jaxcca.train.batches import in_memory
-from jaxcca.train.loop import Progress, Run
+from jaxcca.train.loop import Progress, Run, initial_state, to_end
 from jaxcca.train.optimizer import Options, Schedule
-from jaxcca.train.runs import initial_state, to_end
 
 # All of these were chosen on validation scenes.
 PRECISIONS = (0.85, 0.62, 0.46, 0.33)  # BLEU's usual precision for phrases of 1 to 4 words

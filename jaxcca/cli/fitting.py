@@ -75,8 +75,9 @@ def run_fit(options: FitOptions) -> None:
     else:
         print(printing.as_text(heading, count_rows(views[0]), fitted, tables, options.out))
     if options.plot:
+        figure = jaxcca.plot.loadings(fitted).figure.figure  # the whole figure, where the first may be a part
         with replacing(options.plot) as draft:
-            jaxcca.plot.loadings(fitted).figure.savefig(draft, dpi=150, format=_picture_format(options.plot))
+            figure.savefig(draft, dpi=150, format=_picture_format(options.plot))
     if options.report:
         from jaxcca.cli.report.page import Report  # it imports Matplotlib
 

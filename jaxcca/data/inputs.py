@@ -12,7 +12,7 @@ from jaxtyping import Float, Int
 from scipy import sparse
 
 from jaxcca._core.arrays import as_array, is_torch
-from jaxcca._core.batch import Batch, PerInput
+from jaxcca._core.batch import Batch, PerInput, flatten
 from jaxcca._core.errors import InputError, require_choice
 from jaxcca._core.types import RowNumbers
 from jaxcca.data.tables.forms import Index, Series, is_anndata, is_annotated, is_pandas, without_anndata
@@ -21,7 +21,6 @@ from jaxcca.data.tables.missing import with_absent_rows, without_absent_rows
 from jaxcca.data.tables.order import require_same_order
 from jaxcca.data.tables.schema import Schema, learn_schema
 from jaxcca.data.text.vocabulary import DEFAULT_FEATURES
-from jaxcca.encoders.layout import flatten
 
 Views = Sequence[Any] | Mapping[str, Any]
 Stated = Literal["independent", "series"] | None  # how the rows depend on each other, if the user has said

@@ -18,10 +18,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Float
 
 from jaxcca import linear
-from jaxcca._core.batch import MAX_COLUMNS, Batch
+from jaxcca._core.batch import MAX_COLUMNS, Batch, Layout
 from jaxcca._core.errors import InputError, Share, require_choice, require_count
 from jaxcca._core.model import Model, Traits, static
-from jaxcca._core.types import Pair, Params, Stats
+from jaxcca._core.types import AnyArray, Pair, Params, Stats
 from jaxcca.encoders.encoder import (
     MLP,
     EmbeddingBag,
@@ -33,7 +33,6 @@ from jaxcca.encoders.encoder import (
     layer_widths,
     merged,
 )
-from jaxcca.encoders.layout import Layout
 from jaxcca.encoders.nnx import as_linen
 from jaxcca.encoders.pretrained import require_module
 from jaxcca.encoders.sparse_rows import SparseRows
@@ -256,7 +255,7 @@ class DeepModel(Model):
                 first_layer["kernel"] *= math.sqrt(_NARROW_COLUMNS / columns)
         return params
 
-    def _linear_weights(self, batch: Batch, count: int) -> tuple[Float[Array, "columns count"], ...]:
+    def _linear_weights(self, batch: Batch, count: int) -> tuple[Float[AnyArray, "columns count"], ...]:
         """Return each view's weights for a linear start: those of CCA, partial CCA or generalised CCA."""
         views = batch.views
         ridge = max(x.shape[1] for x in views) / len(views[0])  # it grows with the risk of overfitting
@@ -300,7 +299,7 @@ class DeepModel(Model):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(embeds_sparse=bool(self.tables), tied=self.tied)
+        return super().traits._replace(embeds_sparse=bool(self.tables))
 
     def settle(self, task: Task) -> Self:
         """Fill in the defaults that depend on the data. If `linear_start` stays open, a run settles it as it begins."""

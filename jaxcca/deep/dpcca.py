@@ -13,7 +13,7 @@ from jaxcca import stats
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, NonNegative, require_choice
 from jaxcca._core.model import Traits, register, static
-from jaxcca._core.types import Params, Scalar
+from jaxcca._core.types import AnyArray, Params, Scalar
 from jaxcca.deep.base import Task, default_mlp
 from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.deep.regression import ExactRegression, ExactStats, Partial, Regressors
@@ -126,7 +126,7 @@ class DPCCA(PartialNOI):
             return params
         return merged(params, Encoder(network, GIVEN).init(given_key, batch.given))
 
-    def _linear_weights(self, batch: Batch, count: int) -> tuple[Array, ...]:
+    def _linear_weights(self, batch: Batch, count: int) -> tuple[AnyArray, ...]:
         """Return the weights of `InvariantCCA` if the model adapts to a table, and otherwise those of partial CCA."""
         if not self.adapt:
             return super()._linear_weights(batch, count)

@@ -107,7 +107,7 @@ class ImagePivot(PivotModel):
 
     @property
     def traits(self) -> Traits:
-        return super().traits._replace(reads_tokens=True, similarity=self.similarity)
+        return super().traits._replace(strings_as="tokens", similarity=self.similarity)
 
     def settle(self, task: Task) -> Self:
         vocabularies = task.start.vocabularies if isinstance(task.start, ImagePivot) else task.vocabularies

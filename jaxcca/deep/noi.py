@@ -101,8 +101,7 @@ class NOIModel(DeepModel):
             embeds_sparse = self._suits_tables and self.linear_start is None and self.encoders is None
         return super().traits._replace(
             embeds_sparse=embeds_sparse,
-            similarity="cosine" if self._contrast else None,  # whitening would undo some of the contrastive term
-            centres_outputs=True,
+            similarity="centred cosine" if self._contrast else None,  # whitening would undo some of the contrast
             distinct=bool(self.distinct) and self.n_components > 1,
             min_gain=_MIN_GAIN,
         )

@@ -18,9 +18,9 @@ from jax import Array
 from jax.typing import DTypeLike
 from jaxtyping import PyTree
 
+from jaxcca._core.batch import Layout, is_tree, unflatten
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Params
-from jaxcca.encoders.layout import Layout, is_tree, unflatten
 from jaxcca.encoders.sparse_rows import SparseRows
 from jaxcca.linalg import as_float, matmul
 

@@ -5,7 +5,7 @@ Its stages are these, each in a file of this package:
 1. `reading` turns what the user passed into matrices.
 2. `planning` fills in the defaults, holds rows out, and fits the transforms.
 3. `training` trains the networks, if the model has any.
-4. `choosing` has `solving` fit the last linear stage, and sees that Z has gone.
+4. `solving` fits the last linear stage, and sees that Z has gone.
 
 A linear model of a stream has no rows in memory to plan with, and `streaming` solves it as the chunks arrive.
 """
@@ -17,9 +17,10 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from jaxcca._core import blas, devices
+from jaxcca._core import devices
+from jaxcca._core.arrays import outside_any_mesh
+from jaxcca._core.blocks import blas_threads_for
 from jaxcca._core.errors import InputError, brief
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.types import StrPath
 from jaxcca.confounds.adjusting import with_terms_of
@@ -29,10 +30,10 @@ from jaxcca.data.tables.missing import Missing
 from jaxcca.data.tables.preparation import Prepare
 from jaxcca.data.text.vocabulary import TextFeatures
 from jaxcca.deep.base import DeepModel
-from jaxcca.fitting.choosing import conclude, too_few_rows
 from jaxcca.fitting.planning import NOT_HELD_OUT, Recipe, is_solved_directly, plan, shared_transforms
 from jaxcca.fitting.reading import Source, as_stream, read_for_training, read_inputs
 from jaxcca.fitting.result import Fitted
+from jaxcca.fitting.solving import conclude, too_few_rows
 from jaxcca.fitting.streaming import solve_stream
 from jaxcca.fitting.training import train
 from jaxcca.inference import assessing
@@ -168,7 +169,7 @@ def fit(
             options = earlier.options(options)
         inputs = read_for_training(source, model, start.schemas if start else None, by_steps=steps is not None)
 
-    with blas.threads_for(inputs.rows):
+    with blas_threads_for(inputs.rows):
         recipe = plan(model, inputs, options, start)
         if earlier is not None:
             recipe = earlier.recipe(recipe)

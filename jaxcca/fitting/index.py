@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxcca import retrieval
-from jaxcca._core import device_memory, memory, platforms
+from jaxcca._core import memory, platforms
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice, warn
 from jaxcca._core.types import Dense, StrPath, Vector
 from jaxcca.fitting.result import Fitted
@@ -127,7 +127,7 @@ class Index:
         """The vectors and any penalty, on the device for every later search. Too many are sent a part at a time."""
         arrays = self.vectors, self._extras.get("penalty")
         if platforms.current().is_accelerator:
-            stays = device_memory.fits(arrays, copies=2)
+            stays = memory.fits_on_device(arrays, copies=2)
         else:  # a CPU reads a mapped file where it is, and would copy any other array
             stays = isinstance(self.vectors.base, np.memmap) and 2 * self.vectors.nbytes < memory.capacity()
         with jax.core.eval_context():

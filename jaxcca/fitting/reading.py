@@ -46,6 +46,7 @@ from jaxcca.data.tables.preparation import Kind, Prepare, kinds_of
 from jaxcca.data.tables.schema import Schema, learn_schema
 from jaxcca.data.tables.screening import require_no_shared_column, with_dead_columns
 from jaxcca.data.text.vocabulary import DEFAULT_FEATURES, FOR_TABLES, TextFeatures
+from jaxcca.deep.base import DeepModel
 from jaxcca.linear._base import JointModel, LinearModel
 from jaxcca.linear._spectral import SpectralModel
 
@@ -215,7 +216,8 @@ def _as_matrices(source: Source, model: Model, parts: PerInput[Any], known: list
         views, present = missing.without_absent_rows(parts.views)
         parts = parts._replace(views=tuple(views))
     kinds = {} if source.prepare is None else dict(enumerate(kinds_of(source.prepare, n_views)))
-    if not known and model.traits.tied and all(map(is_strings, parts.views)):
+    is_tied = isinstance(model, DeepModel) and model.tied
+    if not known and is_tied and all(map(is_strings, parts.views)):
         known = _with_one_vocabulary(source, model, parts, kinds.get(0))
 
     schemas = []
@@ -257,7 +259,7 @@ def _learn_input(
         f"view {number}" if is_view else "Z",
         _text_features(source, model, number, n_views),
         fills_gaps=source.missing == "mean",
-        prefers_labels=not are_all_text and (model.traits.reads_labels or not is_view),
+        prefers_labels=not are_all_text and (model.traits.strings_as == "labels" or not is_view),
         finds_words=source.finds_words,
         keeps_rare=source.keeps_rare,
     )
@@ -269,7 +271,7 @@ def _learn_input(
 
 def _text_features(source: Source, model: Model, number: int, n_views: int) -> TextFeatures | None:
     """Return how an input becomes features if it is text, or None if the model reads it word by word."""
-    if model.traits.reads_tokens:
+    if model.traits.strings_as == "tokens":
         is_pivot = n_views > 2 and number == model.pairs(n_views)[0][0]
         if not is_pivot:
             return None

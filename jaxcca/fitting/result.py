@@ -13,6 +13,7 @@ from jaxcca._core.arrays import (
     astype,
     is_traced,
     on_device,
+    outside_any_mesh,
     to_host,
     widest_float,
     working_dtype,
@@ -20,7 +21,6 @@ from jaxcca._core.arrays import (
 from jaxcca._core.batch import PerInput
 from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs
 from jaxcca._core.types import Dense, Matrix, Params
 from jaxcca.confounds.new_levels import require_within_curves, unpredictable, without_offsets

@@ -161,7 +161,7 @@ def _unused_indicators(z: Matrix, first_map: Affine | None) -> np.ndarray:
     unused = np.flatnonzero((abs(mean) < _ROUNDING) & ~weights.any(1))
     if not len(unused):
         return np.zeros((0, 0))
-    columns = dense(to_host(z)[:, unused])
+    columns = np.asarray(dense(to_host(z)[:, unused]))
     is_indicator = np.isin(columns, (0, 1)).all(0) & columns.any(0)
     return columns[:, is_indicator]
 
@@ -194,10 +194,10 @@ def embedding(fitted: Parts, x: Matrix, z: None, view: int, _: None, dtype: DTyp
     """Return vectors for retrieval: weighted scores, or the outputs if they were trained for a similarity."""
     outputs = _outputs_and_features(fitted, x, z, view)[0]
     head = fitted.heads[view]
-    traits = fitted.model.traits
-    if not traits.similarity:
+    similarity = fitted.model.traits.similarity
+    if similarity is None:
         return head.transform(outputs, None, component_weights(fitted.correlations), dtype)
-    if traits.centres_outputs:
+    if similarity == "centred cosine":
         centre = Affine(head.scores.mean, np.ones(len(head.scores.mean)))
         return centre(outputs, dtype)
     return astype(outputs, dtype)

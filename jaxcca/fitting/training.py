@@ -25,9 +25,9 @@ from jaxcca.fitting.solving import solve_networks
 from jaxcca.storage.checkpoint import Checkpoint
 from jaxcca.train import loop
 from jaxcca.train.batches import Feed, Flowing, Streamed, in_memory
-from jaxcca.train.loop import Run
+from jaxcca.train.loop import Run, TrainingData
 from jaxcca.train.optimizer import ROUND
-from jaxcca.train.runs import Epoch, TrainingData
+from jaxcca.train.runs import Epoch
 from jaxcca.train.step import step
 from jaxcca.train.validation import describe
 from jaxcca.transforms.transform import Transforms

@@ -12,11 +12,11 @@ import jax
 import numpy as np
 
 from jaxcca import selection
-from jaxcca._core import blas
 from jaxcca._core.arrays import to_host
 from jaxcca._core.batch import Batch
-from jaxcca._core.device_memory import size_of
+from jaxcca._core.blocks import blas_threads_for
 from jaxcca._core.errors import DivergenceError, InputError, JaxccaWarning
+from jaxcca._core.memory import size_of
 from jaxcca._core.model import Model
 from jaxcca._core.types import RowNumbers
 from jaxcca.confounds.adjusting import Trial, dependence_of
@@ -87,12 +87,12 @@ def by_folds(
 
     @functools.cache
     def find_dependence() -> Dependence:
-        with blas.threads_for(inputs.rows):
+        with blas_threads_for(inputs.rows):
             return dependence_of(fitted, inputs)
 
     def assess() -> Assessment:
         dependence = find_dependence()
-        with blas.threads_for(inputs.rows):
+        with blas_threads_for(inputs.rows):
             assessment = _assess_or_explain(functools.partial(cross_validate, dependence))
         allows_classical_tests = dependence.is_by_row and dependence.blocks is None
         withheld = None if allows_classical_tests else dependence.describe()

@@ -14,8 +14,7 @@ from jaxtyping import Int
 
 from jaxcca._core.arrays import formula, namespace, on_device, to_host
 from jaxcca._core.batch import MIN_NEW_ROWS, Batch
-from jaxcca._core.blas import one_thread_a_task
-from jaxcca._core.blocks import dense
+from jaxcca._core.blocks import dense, one_thread_a_task
 from jaxcca._core.devices import peek
 from jaxcca._core.types import AnyArray, Dense, Pair, Vector
 from jaxcca.inference.correlations import MARKED_ROWS, HeldOut

@@ -8,10 +8,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from jaxcca._core.arrays import to_host
+from jaxcca._core.arrays import outside_any_mesh, to_host
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, brief, require_count, warn
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import require_inputs
 from jaxcca.confounds.evidence import Evidence
 from jaxcca.confounds.leaks import MIN_ROWS, leak_predictors

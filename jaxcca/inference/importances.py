@@ -9,11 +9,10 @@ import pandas as pd
 from jaxtyping import Float
 from numpy.typing import ArrayLike
 
-from jaxcca._core.arrays import to_host
+from jaxcca._core.arrays import outside_any_mesh, to_host
 from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError, require_count
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import require_inputs
 from jaxcca.confounds.leaks import MIN_ROWS
 from jaxcca.confounds.new_levels import without_offsets

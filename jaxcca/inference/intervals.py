@@ -9,11 +9,10 @@ import numpy as np
 import pandas as pd
 import scipy  # its parts load on first use
 
-from jaxcca._core import blas
-from jaxcca._core.arrays import namespace
+from jaxcca._core.arrays import namespace, outside_any_mesh
+from jaxcca._core.blocks import blas_threads_for
 from jaxcca._core.errors import InputError, require_count, require_range, warn
 from jaxcca._core.memory import require_memory
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.progress import counter
 from jaxcca._core.types import Scalar
@@ -229,7 +228,7 @@ def _refit_draws(study: Study, draw: Draw, count: int, seed: int, progress: bool
     weightings = ((weights, weights) for weights in drawn_weights)
 
     n_lost = 0
-    with blas.threads_for(study.rows), counter(progress, count, "draws") as advance:
+    with blas_threads_for(study.rows), counter(progress, count, "draws") as advance:
         results = refit_weighted([study.model], study.rows, weightings, count, _rank_and_structure)
         for done, by_model in enumerate(results, 1):
             advance(done)

@@ -7,8 +7,8 @@ import numpy as np
 import pandas as pd
 from jaxtyping import Float
 
+from jaxcca._core.arrays import outside_any_mesh
 from jaxcca._core.errors import InputError
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca.data.inputs import Schemas, Views, read_weights
 from jaxcca.data.tables.labels import as_levels
 from jaxcca.fitting.reading import Source, read_design

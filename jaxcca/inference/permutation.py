@@ -12,12 +12,11 @@ import pandas as pd
 from numpy.typing import ArrayLike
 from scipy import sparse
 
-from jaxcca._core import blas
-from jaxcca._core.arrays import to_host
+from jaxcca._core.arrays import outside_any_mesh, to_host
 from jaxcca._core.batch import Batch
+from jaxcca._core.blocks import blas_threads_for
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
 from jaxcca._core.memory import require_memory
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model
 from jaxcca._core.progress import counter
 from jaxcca.data.inputs import Stated, Views, in_order
@@ -150,7 +149,7 @@ def permutation_test(
     else:
         rho = study.fitted.correlations
 
-    with blas.threads_for(rows):
+    with blas_threads_for(rows):
         test = _test(model, rows, np.asarray(rho, float), nulls, sides, _ENOUGH if early_stop else None, progress)
     test.fitted = study.fitted
     test.method = _describe_draws(model, [null.name for null, _ in nulls], any(are_labels))

@@ -17,7 +17,7 @@ from jaxtyping import Float, Int
 from jaxcca._core import devices, platforms
 from jaxcca._core.arrays import formula, namespace, on_device, precise
 from jaxcca._core.blocks import THREADS, in_blocks
-from jaxcca._core.compiling import compiled
+from jaxcca._core.platforms import compiled
 from jaxcca._core.types import AnyArray, Dense, Vector
 from jaxcca.linalg import unbatched
 from jaxcca.linear._sparsity import View, shrunk, sweep, unit
@@ -244,8 +244,8 @@ def _maximise(
     links = objective.links
     moves = [draw[side - 1] if side else None for side in objective.sides]
 
-    def ascend(views: list[View], scores: list[Array], steps: int) -> tuple[list[Array], Array]:
-        def step(number: Array, state: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+    def ascend(views: list[View], scores: list[AnyArray], steps: int) -> tuple[list[AnyArray], Array]:
+        def step(number: Array, state: tuple[list[AnyArray], Array]) -> tuple[list[AnyArray], Array]:
             _, new_scores, value = sweep(views, state[0], links, objective.scheme)
             return new_scores, value
 
@@ -263,11 +263,11 @@ def _maximise(
     if objective.scheme == "factorial":  # it sums squares, and the others are in the units of a covariance
         value = value**0.5
     linked = [(i, j) for i in range(len(scores)) for j in range(i) if links[i][j]]
-    correlations = [abs(unit(scores[i]) @ unit(scores[j])) for i, j in linked]
-    return value, sum(correlations) / nonzero(len(correlations))
+    correlations = [jnp.abs(unit(scores[i]) @ unit(scores[j])) for i, j in linked]
+    return value, jnp.array(correlations).sum() / nonzero(len(correlations))
 
 
-def _moved_view(x: AnyArray, move: Int[Array, " rows"] | None, constrain: Callable[[Array], Array]) -> View:
+def _moved_view(x: AnyArray, move: Int[Array, " rows"] | None, constrain: Callable[[AnyArray], AnyArray]) -> View:
     """Return a view's part in the ascent, as if its rows had these signs or this order.
 
     Only the scores are moved, so no draw copies the view. `constrain` turns a gradient into allowed weights.

@@ -8,11 +8,11 @@ import warnings
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError, JaxccaWarning
 from jaxcca._core.model import settings
+from jaxcca._core.types import Vector
 from jaxcca.inference.flips import Columns, Null
 from jaxcca.inference.statistics import (
     Draws,
@@ -123,7 +123,7 @@ def _fit_scores(model: PenalizedModel, null: Null) -> list[Columns]:
     return [unit_columns(project(x)) for project, x in zip(projections, residuals, strict=True)]
 
 
-def _require_room_to_flip(ranks: Sequence[int], null: Null, dof: int, ridges: ArrayLike) -> None:
+def _require_room_to_flip(ranks: Sequence[int], null: Null, dof: int, ridges: float | Vector) -> None:
     """Refuse a test in which every draw would give the same statistic."""
     if dof < 2 or not min(ranks):
         raise InputError(

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxcca._core import blas
 from jaxcca._core.batch import Batch
+from jaxcca._core.blocks import blas_threads_for
 from jaxcca._core.errors import InputError, JaxccaWarning, require_choice
 from jaxcca._core.model import Model
 from jaxcca.data.inputs import Inputs, crossed, read_levels
@@ -54,7 +54,7 @@ class Study(NamedTuple):
     @classmethod
     def of_inputs(cls, model: PenalizedModel, inputs: Inputs) -> "Study":
         """Fit rows that have been read."""
-        with warnings.catch_warnings(), blas.threads_for(inputs.rows):
+        with warnings.catch_warnings(), blas_threads_for(inputs.rows):
             warnings.filterwarnings("ignore", ".*are forced", JaxccaWarning)  # each function judges that for itself
             fitted = solve(model, inputs, Options())
             dependence = findings_of(fitted).dependence

@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 from scipy.special import stdtrit
 
-from jaxcca._core import blas
+from jaxcca._core.arrays import outside_any_mesh
 from jaxcca._core.batch import Batch, PerInput
+from jaxcca._core.blocks import blas_threads_for
 from jaxcca._core.errors import InputError, require_choice, require_count, warn
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.progress import counter
 from jaxcca._core.types import AnyArray, RowNumbers
@@ -217,7 +217,7 @@ class _Comparison(NamedTuple):
     def collect(self, results: Iterable[T]) -> list[T]:
         """Work out each fold's result, and report the progress."""
         done = []
-        with blas.threads_for(self.inputs.rows), counter(self.progress, self.folds.size, "folds") as advance:
+        with blas_threads_for(self.inputs.rows), counter(self.progress, self.folds.size, "folds") as advance:
             for result in results:
                 done.append(result)
                 advance(len(done))

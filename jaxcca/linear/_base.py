@@ -105,7 +105,7 @@ class PenalizedModel(LinearModel):
     @property
     def traits(self) -> Traits:
         given_as = None if self.partial is False else "confound"
-        return super().traits._replace(reads_labels=True, given_as=given_as)  # type: ignore[arg-type]
+        return super().traits._replace(strings_as="labels", given_as=given_as)  # type: ignore[arg-type]
 
     def validate(self) -> None:
         super().validate()

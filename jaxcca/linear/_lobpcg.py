@@ -137,7 +137,7 @@ def solve(
             estimate = advance(estimate, next_turn)
         return estimate
 
-    def is_going(estimate: Estimate) -> bool | AnyArray:
+    def is_going(estimate: Estimate) -> np.bool_ | AnyArray:
         return (_largest_error(estimate.errors, count) > np.float32(tolerance)) & (estimate.passes < most_passes)
 
     estimate = advance(_empty_estimate(start), turns[0])

@@ -14,11 +14,10 @@ import numpy as np
 from jax.typing import DTypeLike
 from scipy import sparse
 
-from jaxcca._core import device_memory, devices, platforms
+from jaxcca._core import devices, memory, platforms
 from jaxcca._core.arrays import formula, namespace, on_device
 from jaxcca._core.batch import Batch
-from jaxcca._core.blas import one_thread_a_task
-from jaxcca._core.blocks import THREADS, dense
+from jaxcca._core.blocks import THREADS, dense, one_thread_a_task
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
 from jaxcca.encoders.sparse_rows import SparseRows
 from jaxcca.linear._solution import Weights
@@ -116,7 +115,7 @@ def in_memory(rows: Batch, frame: Frame, dtype: DTypeLike) -> Passes:
         return Passes(whole, whole)
 
     arrays = [x.data if sparse.issparse(x) else x for x in rows.matrices]
-    is_moved = devices.wanted(rows) and device_memory.fits(arrays, copies=_DEVICE_COPIES)
+    is_moved = devices.wanted(rows) and memory.fits_on_device(arrays, copies=_DEVICE_COPIES)
     n_chunks = _count_chunks(rows, is_moved)
     size = -(-rows.size // n_chunks)
 

@@ -14,9 +14,9 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcca import linalg
-from jaxcca._core import blas
 from jaxcca._core.arrays import formula, is_traced, namespace, working_dtype
 from jaxcca._core.batch import Batch
+from jaxcca._core.blocks import one_blas_thread
 from jaxcca._core.errors import InputError, RankError
 from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Dense, Pair, Vector
@@ -193,7 +193,7 @@ class Problem(NamedTuple):
             start = lobpcg.random_start(metrics, size)
         products = functools.partial(self.covariances.products, self.passes.repeated)
         # Idle threads of BLAS spin, and would slow the sparse products by more than they gain on few components.
-        with blas.one_thread if count <= FEW_COMPONENTS else contextlib.nullcontext():
+        with one_blas_thread if count <= FEW_COMPONENTS else contextlib.nullcontext():
             return lobpcg.solve(
                 products, metrics, links, start, count, tolerance=tolerance, most_passes=most_passes, turns=turns
             )

@@ -15,11 +15,10 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from jaxcca import stats
-from jaxcca._core.arrays import is_traced, on_device, precise, pure, to_host
+from jaxcca._core.arrays import is_traced, on_any_mesh, on_device, precise, pure, to_host
 from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import dense
 from jaxcca._core.errors import InputError, require_count, require_range
-from jaxcca._core.meshes import on_any_mesh
 from jaxcca._core.types import AnyArray, Matrix, Vector
 from jaxcca.data.tables.screening import LEAST_WIDTH, faint, ranges, stands_out
 from jaxcca.encoders.sparse_rows import SparseRows, pack

@@ -15,7 +15,7 @@ from jax import Array
 
 from jaxcca import linalg, linear
 from jaxcca._core.arrays import pure
-from jaxcca._core.blas import one_thread_a_task
+from jaxcca._core.blocks import one_thread_a_task
 from jaxcca._core.errors import InputError
 from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Pair

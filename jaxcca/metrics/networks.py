@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
+from jaxcca._core.arrays import outside_any_mesh
 from jaxcca._core.errors import require_choice
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca.metrics import alignment, canonical
 from jaxcca.metrics.layers import Layers
 

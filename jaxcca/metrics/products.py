@@ -13,7 +13,7 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcca._core.arrays import namespace, on_device
-from jaxcca._core.blas import one_thread_a_task
+from jaxcca._core.blocks import one_thread_a_task
 from jaxcca._core.errors import InputError
 from jaxcca._core.memory import require_memory
 from jaxcca._core.types import Dense

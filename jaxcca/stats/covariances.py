@@ -17,10 +17,9 @@ from jax.flatten_util import ravel_pytree
 from jax.typing import ArrayLike
 from scipy import sparse
 
-from jaxcca._core.arrays import constant, formula, namespace, pure, split_offset, without_torch
+from jaxcca._core.arrays import AxisName, constant, formula, namespace, peaks, pure, split_offset, summed, without_torch
 from jaxcca._core.batch import MIN_PAIRED, Batch
 from jaxcca._core.blocks import row_chunks
-from jaxcca._core.meshes import AxisName, peaks, summed
 from jaxcca._core.types import Dense, Matrix, Pair, Scalar, Vector
 from jaxcca.linalg import Affine, as_float
 

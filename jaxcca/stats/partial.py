@@ -11,9 +11,8 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from jaxcca._core.arrays import precise, pure
+from jaxcca._core.arrays import AxisName, peaks, precise, pure, summed
 from jaxcca._core.errors import InputError
-from jaxcca._core.meshes import AxisName, peaks, summed
 from jaxcca.linalg import as_float
 from jaxcca.stats.covariances import (
     Moments,

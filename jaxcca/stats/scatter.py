@@ -16,10 +16,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxcca import linalg
-from jaxcca._core import device_memory, devices, memory
+from jaxcca._core import devices, memory
 from jaxcca._core.arrays import all_finite, fold, formula, is_traced, namespace, on_device
 from jaxcca._core.batch import Batch
-from jaxcca._core.blas import one_thread_a_task
+from jaxcca._core.blocks import one_thread_a_task
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Dense, Matrix, RowNumbers, Scalar, Vector
 from jaxcca.linalg import Affine
@@ -145,7 +145,7 @@ class Scatter:
         self.columns = Columns(spans[:n_views], given, spans[len(first.matrices) :])
 
         sample = [part[:_FRAME_ROWS] for part in parts]
-        if device and needed < device_memory.capacity():
+        if device and needed < memory.device_capacity():
             sample = devices.put(sample)
         self.origin, self.per_unit, self.sums = _frame_and_zeros(sample, scaled)
         self.size = 0

@@ -13,9 +13,8 @@ from jax.typing import ArrayLike
 from scipy import sparse
 
 from jaxcca import linalg
-from jaxcca._core.arrays import astype, constant, formula, namespace, on_device
+from jaxcca._core.arrays import AxisName, astype, constant, formula, namespace, on_device, peaks
 from jaxcca._core.blocks import row_chunks, sparse_product
-from jaxcca._core.meshes import AxisName, peaks
 from jaxcca._core.platforms import by_platform
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
 from jaxcca.linalg import Affine, matmul

@@ -20,9 +20,8 @@ from jaxcca.storage import folder, migrations, trees
 from jaxcca.storage.fingerprints import behaves_alike, data_digest, describe, first_step_size, probe
 from jaxcca.storage.folder import Json, Stored
 from jaxcca.train.batches import Feed, Flowing
-from jaxcca.train.loop import Progress, Run
+from jaxcca.train.loop import Progress, Run, TrainingData
 from jaxcca.train.optimizer import Schedule
-from jaxcca.train.runs import TrainingData
 from jaxcca.train.validation import History, Tally
 from jaxcca.transforms.transform import Transforms
 
@@ -145,25 +144,3 @@ class Checkpoint(NamedTuple):
             f"the checkpoint in {self.path} is of another run: it differs in {difference}; "
             "use the same data and settings, or another folder"
         )
-
-
-# The calls that `migrations.earlier_run` replaces.
-
-
-def as_begun(model, path):
-    earlier = path and migrations.earlier_run(path)
-    return earlier.model(model) if earlier else model
-
-
-def options_as_begun(options, path):
-    earlier = path and migrations.earlier_run(path)
-    return earlier.options(options) if earlier else options
-
-
-def earlier_digests(path):
-    return path and migrations.earlier_run(path)
-
-
-def began_earlier(path):
-    earlier = path and migrations.earlier_run(path)
-    return earlier and earlier.is_before_format_3

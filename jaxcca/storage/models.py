@@ -6,8 +6,8 @@ from typing import Any
 import jax
 from flax import traverse_util
 
+from jaxcca._core.arrays import outside_any_mesh
 from jaxcca._core.errors import InputError
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, settings
 from jaxcca._core.types import Params, StrPath
 from jaxcca.confounds.evidence import Evidence

@@ -6,8 +6,8 @@ Read the files in this order:
 - `optimizer`: the default optimiser, and a run's schedule;
 - `batches`: which rows each step gets, and how they reach the device;
 - `validation`: the score of an epoch, and when to stop;
-- `loop`: the loop over steps and epochs;
-- `runs`: how a run begins, and the public `run`.
+- `loop`: how a run begins, and the loop over its steps and epochs;
+- `runs`: the public `run`, and what a callback is told.
 """
 
 from jaxcca.train.runs import Trained, run

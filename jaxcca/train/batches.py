@@ -22,7 +22,7 @@ from jax.sharding import NamedSharding
 from jaxtyping import Int
 from scipy import sparse
 
-from jaxcca._core import device_memory, devices, platforms
+from jaxcca._core import devices, memory, platforms
 from jaxcca._core.arrays import on_device
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import InputError
@@ -80,7 +80,7 @@ def gather(data: Batch, rows: Int[Array, " rows *views"], state: State, dropout:
 
 def in_memory(rows: Batch, sharding: NamedSharding | None = None) -> "Feed":
     """Return the fastest feed for rows that are in memory. Rows that would crowd an accelerator stay on the host."""
-    fits = on_device(rows) or device_memory.fits(rows, copies=2)
+    fits = on_device(rows) or memory.fits_on_device(rows, copies=2)
     if any(map(sparse.issparse, rows.views)):
         fits = fits and max(x.size for x in rows.views) <= _MOST_DEVICE_ENTRIES
         if fits and platforms.current().is_accelerator:

@@ -1,5 +1,7 @@
 """The training loop, with early stopping and a guard against divergence.
 
+`TrainingData.begin` makes a `Run`, and `epochs` takes it to its end.
+
 `run_epoch` is the one loop over steps, and is compiled. `epochs` drives it from the host, in stretches of epochs.
 Where the device needs nothing from the host between epochs, `run_epochs` compiles a whole stretch, with its validation.
 That is only for speed: on one CPU core, an epoch of 10 small steps takes 5.4 ms in place of 7.5.
@@ -21,21 +23,29 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Float, Int, PyTree
+from scipy import sparse
 
-from jaxcca._core import blas, device_memory, devices, platforms
+from jaxcca import selection
+from jaxcca._core import devices, memory, platforms
+from jaxcca._core.arrays import on_device
 from jaxcca._core.batch import Batch
-from jaxcca._core.compiling import compiled
-from jaxcca._core.errors import DivergenceError, InputError
-from jaxcca._core.platforms import Use
+from jaxcca._core.blocks import one_blas_thread
+from jaxcca._core.errors import DivergenceError, InputError, RankError
+from jaxcca._core.platforms import Use, compiled
 from jaxcca._core.types import Params, Scalar
-from jaxcca.deep.base import DeepModel
+from jaxcca.deep.base import DeepModel, start_rows
+from jaxcca.encoders.sparse_rows import pack
+from jaxcca.selection import HEAD_ROWS
 from jaxcca.train.batches import Feed, Flowing, InMemory, Streamed, gather, partners, shuffled
+from jaxcca.train.linear_rival import linear_rival
 from jaxcca.train.optimizer import Optimizer, Schedule, skips_rows
 from jaxcca.train.sparse_batches import Batches
 from jaxcca.train.sparse_step import step_on_used_rows
-from jaxcca.train.step import State, final_params, take_step
-from jaxcca.train.validation import NO_SCORE, History, Tally, Validation
+from jaxcca.train.step import State, final_params, first_state, take_step
+from jaxcca.train.validation import NO_SCORE, History, Tally, Validation, encode
 
+_STATE_COPIES = 2.5  # that training holds: the state before and after an epoch, and the gradients
+_SPARSE_START_ROWS = 2048  # an embedding table has no linear start, so these only give the first stats
 _STRETCH_SECONDS = 1.0  # at most about this long, so that progress shows and an interrupt is heard
 _MOST_STRETCH_EPOCHS = 64
 _MOST_ROW_NUMBERS = 2**20  # that are sent to the device for one stretch
@@ -111,13 +121,23 @@ def epochs(runs: Sequence[Run], feed: Feed, one_by_one: bool = False) -> Iterato
     most_epochs = 1
     while any(run.going for run in runs):
         begun = time.monotonic()
-        with blas.one_thread:  # its threads would go on spinning after each score, and slow the steps
+        with one_blas_thread:  # its threads would go on spinning after each score, and slow the steps
             runs = _train(runs, feed, most_epochs)
         if not one_by_one and time.monotonic() - begun < _STRETCH_SECONDS / 2:
             most_epochs = min(2 * most_epochs, _MOST_STRETCH_EPOCHS)
         yield runs
         if isinstance(feed, Streamed) and any(run.going for run in runs):
             feed = feed.renewed()
+
+
+def to_end(start: Run, feed: Feed) -> Run:
+    """Train until the run is over, and return it. Raise `DivergenceError` if that is what ended it."""
+    last = start
+    for runs in epochs([start], feed):
+        last = runs[0]
+    if last.error:
+        raise last.error
+    return last
 
 
 def _train(runs: Sequence[Run], feed: Feed, most_epochs: int) -> list[Run]:
@@ -138,6 +158,100 @@ def _train(runs: Sequence[Run], feed: Feed, most_epochs: int) -> list[Run]:
     # XLA runs small products on one core, mapped or not, so on a CPU a thread for each core beats vmap.
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         return list(pool.map(devices.in_this_precision(train_one), runs))
+
+
+# The start of a run.
+
+
+class TrainingData(NamedTuple):
+    """Rows as the networks take them. If the training rows stay on disk, `rows` is a sample of them."""
+
+    rows: Batch
+    held: Batch | None
+    feed: Feed
+
+    def begin(self, model: DeepModel, schedule: Schedule, params: Params = None) -> Run:
+        """Return a run at its first step, from the model's own start or from these parameters."""
+        has_rival = model.linear_start is None and params is None and not model.traits.falls_back
+        model = model.replace(linear_start=bool(model.linear_start))
+        shapes = self.shapes(model, schedule)
+        model.require_batch_size(schedule.batch_size, shapes.stats)
+        size = _STATE_COPIES * memory.size_of(shapes)
+        memory.require_on_device(size, "training these networks", "use narrower layers, or reduce the columns first")
+
+        run = Run(model, schedule, self.validation(model, schedule), Progress(shapes, shapes.params))
+        with one_blas_thread, compiling_meanwhile(run, self.feed):
+            state = initial_state(model, schedule, self.rows, params)
+            if run.validation:
+                return run._replace(progress=self._scored_start(model, state, run.validation, has_rival))
+            # Too many components should not cost a whole run.
+            selection.checked_head(model, encode(model, state.params, self.rows.sample(HEAD_ROWS)))
+            return run._replace(progress=Progress(state, state.params))
+
+    def shapes(self, model: DeepModel, schedule: Schedule) -> State:
+        """Return the shapes and types of a run's state."""
+        return _compiled_start().eval_shape(model, *_start_arguments(schedule, self.rows), None)
+
+    def validation(self, model: DeepModel, schedule: Schedule) -> Validation | None:
+        """Return what a run's epochs are scored by, if there are held-out rows."""
+        if self.held is None:
+            return None
+        return Validation.of(model, self.rows, self.held, schedule.min_gain, schedule.monitor)
+
+    def _scored_start(self, model: DeepModel, state: State, validation: Validation, has_rival: bool) -> Progress:
+        """Score the start, and any linear rival. The better is the best so far, so training cannot end below it."""
+        candidates = [state.params]
+        scores = [self._checked_score(model, state.params, validation)]
+        with contextlib.suppress(RankError):  # the views are too narrow for a linear solution
+            rival = linear_rival(model, state.params, self.rows, validation.held) if has_rival else None
+            if rival is not None:
+                scores.append(self._checked_score(model, rival, validation))
+                candidates.append(jax.device_put(rival, devices.home(state.params)))
+        winner = selection.choose(scores)
+        tally = Tally(best_score=scores[winner], level=scores[0])
+        return Progress(state, candidates[winner], tally, History(score=(scores[winner],)))
+
+    def _checked_score(self, model: DeepModel, params: Params, validation: Validation) -> float:
+        """Return the validation score. Raise `InputError` if no head can be fitted to the outputs."""
+        seen, held = validation.outputs(model, params)
+        if validation.monitor == "retrieval":  # which may need no head, though the fitted model does
+            selection.checked_head(model, seen)
+        score = selection.score(model, seen, held, validation.monitor)
+        return agreed_scores([score], self.feed.sharding)[0]
+
+
+def initial_state(model: DeepModel, schedule: Schedule, rows: Batch, params: Params = None) -> State:
+    """Return the state before a run's first step, with the schedule's seed and learning rate."""
+    if rows.weights is not None:
+        rows = rows.take(shuffled(rows, schedule.seed, 0))
+    params = jax.device_put(params, devices.home(rows))
+    return _compiled_start()(model, *_start_arguments(schedule, rows), params)
+
+
+def _compiled_start() -> Any:
+    return compiled(_start, "optimizer", use="once")
+
+
+def _start_arguments(schedule: Schedule, rows: Batch) -> tuple[Optimizer, np.uint32, float | None, Batch]:
+    """Return the arguments of `_start` that stand between the model and the parameters."""
+    if any(map(sparse.issparse, rows.views)):
+        batch = pack(rows.sample(_SPARSE_START_ROWS).unweighted)
+    elif on_device(rows):
+        batch = rows.unweighted
+    else:  # all the rows may not fit on the device
+        batch = start_rows(rows.unweighted)
+    return schedule.optimizer, np.uint32(schedule.seed % 2**32), schedule.learning_rate, batch
+
+
+def _start(
+    model: DeepModel, optimizer: Optimizer, seed: jax.Array, rate: jax.Array | None, batch: Batch, params: Params
+) -> State:
+    """Return the first state. The seed and the default optimiser's rate are traced, so that runs share this program."""
+    state = first_state(model, optimizer, jax.random.PRNGKey(seed), batch, params)
+    if rate is None:
+        return state
+    hyperparams = jax.tree.map(lambda default: rate.astype(default.dtype), state.opt_state.hyperparams)
+    return state._replace(opt_state=state.opt_state._replace(hyperparams=hyperparams))
 
 
 # One epoch.
@@ -214,7 +328,7 @@ def _take_steps(run: Run, state: State, feed: Feed, batches: Batches) -> tuple[S
         state = devices.replicate(state, feed.sharding)
     train = compiled_epoch(donate=donate, tables=bool(run.model.tables))
     losses = []
-    with device_memory.naming_exhaustion(f"a step of {batches.shape[1]:,} rows", _LESS_MEMORY):
+    with memory.naming_exhaustion(f"a step of {batches.shape[1]:,} rows", _LESS_MEMORY):
         for data, rows in feed.segments(batches, run.model.sparse_dropout):
             state, loss = train(run.model, run.schedule.optimizer, state, data, rows, feed.sharding)
             steps = rows if isinstance(rows, int) else len(rows)
@@ -365,7 +479,7 @@ def _stretch_arguments(run: Run, feed: InMemory, most_epochs: int) -> tuple[Any,
 
 def _train_in_one_program(run: Run, feed: InMemory, most_epochs: int) -> Run:
     """Train for a stretch by `run_epochs`, and record its epochs."""
-    with device_memory.naming_exhaustion(f"a step of {run.schedule.batch_size:,} rows", _LESS_MEMORY):
+    with memory.naming_exhaustion(f"a step of {run.schedule.batch_size:,} rows", _LESS_MEMORY):
         stretch = compiled_epochs()(*_stretch_arguments(run, feed, most_epochs))
         tally, count, best_epoch, losses, scores = jax.device_get(stretch[2:])  # the parameters stay on the device
     if not np.isfinite(losses).all():
@@ -416,7 +530,7 @@ def _take_steps_together(runs: Sequence[Run], feed: InMemory) -> list[tuple[Stat
         home = jax.local_devices()[0]
     models, states, batches = jax.device_put(_stack(jax.device_put(arguments, home)), feed.sharding)
     train = compiled_epoch(mapped=True)
-    with device_memory.naming_exhaustion(f"training {len(runs)} settings together", "sweep fewer at a time"):
+    with memory.naming_exhaustion(f"training {len(runs)} settings together", "sweep fewer at a time"):
         states, losses = train(models, runs[0].schedule.optimizer, states, feed.data, batches)
     return list(zip(_unstack(jax.device_put(states, home)), losses.tolist(), strict=True))[: len(runs)]
 

@@ -12,15 +12,13 @@ from jax import Array
 from jax.tree_util import KeyPath
 from jaxtyping import PyTree
 
-from jaxcca._core.arrays import converting, without_torch
-from jaxcca._core.batch import Batch
+from jaxcca._core.arrays import converting, on_any_mesh, without_torch
+from jaxcca._core.batch import Batch, flatten, is_tree
 from jaxcca._core.errors import InputError, brief
-from jaxcca._core.meshes import on_any_mesh
 from jaxcca._core.model import require_inputs
 from jaxcca._core.types import Params, Stats
 from jaxcca.deep.base import DeepModel, trained_encoder, with_layouts
 from jaxcca.encoders.encoder import GIVEN, STATE, Encoder, has_state, weights_of, with_state
-from jaxcca.encoders.layout import flatten, is_tree
 from jaxcca.encoders.pretrained import PRETRAINED
 from jaxcca.encoders.sparse_rows import SparseRows, pack
 from jaxcca.linalg import as_float

@@ -18,9 +18,9 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding
 
 from jaxcca import selection
+from jaxcca._core.arrays import outside_any_mesh
 from jaxcca._core.devices import by_rows
 from jaxcca._core.errors import InputError, require_count, warn
-from jaxcca._core.meshes import outside_any_mesh
 from jaxcca._core.model import Model, require_inputs, settings
 from jaxcca._core.progress import counter
 from jaxcca._core.types import StrPath

@@ -19,7 +19,7 @@ from jaxcca import selection
 from jaxcca._core.arrays import is_traced, namespace, on_device
 from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import in_blocks
-from jaxcca._core.compiling import compiled
+from jaxcca._core.platforms import compiled
 from jaxcca._core.types import Matrix, Params, Scalar
 from jaxcca.deep.base import DeepModel
 from jaxcca.encoders.sparse_rows import pack

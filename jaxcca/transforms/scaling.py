@@ -12,11 +12,10 @@ import scipy.linalg
 from scipy import sparse
 
 from jaxcca import linalg
-from jaxcca._core.arrays import formula, is_traced, iterate, namespace, precise
+from jaxcca._core.arrays import formula, is_traced, iterate, namespace, on_any_mesh, precise
 from jaxcca._core.batch import Batch
 from jaxcca._core.blocks import dense, row_chunks, sparse_product
 from jaxcca._core.errors import require_count, require_range
-from jaxcca._core.meshes import on_any_mesh
 from jaxcca._core.types import Dense, Matrix, Scalar, Vector
 from jaxcca.data.tables.screening import without_faint
 from jaxcca.linalg import Affine

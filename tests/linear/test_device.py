@@ -11,7 +11,7 @@ from numpy.testing import assert_allclose
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, GCCA, KCCA, NCCA, PCCA, PLS, PPCCA, InputError, SparseCCA, fit
 from jaxcca._core import devices, platforms
-from jaxcca.fitting import choosing
+from jaxcca.fitting import solving
 from jaxcca.inference.dependence import Dependence
 from tests import reference
 
@@ -25,7 +25,7 @@ DEEP = DPCCA(2, hidden=(8,), linear_start=False, adapt=False)
 @pytest.fixture
 def unchecked(monkeypatch):
     """The checks of Z and of the rows run on the host, and have a test of their own."""
-    monkeypatch.setattr(choosing, "MIN_ROWS", np.inf)
+    monkeypatch.setattr(solving, "MIN_ROWS", np.inf)
     for module in ("choosing", "streaming"):
         monkeypatch.setattr(f"jaxcca.fitting.{module}.adjusted", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca.inference.assessing.of_training", lambda fitted, *_: fitted)

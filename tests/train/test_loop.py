@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import jaxcca
 from jaxcca import CCA, DCCANOI, DPCCA, Batch, DivergenceError, InputError, fit
-from jaxcca._core import device_memory
+from jaxcca._core import memory
 from jaxcca.train import loop
 from jaxcca.train.step import final_params
 from tests import reference
@@ -157,7 +157,7 @@ def test_an_epoch_takes_over_its_state_and_a_callback_may_keep_one():
 
 def test_networks_that_cannot_fit_are_refused_with_the_way_out(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(device_memory, "capacity", lambda: 2e9)
+        patch.setattr(memory, "device_capacity", lambda: 2e9)
         with pytest.raises(InputError, match=r"about \d+\.\d GB, and the accelerator has 2.0; use narrower"):
             fit(DCCANOI(2, hidden=(8000, 8000)), (X, Y))
 

@@ -13,7 +13,7 @@ from scipy import sparse
 
 import jaxcca
 from jaxcca import CCA, DPCCA, PCCA, Batch, fit, linalg
-from jaxcca._core import device_memory, platforms
+from jaxcca._core import memory, platforms
 from jaxcca.cli.throughput import cards
 from jaxcca.train import batches
 from jaxcca.train.batches import in_memory
@@ -111,7 +111,7 @@ class TestAsOnAGPU:
         with monkeypatch.context() as patch:
             patch.delattr(batches, "Packed")
             resident = train()
-        monkeypatch.setattr(device_memory, "fits", lambda *_, **__: False)
+        monkeypatch.setattr(memory, "fits_on_device", lambda *_, **__: False)
         assert_allclose(resident.history.loss, train().history.loss, rtol=1e-4)
 
     def test_rows_that_do_not_fit_are_streamed_to_the_same_result(self, monkeypatch):
@@ -119,7 +119,7 @@ class TestAsOnAGPU:
             return fit(DPCCA(2, hidden=(8,), variant="a", linear_start=True), (X, Y), Z, epochs=2, batch_size=64)
 
         expected = train().transform(X, raw=True)
-        monkeypatch.setattr(device_memory, "fits", lambda *_, **__: False)
+        monkeypatch.setattr(memory, "fits_on_device", lambda *_, **__: False)
         monkeypatch.setattr(batches, "_SEGMENT_NUMBERS", 2000)
         monkeypatch.setattr(batches.InMemory, "segments", None)
         assert_allclose(train().transform(X, raw=True), expected, atol=1e-3)

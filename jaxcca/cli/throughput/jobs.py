@@ -15,7 +15,7 @@ from jax import Array
 from scipy import sparse
 
 from jaxcca import caption, retrieval, scenes
-from jaxcca._core import device_memory
+from jaxcca._core import memory
 from jaxcca._core.batch import Batch
 from jaxcca._core.errors import Count, InputError, Whole, require_count, require_fields
 from jaxcca._core.model import Model
@@ -169,8 +169,8 @@ def _epochs(model: DeepModel, optimizer: Optimizer, state: State, feed: Feed, ba
 def steps(name: str, model: DeepModel, sizes: Sizes, count: int) -> Job:
     """Return the job of taking this many training steps, on rows that are on the device already."""
     shapes, rows = shapes_of(model, ADAM, sizes, count)
-    size = 2 * device_memory.size_of((shapes, rows))
-    device_memory.require(size, f"these {name} steps", "use a smaller --batch or --width")
+    size = 2 * memory.size_of((shapes, rows))
+    memory.require_on_device(size, f"these {name} steps", "use a smaller --batch or --width")
     data = jax.device_put(batch_of(model, *_draw(count * sizes.batch, sizes.inputs)))
     feed = in_memory(data)
     state = init(model, ADAM, jax.random.PRNGKey(0), data)
@@ -210,7 +210,7 @@ class SparseTraining(NamedTuple):
 
 def closed_form(name: str, model: Model, rows: int, widths: tuple[int, ...]) -> Job:
     """Return the job of a whole fit. Only for plain CCA of tall data is the least arithmetic known."""
-    device_memory.require(8 * rows * sum(widths), f"these {rows:,} rows", "use a smaller --batch or --columns")
+    memory.require_on_device(8 * rows * sum(widths), f"these {rows:,} rows", "use a smaller --batch or --columns")
     data = batch_of(model, *_draw(rows, widths))
     columns = sum(widths[:2])
     flops = rows * columns**2 if name in ("linear", "cca") and rows > columns else None

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxcca._core import device_memory, platforms
+from jaxcca._core import memory, platforms
 from jaxcca.cli.throughput import jobs
 from jaxcca.cli.throughput.jobs import Job, Sizes
 from jaxcca.deep.base import DeepModel
@@ -61,7 +61,7 @@ def time_models(names: Sequence[str], sizes: Sizes, rate: float) -> list[Result]
     results = []
     if len(deep) > 1:  # the bare networks are always among them
         count = _steps_in_a_round(sizes, rate)
-        with device_memory.naming_exhaustion("a step of these sizes", "use a smaller --batch or --width"):
+        with memory.naming_exhaustion("a step of these sizes", "use a smaller --batch or --width"):
             steps = [jobs.steps(name, model, sizes, count) for name, model in deep.items()]
             results += _time_in_turns(steps, rate, _STEP_ROUNDS)
     fits = [

@@ -14,7 +14,7 @@ import jax
 import numpy as np
 from scipy import sparse
 
-from jaxcca._core.batch import Batch
+from jaxcca._core.batch import Batch, is_tree
 from jaxcca._core.devices import from_every_process, peek
 from jaxcca._core.errors import InputError
 from jaxcca._core.types import Matrix
@@ -24,7 +24,6 @@ from jaxcca.data.tables.labels import levels_of_given
 from jaxcca.data.tables.preparation import Preparation, Prepare, kinds_of, row_totals
 from jaxcca.data.tables.schema import Schema, learn_schema
 from jaxcca.data.tables.screening import with_dead_columns
-from jaxcca.encoders.layout import is_tree
 
 Chunk = Sequence[Any] | Mapping[str, Any]
 T = TypeVar("T")

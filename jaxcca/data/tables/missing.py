@@ -13,11 +13,10 @@ import numpy as np
 from jaxtyping import Bool
 from scipy import sparse
 
-from jaxcca._core.batch import MIN_PAIRED
+from jaxcca._core.batch import MIN_PAIRED, flatten, unflatten
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Matrix, Pair, RowNumbers
 from jaxcca.data.tables.forms import is_strings
-from jaxcca.encoders.layout import flatten, unflatten
 
 Missing = Literal["error", "drop", "mean"]
 Present = Bool[np.ndarray, "rows views"]

@@ -12,6 +12,7 @@ import numpy as np
 from scipy import sparse
 
 from jaxcca._core.arrays import all_finite, formula, is_traced, namespace, on_device
+from jaxcca._core.batch import Layout, flatten, is_tree, outline
 from jaxcca._core.errors import InputError, warn
 from jaxcca._core.types import Dense, Matrix, Vector
 from jaxcca.data.files.suspects import require_measurements
@@ -19,7 +20,6 @@ from jaxcca.data.tables import forms, labels
 from jaxcca.data.tables.labels import Levels
 from jaxcca.data.tables.preparation import Kind, Preparation
 from jaxcca.data.text.vocabulary import Block, TextFeatures, learn_ngrams, learn_tokens, tf_idf_rows, token_rows
-from jaxcca.encoders.layout import Layout, flatten, is_tree, outline
 
 _DESCRIBED_COLUMNS = 8  # as many as fit in the title of a summary
 
