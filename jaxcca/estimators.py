@@ -180,6 +180,7 @@ class DeepCCA(_Estimator):
         self.seed = seed
 
     def _model_and_options(self, is_partial: bool) -> tuple[Model, dict[str, Any]]:
+        """Return the model that the parameters describe, and the keyword arguments for `fit`."""
         default = "dpcca" if is_partial else "dcca-noi"
         entry: Any = lookup(default if self.model is None else self.model)
         if not issubclass(entry.cls, DeepModel):

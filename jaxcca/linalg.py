@@ -71,6 +71,7 @@ class Affine(NamedTuple):
         return Affine(self.mean, self.weights @ weights)
 
     def _apply(self, x: Matrix) -> Dense:
+        """Return (x - mean) times the weights, plus the offset. Weights with one axis scale the columns."""
         if self.weights.ndim == 1:
             return (dense(x) - self.mean) * self.weights + self.offset
         if sparse.issparse(x):  # Centring would make the rows dense.

@@ -91,6 +91,7 @@ class _PhraseChances(DeepModel):
     vocabulary: int = 0
 
     def init_params(self, key: Array, batch: Batch) -> Params:
+        """Return small random weights for the input and the words, and zeros for the rest."""
         input_key, word_key = jax.random.split(key)
         return {
             "first": _INPUT_WEIGHT_SCALE * jax.random.normal(input_key, (len(self.centre), _WIDTH), jnp.float32),

@@ -30,6 +30,7 @@ def ridge_cca(x: Matrix, y: Matrix, count: int, ridge: float) -> tuple[Affine, n
 
 
 def _by_passes(x: Matrix, y: Matrix, count: int, ridge: float) -> Factors:
+    """Find the factors with the iterative solver, which whitens x and leaves y as it is."""
     ridges = [ridge, np.inf]
     problem = Problem.of(Batch((x, y)), ridges)
     found = converged_components(problem, count, ridges)

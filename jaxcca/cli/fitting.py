@@ -291,6 +291,7 @@ def _parse_grid(choices: list[str], tunes_ridge: bool) -> dict[str, Any] | None:
 
 
 def _whole_or_text(text: str) -> int | str:
+    """Return the text as an integer if it is one, and otherwise as it is."""
     try:
         return int(text)
     except ValueError:

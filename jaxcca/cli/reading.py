@@ -27,7 +27,16 @@ _Z = -1  # the place of Z among a model's inputs, after the views
 class Reader:
     """The options that say how to read files. Those of the format apply to the files that need them.
 
-    An index saves this class's `repr`, to tell whether its candidates would still be read in the same way.
+    An index saves this class's `repr`, to tell whether its candidates would still be read in the same way. It adds the
+    encoder only if there is one, so that the indexes of earlier releases still match.
+
+    Attributes:
+        key: The columns of ids, from `--id`. Each is for every file, or is written FILE=NAME for one. "none" pairs
+            the rows by their position.
+        missing: What to do about a missing cell, as in `fit`.
+        encoding: That of every file, or FILE=ENCODING for one.
+        encoder: The model that turns a folder of photographs into features.
+        notes: How each table was read, until `print_notes` prints that.
     """
 
     key: Sequence[str] | None = None
@@ -91,7 +100,10 @@ class Reader:
     def read_like_training(
         self, fitted: Fitted, views: Mapping[int, Path], given: Sequence[Path] = ()
     ) -> tuple[dict[int, Any], Any]:
-        """Return those views by number, and Z or None. A table gives the columns and the ids that it had in `fit`."""
+        """Read new files as `fit` read its own, with the same columns and ids.
+
+        `views` has a path for each view's number. Return the data under the same numbers, and Z or None.
+        """
         if given:
             require_inputs(fitted.model, fitted.n_views, has_given=True)
         files = [*views.items(), *((_Z, path) for path in given)]
@@ -115,10 +127,15 @@ class Reader:
                 inputs.append(self.read_lines(path))
             else:
                 inputs.append(next(frames))
-        return dict(zip(views, inputs, strict=False)), join_z(inputs[len(views) :]) if given else None
+        by_view = dict(zip(views, inputs, strict=False))
+        z = join_z(inputs[len(views) :]) if given else None
+        return by_view, z
 
     def _select_like_training(self, fitted: Fitted, view: int, table: Table, is_part: bool) -> Selection:
-        """Select the columns that a view had in training. A table that `is_part` of Z has only some of them."""
+        """Select the columns that a view had in training, with the same ids, labels and means for its gaps.
+
+        A table that `is_part` of Z has only some of those columns.
+        """
         schema = fitted.schemas.flat[view]
         trained = schema.columns if schema.columns else []
         present = set(table.columns)
@@ -141,6 +158,7 @@ class Reader:
         labels = []
         if schema.levels:
             labels = [name for name, levels in zip(headings, schema.levels, strict=False) if levels]
+        # A column that had no values in training has no mean to fill its gaps with.
         means = {
             name: mean
             for name, span, mean in zip(headings, schema.spans, column_means(fitted, view), strict=False)
@@ -163,7 +181,11 @@ def _values_for_file(items: list[str], path: StrPath) -> list[str]:
 
 
 def _tables_to_transpose(tables: dict[Path, Table]) -> set[Path]:
-    """Return the files that --transpose applies to: all but those whose rows are most surely another's columns."""
+    """Return the files that --transpose applies to.
+
+    A file whose rows best match the columns of another already has its samples in rows, and is left alone. If no file
+    matches better than the rest, all are transposed.
+    """
     evidence = {
         path: max(evidence_of_transpose(other, table) for other in tables.values()) for path, table in tables.items()
     }

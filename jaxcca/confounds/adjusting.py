@@ -275,6 +275,7 @@ def _with_terms_recorded(fitted: Fitted, inputs: Inputs) -> Fitted:
 
 
 def _leak_error(fitted: Fitted, finding: str) -> LeakError:
+    """Return the error for a fit that leaves Z in both views, with the ways out."""
     added = fitted.diagnostics.added[:_TERMS_SHOWN]
     with_added = f", with {' + '.join(added)}" if added else ""
     or_dpcca = "" if fitted.model.traits.closed_form else ", or the default DPCCA"

@@ -16,20 +16,25 @@ from jaxcca.data.tables.schema import Schema
 from jaxcca.transforms.transform import Transform
 
 _MOST_DOF = 100  # of a spline. More is surely a slip
-_MOST_CROSSED = 10  # stars beyond one for each plus. Each doubles the number of terms
+_MOST_CROSSED = 10  # uses of * in one product. Each doubles the number of terms that it expands to
 _NAMES_SHOWN = 10  # columns that an error lists
 _QUOTED = re.compile(r"`([^`]*)`")
 _CALL = re.compile(r"\w\([^()]*\)")
+_OUTER_PLUS = re.compile(r"\+(?![^()]*\))")  # one that is not in brackets
 _PLACEHOLDER = "_quoted_"  # with a number, it stands for a name in backticks, which Python's parser cannot read
 _FORMS = "write columns, s(age), s(age, 4), step(age, 65) or C(site), joined by +, * or :; put odd names in `backticks`"
 
 
 def stated_features(covariates: Covariates, terms: str | None, splines: Sequence[str | int], dof: int) -> Transform:
-    """Return the map from Z to the user's `terms`; or else to every column, and `splines` of some."""
+    """Return the map from Z to the features that the user asked for.
+
+    Those are the `terms`, if there are any. Otherwise they are all the columns, and a curve of each that `splines`
+    names.
+    """
     if terms is not None:
         return covariates.features(parse(terms, covariates.schema, dof))
     columns = sorted(set(spline_columns(splines, covariates.schema)))
-    curves = [(Part("ns", (column,), dof),) for column in columns]
+    curves = [(Part("ns", (column,), dof),) for column in columns]  # natural splines, as R's ns() makes
     return covariates.features([*covariates.linear, *curves])
 
 
@@ -47,7 +52,9 @@ def parse(text: str, schema: Schema, dof: int) -> list[Term]:
 
     operators = _CALL.sub("x", _QUOTED.sub("x", text))
     has_power = "^" in operators or "**" in operators
-    if has_power or operators.count("*") > _MOST_CROSSED + operators.count("+"):
+    # A plus in a product's brackets may separate two short products, so each excuses one star.
+    n_crossed = max(product.count("*") - product.count("+") for product in _OUTER_PLUS.split(operators))
+    if has_power or n_crossed > _MOST_CROSSED:
         raise InputError(f"terms={brief(text)} has a power or too many products; for a curve write s(age)")
 
     def read(factor: Factor) -> Part:
@@ -62,7 +69,7 @@ def parse(text: str, schema: Schema, dof: int) -> list[Term]:
         terms = [tuple(map(read, term.factors)) for term in formula if str(term) != "1"]
     except InputError:
         raise
-    except (FormulaicError, SyntaxError, ValueError, RecursionError) as error:
+    except (FormulaicError, SyntaxError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(f"terms={brief(text)} cannot be read; {_FORMS}") from error
     if not terms:
         raise InputError(f"terms={brief(text)} names no column of Z; name one, or use a model that is not partial")

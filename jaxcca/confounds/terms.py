@@ -100,6 +100,7 @@ def write_term(term: Term, schema: Schema) -> str:
 
 
 def _write_part(part: Part, names: Sequence[str]) -> str:
+    """Return one factor of a term as a formula spells it, such as "s(age, 4)"."""
     argument = quoted(names[part.columns[0]])
     if part.weights != (1.0,):
         summands = zip(part.weights, part.columns, strict=True)
@@ -242,6 +243,7 @@ class Terms:
         return np.vstack([self._features(z[start : start + _CHUNK_ROWS]) for start in range(0, len(z), _CHUNK_ROWS)])
 
     def _features(self, z: Dense) -> Dense:
+        """Return the kept columns of Z, followed by the centred features of the terms."""
         linear = z[:, np.array(self.kept, int)]
         if not self.terms:
             return linear

@@ -16,16 +16,17 @@ from jaxcca.decode.splices import SEAM
 
 
 class PhraseTable(NamedTuple):
-    """The n-grams of the training sentences, and the `nodes` among them that are phrases."""
+    """The n-grams of the training sentences, and the numbers, or `nodes`, of those that are phrases."""
 
     grams: NGrams
     nodes: Int[np.ndarray, " phrases"]
 
     @classmethod
     def frequent(cls, sentences: Sequence[Words], longest: int, min_count: int, window: int = 1) -> "PhraseTable":
-        """Return the table of every n-gram of up to `longest` words that occurs `min_count` times.
+        """Return the table of every n-gram of up to `longest` words that occurs at least `min_count` times.
 
-        The n-grams are counted up to `window` words in any case, for the language model.
+        The n-grams are counted up to `window` words in any case, for the language model, and up to `SEAM` for the
+        signs of a splice.
         """
         grams = NGrams.of(sentences, max(longest, window, SEAM))
         return cls(grams, _without_markers(grams, (grams.frequency >= min_count) & (grams.length <= longest)))
@@ -54,7 +55,7 @@ class PhraseTable(NamedTuple):
         return np.nonzero(is_phrase)[0], indices[is_phrase]
 
     def indicators(self) -> sparse.csr_array:
-        """Return the paper's ψ: sentences × phrases, with 1 where a sentence has a phrase, however often."""
+        """Return the features ψ of captions: sentences × phrases, with 1 where a sentence has a phrase at all."""
         ends, phrases = self._uses()
         shape = (self.grams.n_sentences, len(self.nodes))
         ones = np.ones(len(ends), np.float32)
@@ -69,11 +70,12 @@ class PhraseTable(NamedTuple):
 
 def _without_markers(grams: NGrams, is_chosen: Bool[np.ndarray, " nodes"]) -> np.ndarray:
     """Return those of the chosen nodes that hold only words, and neither end of a sentence."""
+    # The tokens of words are numbered after those of the markers, of which END is the last.
     return np.flatnonzero(is_chosen & (grams.first() > END) & ~np.isin(grams.last(), (BEGIN, END)))
 
 
 def read_phrases(path: StrPath, encoding: str | None = None) -> list[str]:
-    """Read a phrase table.
+    """Read a list of phrases from a file.
 
     Args:
         path: A file of one phrase a line, or a Moses table, of which the target side is taken.

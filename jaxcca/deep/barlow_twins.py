@@ -36,6 +36,7 @@ class BarlowTwins(DeepModel):
     many_views: ClassVar[bool] = True
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return how far each pair's matrix of correlations is from the identity."""
         outputs = [losses.standardized(f) for f in self.outputs(params, batch, key)]
         products = [matmul(outputs[i].T, outputs[j]) for i, j in self.pairs(len(outputs))]
         correlations = jnp.stack(products) / len(outputs[0])  # pairs × components × components

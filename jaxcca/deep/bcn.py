@@ -46,6 +46,7 @@ class BCN(PivotModel):
     paper: ClassVar[dict[str, Any]] = {"hidden": (), "linear_start": False, "correlation": 5.0, "like_authors": True}
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return the errors of rebuilding each view from the codes, with a reward for codes that correlate."""
         outputs = [
             DeepModel.encode(self, params, x, view, jax.random.fold_in(key, view)) for view, x in enumerate(batch.views)
         ]
@@ -87,6 +88,7 @@ class BCN(PivotModel):
         return MLP((), x[0].size, self.activation, self.dtype)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
+        """Return the encoders' parameters, with a small decoder and a bias for each view."""
         key, *decoder_keys = jax.random.split(key, 1 + len(batch.views))
         params = self.add_decoders(super().init_params(key, batch), decoder_keys, batch, self.n_components)
         widths = {f"decoder{view}": decoder_target(x)[0].size for view, x in enumerate(batch.views)}

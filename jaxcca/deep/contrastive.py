@@ -48,6 +48,7 @@ class Contrastive(DeepModel):
     many_views: ClassVar[bool] = True
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return the contrastive loss of the outputs, as the mean over the pairs of views."""
         if self.tables and self.hidden == ():
             views = tuple(self._with_dropout(x, key, view) for view, x in enumerate(batch.views))
             batch = batch._replace(views=views)

@@ -49,6 +49,7 @@ class DCCA(DeepModel):
 
     @property
     def traits(self) -> Traits:
+        """Ask for batches that are large enough to estimate the covariances, and a learning rate to suit."""
         usual = super().traits
         batch_size = _LARGE_BATCH
         if _has_default_networks(self):

@@ -51,6 +51,7 @@ class DCCANOI(NOIModel):
     """
 
     def loss(self, params: Params, stats: NOIStats, batch: Batch, key: Array) -> tuple[Array, NOIStats]:
+        """Update the running moments, and return the error of each output against the other's whitened one."""
         rho = self._rho(len(batch.views[0]), stats)
         f, g = self.outputs(params, batch, key)  # F(X), G(Y)
         f, f_moments = _track(stats.f, f, rho)

@@ -31,6 +31,7 @@ class DCCAE(DCCA):
     reconstruction: NonNegative = 0.1
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return the CCA loss of the outputs, plus the errors of rebuilding each view from its own."""
         outputs = self.outputs(params, batch, key)
         error: Scalar = 0
         for view, x in enumerate(map(decoder_target, batch.views)):

@@ -70,6 +70,7 @@ class DPCCA(PartialNOI):
 
     @property
     def _regression(self) -> ExactRegression:
+        """Return the regression on Z, which lets gradients through to H only in Variant B."""
         if self.variant != "b":
             return ExactRegression(self.ridge)
         # Only in Variant B does the correlation train H. `jnp.asarray` lets its gradient pass.
@@ -77,6 +78,7 @@ class DPCCA(PartialNOI):
         return ExactRegression(self.ridge, hold_z=jnp.asarray, hold_zz=hold_zz)
 
     def _regressors(self, params: Params, given: Array, key: Array | None = None) -> Regressors:
+        """Return what the outputs are regressed on: H(Z) if there is a network H, and otherwise Z."""
         network = self._given_network
         if network is not None:
             return self.run(params, GIVEN, network, given, key)
@@ -85,6 +87,7 @@ class DPCCA(PartialNOI):
         return flat(given)
 
     def _penalties(self, partial: Partial) -> Scalar:
+        """Return the terms beside the NOI loss: for what Z explains of the outputs, and for H's errors."""
         penalty: Scalar = 0.0
         if self.invariance is not None or self._default_invariance:
             penalty += self._invariance * partial.explained_square()
@@ -119,6 +122,7 @@ class DPCCA(PartialNOI):
         return jnp.hstack([given, regressors])
 
     def init_params(self, key: Array, batch: Batch) -> Params:
+        """Return the encoders' parameters, and those of H if the model has that network."""
         key, given_key = jax.random.split(key)
         params = super().init_params(key, batch)
         network = self._given_network
@@ -151,6 +155,7 @@ class DPCCA(PartialNOI):
 
     @property
     def traits(self) -> Traits:
+        """Tell `fit` how Z is removed and, if the model adapts, which closed form it may fall back on."""
         traits = super().traits._replace(invariance=self._invariance, given_network=self._given_network)
         if not self.adapt:
             return traits

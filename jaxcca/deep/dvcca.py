@@ -57,6 +57,11 @@ class DVCCA(DeepModel):
     many_views: ClassVar[bool] = True
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return the errors of rebuilding the views from drawn latents, plus those latents' divergences from the prior.
+
+        The shared latent z is inferred from one view in each row, and the views take turns. Each view also has a
+        private latent h.
+        """
         views = [decoder_target(x) for x in batch.views]
         keys = jax.random.split(key, 2 + len(views))  # for each view's h, then for z, then for the encoders
         posteriors = [self._posterior(params, x, view) for view, x in enumerate(views)]
@@ -88,6 +93,7 @@ class DVCCA(DeepModel):
         return default_mlp(self, self.n_components + 2 * self._private_size)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
+        """Return the shared encoders' parameters, with a private encoder and a decoder for each view."""
         private_keys, decoder_keys, (key, *_) = jax.random.split(key, (3, len(batch.views)))
         params = super().init_params(key, batch)
         for view, x in enumerate(map(decoder_target, batch.views)):

@@ -60,6 +60,7 @@ class ImagePivot(PivotModel):
     paper: ClassVar[dict[str, Any]] = {"width": 1024, "like_authors": True}
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return the ranking loss, summed over the pairs of views that the pivot links."""
         outputs = self.outputs(params, batch, key)
         margin = self.margin
         if margin is None:
@@ -80,6 +81,7 @@ class ImagePivot(PivotModel):
         return pairs
 
     def network(self, view: int) -> nn.Module:
+        """Return an LSTM for sentences, a linear map for an image beside them, and otherwise the usual network."""
         if self.encoders or not any(self.vocabularies):
             return super().network(view)
         if self.vocabularies[view]:
@@ -90,6 +92,7 @@ class ImagePivot(PivotModel):
         return super().network(view)
 
     def init_params(self, key: Array, batch: Batch) -> Params:
+        """Return the encoders' parameters. Unlike the authors', each LSTM starts as the sum of its words."""
         params = super().init_params(key, batch)
         for view in range(len(batch.views)):
             if isinstance(self.network(view), LSTM) and not self.like_authors:
@@ -98,6 +101,7 @@ class ImagePivot(PivotModel):
         return params
 
     def encode(self, params: Params, x: Array, view: int, key: Array | None = None) -> Outputs:
+        """Return a view's outputs at unit length. For the order similarity they are also non-negative."""
         outputs = super().encode(params, x, view, key)
         # With two components or fewer, the two parts of one output would keep only its sign, once at unit length.
         if self.similarity == "order" and not self.like_authors and self.n_components > 2:

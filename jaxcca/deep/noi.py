@@ -62,6 +62,7 @@ class NOIModel(DeepModel):
         return loss, stats
 
     def init_params(self, key: Array, batch: Batch) -> Params:
+        """Return the encoders' parameters, and those of the predictors that keep components distinct."""
         params = super().init_params(key, batch)
         if self.traits.distinct:
             params |= _init_predictors(jax.random.fold_in(key, 2), self.n_components, batch)
@@ -107,6 +108,7 @@ class NOIModel(DeepModel):
         )
 
     def settle(self, task: Task) -> Self:
+        """Fill in the defaults. A run that goes on from a fitted model is as `distinct` as that was."""
         model = super().settle(task)
         if isinstance(task.start, NOIModel):
             return model._with_defaults(distinct=task.start.distinct)
@@ -118,6 +120,7 @@ class NOIModel(DeepModel):
             raise InputError("contrast is for retrieval, where repeats do no harm; leave out contrast or distinct")
 
     def require_batch_size(self, batch_size: int, stats: Stats) -> None:
+        """Raise `InputError` if the running covariances would rest on fewer rows than they have columns."""
         rho = float(self._rho(batch_size, stats))
         z_columns = self._running_columns(stats)
         columns = self.n_components + z_columns

@@ -41,6 +41,7 @@ class VICReg(DeepModel):
     paper: ClassVar[dict[str, Any]] = {"variance": 0.5, "covariance": 0.04}
 
     def loss(self, params: Params, stats: Stats, batch: Batch, key: Array) -> tuple[Array, Stats]:
+        """Return the distance between the views' outputs, with penalties for low variance and for covariance."""
         outputs = self.outputs(params, batch, key)
         distance = sum(jnp.square(outputs[i] - outputs[j]).mean() for i, j in self.pairs(len(outputs)))
         # Summed over many views, the distance would outweigh the penalties, and the outputs would collapse.

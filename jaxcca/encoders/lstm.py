@@ -98,6 +98,7 @@ class _Steps(NamedTuple):
 
     @classmethod
     def of(cls, tiles: Tiles) -> "_Steps":
+        """List the steps to run: for each tile of sentences, the positions up to the end of its longest."""
         positions = tiles.shape[1]
         lengths = (tiles > 0).sum(1)[..., None]
         is_needed = (jnp.arange(positions)[None] < lengths.max(1)).ravel()

@@ -129,6 +129,7 @@ class PenalizedModel(LinearModel):
                 raise InputError("bound and keep both say how many columns stay; set one of them")
 
     def pairs(self, n_views: int) -> list[Pair]:
+        """Return the pairs of views that the design links, once each penalty is seen to suit that many views."""
         pairs = super().pairs(n_views)
         for name in _PENALTIES:
             self._for_each_view(name, n_views, None)  # which raises if there is a wrong number of values

@@ -75,6 +75,7 @@ class Frame(NamedTuple):
         return Chunk(views, regressors, rows.weights)
 
     def _measured(self, x: Matrix, view: int, dtype: DTypeLike) -> Matrix:
+        """Return a view's rows in this frame's units and, if they are dense, from its origin."""
         origin = self.origins[view]
         per_unit = self.per_units[view]
         if is_sparse(x):
@@ -331,6 +332,7 @@ def _times(x: Matrix, other: Any) -> Dense:
 
 
 def _transposed_times(x: Matrix, other: Any) -> Dense:
+    """Return xᵀ times `other`, for dense or sparse rows."""
     if isinstance(x, SparseRows):
         return x.transposed_times(other)
     if sparse.issparse(x):

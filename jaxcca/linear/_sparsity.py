@@ -207,6 +207,7 @@ def standard_views(rows: Batch) -> list[StandardView]:
 
 
 def _times(x: Matrix, other: Dense) -> Dense:
+    """Return x times `other`, on several threads if x is sparse and `other` is wide."""
     if not sparse.issparse(x):
         return x @ other
     other = other.astype(x.dtype)

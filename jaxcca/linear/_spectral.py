@@ -46,6 +46,7 @@ class SpectralModel(PenalizedModel, JointModel):
         return cca_of_joint(joint, self.n_components, penalty.ridge, penalty.pca, standardizes(self))
 
     def solve(self, rows: Batch) -> Solution:
+        """Solve by an iteration if that should cost less and it converges, and otherwise from the joint covariance."""
         passes = allowed_passes(self, rows)
         if passes:
             ridges = self.ridges(len(rows.views))
@@ -59,6 +60,7 @@ class SpectralModel(PenalizedModel, JointModel):
         return self.solve_joint(joint_of(self, rows))
 
     def solve_joint(self, joint: Joint) -> Solution:
+        """Solve exactly and check the solution, with a warning if correlations of 1 are forced."""
         penalty = self.penalty([len(row[0]) for row in joint.blocks])
         solution = checked_against(joint, self.components(joint, penalty), self.n_components, penalty.ridge)
         warn_if_forced(solution.ranks or (), joint.size, joint.dof, penalty.ridge)
@@ -75,10 +77,6 @@ class SpectralModel(PenalizedModel, JointModel):
 def standardizes(model: Model) -> bool:
     """Say whether each column of a dense view gets a variance of 1."""
     return settings(model).get("standardize", True)
-
-
-def ridges_of(model: SpectralModel, n_views: int) -> list[float | None]:
-    return model.ridges(n_views)
 
 
 def joint_of(model: SpectralModel, rows: Batch) -> Joint:

@@ -28,7 +28,7 @@ class GCCA(SpectralModel):
     unless there is a `ridge`, unequal `weights` w, or a missing row: one that is all NaN, or None for text.
 
     Args:
-        n_components: At most the least rank.
+        n_components: At most the smallest rank of any view.
         ridge: As in `CCA`. A tuple gives each view its own.
         form: "shared" or "pairwise".
         weights: One for each view; by default equal.
@@ -70,20 +70,26 @@ class GCCA(SpectralModel):
         return super().pairs(n_views)
 
     def transforms(self, rows: Batch) -> tuple[Transform, ...]:
-        """Reduce sparse views to variates if rows are missing or components are many, where the passes do not serve."""
+        """Return the map that each view goes through before it is solved, which is usually the identity.
+
+        The iterative solver of sparse views takes no missing rows, and is slow for many components. In those cases,
+        each sparse view is first reduced to a few dense columns: its leading scores in a ridge CCA with another view.
+        """
         if self._has_sparse(rows) and (rows.present is not None or self.n_components > FEW_COMPONENTS):
             return variates(self, rows)
         return super().transforms(rows)
 
     def couplings(self, n_views: int) -> Links:
+        """Return the factor on each pair's covariance in the eigenproblem: its link, scaled by its views' weights."""
         links = np.array(self.links(n_views))
         if self.form == "shared" and self.design is None:
-            links += np.eye(n_views)
+            links += np.eye(n_views)  # each view also predicts its own part of the shared target
         weights = np.ones(n_views) if self.weights is None else np.array(self.weights)
         couplings = links * np.sqrt(np.outer(weights, weights)) / weights.max()
         return tuple(map(tuple, couplings.tolist()))
 
     def components(self, rows: Batch | Joint, penalty: Penalty) -> Solution:
+        """Solve dense views under `penalty`, from their rows or joint covariance, with no checks."""
         n_views = len(penalty.ridge)
         pairs = tuple(self.pairs(n_views))
         links = self.couplings(n_views)
@@ -92,11 +98,13 @@ class GCCA(SpectralModel):
         return gcca_of_rows(rows, self.n_components, pairs, links, penalty.ridge, penalty.pca)
 
     def solve(self, rows: Batch) -> Solution:
+        """Fit the rows and check the solution. If some rows lack a view, that takes the rows and not their moments."""
         if rows.present is None:
             return super().solve(rows)
         penalty = self.penalty([x.shape[1] for x in rows.views])
         solution = checked_solution(self.components(rows, penalty), self.n_components)
         for i, j in self.pairs(len(rows.views)):
+            # A missing row counts as its view's mean, so the two sets of scores range over the rows of either view.
             size = int((rows.present[:, i] | rows.present[:, j]).sum())
             if solution.ranks and rows.n_paired(i, j):
                 warn_if_forced([solution.ranks[i], solution.ranks[j]], size, size - 1, penalty.ridge[[i, j]])

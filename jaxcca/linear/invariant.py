@@ -85,6 +85,7 @@ class InvariantCCA(LinearModel):
         return saturated_variates(self, rows)
 
     def solve(self, rows: Batch) -> Solution:
+        """Find the components from the joint covariance of the views and Z, and check that there are enough."""
         mean, covariance = _host_moments(rows)
         (a, b), correlations = _components(self, rows, covariance, self.invariance)
         ranks = int(a.any(0).sum()), int(b.any(0).sum())

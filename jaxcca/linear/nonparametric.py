@@ -99,6 +99,7 @@ class NCCA(LinearModel):
         return Transform((Affine(mean, np.where(varies, weights[varies].min(), 0)),))
 
     def _count_neighbours(self, rows: Batch) -> int:
+        """Return the user's number of neighbours, or else the default for this kernel and these rows."""
         if self.neighbours:
             return self.neighbours
         has_sparse = any(map(sparse.issparse, rows.views))

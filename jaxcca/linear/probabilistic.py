@@ -84,6 +84,7 @@ class PPCCA(LinearModel):
         return variates(self, rows)
 
     def solve(self, rows: Batch) -> Solution:
+        """Solve partial CCA, and find from its correlations the loadings of the latent variable t."""
         joint = Joint.of(rows)
         solution = checked_against(joint, cca_of_joint(joint, self.n_components), self.n_components)
         ranks = solution.ranks
@@ -205,6 +206,7 @@ class _Posterior(NamedTuple):
     def with_best_alpha(
         cls, w: np.ndarray, noise: np.ndarray, spread: np.ndarray, weighted_spread: np.ndarray
     ) -> "_Posterior":
+        """Return the posterior with the expected precision α of each column of W."""
         squares = np.square(w).sum(0) + spread.diagonal()
         alpha = (_AUTHORS_VAGUE + len(w) / 2) / (_AUTHORS_VAGUE + squares / 2)
         return cls(w, noise, alpha, spread, weighted_spread)

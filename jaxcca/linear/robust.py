@@ -57,6 +57,10 @@ class RobustCCA(LinearModel):
         return CCA(self.n_components, ridge=self.ridge).solve(rows)
 
     def inliers(self, rows: Batch) -> np.ndarray:
+        """Return a mask of the rows that are outliers neither in the columns nor in the scores.
+
+        The scores depend on the rows that are kept, so the model is refitted until those settle.
+        """
         if rows.weights is not None:
             raise InputError("RobustCCA judges each row by itself, and cannot weigh them; leave out sample_weight")
         rows = to_host(rows)
@@ -89,6 +93,7 @@ class _Ellipsoid(NamedTuple):
 
     @classmethod
     def of(cls, x: np.ndarray, is_kept: np.ndarray) -> "_Ellipsoid":
+        """Return the ellipsoid of the kept rows' covariance, with every row's squared distance from its centre."""
         centred = x - x[is_kept].mean(0)
         kept = centred[is_kept]
         root, rank = whitener(kept.T @ kept / (len(kept) - 1))

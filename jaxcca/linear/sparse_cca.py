@@ -51,6 +51,7 @@ class SparseCCA(PenalizedModel):
     selects: ClassVar[bool] = True
 
     def solve(self, rows: Batch) -> Solution:
+        """Start from the weights of PLS, and shrink them until they meet the bounds."""
         start = PLS(self.n_components).solve(rows)
         penalty = self.penalty([x.shape[1] for x in rows.views])
         solution = _decompose(rows, start.projections[1].weights, penalty)

@@ -70,6 +70,7 @@ class SGCCA(PenalizedModel):
     selects: ClassVar[bool] = True
 
     def solve(self, rows: Batch) -> Solution:
+        """Find the components one at a time. Raise `RankError` if a view runs out of them."""
         widths = [x.shape[1] for x in rows.views]
         self._require_ranks(np.minimum(widths, rows.size - 1))  # before iterating, which is slow beyond the rank
         solution = self.components(rows, self.penalty(widths))

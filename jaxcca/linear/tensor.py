@@ -50,6 +50,7 @@ class TCCA(LinearModel):
         return variates(self, rows)
 
     def solve(self, rows: Batch) -> Solution:
+        """Whiten the views, and decompose the tensor of their products, starting from pairwise GCCA."""
         views = range(len(rows.views))
         pairs = tuple(self.pairs(len(views)))
         joint = jax.device_get(Joint.of(rows))

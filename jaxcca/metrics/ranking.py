@@ -91,6 +91,7 @@ def bleu_plus_one(retrieved: Sequence[str], references: Sequence[str]) -> float:
 
 
 def _checked_ranks(ranks: ArrayLike) -> np.ndarray:
+    """Return the ranks as an array. Raise `InputError` unless there are some, and they count from 1."""
     values = np.asarray(ranks)
     if not values.size or not (values >= 1).all():
         raise InputError("ranks are empty or not all at least 1; count from 1, the best candidate")

@@ -140,6 +140,7 @@ class Checkpoint(NamedTuple):
         return jax.device_put(jax.tree.map(lambda array, wanted: array.astype(wanted.dtype), tree, template))
 
     def _another_run(self, difference: str) -> InputError:
+        """Return the error for a folder whose run differs from this one."""
         return InputError(
             f"the checkpoint in {self.path} is of another run: it differs in {difference}; "
             "use the same data and settings, or another folder"

@@ -84,6 +84,8 @@ def first_step_size(optimizer: Optimizer, params: Params) -> float:
 
 @functools.partial(jax.jit, static_argnames="optimizer")
 def _first_step_size(optimizer: Optimizer, ones: Params) -> jax.Array:
+    """Return the length of the optimiser's first step on a fixed quadratic, by which two can be told apart."""
+
     def loss(params: Params) -> jax.Array:
         return optax.tree.norm(params, squared=True) / 2
 

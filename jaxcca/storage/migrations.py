@@ -179,6 +179,7 @@ def _per_input(name: str, nodes: list[Node], n_views: int) -> Node:
 
 
 def _schema(entry: Json) -> Node:
+    """Return the node of a `Schema`, from its entry in an old manifest."""
     fields = entry | {"shape": _tuple(entry.get("shape"))}
     if entry["vocabulary"]:
         fields["vocabulary"] = {"tuple": [_node("Block", **block) for block in entry["vocabulary"]]}
@@ -229,6 +230,7 @@ def _terms(arrays: Arrays, prefix: str, entry: Json) -> Node:
 
 
 def _factor(arrays: Arrays, prefix: str) -> Node:
+    """Return the node of a `Factor`, from the arrays that an old format kept under this prefix."""
     fields = {name: _array(arrays, f"{prefix}/{name}") for name in ("weights", "offset")}
     if f"{prefix}/spline/knots" in arrays:
         spline = {name: _array(arrays, f"{prefix}/spline/{name}") for name in ("knots", "bends")}

@@ -124,6 +124,7 @@ class Streamed(NamedTuple):
         return self if rows is None else self._replace(rows=rows)
 
     def segments(self, batches: Batches, dropout: float) -> Iterator[tuple[Batch, Batches]]:
+        """Yield the rows of a few batches at a time, with those batches renumbered to suit."""
         steps = _steps_per_segment(self.rows, batches.shape[1])
         segments = (self._read(batches[start : start + steps]) for start in range(0, len(batches), steps))
         if devices.spans_processes(self.sharding):
@@ -177,6 +178,7 @@ class Flowing:
         return np.broadcast_to(step_numbers[:, None], (len(step_numbers), self._batch_size))
 
     def segments(self, batches: Batches, dropout: float) -> Iterator[tuple[Batch, Batches]]:
+        """Yield each window of the stream that these steps fall in, with the steps' batches of its shuffled rows."""
         window_numbers, steps_in_window = np.divmod(batches[:, 0], self._window_steps)
         for number in np.unique(window_numbers):
             if number > self._window_number:

@@ -277,6 +277,7 @@ class Schedule(NamedTuple):
 
 
 def _default_batch_size(model: DeepModel, rows: Batch) -> int:
+    """Return the model's usual batch size, or a larger one for embedding tables on many rows."""
     usual = model.traits.batch_size
     if not model.tables:
         return usual

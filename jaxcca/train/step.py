@@ -189,6 +189,7 @@ def take_step(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch
 
 
 def _step_with_metrics(model: DeepModel, optimizer: Optimizer, state: State, batch: Batch) -> tuple[State, Info]:
+    """Take one step, and also measure the batch's correlations and the gradient's norm."""
     next_state, loss, gradients = take_step(model, optimizer, state, batch)
     # With the same key, the compiler shares this forward pass with that of the loss.
     correlations = model.correlations(state.params, state.stats, _as_floats(batch), step_key(state))

@@ -87,6 +87,7 @@ def _for_jit(inputs: ViewsAndZ) -> ViewsAndZ:
 
 
 def _block_size(inputs: ViewsAndZ) -> int:
+    """Return how many rows to encode at once. There are few choices, so that few programs are compiled."""
     arrays = jax.tree.leaves(inputs)
     rows = arrays[0].shape[0]
     if not isinstance(rows, int) or rows <= _SMALL_BLOCK:  # in an export, it is a symbol
@@ -161,6 +162,7 @@ class Validation(struct.PyTreeNode):
         return scores[0], scores[1]
 
     def _score(self, model: DeepModel, seen: Batch, held: Batch) -> Scalar:
+        """Return the score of the held-out outputs, with `NO_SCORE` in place of NaN."""
         score = selection.unchecked_score(model, seen, held, self.monitor)
         if is_traced(score):
             return jnp.nan_to_num(score, nan=NO_SCORE)

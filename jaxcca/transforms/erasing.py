@@ -88,6 +88,7 @@ def erase_by_moments(moments: Moments, width: int, *, shrink: bool = False) -> T
 
 
 def _require_room(width: int, given_width: int) -> None:
+    """Raise `InputError` unless Z has some columns, and no more than x."""
     if not 0 < given_width <= width:
         raise InputError(
             f"Z has {given_width} columns or labels, and x has {width} columns, so nothing would be left of x or be "
@@ -96,6 +97,7 @@ def _require_room(width: int, given_width: int) -> None:
 
 
 def _require_rows(rows: float, width: int) -> None:
+    """Raise `InputError` if there are too few rows for what is erased to carry over to new ones."""
     if width > _NARROW and rows < _ROWS_A_COLUMN * width:
         raise InputError(
             f"{rows:,.0f} rows are too few to erase Z from {width:,} columns: a linear probe would still find it in "

@@ -171,6 +171,8 @@ def apply(transforms: Transforms, rows: Batch, dtype: DTypeLike = np.float64) ->
 def _apply_each(
     transforms: Transforms, views: Sequence[Matrix], given: Matrix, dtype: DTypeLike
 ) -> tuple[tuple[Matrix, ...], Matrix]:
+    """Return the views and Z, each through its own transform. An input that is None stays so."""
+
     def mapped(transform: Transform | None, x: Matrix) -> Matrix:
         return x if x is None or transform is None else transform(x, dtype)
 

@@ -69,6 +69,8 @@ def test_every_partial_model_takes_terms(model):
         ("weight", "not a column of Z; use some of age, `body mass`"),
         ("s(sex)", "column of labels"),
         ("s(age, 1e999)", "cannot be read"),
+        pytest.param(f"s(age, {10**400})", "cannot be read", id="a huge integer"),
+        pytest.param("age + " * 30 + "*".join(["age"] * 30), "too many products", id="a long sum and a long product"),
         ("s(age, 1000)", "1 to 100 degrees"),
         ("1", "names no column"),
         (["age"], "give a formula"),

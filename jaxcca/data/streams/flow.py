@@ -1,6 +1,7 @@
-"""A stream that may never end, read a window of rows at a time from any place in it.
+"""A stream that may never end, read forwards a window of rows at a time.
 
 Training that is bounded by `steps=` reads a stream this way. A checkpoint stores a `Place`, to resume from.
+A *reading* is one pass over the stream, from its first chunk to its last.
 """
 
 import copy
@@ -35,7 +36,7 @@ class Place(NamedTuple):
     row: int = 0
 
     def stored(self) -> dict[str, Any]:
-        """Return the place as JSON. The state of Grain's `DataLoader` is bytes."""
+        """Return the place as a dict that JSON can hold. The state of Grain's `DataLoader` is bytes."""
         if isinstance(self.state, bytes):
             return {"chunk": self.chunk, "row": self.row, "bytes": self.state.hex()}
         return self._asdict()
@@ -56,7 +57,7 @@ class Window(NamedTuple):
 
 
 class Flow:
-    """The chunks of a stream, which starts again whenever it ends.
+    """The chunks of a stream. If the stream can be repeated, they start again whenever it ends.
 
     Attributes:
         schemas: How the chunks are read.
@@ -64,6 +65,7 @@ class Flow:
     """
 
     def __init__(self, stream: Stream, has_given: bool) -> None:
+        """Open the stream and read its sample. With `has_given`, the last part of each chunk is Z."""
         self._stream = stream
         self._iterator: Any = open_stream(stream)
         self._next_chunk = 0
@@ -90,7 +92,10 @@ class Flow:
         return sampled
 
     def windows(self, size: int, start: Place) -> Iterator[Window]:
-        """Yield windows of `size` rows from the `start`. A stream that cannot start again ends in a shorter one."""
+        """Yield windows of `size` rows from the `start`, which must not come before any row that was yielded earlier.
+
+        A stream that cannot start again ends in a shorter window, which may be empty.
+        """
         window = self._empty_window(size)
         n_filled = 0
         end = start
@@ -146,6 +151,7 @@ class Flow:
             state = self._iterator_state()
 
     def _iterator_state(self) -> Any:
+        """Return a copy of the iterator's state, or None if it does not offer one."""
         if not hasattr(self._iterator, "get_state"):
             return None
         return copy.deepcopy(self._iterator.get_state())

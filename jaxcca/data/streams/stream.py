@@ -271,6 +271,7 @@ class Sampler:
             yield chunk
 
     def _add(self, chunk: Batch) -> None:
+        """Keep those runs of the chunk's rows that fall on the stride, first widening it if the sample is full."""
         runs = (self._n_seen + np.arange(chunk.size)) // _RUN
         self._n_seen += chunk.size
         n_numbers = max(sum(x.size for x in chunk.matrices), 1)
@@ -283,6 +284,7 @@ class Sampler:
             self._runs = np.concatenate([self._runs, runs[picked]])
 
     def _double_stride(self) -> None:
+        """Halve the sample, by dropping every other run of rows."""
         self._stride *= 2
         if self._parts:
             kept = np.flatnonzero(self._runs % self._stride == 0)

@@ -47,6 +47,7 @@ def require_same_order(frames: Mapping[str, Frame]) -> None:
 
 
 def _as_table(frame: Frame, with_index: bool) -> _Table:
+    """Return the frame with plain, distinct, lower-case headings, and the digests by which columns are compared."""
     frame = frame.set_axis(frame.columns.to_flat_index(), axis=1)
     if with_index:
         frame = frame.reset_index(allow_duplicates=True)

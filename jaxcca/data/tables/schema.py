@@ -175,6 +175,7 @@ class Schema(NamedTuple):
         return [x], True
 
     def _is_lone_row(self, x: Any) -> bool:
+        """Say whether x is one row of this input, passed without an axis for the rows."""
         if isinstance(x, str):
             return True
         if self.layout or self.vocabulary:
@@ -208,6 +209,7 @@ class Schema(NamedTuple):
         return self._read_numbers(x)
 
     def _read_tree(self, x: Any, fitted_layout: Layout) -> Matrix:
+        """Return a pytree's leaves side by side. Raise `InputError` unless they are laid out as in the fit."""
         matrix, layout = flatten(x, self.name)
         if not layout or outline(layout) != outline(fitted_layout):
             raise InputError(f"{self.name} was fitted on a pytree of {outline(fitted_layout)}; pass the same parts")
@@ -216,6 +218,7 @@ class Schema(NamedTuple):
         return self.without_gaps(matrix)
 
     def _read_labels(self, x: Any, levels: Levels, allows_new: bool) -> Matrix:
+        """Return the input with its labels as indicators of the fitted `levels`."""
         if is_traced(x):
             raise InputError(
                 f"{self.name} was fitted on labels, which cannot be traced; keep it out of the arguments of jit, "
@@ -226,6 +229,7 @@ class Schema(NamedTuple):
         return self.without_gaps(matrix)
 
     def _read_numbers(self, x: Any) -> Matrix:
+        """Return the input as a prepared matrix. Raise `InputError` unless its rows have the fitted shape."""
         matrix, shape = forms.as_floats(self._with_fitted_columns(x), self.name)
         if shape != self.shape:
             raise InputError(
