@@ -11,6 +11,7 @@ import numpy as np
 import jaxcca
 from benchmarks.common import print_table
 from jaxcca import CCA, GCCA, PCCA, PLS, SGCCA, SparseCCA, inference
+from jaxcca.inference.validation import RIDGES
 
 STAR = [[0, 0, 1], [0, 0, 1], [1, 1, 0]]
 
@@ -87,7 +88,7 @@ TESTS = {
     "pairs": Design(PCCA(1), confounds=3, blocks=equal(30, 2), signal=0.8),
     "ridge": Design(PCCA(1, (10.0, 1.0)), confounds=3, **WIDE),
     "ridge, blocks": Design(PCCA(1, 1.0), widths=(100, 30), confounds=3, blocks=equal(4, 15), signal=2.0),
-    "tuned": Design(CCA(1), grid={"ridge": inference.validation.RIDGES}, widths=(100, 30), signal=1.5),
+    "tuned": Design(CCA(1), grid={"ridge": RIDGES}, widths=(100, 30), signal=1.5),
     "sparse": Design(SparseCCA(1, keep=5), widths=(100, 30), confounds=3, signal=1.2),
     "sparse, tuned": Design(SparseCCA(1), widths=(100, 30), grid={"bound": [0.2, 0.4, 0.7]}, signal=1.2),
     "several blocks": Design(GCCA(1, 0.1, partial=True), widths=(10, 8, 6), confounds=3, signal=0.6),

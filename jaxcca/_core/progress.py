@@ -23,10 +23,9 @@ def bar(enabled: bool | None, total: int) -> Iterator[Callable[[int, str], None]
     if enabled is False or not is_watched:
         yield write_line
         return
-    with Progress(
-        BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}"), console=console, transient=True
-    ) as display:
-        task = display.add_task("compiling", total=total)
+    columns = BarColumn(), TimeElapsedColumn(), TextColumn("{task.description}", markup=False)
+    with Progress(*columns, console=console, transient=True) as display:
+        task = display.add_task("compiling", total=total)  # which is what happens before the first step is done
         yield lambda done, text: display.update(task, completed=done, description=text)
 
 

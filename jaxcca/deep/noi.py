@@ -29,7 +29,7 @@ Variances = Float[Array, " components"]
 
 _PAPER_RHO = 0.75  # also the least by default, wherever a regression rests on the running moments
 _CONTRAST = 10.0  # chosen on held-out Multi30K sentences
-_MIN_GAIN = 2e-3  # twice the usual, since an epoch costs twice that of a contrastive loss alone
+_MIN_GAIN = 2e-3  # in the validation score. It is twice the default, since an epoch costs twice a contrastive one
 # By default the running moments average over this many rows. More would be stale, which slows learning down.
 _ROWS_PER_COMPONENT = 8
 _ROWS_PER_REGRESSOR = 2
@@ -73,7 +73,7 @@ class NOIModel(DeepModel):
         return _first_earlier_stats(params, f, g, batch.given) if self.traits.distinct else None
 
     def _rho(self, batch_size: int, stats: Stats) -> Scalar:
-        """Return `rho`, or by default the least that averages over enough rows."""
+        """Return the decay of the running averages: `rho`, or by default the smallest that covers enough rows."""
         if self.rho is not None:
             return self.rho
         rows = _ROWS_PER_COMPONENT * self.n_components + _ROWS_PER_REGRESSOR * self._running_columns(stats)
@@ -148,7 +148,8 @@ _PREDICTOR = Encoder(MLP((32, 32), _FEATURES), EARLIER)
 _ROWS_PER_FEATURE = 16  # that the running moments of those regressions average over
 _FEATURE_RIDGE = 1e-3  # the features of a few components are nearly collinear
 _REPEAT_PENALTY = 3.0  # on the mean square of what the features explain
-# With nothing to correlate, a component would shrink until what it repeats was all of it. So its rest keeps this size.
+# With nothing to correlate, a component's residual would shrink to 0, and leave only what it repeats. The loss is then
+# about the residual's variance s², so a reward of 2 × this × s holds its standard deviation s here.
 _LEAST_SIZE = 0.3
 # This share of the predictors' gradient reaches the earlier components, reversed. Without it, a component that mixed
 # two equal factors would block the next one.
@@ -204,7 +205,10 @@ def _given_earlier(
     given: Array | None,
     rho: Scalar,
 ) -> tuple[_Rest, EarlierStats]:
-    """Regress each component on its features. `f` and `g` are centred, and have the running variances `ff` and `gg`."""
+    """Regress each component on its features, and return the residuals and the updated moments.
+
+    `f` and `g` are centred, and have the running variances `ff` and `gg`.
+    """
     z = f[:, :0] if given is None else flat(given)
     z = (z - old.z_mean[None]) * old.z_scale[None]
     regress = jax.vmap(functools.partial(ExactRegression(_FEATURE_RIDGE).update, rho=rho))
@@ -247,5 +251,5 @@ def _penalty(partial: Partial) -> Array:
     rest = jnp.hstack([partial.f, partial.g])
     variances = jnp.hstack([partial.ff, partial.gg])
     standardized = stop_gradient(rest * rsqrt(variances + _TINY_VARIANCE))
-    size = (rest * standardized).sum(1).mean()
+    size = (rest * standardized).sum(1).mean()  # the sum of the two residuals' standard deviations
     return _REPEAT_PENALTY * partial.explained_square() + partial.prediction_error() - 2 * _LEAST_SIZE * size

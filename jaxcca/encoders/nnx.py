@@ -74,7 +74,7 @@ class _Bridged(nn.Module):
 
 
 def _build(bridge: Any, seed: Array | int, key: Array | None) -> NNXModule:
-    """Construct the module of a bridge: with a key in training mode, and without one in evaluation mode."""
+    """Construct the module of a bridge from a `seed`. It is in training mode if there is a `key` for its dropout."""
     nnx = sys.modules["flax.nnx"]
     rngs = {} if bridge.skip_rng else {"rngs": nnx.Rngs(seed)}
     module = bridge.nnx_class(*bridge.args, **bridge.kwargs, **rngs)
@@ -96,6 +96,7 @@ def _build(bridge: Any, seed: Array | int, key: Array | None) -> NNXModule:
 
 def _call(module: NNXModule, rows: Array, train: bool) -> Array:
     """Call a module, passing any training flags that it takes."""
+    # `FLAGS` has the value of each in training, and evaluation takes the opposite.
     flags = {name: FLAGS[name] == train for name in inspect.signature(module.__call__).parameters if name in FLAGS}
     if has_frozen_statistics(module) and "use_running_average" in flags:
         flags["use_running_average"] = True

@@ -33,8 +33,10 @@ MOST_DRAWS = 100_000  # more would change no digit that matters, and are more li
 _LEAST_UNITS = 4  # with fewer, a half has nothing to correlate
 _BYTES_PER_LOADING = 24  # in each draw: it and its weight in float32, and the copies that percentiles need
 _FOLDS = 10  # more than the usual five, so that each fit has nearly all the rows
-_BEYOND_CHANCE = 1.5  # reaches. A held-out correlation's chance spread is wider than a plain one's, as folds share rows
+# This is in half-widths of the interval. Folds share rows, so a held-out correlation varies more than a plain one.
+_BEYOND_CHANCE = 1.5
 
+# A unit is what is drawn whole: a row, or one of the user's groups. A stratum is one of the user's blocks.
 Draw = Callable[[np.ndarray, np.random.Generator], np.ndarray]  # from each unit's stratum to its weight in one draw
 
 
@@ -73,8 +75,8 @@ def bootstrap(
     """Return intervals for a linear model's correlations, loadings and weights.
 
     Those of loadings and weights are percentiles, with each draw's components matched to the original ones in order
-    and sign. Percentiles would double a correlation's upward bias. Its interval is built round both the estimate,
-    which is too high, and the cross-validated correlation, which is too low.
+    and sign. For a correlation, percentiles would double its upward bias. So its interval is built round both the
+    estimate, which is too high, and the cross-validated correlation, which is too low.
 
     Args:
         model: CCA, PCCA, PLS, SparseCCA, GCCA or SGCCA.
@@ -214,8 +216,11 @@ def _draw_with_replacement(strata: np.ndarray, rng: np.random.Generator) -> np.n
 
 def _draw_half(strata: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """Return a weight of 1 for a random half of the units of each stratum, and 0 for the others."""
-    shuffled_by_stratum = np.lexsort((rng.random(len(strata)), strata))
-    return np.argsort(shuffled_by_stratum) % 2
+    # Every other unit is taken. The strata's order and the first side are random too, or an odd stratum would always
+    # round the same way, and a lone unit would be in every half or in none.
+    stratum_places = rng.permutation(strata.max() + 1)[strata]
+    shuffled_by_stratum = np.lexsort((rng.random(len(strata)), stratum_places))
+    return (np.argsort(shuffled_by_stratum) + rng.integers(2)) % 2
 
 
 def _refit_draws(study: Study, draw: Draw, count: int, seed: int, progress: bool | None) -> Iterator[Any]:
@@ -263,7 +268,8 @@ def _correlation_bounds(study: Study, level: float, seed: int) -> np.ndarray:
     """Return the low and high ends of each correlation's interval, as 2 × components.
 
     On Fisher's scale the estimate is too high by about as much as the held-out correlation is too low. So the centre
-    is half-way, and the width allows for an error as large as that bias.
+    is half-way, and the width allows for an error as large as that bias. The `reach` is the half-width that sampling
+    alone would give. The low end goes down to 0 unless the held-out correlation is beyond chance.
     """
     fitted = study.fitted
     folds = make_folds(study.inputs, study.dependence, seed, _FOLDS)
@@ -275,7 +281,7 @@ def _correlation_bounds(study: Study, level: float, seed: int) -> np.ndarray:
     scores = score_rows(fitted, study.inputs.rows)
     reach = jackknife_reach(scores, study.model.pairs(fitted.n_views), study.dependence, level)
     z_width = 0 if study.rows.given is None else study.rows.given.shape[1]
-    reach *= np.sqrt(scores.size / max(scores.size - z_width, 1))
+    reach *= np.sqrt(scores.size / max(scores.size - z_width, 1))  # each column of Z uses up one row
 
     bias = np.maximum(seen - held, 0) / 2
     high = seen - bias + np.hypot(reach, bias)

@@ -9,6 +9,7 @@ The loop names a batch by the numbers of its rows, and a feed supplies the rows.
 
 Every feed has `rows`, and a `sharding` if several devices split each batch. Its `segments(batches, dropout)` yields the
 `data` and `rows` arguments of `loop.run_epoch`, once for each part of the batches that is on the device at one time.
+`dropout` is the share of a sparse view's non-zeros that each batch leaves out. Dense views ignore it.
 """
 
 from collections.abc import Callable, Iterator
@@ -39,9 +40,9 @@ _DROPOUT_STREAM = 2**20  # folded into a step's key, apart from the numbers of t
 
 
 def shuffled(rows: Batch, seed: int, epoch: int) -> RowNumbers:
-    """Return an epoch's rows in order. That depends only on the seed and the epoch, so a resumed run repeats it.
+    """Return an epoch's row numbers, shuffled. They depend only on the seed and the epoch, so a resumed run agrees.
 
-    Weighted rows are drawn in proportion, by systematic resampling. So any loss is weighted, without knowing it.
+    Weighted rows are drawn in proportion, by systematic resampling. So no loss needs to know of the weights.
     """
     rng = np.random.default_rng([seed, epoch])
     order = rng.permutation(rows.size)
@@ -88,7 +89,8 @@ def in_memory(rows: Batch, sharding: NamedSharding | None = None) -> "Feed":
         return Packed(rows, sharding)
     if fits:
         return InMemory(rows, devices.replicate(rows.unweighted, sharding), sharding)
-    if rows.groups is not None:  # with fresh partners, each streamed segment would have a shape of its own
+    # With fresh partners, or rows that are drawn twice, each streamed segment would have a shape of its own.
+    if rows.groups is not None or rows.weights is not None:
         return Packed(rows, sharding)
     return Streamed(rows, lambda segment: segment, sharding)
 
@@ -102,7 +104,7 @@ class InMemory(NamedTuple):
 
     @property
     def is_dense(self) -> bool:
-        """Whether `data` serves any batches as it is. A sparse view must first be told how many non-zeros they have."""
+        """Whether no view is sparse. A sparse one must be told the batches' numbers of non-zeros before each epoch."""
         return not any(isinstance(x, ResidentRows) for x in self.data.views)
 
     def segments(self, batches: Batches, dropout: float) -> Iterator[tuple[Batch, Batches]]:
@@ -160,7 +162,7 @@ class Flowing:
         self.seek(Place(), steps=0)
 
     def seek(self, place: Place, steps: int) -> None:
-        """Before any batch is read, go to the `place` of the window that follows so many steps."""
+        """Resume the stream at the `place` that `self.place(steps)` gave. Call this before any batch is read."""
         windows = self._flow.windows(self._window_steps * self._batch_size, place)
         self._windows = prefetched(map(self._sent, windows))
         self._window = Window(self.rows, place, place)
@@ -172,7 +174,7 @@ class Flowing:
         return self._window.start if is_within_window else self._window.end
 
     def batches(self, steps: int) -> Batches:
-        """Return the batches that are left of the round. Each holds its step's number, in place of its rows'."""
+        """Return a stand-in batch for each step that remains in this round of `ROUND` steps, filled with its number."""
         end_of_round = steps - steps % ROUND + ROUND
         step_numbers = np.arange(steps, end_of_round)
         return np.broadcast_to(step_numbers[:, None], (len(step_numbers), self._batch_size))

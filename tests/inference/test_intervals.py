@@ -15,6 +15,7 @@ from jaxcca import (
     fit,
 )
 from jaxcca.inference import bootstrap, stability, tune
+from jaxcca.inference.intervals import _draw_half
 from tests import reference
 from tests.inference.studies import (
     survey_intervals_cover,
@@ -65,3 +66,12 @@ def test_draws_on_the_device_match_those_on_the_host(device_path):
         pd.concat([expected.correlations, *expected.loadings]),
         atol=1e-4,
     )
+
+
+@pytest.mark.parametrize("sizes", [(1,) * 9, (1, 3, 4, 1, 5), (7,)])
+def test_every_unit_is_in_half_of_the_halves_whatever_the_size_of_its_stratum(sizes):
+    strata, rng = np.repeat(np.arange(len(sizes)), sizes), np.random.default_rng(0)
+    halves = np.array([_draw_half(strata, rng) for _ in range(2000)])
+    np.testing.assert_allclose(halves.mean(0), 0.5, atol=0.04)
+    for stratum, size in enumerate(sizes):
+        assert set(halves[:, strata == stratum].sum(1)) == {size // 2, size - size // 2}

@@ -114,9 +114,11 @@ class TestAsOnAGPU:
         monkeypatch.setattr(memory, "fits_on_device", lambda *_, **__: False)
         assert_allclose(resident.history.loss, train().history.loss, rtol=1e-4)
 
-    def test_rows_that_do_not_fit_are_streamed_to_the_same_result(self, monkeypatch):
+    @pytest.mark.parametrize("weights", [None, 1 + np.arange(len(X)) % 3])
+    def test_rows_that_do_not_fit_are_streamed_to_the_same_result(self, weights, monkeypatch):
         def train():
-            return fit(DPCCA(2, hidden=(8,), variant="a", linear_start=True), (X, Y), Z, epochs=2, batch_size=64)
+            model = DPCCA(2, hidden=(8,), variant="a", linear_start=True)
+            return fit(model, (X, Y), Z, epochs=2, batch_size=64, sample_weight=weights)
 
         expected = train().transform(X, raw=True)
         monkeypatch.setattr(memory, "fits_on_device", lambda *_, **__: False)
