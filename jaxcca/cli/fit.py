@@ -3,13 +3,15 @@
 import inspect
 from typing import Any
 
-from jaxcca._core import memory
 from jaxcca.cli.fit_options import FitOptions
 
 
 def fit(**arguments: Any) -> None:
     """Fit a model to paired views, and print its summary."""
     options = FitOptions(**arguments)
+    # These import JAX, which --help should not wait for.
+    from jaxcca._core import memory
+
     if options.has_text:
         memory.share_between_threads()  # before JAX starts its threads
     from jaxcca.cli.fitting import run_fit

@@ -20,7 +20,7 @@ _MOST_LOG_DEVIATION = 3  # keeps its exponential from overflowing
 _LEARNING_RATE = 7e-4  # chosen on held-out noisy MNIST
 
 
-class _Posterior(NamedTuple):
+class _Latents(NamedTuple):
     """What a view's second network infers: the spread of the shared latent z, and all of its private latent h."""
 
     z_log_deviation: Outputs
@@ -80,9 +80,9 @@ class DVCCA(DeepModel):
             loss += divergence + squared_error / (2 * self.noise**2)
         return loss, stats
 
-    def _posterior(self, params: Params, x: Array, view: int) -> _Posterior:
+    def _posterior(self, params: Params, x: Array, view: int) -> _Latents:
         outputs = self.run(params, f"private{view}", self._private_network, x)
-        return _Posterior(*jnp.split(outputs, [self.n_components, self.n_components + self._private_size], 1))
+        return _Latents(*jnp.split(outputs, [self.n_components, self.n_components + self._private_size], 1))
 
     @property
     def _private_size(self) -> int:

@@ -72,6 +72,8 @@ class Checkpoint(NamedTuple):
         """Return this checkpoint with what a folder holds, provided that it is of the same run."""
         saved = migrations.checkpoint(folder.read(path, KIND), self.identity, len(self.schemas.views))
         differing = migrations.differing_settings(saved.contents["identity"], self.identity)
+        if "seed" in differing:  # The seed chooses the held-out rows, so the same data may have another digest.
+            differing = [name for name in differing if name != "data"]
         if differing:
             raise self._another_run(", ".join(differing))
         return self._replace(saved=saved)

@@ -101,7 +101,7 @@ def test_a_sample_of_abstract_scenes(data_folder):
     corpus = scenes.load(data_folder / "abstract_scenes")
     train = corpus.take(corpus.split("train")[:300])
     test = corpus.take(corpus.split("test")[:100])
-    captioner = caption.train(*train, replace(SMALL, epochs=0, symmetric=False))
+    captioner = caption.train(*train, replace(SMALL, symmetric=False))
     baselines = caption.baselines(captioner, test.scenes, *train)
     bleu = {name: caption.evaluate(captions, test.captions)["BLEU"] for name, captions in baselines.items()}
-    assert bleu["best training caption"] > bleu["nearest scene"]
+    assert caption.evaluate(captioner.retrieve(test.scenes), test.captions)["BLEU"] > max(bleu.values())

@@ -26,7 +26,7 @@ DEEP = DPCCA(2, hidden=(8,), linear_start=False, adapt=False)
 def unchecked(monkeypatch):
     """The checks of Z and of the rows run on the host, and have a test of their own."""
     monkeypatch.setattr(solving, "MIN_ROWS", np.inf)
-    for module in ("choosing", "streaming"):
+    for module in ("solving", "streaming"):
         monkeypatch.setattr(f"jaxcca.fitting.{module}.adjusted", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca.inference.assessing.of_training", lambda fitted, *_: fitted)
     monkeypatch.setattr("jaxcca.fitting.reading.require_no_shared_column", lambda *_: None)
@@ -130,6 +130,7 @@ def test_adapting_and_the_check_read_back_only_a_sample(read_back, monkeypatch):
     monkeypatch.setattr("jaxcca.confounds.adjusting._rows_for_a_look", lambda _: 64)
     monkeypatch.setattr("jaxcca.confounds.adjusting._FIRST_LOOK", 32)
     monkeypatch.setattr(devices, "SMALL_TABLE", 100)
+    monkeypatch.setattr(devices, "_COPIED_WHOLE", 800)
     x, y, z = (v.astype(np.float32) for v in reference.views(1200, (6, 5, 1)))
     host = fit(DPCCA(2), (x, y), z)
     read_back.clear()

@@ -12,6 +12,7 @@ from numpy.testing import assert_array_equal
 import jaxcca
 from jaxcca.fitting.zoo import registry
 from jaxcca.storage import trees
+from jaxcca.train.step import Info
 from tests.saved import saved
 
 pytestmark = pytest.mark.tiny
@@ -55,7 +56,8 @@ def test_each_class_that_a_state_may_hold_has_a_name_of_its_own():
     classes = [cls for cls in tuple.__subclasses__() if cls.__module__.startswith(("jaxcca.", "optax."))]
     counts = Counter(cls.__name__ for cls in classes)
     in_states = ("jaxcca.deep", "jaxcca.train.optimizer", "jaxcca.train.step", "jaxcca.stats", "optax")
-    assert not [cls for cls in classes if counts[cls.__name__] > 1 and cls.__module__.startswith(in_states)]
+    held = [cls for cls in classes if cls.__module__.startswith(in_states) and cls is not Info]  # a step's other result
+    assert not [cls for cls in held if counts[cls.__name__] > 1]
 
 
 def test_a_state_that_cannot_be_saved_says_why(tmp_path):
