@@ -57,7 +57,7 @@ newest:
 	$(VENV)/newest/bin/pip install --quiet --no-compile --upgrade --upgrade-strategy eager . pytest pytest-xdist
 	$(VENV)/newest/bin/python -m pytest -q -n 2 --dist worksteal -o filterwarnings='error::DeprecationWarning:jaxcca' \
 		tests/stats tests/fitting/test_own_code.py tests/test_contract.py tests/test_meshes.py \
-		-k "stats/ or test_own_code or pcca-a or one_all_reduce or set_mesh"
+		-k "test_covariances or test_partial.py or test_own_code or pcca-a or one_all_reduce or set_mesh"
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -1,5 +1,6 @@
 import gc
 import os
+import time
 from pathlib import Path
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle BLAS and XLA threads spin, and would starve the other workers
@@ -19,10 +20,20 @@ jax.config.update("jax_num_cpu_devices", 2)
 gc.set_threshold(100_000)  # tracing makes many small objects
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if isinstance(item, pytest.DoctestItem):
+            item.add_marker(pytest.mark.tiny)
+
+
 @pytest.fixture(autouse=True)
 def few_compiled_programs():
     """Each keeps memory maps, and a process that passes Linux's usual limit of 65,530 crashes."""
+    begun = time.perf_counter()
     yield
+    if time.perf_counter() - begun < 0.2:  # it compiled next to nothing, and counting the maps would take longer
+        return
     if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
         jax.clear_caches()
         gc.collect()

@@ -65,16 +65,21 @@ def whitener(
         if quick is not None:
             return quick
     values, vectors = linalg.eigh(matrix) if axes is None else axes
-    scales = axis_scales(values[::-1], ridge, null, most)
-    return Whitener(vectors[:, ::-1] * scales, (scales > 0).sum())
+    variances = values[::-1]
+    scales = axis_scales(variances, ridge, null, most)
+    return Whitener(vectors[:, ::-1] * scales, _is_kept(variances, null, most).sum())
 
 
 def axis_scales(variances: Vector, ridge: Scalar = 0.0, null: Scalar = NULL, most: Scalar = np.inf) -> Any:
     """Return the factor by which `whitener` multiplies each principal axis, given their descending variances."""
     xp = namespace(variances, ridge)
     ridged = xp.where(xp.isinf(ridge), 1, xp.maximum(variances, 0) + ridge)
-    is_kept = (variances > null) & leading(variances, most)
-    return inverse_sqrt(ridged) * is_kept  # Unlike `where`, a product passes NaN on.
+    return inverse_sqrt(ridged) * _is_kept(variances, null, most)  # Unlike `where`, a product passes NaN on.
+
+
+def _is_kept(variances: Vector, null: Scalar, most: Scalar) -> Any:
+    """Mark the descending variances that are above `null`, and among the `leading` ones."""
+    return (variances > null) & leading(variances, most)
 
 
 def leading(variances: Vector, most: Scalar) -> Any:

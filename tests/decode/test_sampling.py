@@ -1,6 +1,7 @@
 """The sampler against brute force."""
 
 import numpy as np
+import pytest
 
 from jaxcca import decode
 from tests.decode.two_words import (
@@ -15,6 +16,7 @@ from tests.decode.two_words import (
 )
 
 
+@pytest.mark.tiny
 def test_the_chain_samples_the_exact_distribution():
     assert distance_from_target(ENERGY, exact_scores() / 0.5) < 0.02
     steered = exact_scores() / 0.5 - 0.7 * LENGTHS + 0.5 * np.array(list(map(kneser_ney(CORPUS, ORDER), SPACE)))

@@ -42,6 +42,7 @@ def test_the_notebooks_lines_give_the_scores_of_fit(tmp_path, monkeypatch):
     assert_allclose(jaxcca.load(tmp_path / "model").transform(x, 0, z), result["fitted"].transform(x, 0, z), atol=1e-3)
 
 
+@pytest.mark.tiny
 @pytest.mark.parametrize("signal", ["linear", "curved"])
 def test_a_default_fit_of_jax_arrays_compiles_few_programs(signal):
     """In a new process, where nothing is compiled yet."""

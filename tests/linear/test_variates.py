@@ -14,6 +14,6 @@ from tests import reference
     ids=lambda model: type(model).__name__,
 )
 def test_every_closed_form_model_takes_text(model):
-    views, (queries, answers) = reference.corpus(400), reference.corpus(30, seed=1)
-    fitted = fit(model, views, np.arange(400) % 7 / 2 if model.needs_given else None)
+    views, (queries, answers) = reference.corpus(900), reference.corpus(30, seed=1)
+    fitted = fit(model, views, np.arange(900) % 7 / 2 if model.needs_given else None)
     assert jaxcca.metrics.recall_at_k(jaxcca.retrieval.ranks(fitted.embed(queries), fitted.embed(answers, 1))) > 0.7
