@@ -3,8 +3,11 @@ import os
 import time
 from pathlib import Path
 
+import threadpoolctl
+
 if "PYTEST_XDIST_WORKER" in os.environ:  # idle BLAS and XLA threads spin, and would starve the other workers
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    threadpoolctl.threadpool_limits(1, "blas")  # a plugin of pytest may have loaded NumPy's already
     if hasattr(os, "sched_setaffinity"):
         cores, workers = sorted(os.sched_getaffinity(0)), int(os.environ["PYTEST_XDIST_WORKER_COUNT"])
         os.sched_setaffinity(0, cores[int(os.environ["PYTEST_XDIST_WORKER"][2:]) % workers :: workers] or cores)
@@ -34,7 +37,7 @@ def few_compiled_programs():
     yield
     if time.perf_counter() - begun < 0.2:  # it compiled next to nothing, and counting the maps would take longer
         return
-    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 30_000:
+    if (maps := Path("/proc/self/maps")).exists() and maps.read_bytes().count(b"\n") > 45_000:
         jax.clear_caches()
         gc.collect()
 

@@ -24,8 +24,7 @@ from jaxcca.fitting.scoring import with_curves
 from jaxcca.fitting.solving import assemble, no_transforms, solve_moments, with_valid_tests
 from jaxcca.linear._base import JointModel, LinearModel
 from jaxcca.linear._products import Frame, streamed
-from jaxcca.linear._spectral import SpectralModel, solve_problem, standardizes
-from jaxcca.linear._wide import Problem
+from jaxcca.linear._spectral import SpectralModel, solve_problem, streamed_problem
 from jaxcca.stats.scatter import Scatter, fits_in_memory
 from jaxcca.transforms.transform import Transform
 
@@ -130,9 +129,8 @@ def _by_passes(
     frame = Frame.of(sample)
     if shared:
         frame = devices.of_first_process(frame)
-    ways = functools.partial(streamed, read, shared=shared)
-    scaled = tuple(standardizes(model) and not sparse.issparse(x) for x in first.views)
-    problem = Problem.by_passes(ways, sample, frame, model.ridges(len(scaled)), scaled)
+    passes_of = functools.partial(streamed, read, shared=shared)
+    problem = streamed_problem(model, passes_of, sample, frame)
     size = int(np.round(problem.covariances.dof)) + 1
     _require_rows(size)
     solution = solve_problem(model, problem)

@@ -17,6 +17,7 @@ from jaxcca._core.model import Model, settings, static
 from jaxcca.linear import _lanczos
 from jaxcca.linear._base import JointModel, PenalizedModel, Penalty
 from jaxcca.linear._joint import Joint, cca_of_joint, checked_against
+from jaxcca.linear._products import Frame, Passes
 from jaxcca.linear._solution import PAIR, Links, Solution, Weights, count_forced, warn_if_forced
 from jaxcca.linear._wide import LOOSEST_TOLERANCE, MOST_PASSES, SMALL_RIDGE, Problem, affordable_passes, solve_by_passes
 
@@ -98,6 +99,12 @@ def allowed_passes(model: Model, rows: Batch) -> int:
         return 0
     is_pls = ridges == [np.inf, np.inf]
     return affordable_passes(rows, model.n_components, is_pls)
+
+
+def streamed_problem(model: SpectralModel, passes_of: Callable[..., Passes], sample: Batch, frame: Frame) -> Problem:
+    """Return the model's problem for rows that are read afresh in each pass. `sample` has the first of them."""
+    scaled = tuple(standardizes(model) and not sparse.issparse(x) for x in sample.views)
+    return Problem.by_passes(passes_of, sample, frame, model.ridges(len(scaled)), scaled)
 
 
 def solve_problem(model: SpectralModel, problem: Problem, most_passes: int = MOST_PASSES) -> Solution | None:
