@@ -6,7 +6,7 @@ QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false 
 # Only what is imported gets compiled, and the tests start Python many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint docs bench simulations accelerator accelerator-test gpu-check newest
+.PHONY: demo test test-tiny test-others lint docs bench simulations accelerator accelerator-test gpu-check newest
 
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
@@ -16,8 +16,14 @@ test: export JAX_COMPILATION_CACHE_DIR := $(abspath $(VENV))/compiled
 test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
 test: $(VENV)/.dev
 	rm -rf "$$JAX_COMPILATION_CACHE_DIR"
+	$(MAKE) --no-print-directory --jobs=2 --keep-going test-tiny test-others
+
+# The flags hold for a whole process, so these are two runs. Side by side, each uses the cores while the other waits.
+test-tiny:
 	XLA_FLAGS="$(QUICK)" $(BIN)/python -c "import jax; jax.devices()" 2>/dev/null && export XLA_FLAGS="$(QUICK)"; \
 		$(BIN)/pytest -n 2 --dist worksteal -m tiny
+
+test-others:
 	$(BIN)/pytest -n 2 --dist worksteal -m "not tiny"
 
 lint: $(VENV)/.dev
