@@ -274,9 +274,11 @@ def _float32_sufficed(sums: Sums) -> Any:
     with np.errstate(over="ignore", invalid="ignore"):
         # The margin is so wide that the check itself can be in float32.
         weight, rows, products = (xp.asarray(part).astype(np.float32) for part in sums)
-        centred = products - rows[:, None] * (rows / nonzero(weight))
         margin = _FLOAT32_SHARE * products.diagonal() + _FLOAT32_LEAST_SQUARE * xp.maximum(weight, 1)
-        return linalg.is_positive_definite(centred - xp.diag(margin))
+        # `astype` made a copy, which NumPy changes in place. That spares two more matrices of this size.
+        products -= rows[:, None] * (rows / nonzero(weight))
+        products -= xp.diag(margin)
+        return linalg.is_positive_definite(products)
 
 
 @formula()
