@@ -117,12 +117,15 @@ def _neighbours(z: Columns, units: Units) -> Int[np.ndarray, "rows neighbours"]:
     keys = np.vstack([-2 * z[dealt].T, np.square(z[dealt]).sum(1)])
     membership = indicators(units)
     share_a_unit = membership @ membership[dealt].T
-    places_in_hands = []
-    for start in range(0, len(z), _CHUNK_ROWS):
+
+    def nearest_in_hands(start: int) -> np.ndarray:
+        # As a function, this frees each chunk's distances before the next are made, so that their memory is reused.
         chunk = slice(start, start + _CHUNK_ROWS)
         distances = queries[chunk] @ keys
         distances[share_a_unit[chunk].nonzero()] = np.inf
-        places_in_hands.append(distances.reshape(len(distances), _NEIGHBOURS, -1).argmin(2))
+        return distances.reshape(len(distances), _NEIGHBOURS, -1).argmin(2)
+
+    places_in_hands = [nearest_in_hands(start) for start in range(0, len(z), _CHUNK_ROWS)]
     hands = dealt.reshape(_NEIGHBOURS, -1)
     return hands[np.arange(_NEIGHBOURS), np.vstack(places_in_hands)]
 
