@@ -14,6 +14,8 @@ demo: $(VENV)/.core
 # The workers, and the processes that tests start, share what they compile.
 test: export JAX_COMPILATION_CACHE_DIR := $(abspath $(VENV))/compiled
 test: export JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS := 0.1
+# JAX spends time labelling each operation with its lines of Python, which no test reads.
+test: export JAX_TRACEBACK_IN_LOCATIONS_LIMIT := 0
 test: $(VENV)/.dev
 	rm -rf "$$JAX_COMPILATION_CACHE_DIR"
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-tiny test-others

@@ -30,6 +30,14 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.tiny)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # the modules stay to the end, so no collection of garbage need look through them
+
+
+def pytest_sessionfinish():
+    gc.freeze()  # pytest and Python each collect garbage as they end, which takes seconds after a long run
+
+
 @pytest.fixture(autouse=True)
 def few_compiled_programs():
     """Each keeps memory maps, and a process that passes Linux's usual limit of 65,530 crashes."""

@@ -13,6 +13,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -31,8 +32,8 @@ SIZES = [(500, 50, False), (2000, 10, False), (20_000, 3, True), (2000, 50, True
 Scores = Callable[[Data, bool], list[np.ndarray]]  # of both views, with Z or without
 
 
-def fit(name: str, components: int, seen: Data, seed: int) -> tuple[Scores, bool, bool]:
-    """The scores; whether the fit told of a leak, by an error or a warning; and whether it has networks."""
+def fit(name: str, components: int, seen: Data, new: Data, seed: int) -> tuple[Scores, bool, bool]:
+    """The scores; whether the model told of a leak, in `fit` or at the `new` rows; and whether it has networks."""
     if name == "cca-zoo":
         return cca_zoo(components, seen, seed), False, True
     settings = {"splines": ()} if name in ("pcca-linear", "dpcca-a", "dpcca-b") else {}
@@ -45,9 +46,19 @@ def fit(name: str, components: int, seen: Data, seed: int) -> tuple[Scores, bool
         except LeakError as error:
             fitted, has_told = error.fitted, True
 
-    def scores(data: Data, given: bool) -> list[np.ndarray]:
+    def checked_scores(data: Data, given: bool) -> list[np.ndarray]:
         z = data.z if given and model.needs_given else None
         return [fitted.transform(data[view], view, z, raw=z is None) for view in (0, 1)]
+
+    def scores(data: Data, given: bool) -> list[np.ndarray]:
+        # Rows that `transform` refuses are the worst ones, and to leave them out would flatter the model.
+        with mock.patch("jaxcca.fitting.result.require_within_curves"):
+            return checked_scores(data, given)
+
+    try:
+        checked_scores(new, True)
+    except jaxcca.InputError:
+        has_told = True
 
     return scores, has_told, isinstance(model, jaxcca.DeepModel) and not fitted.diagnostics.fallback
 
@@ -127,12 +138,12 @@ def generators(name: str) -> list[str]:
         for number, shape in enumerate(confounded.SHAPES):
             generator = Generator(shape, *SIZES[(number + seed) % len(SIZES)])
             seen, new = generator.draw(seed)
-            scores, warned, has_networks = fit(name, 2, seen, seed)
+            scores, warned, has_networks = fit(name, 2, seen, new, seed)
             networks.append(has_networks)
             null.append((np.abs(correlations(*scores(new, True))).max(), warned))
             if generator.rows >= 2000:
                 seen, new = generator._replace(signal="linear").draw(seed)
-                scores, warned, has_networks = fit(name, 2, seen, seed)
+                scores, warned, has_networks = fit(name, 2, seen, new, seed)
                 networks.append(has_networks)
                 signal.append((signal_kept(scores, seen, new), warned))
                 shares.append((repeated(scores(seen, False), scores(new, False)).max(), recovered(scores, seen, new)))
@@ -154,7 +165,7 @@ def real(task: str, name: str) -> list[str]:
     found, networks = [], 0
     for seed in range(3):
         seen, new = getattr(confounded, task)(seed)
-        scores, _, has_networks = fit(name, COMPONENTS[task], seen, seed)
+        scores, _, has_networks = fit(name, COMPONENTS[task], seen, new, seed)
         networks += has_networks
         found.append([])
         for given in (False, True):
@@ -178,7 +189,11 @@ def calibration(draws: int = 200) -> None:
         )
         seen, new = Generator(shapes[seed % len(shapes)], *sizes).draw(seed, 1000)
         fitted = jaxcca.fit(jaxcca.DPCCA(2), seen[:2], seen.z, seed=seed)
-        tables = fitted.summary().leak, jaxcca.inference.held_out_test(fitted, new[:2], new.z)
+        try:
+            held_out = jaxcca.inference.held_out_test(fitted, new[:2], new.z)
+        except jaxcca.InputError:  # a new row lies past a curve of Z
+            held_out = pd.DataFrame()
+        tables = fitted.summary().leak, held_out
         found.append([table["p"].min() <= 0.05 if "p" in table else np.nan for table in tables])
     rows = zip(("summary", "held_out_test"), np.nanmean(found, 0), np.isnan(found).sum(0), strict=True)
     print_table(["p-value", "rejects at 5%", "withheld"], [[a, f"{b:.1%}", f"{c} of {draws}"] for a, b, c in rows])

@@ -7,6 +7,7 @@ The statistics themselves are in `search`, `leaks` and `evidence`, which take on
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 import jax
@@ -203,11 +204,12 @@ def _leak_by_neighbours(fitted: Fitted, inputs: Inputs) -> str | None:
         size = 2 * _FIRST_LOOK
     else:
         size = _FIRST_LOOK
+    curves = fitted.curves or _curves_declined(fitted, inputs)
 
     def correlations(dependence: Dependence) -> Float[np.ndarray, " components"]:
         rows, units = _sample(inputs.rows, dependence.units, size)
         scores = _leading_scores(score_rows(fitted, rows).views, rows.present)
-        spaces = leaks.neighbour_spaces(rows.given, fitted.transforms.given, fitted.curves)
+        spaces = leaks.neighbour_spaces(rows.given, fitted.transforms.given, curves)
         return leaks.neighbour_leaks(scores, fitted.model.pairs(fitted.n_views), spaces, units).max(0)
 
     # Rows may be alike for another reason. Only if they seem to leak is it worth asking how they depend.
@@ -217,6 +219,22 @@ def _leak_by_neighbours(fitted: Fitted, inputs: Inputs) -> str | None:
     if not leak.any():
         return None
     return f"it gives component {leak.argmax() + 1} a correlation of about {leak.max():.2f}"
+
+
+def _curves_declined(fitted: Fitted, inputs: Inputs) -> Transform | None:
+    """Return the first terms that a search would add to a model that has asked for lines alone.
+
+    The model does not get them. They only tell the check in which few columns of Z to seek neighbours.
+    """
+    traits = fitted.model.traits
+    if traits.is_searched or traits.terms is not None:
+        return None
+    missing = _missing_terms(fitted, inputs, Dependence.stated(inputs).units, _rows_for_a_look(inputs))
+    terms = list(itertools.islice(missing, leaks.LEADING_TERMS))
+    if not terms:
+        return None
+    covariates = Covariates(inputs.rows.given, inputs.schemas.flat[-1])
+    return Transform(covariates.features_with(terms))
 
 
 def _leak_at_the_edges(fitted: Fitted, inputs: Inputs) -> str | None:

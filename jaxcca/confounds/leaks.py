@@ -23,13 +23,13 @@ from jaxcca.transforms.transform import Transform, step_of
 MIN_ROWS = 20  # with fewer, a check could show nothing
 NOTICEABLE = 0.05  # the share of a score's variance from which a leak is reported
 CLIP = 3  # standard deviations. A test clips the scores there, so that no row decides it
+LEADING_TERMS = 4  # that each get a search for neighbours, or give the forests a feature
 
 _SURE = 4.0  # standard errors. That is many, since a false alarm stops a fit
 _NEIGHBOURS = 8  # of each row. The mean of their scores has little noise, and they are still near
 _CHUNK_ROWS = 256  # whose distances to all the others are in memory at once
 _JITTER = 0.01  # standard deviations, so that rows of equal Z do not all have the same neighbours
 _SEED = 2**61 - 1  # a common seed could repeat the very numbers of a user's simulation
-_LEADING_TERMS = 4  # that each get a search for neighbours, or give the forests a feature
 _EDGE = 0.1  # the share of the rows that are at an edge of Z
 _OUTLYING = 0.01  # the chance that any error of normal noise counts as large
 _MOST_LEVERAGE = 1 - 1e-9  # a row that is fitted exactly must still have a finite held-out error
@@ -51,7 +51,7 @@ def term_spaces(given: Matrix, transform: Transform | None, curves: Transform | 
         for term in terms.terms:
             weights = np.hstack([factor.weights for factor in term])
             spaces[weights.tobytes()] = scaling, weights
-    leading = itertools.islice(spaces.values(), _LEADING_TERMS)
+    leading = itertools.islice(spaces.values(), LEADING_TERMS)
     return [scaling(dense(given)) @ weights for scaling, weights in leading]
 
 
@@ -61,7 +61,7 @@ def leak_predictors(transform: Transform | None, given: Matrix) -> Columns:
     affine = step_of(transform, Affine)
     if transform and terms:
         functions = transform(given)[:, len(terms.kept) :]
-        return np.hstack([given, functions[:, :_LEADING_TERMS]])
+        return np.hstack([given, functions[:, :LEADING_TERMS]])
     if transform and affine and affine.weights.ndim == 2:  # the model took a wide Z by its components
         given = transform(given)
     return np.asarray(dense(given))

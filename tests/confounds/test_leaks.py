@@ -40,6 +40,13 @@ def test_a_published_variant_warns_and_gives_no_p_value():
         assert list(held_out_test(fitted, new[:2], new.z)) == ["correlation"]
 
 
+@pytest.mark.parametrize("shape", ["smooth", "interaction", "linear"])
+def test_a_published_variant_warns_of_a_curve_in_two_of_many_columns_and_of_no_line(shape, recwarn):
+    seen, _ = Generator(shape, 500, 50).draw(5, 1)
+    fit(DPCCA(2, variant="a", hidden=(), splines=()), seen[:2], seen.z, epochs=30, learning_rate=0.03)
+    assert any("Z may still be in both views" in str(warning.message) for warning in recwarn) == (shape != "linear")
+
+
 def test_the_forests_grow_only_for_their_table(monkeypatch):
     with monkeypatch.context() as patch:
         patch.delattr("jaxcca.confounds.evidence._out_of_bag")
