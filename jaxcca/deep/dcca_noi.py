@@ -33,7 +33,7 @@ class DCCANOI(NOIModel):
 
     Args:
         rho: The share of the running statistics that each step keeps. By default as little as the batch size
-            allows, and at least 0.75 for a partial model.
+            allows, and at least 0.75 for the predictive variant of `DPCCA`.
         ridge: A share of each output's mean variance to add to its diagonal.
         whitening: "newton" for the published symmetric inverse square root from matrix products, "eigh" for the same
             by eigendecomposition, or "cholesky", which differs by a rotation and costs least.

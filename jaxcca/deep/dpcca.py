@@ -15,6 +15,7 @@ from jaxcca._core.errors import InputError, NonNegative, require_choice
 from jaxcca._core.model import Traits, register, static
 from jaxcca._core.types import AnyArray, Params, Scalar
 from jaxcca.deep.base import Task, default_mlp
+from jaxcca.deep.noi import PAPER_RHO
 from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.deep.regression import ExactRegression, ExactStats, Partial, Regressors
 from jaxcca.encoders.encoder import ACTIVATIONS, GIVEN, Encoder, flat, merged
@@ -94,6 +95,11 @@ class DPCCA(PartialNOI):
         if self.variant == "predictive" and self._given_network:  # this is H's only loss
             penalty += partial.prediction_error()
         return penalty
+
+    @property
+    def _least_rho(self) -> float:
+        """The paper's ρ in the predictive variant, whose settings were tuned with it."""
+        return PAPER_RHO if self.variant == "predictive" else 0.0
 
     def _running_columns(self, stats: ExactStats) -> int:
         return stats.cross.shape[0]

@@ -27,7 +27,7 @@ from jaxcca.linalg import Whitening
 
 Variances = Float[Array, " components"]
 
-_PAPER_RHO = 0.75  # also the least by default, wherever a regression rests on the running moments
+PAPER_RHO = 0.75  # also the least by default, wherever a network learns to predict from the running moments
 _CONTRAST = 10.0  # chosen on held-out Multi30K sentences
 _MIN_GAIN = 2e-3  # in the validation score. It is twice the default, since an epoch costs twice a contrastive one
 # By default the running moments average over this many rows. More would be stale, which slows learning down.
@@ -44,14 +44,14 @@ class NOIModel(DeepModel):
     contrast: NonNegative | None = static(default=None, kw_only=True)
     distinct: bool | None = static(default=None, kw_only=True)
 
-    paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS | {"rho": _PAPER_RHO}
+    paper: ClassVar[dict[str, Any]] = PAPER_NETWORKS | {"rho": PAPER_RHO}
 
     def _noi_loss(
         self, params: Params, stats: Stats, batch: Batch, f: Outputs, g: Outputs, ff: Covariance, gg: Covariance
     ) -> tuple[Array, Stats]:
         """Return the loss of centred outputs that have these running covariances, and the next stats."""
         if stats.earlier is not None:
-            least_rho = _rho_to_average(_ROWS_PER_FEATURE * _FEATURES, len(f), least=_PAPER_RHO)
+            least_rho = _rho_to_average(_ROWS_PER_FEATURE * _FEATURES, len(f), least=PAPER_RHO)
             rho = jnp.maximum(self._rho(len(f), stats), least_rho)
             rest, earlier = _given_earlier(params, stats.earlier, f, g, ff.diagonal(), gg.diagonal(), batch.given, rho)
             loss = losses.noi(rest.f, rest.g, jnp.diag(rest.ff), jnp.diag(rest.gg), self.ridge, self.whitening)
@@ -77,7 +77,12 @@ class NOIModel(DeepModel):
         if self.rho is not None:
             return self.rho
         rows = _ROWS_PER_COMPONENT * self.n_components + _ROWS_PER_REGRESSOR * self._running_columns(stats)
-        return _rho_to_average(rows, batch_size, least=_PAPER_RHO if self.needs_given else 0.0)
+        return _rho_to_average(rows, batch_size, self._least_rho)
+
+    @property
+    def _least_rho(self) -> float:
+        """The least default ρ. Under stale slopes on Z, both outputs drift along Z together and training oscillates."""
+        return 0.0
 
     def _running_columns(self, stats: Stats) -> int:
         """Return the number of columns of Z whose covariance is a running average."""

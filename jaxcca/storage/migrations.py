@@ -18,9 +18,11 @@ import numpy as np
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import M
-from jaxcca._core.types import StrPath
+from jaxcca._core.types import Stats, StrPath
 from jaxcca.data.inputs import Inputs
 from jaxcca.data.tables.screening import joint_patterns, patterns
+from jaxcca.deep.noi import PAPER_RHO
+from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.fitting.planning import Recipe, plan, split_by
 from jaxcca.inference.dependence import Dependence
 from jaxcca.storage import folder
@@ -349,6 +351,14 @@ def schedule_as_begun(schedule: Schedule, contents: Json, n_rows: int) -> Schedu
     if "rows" not in contents["earlier_defaults"] or schedule.min_gain is not None:
         return schedule
     return schedule._replace(patience=patience_for_any_gain(n_rows // schedule.batch_size), min_gain=0.0)
+
+
+def model_as_begun(model: M, contents: Json, batch_size: int, stats: Stats) -> M:
+    """Return the model for resuming a checkpoint. Up to format 3, no partial model's default ρ was below 0.75."""
+    if "rows" not in contents["earlier_defaults"] or not isinstance(model, PartialNOI) or model.rho is not None:
+        return model
+    is_lower_now = model._rho(batch_size, stats) < PAPER_RHO
+    return model.replace(rho=PAPER_RHO) if is_lower_now else model
 
 
 def run_in_earlier_sweep(root: StrPath, identity: Json) -> Path | None:

@@ -514,8 +514,9 @@ def compiling_meanwhile(run: Run, feed: Feed) -> Iterator[None]:
 def _train_by_vmap(runs: Sequence[Run], feed: InMemory) -> list[Run]:
     """Train the runs for one epoch. One that has stopped rides along, since a narrower vmap would compile again."""
     results: dict[int, tuple[State, float]] = {}
-    for linear_start in {run.model.linear_start for run in runs if run.going}:  # runs of an earlier release may differ
-        alike = {number: run for number, run in enumerate(runs) if run.model.linear_start == linear_start}
+    structures = [jax.tree.structure(run.model) for run in runs]  # those of an earlier release's runs may differ
+    for structure in {own for own, run in zip(structures, runs, strict=True) if run.going}:
+        alike = {number: run for number, run in enumerate(runs) if structures[number] == structure}
         results.update(zip(alike, _take_steps_together(list(alike.values()), feed), strict=True))
     return [_end_epoch(run, feed, *results[number]) if run.going else run for number, run in enumerate(runs)]
 

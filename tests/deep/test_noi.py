@@ -7,6 +7,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcca
+from benchmarks.quality.confounded import Generator, correlations
 from jaxcca import DCCANOI, DPCCA, InputError, fit
 from tests import algorithm_one, reference
 from tests.deep.helpers import twenty_steps
@@ -70,3 +71,11 @@ def test_outputs_that_move_by_far_more_than_they_vary_keep_their_statistics(cls)
     x, y, z = (v.astype(np.float32) for v in reference.views(400))
     model = cls(2, hidden=(256,) * 4, activation="sigmoid", linear_start=False, rho=0.0)
     assert np.isfinite(fit(model, (x, y), z, epochs=5, batch_size=128).history.loss).all()
+
+
+@pytest.mark.parametrize("model", [DPCCA(2, variant="a"), jaxcca.OnlineDPCCA(2)], ids=["a", "online"])
+def test_default_training_finds_a_curved_signal_under_a_strong_linear_confound(model):
+    seen, new = Generator("linear", 4000, 10, signal="curved").draw(3)
+    fitted = jaxcca.fit(model.replace(splines=()), seen[:2], seen.z)
+    scores = [fitted.transform(new[view], view, new.z) for view in (0, 1)]
+    assert correlations(*scores)[0] > 0.9

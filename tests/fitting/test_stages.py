@@ -43,7 +43,7 @@ def test_the_notebooks_lines_give_the_scores_of_fit(tmp_path, monkeypatch):
 
 
 @pytest.mark.tiny
-@pytest.mark.parametrize("signal", ["linear", "curved"])
+@pytest.mark.parametrize("signal", ["curved"])  # the simulations have more
 def test_a_default_fit_of_jax_arrays_compiles_few_programs(signal):
     """In a new process, where nothing is compiled yet."""
     script = f"from benchmarks.speed.first_call import count_programs; print(count_programs({signal!r}))"

@@ -57,6 +57,8 @@ def test_a_released_model_opens_and_can_be_saved_again(version, name, tmp_path):
 @pytest.mark.parametrize("name", sorted(set(cases.MODELS) - {"own-encoders", "dcca-noi-text"}))
 def test_the_same_call_gives_the_released_result(name):
     model, views, given, options = cases.MODELS[name]
+    if name in ("dpcca-a", "dpcca-b", "dpcca-online"):  # the changelog's step, for a default that only training reads
+        model = model.replace(rho=0.75)
     fitted = jaxcca.fit(model.replace(**FIRST_DEFAULTS.get(name, {})), views, given, **options)
     results = cases.results(fitted, views, given)
     if name in ("pls", "sparse-cca"):  # the release numbered these by correlation, not by their objective
