@@ -34,6 +34,7 @@ from tests.deep import test_base, test_models, test_noi
 from tests.deep.helpers import twenty_steps
 from tests.deep.test_models import recall
 from tests.deep.test_noi import VARIANTS, networks
+from tests.fitting import test_stages
 from tests.train import test_processes, test_sparse
 
 
@@ -261,3 +262,7 @@ def test_image_pivot_reads_the_order_of_words(tmp_path, similarity):
     queries, answers = ([" ".join(words[i] for i in row) for row in orders] for words in ("abcde", "vwxyz"))
     assert recall(fitted, queries, answers) == recall(fitted, answers, queries, 1, 0) == 1
     assert_allclose(fitted.embed("a b"), fitted.embed(["a b c", "a b"])[1], atol=1e-6)
+
+
+def test_a_default_fit_of_a_linear_signal_compiles_few_programs():
+    test_stages.test_a_default_fit_of_jax_arrays_compiles_few_programs("linear")
