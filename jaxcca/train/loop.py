@@ -514,7 +514,8 @@ def compiling_meanwhile(run: Run, feed: Feed) -> Iterator[None]:
 def _train_by_vmap(runs: Sequence[Run], feed: InMemory) -> list[Run]:
     """Train the runs for one epoch. One that has stopped rides along, since a narrower vmap would compile again."""
     results: dict[int, tuple[State, float]] = {}
-    structures = [jax.tree.structure(run.model) for run in runs]  # those of an earlier release's runs may differ
+    # Only models of one structure can be stacked, and those of an earlier release's runs may differ.
+    structures: list[object] = [jax.tree.structure(run.model) for run in runs]
     for structure in {own for own, run in zip(structures, runs, strict=True) if run.going}:
         alike = {number: run for number, run in enumerate(runs) if structures[number] == structure}
         results.update(zip(alike, _take_steps_together(list(alike.values()), feed), strict=True))
