@@ -130,7 +130,7 @@ class Checkpoint(NamedTuple):
         if isinstance(data.feed, Flowing):
             data.feed.seek(Place.restored(contents["place"]), steps)
         schedule = migrations.schedule_as_begun(schedule, contents, data.feed.rows.size)
-        model = migrations.model_as_begun(model, contents, schedule.batch_size, state.stats)
+        model = migrations.model_as_begun(model, self.saved)
         tally = Tally(contents["best_score"], contents["level"], contents["waited"])
         return Run(model, schedule, data.validation(model, schedule), Progress(state, best, tally, history, steps))
 

@@ -18,11 +18,9 @@ import numpy as np
 
 from jaxcca._core.errors import InputError
 from jaxcca._core.model import M
-from jaxcca._core.types import Stats, StrPath
+from jaxcca._core.types import StrPath
 from jaxcca.data.inputs import Inputs
 from jaxcca.data.tables.screening import joint_patterns, patterns
-from jaxcca.deep.noi import PAPER_RHO
-from jaxcca.deep.partial_noi import PartialNOI
 from jaxcca.fitting.planning import Recipe, plan, split_by
 from jaxcca.inference.dependence import Dependence
 from jaxcca.storage import folder
@@ -353,12 +351,19 @@ def schedule_as_begun(schedule: Schedule, contents: Json, n_rows: int) -> Schedu
     return schedule._replace(patience=patience_for_any_gain(n_rows // schedule.batch_size), min_gain=0.0)
 
 
-def model_as_begun(model: M, contents: Json, batch_size: int, stats: Stats) -> M:
-    """Return the model for resuming a checkpoint. Up to format 3, no partial model's default ρ was below 0.75."""
-    if "rows" not in contents["earlier_defaults"] or not isinstance(model, PartialNOI) or model.rho is not None:
+def model_as_begun(model: M, saved: Stored) -> M:
+    """Return the model for resuming a checkpoint, with format 3's default ρ where today's may be lower.
+
+    That ρ averaged over 8 rows for each component and 2 for each regressor, and for a partial model was at least 0.75.
+    """
+    identity = saved.contents["identity"]
+    has_default_rho = "rho" in identity and identity["rho"] is None
+    has_changed = model.needs_given and identity.get("variant") != "predictive"
+    if "rows" not in saved.contents["earlier_defaults"] or not has_default_rho or not has_changed:
         return model
-    is_lower_now = model._rho(batch_size, stats) < PAPER_RHO
-    return model.replace(rho=PAPER_RHO) if is_lower_now else model
+    n_regressors = len(saved.arrays.get("state/stats/cross", ()))
+    batches = (8 * model.n_components + 2 * n_regressors) / identity["batch_size"]
+    return model.replace(rho=max((batches - 1) / (batches + 1), 0.75))
 
 
 def run_in_earlier_sweep(root: StrPath, identity: Json) -> Path | None:
