@@ -98,7 +98,7 @@ class DPCCA(PartialNOI):
 
     @property
     def _least_rho(self) -> float:
-        """The paper's ρ in the predictive variant, whose settings were tuned with it."""
+        """The floor of the default ρ. Only the predictive variant has one, since its settings were tuned with it."""
         return PAPER_RHO if self.variant == "predictive" else 0.0
 
     def _running_columns(self, stats: ExactStats) -> int:

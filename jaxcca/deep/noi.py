@@ -81,7 +81,11 @@ class NOIModel(DeepModel):
 
     @property
     def _least_rho(self) -> float:
-        """The least default ρ. Under stale slopes on Z, both outputs drift along Z together and training oscillates."""
+        """The floor of the default ρ. Most models have none.
+
+        A larger ρ makes the slopes on Z lag behind the networks. Both outputs can then drift along Z together, which
+        looks like correlation, and training oscillates.
+        """
         return 0.0
 
     def _running_columns(self, stats: Stats) -> int:
