@@ -6,10 +6,13 @@ QUICK := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false 
 # Only what is imported gets compiled, and the tests start Python many times.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-tiny test-others lint docs bench simulations accelerator accelerator-test gpu-check newest
+.PHONY: demo test test-thorough test-tiny test-others lint docs bench simulations accelerator accelerator-test gpu-check newest
 
 demo: $(VENV)/.core
 	$(BIN)/jaxcca demo
+
+# Which tests to run, by their marks.
+CASES := not thorough
 
 # The workers, and the processes that tests start, share what they compile.
 test: export JAX_COMPILATION_CACHE_DIR := $(abspath $(VENV))/compiled
@@ -20,13 +23,16 @@ test: $(VENV)/.dev
 	rm -rf "$$JAX_COMPILATION_CACHE_DIR"
 	$(MAKE) --no-print-directory --jobs=2 --keep-going test-tiny test-others
 
+test-thorough:
+	$(MAKE) --no-print-directory test CASES=thorough
+
 # The flags hold for a whole process, so these are two runs. Side by side, each uses the cores while the other waits.
 test-tiny:
 	XLA_FLAGS="$(QUICK)" $(BIN)/python -c "import jax; jax.devices()" 2>/dev/null && export XLA_FLAGS="$(QUICK)"; \
-		$(BIN)/pytest -n 2 --dist worksteal -m tiny
+		$(BIN)/pytest -n 2 --dist worksteal -m "tiny and $(CASES)"
 
 test-others:
-	$(BIN)/pytest -n 2 --dist worksteal -m "not tiny"
+	$(BIN)/pytest -n 2 --dist worksteal -m "not tiny and $(CASES)"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ from jaxcca import DeepModel
 from jaxcca.deep.noi import NOIModel
 from jaxcca.fitting.zoo import registry
 from tests import reference
+from tests.marks import sampled
 from tests.reference import H
 
 pytestmark = pytest.mark.tiny
@@ -28,11 +29,17 @@ X, Y, Z = reference.views(256)
 SGD = optax.sgd(0.01)
 KEY = jax.random.key(0)
 DEEP = [name for name, entry in registry().items() if issubclass(entry.cls, DeepModel)]
+LINEAR = [name for name in registry() if name not in DEEP]
 OBLIQUE = ["pls", "sparse-cca", "sgcca"]  # they maximise covariance, and so have neither order nor orthogonality
 MAY_BE_PARTIAL = [*OBLIQUE, "gcca"]
 
-every_model = pytest.mark.parametrize("name", registry())
-deep_models = pytest.mark.parametrize("name", DEEP)
+# With this scope and the same order in both, a model's tests run together, while its programs are still compiled.
+every_model = pytest.mark.parametrize("name", DEEP + LINEAR, scope="module")
+deep_models = pytest.mark.parametrize("name", DEEP, scope="module")
+# These tests compile a program of their own for each model, so `make test` has a few that differ most.
+sampled_deep_models = pytest.mark.parametrize(
+    "name", sampled(DEEP, ["contrastive", "dcca", "dcca-noi", "dpcca", "dvcca"]), scope="module"
+)
 
 
 def build(name, n_components=3):
@@ -152,7 +159,7 @@ def test_mistakes_are_named(name):
     )
 
 
-@pytest.mark.parametrize("name", sorted(set(registry()) - set(DEEP)))
+@pytest.mark.parametrize("name", LINEAR)
 def test_a_closed_form_ignores_the_order_of_rows_and_names_its_limit(name):
     held = {"validation": (X, Y, Z)} if build(name).traits.closed_form else {}  # or the order would pick them
     forward, backward = (jaxcca.fit(build(name), (X[::s], Y[::s]), given(name, Z[::s]), **held) for s in (1, -1))
@@ -187,31 +194,38 @@ def test_the_step_traces_once(name, strict):
         return jaxcca.step(model, SGD, state, batch)[0]
 
     for factor in (1.0, 0.9, 0.8):
-        state = step(jax.tree.map(lambda leaf, factor=factor: leaf * factor, model), state)
-    assert state.step == 3
+        state = step.eval_shape(jax.tree.map(lambda leaf, factor=factor: leaf * factor, model), state)
+    chex.assert_trees_all_equal_shapes_and_dtypes(state, start(name)[1])
 
 
-@deep_models
+@sampled_deep_models
 def test_vmap_equals_a_loop(name):
     model, _, batch = start(name)
     model = model.replace(invariance=1.0) if name == "dpcca" else model  # as a leaf, which is then mapped too
     if name == "img-pivot-asym":  # three outputs are a direction in a plane, whose gradient magnifies rounding
         model = model.replace(n_components=8)
-    optimizer = optax.inject_hyperparams(optax.sgd)(learning_rate=0.0)
 
-    @jax.jit
-    def train(factor, rate, key):
+    def begin(factor, key):
         varied = jax.tree.map(lambda leaf: leaf * factor, model)
-        state = jaxcca.init(varied, optimizer, key, batch)
-        state.opt_state.hyperparams["learning_rate"] = rate
-        return jax.lax.scan(lambda s, _: jaxcca.step(varied, optimizer, s, batch), state, length=3)[0].params
+        return varied, jaxcca.init(varied, SGD, key, batch)
 
-    settings = jnp.array([1.0, 0.5]), jnp.array([0.01, 0.03]), jax.random.split(KEY)
-    looped = jax.tree.map(lambda *leaves: np.stack(leaves), *map(train, *settings))
-    chex.assert_trees_all_close(jax.vmap(train)(*settings), looped, atol=1e-4)
+    def scanned(factor, key):
+        varied, state = begin(factor, key)
+        return jax.lax.scan(lambda s, _: jaxcca.step(varied, SGD, s, batch), state, length=3)[0].params
+
+    def stepped(factor, key):
+        varied, state = begin(factor, key)
+        for _ in range(3):
+            state, _ = jaxcca.step(varied, SGD, state, batch)
+        assert state.step == 3
+        return state.params
+
+    factors, keys = [1.0, 0.5], jax.random.split(KEY)
+    looped = jax.tree.map(lambda *leaves: np.stack(leaves), *map(stepped, factors, keys))
+    chex.assert_trees_all_close(jax.jit(jax.vmap(scanned))(jnp.array(factors), keys), looped, atol=1e-4)
 
 
-@deep_models
+@sampled_deep_models
 def test_sharded_equals_unsharded(name):
     model, state, batch = start(name)
     if jax.device_count() < 2:

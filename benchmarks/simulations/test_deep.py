@@ -18,11 +18,9 @@ from jaxcca import (
     CCA,
     DCCA,
     DCCAE,
-    DCCAEY,
     DCCANOI,
     DCCASDL,
     DPCCA,
-    Contrastive,
     ImagePivot,
     InvariantCCA,
     fit,
@@ -30,12 +28,10 @@ from jaxcca import (
 )
 from jaxcca.train import loop
 from tests import reference
-from tests.deep import test_base, test_models, test_noi
 from tests.deep.helpers import twenty_steps
 from tests.deep.test_models import recall
 from tests.deep.test_noi import VARIANTS, networks
-from tests.fitting import test_stages
-from tests.train import test_processes, test_sparse
+from tests.train import test_processes
 
 
 @pytest.fixture
@@ -91,46 +87,6 @@ def test_the_pytorch_peer_takes_the_same_steps(variant):
     assert_allclose([peer.step(batch).item() for batch in rest], losses, rtol=1e-4)
     for ours, theirs in zip(networks(end), peer.networks.values(), strict=False):
         assert_allclose(ours["Dense_0"]["kernel"], theirs[0].weight.detach().numpy().T, atol=2e-5)
-
-
-@pytest.mark.parametrize(("width", "batch_size"), [(3, 64), (300, 16)])
-def test_online_regression_converges_with_a_wide_z(width, batch_size):
-    test_noi.test_online_regression_converges_to_partial_cca_with_rare_categories(width, batch_size)
-
-
-@pytest.mark.parametrize("whitening", ["cholesky", "newton"])
-def test_linear_networks_converge_on_tiny_batches(whitening):
-    test_noi.test_linear_networks_converge_to_cca_on_batches_smaller_than_the_components(whitening)
-
-
-@pytest.mark.parametrize("cls", [DPCCA, jaxcca.OnlineDPCCA])
-def test_outputs_that_move_far_keep_their_statistics(cls):
-    test_noi.test_outputs_that_move_by_far_more_than_they_vary_keep_their_statistics(cls)
-
-
-@pytest.mark.parametrize("cls", [DCCA, DCCASDL, DCCAEY, jaxcca.BarlowTwins, jaxcca.VICReg])
-def test_a_relation_that_cca_misses(cls):
-    test_models.test_a_relation_that_cca_misses(cls)
-
-
-@pytest.mark.parametrize("pivot", [0, 2])
-def test_bcn_retrieves_between_unpaired_views(pivot):
-    test_models.test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot)
-
-
-@pytest.mark.parametrize("cls", [jaxcca.VICReg, Contrastive, DPCCA, jaxcca.DVCCA])
-def test_tied_views_share_one_encoder(tmp_path, cls):
-    test_base.test_tied_views_share_their_scaling_too(tmp_path, cls)
-
-
-@pytest.mark.parametrize("name", test_sparse.DEEP_MODELS)
-def test_every_deep_model_learns_its_tables(name):
-    test_sparse.test_a_model_learns_its_tables(name)
-
-
-@pytest.mark.parametrize("cls", [DCCAEY, Contrastive])
-def test_a_view_of_any_width_needs_no_dense_matrix(cls):
-    test_sparse.test_a_view_of_any_width_needs_no_dense_matrix(cls)
 
 
 def test_only_the_absolute_penalty_lets_components_repeat():
@@ -262,7 +218,3 @@ def test_image_pivot_reads_the_order_of_words(tmp_path, similarity):
     queries, answers = ([" ".join(words[i] for i in row) for row in orders] for words in ("abcde", "vwxyz"))
     assert recall(fitted, queries, answers) == recall(fitted, answers, queries, 1, 0) == 1
     assert_allclose(fitted.embed("a b"), fitted.embed(["a b c", "a b"])[1], atol=1e-6)
-
-
-def test_a_default_fit_of_a_linear_signal_compiles_few_programs():
-    test_stages.test_a_default_fit_of_jax_arrays_compiles_few_programs("linear")

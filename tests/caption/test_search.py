@@ -3,12 +3,14 @@
 import functools
 
 import numpy as np
+import pytest
 
 from tests.caption.captioners import HELD, may_run_long, trained
 
 pytestmark = may_run_long
 
 
+@pytest.mark.thorough
 def test_a_caption_does_not_depend_on_the_batch():
     hot = trained().replace(start="random", start_temperature=1.0, stop_temperature=0.5)
     search = functools.partial(hot.search, trace=True)

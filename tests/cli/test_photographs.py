@@ -13,6 +13,7 @@ from jaxcca import InputError
 from jaxcca.cli.photographs import read_captions
 from jaxcca.data import image_features
 from jaxcca.data.files.layout import FileOptions
+from tests.marks import thorough
 
 transformers = pytest.importorskip("transformers", reason="install the extra 'images'")
 Image = pytest.importorskip("PIL.Image")
@@ -189,7 +190,7 @@ def test_contrastive_gives_features_beside_text_one_linear_layer():
 
 
 @pytest.mark.tiny
-@pytest.mark.parametrize("variant", ["predictive", "a"])
+@pytest.mark.parametrize("variant", ["predictive", *thorough("a")])
 def test_networks_of_text_get_the_components_of_a_wide_z_and_the_scores_are_free_of_all_of_it(variant, tmp_path):
     rng = np.random.default_rng(0)
     words = rng.integers(30, size=(1500, 3))

@@ -20,6 +20,7 @@ HINDI, CHINESE = in_two_scripts()
 SOURCE, TARGET = reference.corpus(300)
 
 
+@pytest.mark.thorough
 def test_a_script_does_as_well_without_its_spaces(data_folder):
     english, german = jaxcca.data.load_multi30k(data_folder / "multi30k", "val").views
     spaced = scripts.respelled(german, "kana", seed=3)

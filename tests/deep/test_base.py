@@ -16,6 +16,7 @@ from jaxcca import DCCAE, DCCANOI, DPCCA, Batch, Contrastive, InputError, fit
 from jaxcca.deep.base import start_rows
 from tests import reference
 from tests.deep.helpers import save_quickly
+from tests.marks import thorough
 
 pytestmark = pytest.mark.tiny
 
@@ -49,7 +50,7 @@ def test_tied_views_have_one_encoder(cls):
     assert [name for name in params if name.startswith("view")] == ["view0"]
 
 
-@pytest.mark.parametrize("cls", [DPCCA])  # the simulations have more
+@pytest.mark.parametrize("cls", [DPCCA, *thorough(jaxcca.VICReg, Contrastive, jaxcca.DVCCA)])
 def test_tied_views_share_their_scaling_too(tmp_path, cls):
     views = X, 2 * X + RNG.normal(size=X.shape)
     save_quickly(

@@ -12,6 +12,7 @@ import jaxcca
 from jaxcca import BCN, DCCA, DCCAE, DCCAEY, DCCANOI, DCCASDL, DPCCA, Batch, ImagePivot, InputError, fit
 from tests import reference
 from tests.deep.helpers import save_quickly
+from tests.marks import thorough
 
 pytestmark = pytest.mark.tiny
 
@@ -29,7 +30,7 @@ def test_a_batch_no_larger_than_the_components(cls):
         fit(cls(4), (X, Y), batch_size=4)
 
 
-@pytest.mark.parametrize("cls", [DCCA])  # the simulations have more
+@pytest.mark.parametrize("cls", [DCCA, *thorough(DCCASDL, DCCAEY, jaxcca.BarlowTwins, jaxcca.VICReg)])
 def test_a_relation_that_cca_misses(cls):
     x, noise = np.random.default_rng(0).normal(size=(2, 2000, 2))
     y = np.abs(x) + 0.1 * noise
@@ -162,7 +163,7 @@ def test_eckart_young_ties_three_views():
     assert min(recall(fitted, new[a], new[b], a, b) for a, b in ((0, 1), (1, 2), (2, 0))) > 0.9
 
 
-@pytest.mark.parametrize("pivot", [0])  # the simulations have more
+@pytest.mark.parametrize("pivot", [0, *thorough(2)])
 def test_bcn_retrieves_between_views_that_it_never_saw_paired(pivot):
     views, new, (a, b) = three_views(2000, 1), three_views(100, 2), {0, 1, 2} - {pivot}
     views[a][:1000] = views[b][1000:] = np.nan

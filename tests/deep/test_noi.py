@@ -11,6 +11,7 @@ from benchmarks.quality.confounded import Generator, correlations
 from jaxcca import DCCANOI, DPCCA, InputError, fit
 from tests import algorithm_one, reference
 from tests.deep.helpers import twenty_steps
+from tests.marks import thorough
 
 pytestmark = pytest.mark.tiny
 
@@ -33,7 +34,7 @@ def test_twenty_steps_match_the_published_algorithm_and_program(variant, whiteni
             assert_allclose(ours, theirs, atol=2e-5)
 
 
-@pytest.mark.parametrize(("width", "batch_size"), [(3, 64)])  # the simulations have more
+@pytest.mark.parametrize(("width", "batch_size"), [(3, 64), pytest.param(300, 16, marks=pytest.mark.thorough)])
 def test_online_regression_converges_to_partial_cca_with_rare_categories(width, batch_size):
     rng = np.random.default_rng(0)
     z = np.c_[rng.normal(size=(4000, width)) @ rng.normal(size=(width, width)), rng.random((4000, 2)) < 0.002]
@@ -44,7 +45,7 @@ def test_online_regression_converges_to_partial_cca_with_rare_categories(width, 
     assert_allclose(fitted.correlations, reference.correlations(x, y, z)[:2], atol=0.02)
 
 
-@pytest.mark.parametrize("whitening", ["cholesky"])  # the simulations have more
+@pytest.mark.parametrize("whitening", ["cholesky", *thorough("newton")])
 def test_linear_networks_converge_to_cca_on_batches_smaller_than_the_components(whitening):
     x, y, _ = reference.views(600, (10, 10, 3))
     model = DCCANOI(4, hidden=(), rho=0.98, whitening=whitening)
@@ -66,14 +67,14 @@ def test_the_targets_do_not_depend_on_the_scale_of_the_outputs():
     assert_allclose(*losses, rtol=2e-3)
 
 
-@pytest.mark.parametrize("cls", [jaxcca.OnlineDPCCA])  # the simulations have more
+@pytest.mark.parametrize("cls", [jaxcca.OnlineDPCCA, *thorough(DPCCA)])
 def test_outputs_that_move_by_far_more_than_they_vary_keep_their_statistics(cls):
     x, y, z = (v.astype(np.float32) for v in reference.views(400))
     model = cls(2, hidden=(256,) * 4, activation="sigmoid", linear_start=False, rho=0.0)
     assert np.isfinite(fit(model, (x, y), z, epochs=5, batch_size=128).history.loss).all()
 
 
-@pytest.mark.parametrize("model", [DPCCA(2, variant="a"), jaxcca.OnlineDPCCA(2)], ids=["a", "online"])
+@pytest.mark.parametrize("model", [DPCCA(2, variant="a"), *thorough(jaxcca.OnlineDPCCA(2))], ids=["a", "online"])
 def test_default_training_finds_a_curved_signal_under_a_strong_linear_confound(model):
     seen, new = Generator("linear", 4000, 10, signal="curved").draw(3)
     fitted = jaxcca.fit(model.replace(splines=()), seen[:2], seen.z)

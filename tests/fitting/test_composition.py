@@ -292,7 +292,7 @@ def test_accumulated_gradients_equal_one_step_on_their_mean():
     [
         (DCCANOI, optax.MultiSteps(optax.adam(0.05), 2), 50),
         (DCCANOI, optax.chain(optax.adam(0.1), optax.contrib.reduce_on_plateau(0.5, patience=8)), 100),
-        (DCCA, optax.lbfgs(), 400),
+        pytest.param(DCCA, optax.lbfgs(), 400, marks=pytest.mark.thorough),
         (DCCANOI, optax.lbfgs(), 400),
     ],
     ids=["multisteps", "plateau", "lbfgs", "lbfgs-noi"],

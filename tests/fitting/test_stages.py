@@ -25,6 +25,7 @@ X, Y, Z = reference.views(600, (6, 5, 2))
 KEY = jax.random.key(0)
 
 
+@pytest.mark.thorough
 def test_the_notebooks_lines_give_the_scores_of_fit(tmp_path, monkeypatch):
     source = "\n".join(code(ROOT / "notebooks" / "stages.ipynb"))
     assert len(source.splitlines()) <= 25
@@ -43,7 +44,8 @@ def test_the_notebooks_lines_give_the_scores_of_fit(tmp_path, monkeypatch):
 
 
 @pytest.mark.tiny
-@pytest.mark.parametrize("signal", ["curved"])  # the simulations have more
+@pytest.mark.thorough
+@pytest.mark.parametrize("signal", ["curved", "linear"])
 def test_a_default_fit_of_jax_arrays_compiles_few_programs(signal):
     """In a new process, where nothing is compiled yet."""
     script = f"from benchmarks.speed.first_call import count_programs; print(count_programs({signal!r}))"
@@ -52,7 +54,10 @@ def test_a_default_fit_of_jax_arrays_compiles_few_programs(signal):
 
 
 @pytest.mark.tiny
-@pytest.mark.parametrize(("rows", "options"), [(300, {}), (300, {"epochs": 3}), (1500, {"patience": 1})])
+@pytest.mark.parametrize(
+    ("rows", "options"),
+    [(300, {}), (300, {"epochs": 3}), pytest.param(1500, {"patience": 1}, marks=pytest.mark.thorough)],
+)
 def test_watching_a_run_does_not_change_it(rows, options, tmp_path):
     x, y, z = Generator("smooth", rows, 2, signal="curved").draw(5)[0][:3]
     plain = fit(DPCCA(2), (x, y), z, **options)

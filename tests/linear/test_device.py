@@ -14,6 +14,7 @@ from jaxcca._core import devices, platforms
 from jaxcca.fitting import solving
 from jaxcca.inference.dependence import Dependence
 from tests import reference
+from tests.marks import thorough
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
@@ -178,7 +179,7 @@ def test_with_an_accelerator_numpy_input_uses_it_and_keeps_float64_detail(
     assert_allclose(fit(PCCA(5), jaxcca.Stream([(x, y, z)])).correlations, expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("job", ["bootstrap", "cross_validate", "deep", "sweep"])
+@pytest.mark.parametrize("job", ["bootstrap", "cross_validate", "deep", *thorough("sweep")])
 def test_with_an_accelerator_the_rest_uses_it_too(job, request, no_host_factorisation, unchecked):
     grid, options = {"rho": [0.3, 0.6]}, {"epochs": 2, "batch_size": 64, "validation": 0.2}
 

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import jaxcca
+from tests.marks import sampled
 from tests.saved import cases, saved
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
@@ -20,8 +21,15 @@ CHECKPOINTS = {f"v1/checkpoints/{name}": case for name, case in cases.CHECKPOINT
 CHECKPOINTS |= {f"v2/checkpoints/{name}": case for name, case in cases.CHECKPOINTS_2.items()}
 CHECKPOINTS |= {f"v2/checkpoints/{name}": (*case[:3], {}) for name, case in cases.OLD_DEFAULTS.items()}
 CHECKPOINTS |= {f"v3/checkpoints/{name}": case for name, case in cases.CHECKPOINTS_3.items()}
+# These pass through every migration of a run.
+QUICK_CHECKPOINTS = [name for name in CHECKPOINTS if name.startswith("v1/") or "dcca-noi" in name]
+QUICK_CHECKPOINTS += [f"v2/checkpoints/{name}" for name in ("dpcca-b", "dcca-sdl-absolute", "img-pivot", "normed")]
+QUICK_CHECKPOINTS += [f"v3/checkpoints/{name}" for name in ("dpcca", "dpcca-curved")]
 # Their training is that of the release. The terms of Z in their last linear stage are those of today's search.
 SEARCHED_AFTER = [f"v3/checkpoints/{name}" for name in ("dpcca-b", "dpcca-online")]
+# Own encoders get their input unchanged, which corrects the release. The text's variates tie, in any order.
+REPEATED = sorted(set(cases.MODELS) - {"own-encoders", "dcca-noi-text"})
+CLOSED_FORMS = [name for name, (model, *_) in cases.MODELS.items() if not isinstance(model, jaxcca.DeepModel)]
 # Where a default has improved since format 1.
 FIRST_DEFAULTS = {"dcca-sdl": {"penalty": "absolute"}, "ncca": {"kernel": "local"}}
 FIRST_DEFAULTS |= dict.fromkeys(("img-pivot", "img-pivot-asym"), {"like_authors": True})  # noqa: RUF024
@@ -53,8 +61,7 @@ def test_a_released_model_opens_and_can_be_saved_again(version, name, tmp_path):
         assert not report or json.loads(json.dumps(cases.report(fitted))) == report
 
 
-# Own encoders get their input unchanged, which corrects the release. The text's variates tie, in any order.
-@pytest.mark.parametrize("name", sorted(set(cases.MODELS) - {"own-encoders", "dcca-noi-text"}))
+@pytest.mark.parametrize("name", sampled(REPEATED, [*CLOSED_FORMS, "dcca-noi", "dpcca-b"]))
 def test_the_same_call_gives_the_released_result(name):
     model, views, given, options = cases.MODELS[name]
     if name in ("dpcca-a", "dpcca-b", "dpcca-online"):  # the changelog's step, for a default that only training reads
@@ -79,7 +86,7 @@ def test_the_other_released_models_open(name):
     assert_allclose(jaxcca.load(saved(name)).transform(case["rows"], 0, case["given"]), case["result"], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", CHECKPOINTS)
+@pytest.mark.parametrize("name", sampled(CHECKPOINTS, QUICK_CHECKPOINTS))
 def test_a_half_finished_run_ends_where_the_release_did(name, tmp_path):
     (model, views, given, options), epochs = CHECKPOINTS[name], []
     case = model, views, given, options | {"callback": lambda record: epochs.append(record.epoch)}

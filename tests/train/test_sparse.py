@@ -20,6 +20,7 @@ from jaxcca.train.loop import run_epoch
 from jaxcca.train.optimizer import default_optimizer
 from jaxcca.train.sparse_batches import Packed
 from jaxcca.train.sparse_step import step_on_used_rows
+from tests.marks import sampled, thorough
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
@@ -95,7 +96,7 @@ def test_every_deep_model_takes_sparse_rows_through_embedding_tables(name):
     assert loss.shape == ()
 
 
-@pytest.mark.parametrize("name", ["dpcca"])  # the simulations have more
+@pytest.mark.parametrize("name", sampled(DEEP_MODELS, ["dpcca"]))
 def test_a_model_learns_its_tables(name):
     cls, _, settings = registry()[name]
     model = cls(16, tables=True, **settings)
@@ -104,7 +105,7 @@ def test_a_model_learns_its_tables(name):
     assert recall(fitted) > 0.3  # chance is 0.02
 
 
-@pytest.mark.parametrize("cls", [DCCAEY])  # the simulations have more
+@pytest.mark.parametrize("cls", [DCCAEY, *thorough(jaxcca.Contrastive)])
 def test_a_view_of_any_width_needs_no_dense_matrix(cls):
     train, new = counts(400, 100_000), counts(50, 100_000, seed=1)
     tracemalloc.start()

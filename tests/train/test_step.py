@@ -14,6 +14,7 @@ from scipy import sparse
 import jaxcca
 from jaxcca import DCCAEY, DCCANOI, DPCCA, Batch, Contrastive, InputError, fit
 from tests import reference
+from tests.marks import thorough
 
 pytestmark = pytest.mark.tiny
 
@@ -35,7 +36,9 @@ def test_sparse_rows_in_your_own_loop():
     assert_allclose(loss, jaxcca.step(model, ADAM, state, batch)[1].loss, rtol=1e-5)
 
 
-@pytest.mark.parametrize("model", [DPCCA(2, hidden=(8,)), Contrastive(2, hidden=(8,))], ids=["dpcca", "contrastive"])
+@pytest.mark.parametrize(
+    "model", [DPCCA(2, hidden=(8,)), *thorough(Contrastive(2, hidden=(8,)))], ids=["dpcca", "contrastive"]
+)
 def test_step_on_a_mesh_of_explicit_axes(model):
     mesh = jax.make_mesh((jax.device_count(),), ("rows",))
     optimizer = optax.sgd(1e-3)
