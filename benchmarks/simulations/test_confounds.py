@@ -1,8 +1,6 @@
 """Long simulations of the removal of Z, and real data. tests/confounds has a quick sample of the simulations."""
 
-import os
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -16,13 +14,6 @@ from jaxcca import DPCCA, PCCA, PLS, fit, inference
 from tests.confounds.studies import count_false_terms, largest_correlation, rejection_rates, scores_of
 
 pytestmark = pytest.mark.filterwarnings("error::jaxcca.JaxccaWarning")
-
-
-@pytest.fixture
-def data_folder():
-    if "JAXCCA_DATA" not in os.environ:
-        pytest.skip("set JAXCCA_DATA to the folder of public data sets; see docs/development.md")
-    return Path(os.environ["JAXCCA_DATA"])
 
 
 @pytest.mark.parametrize("shape", confounded.SHAPES)

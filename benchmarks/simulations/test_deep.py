@@ -1,7 +1,5 @@
 """Long simulations of the deep models and of training. The test suite has a quick sample of each."""
 
-import os
-
 import jax
 import numpy as np
 import optax
@@ -32,12 +30,6 @@ from tests.deep.helpers import twenty_steps
 from tests.deep.test_models import recall
 from tests.deep.test_noi import VARIANTS, networks
 from tests.train import test_processes
-
-
-@pytest.fixture
-def data_folder():
-    if not os.environ.get("JAXCCA_DATA"):
-        pytest.skip("set JAXCCA_DATA to the folder of public data sets; see docs/development.md")
 
 
 def noise(seed, *shape):

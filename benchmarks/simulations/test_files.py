@@ -6,7 +6,6 @@ import pytest
 from jaxcca import InputError
 from jaxcca.data import image_features
 from tests.cli.test_pairing import assert_variables_are_no_ids
-from tests.conftest import command, data_folder  # noqa: F401
 from tests.data.files.test_dialects import assert_random_dialects_are_read
 from tests.data.files.test_formats import assert_tabs_among_spaces_are_read
 from tests.data.files.test_random_exports import assert_random_exports_are_read
@@ -36,7 +35,7 @@ def test_variables_with_the_same_values(kind):
     assert_variables_are_no_ids(kind, 100)
 
 
-def test_demo(command):  # noqa: F811
+def test_demo(command):
     study, captions = command("demo").out.split("synthetic scenes")
     assert " is " in captions.splitlines()[-1]
     rows = {cells[0]: cells[1:] for cells in map(str.split, study.splitlines()) if cells}
@@ -47,7 +46,7 @@ def test_demo(command):  # noqa: F811
     assert partial[2] < 0.1 < 0.3 < min(cca[2], pcca[2], deep[2])
 
 
-def test_resnet_gives_the_stored_features(data_folder):  # noqa: F811
+def test_resnet_gives_the_stored_features(data_folder):
     stored = np.load(data_folder / "flickr8k" / "resnet50.npz")
     try:
         features = image_features([data_folder / "flickr8k" / "photos" / name for name in stored["image"][-16:]])

@@ -4,7 +4,6 @@ import pytest
 
 from benchmarks.quality import cells
 from jaxcca import PCCA, fit
-from tests.conftest import data_folder  # noqa: F401
 from tests.linear.test_probabilistic import assert_the_authors_form_finds
 from tests.linear.test_robust import assert_gaussian_rows_seldom_lose_any
 from tests.linear.test_wide import assert_exact_on_a_random_problem
@@ -25,7 +24,7 @@ def test_the_authors_bayesian_ppcca_finds_the_number_of_components(count):
     assert_the_authors_form_finds(count)
 
 
-def test_cortex_cells(data_folder):  # noqa: F811
+def test_cortex_cells(data_folder):
     seen, new = cells.split(data_folder / "snare_cortex")
     fitted = fit(PCCA(10), (seen.genes, seen.peaks), seen.batch, prepare="counts")
     total, transfer = cells.quality(fitted.transform, seen, new)
