@@ -254,7 +254,10 @@ def test_the_step_lowers_for_accelerators_with_statistics_at_full_precision(name
     assert not any(call in module for call in ("callback", "syevd", "@Eigh"))
 
 
-@pytest.mark.parametrize("name", [name for name in DEEP if not build(name).traits.similarity])  # the rest only rank
+CORRELATING = [name for name in DEEP if not build(name).traits.similarity]  # the rest only rank
+
+
+@pytest.mark.parametrize("name", sampled(CORRELATING, ["dcca", "dcca-noi", "dpcca"]))
 def test_a_step_at_repeated_eigenvalues_is_the_limit_of_steps_near_them(name):
     model = build(name, 4).replace(hidden=())
     model = model.replace(decorrelation=0.0) if name == "dcca-sdl" else model  # its L1 penalty has a kink there

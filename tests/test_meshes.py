@@ -17,6 +17,7 @@ import jaxcca
 from jaxcca import linalg, linear, losses, metrics, retrieval, stats, transforms
 from jaxcca._core import platforms
 from tests import reference
+from tests.marks import thorough
 
 pytestmark = [pytest.mark.tiny, pytest.mark.usefixtures("unrounded")]
 
@@ -173,7 +174,7 @@ def test_sharded_statistics_take_one_all_reduce(function, kind):
 
 
 @pytest.mark.parametrize(
-    "model", [jaxcca.PCCA(2), jaxcca.DPCCA(2, hidden=(8,), adapt=False, splines=())], ids=["linear", "deep"]
+    "model", [jaxcca.PCCA(2), *thorough(jaxcca.DPCCA(2, hidden=(8,), adapt=False, splines=()))], ids=["linear", "deep"]
 )
 def test_fit_works_inside_set_mesh(model, tmp_path):
     mesh, options = mesh_of(AxisType.Explicit), {"epochs": 1} if isinstance(model, jaxcca.DeepModel) else {}

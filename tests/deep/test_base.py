@@ -53,9 +53,9 @@ def test_tied_views_have_one_encoder(cls):
 @pytest.mark.parametrize("cls", [DPCCA, *thorough(jaxcca.VICReg, Contrastive, jaxcca.DVCCA)])
 def test_tied_views_share_their_scaling_too(tmp_path, cls):
     views = X, 2 * X + RNG.normal(size=X.shape)
-    save_quickly(
-        tmp_path, fit(cls(2, hidden=(8,), tied=True, distinct=False), views, Z if cls.needs_given else None, epochs=2)
-    )
+    settings = {"distinct": False} if cls is DPCCA else {}
+    model = cls(2, hidden=(8,), tied=True, **settings)
+    save_quickly(tmp_path, fit(model, views, Z if cls.needs_given else None, epochs=2))
     fitted = jaxcca.load(tmp_path)
     assert "view1" not in fitted.params
     assert_array_equal(*(fitted.encoder(view)(fitted.transforms.views[view](X)) for view in (0, 1)))
@@ -86,6 +86,7 @@ def test_views_that_cannot_be_tied_are_refused(model, message):
         fit(model, (X, Y))
 
 
+@pytest.mark.thorough
 def test_the_built_in_networks_flatten_images():
     model = DCCAE(2, hidden=(4,), linear_start=True)
     images = X.reshape(400, 3, 2, 1)

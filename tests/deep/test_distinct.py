@@ -48,6 +48,7 @@ def test_it_is_the_default_only_for_dpcca_of_tables():
         fit(DPCCA(2, distinct=True, contrast=1.0), (x, y), z)
 
 
+@pytest.mark.thorough
 def test_a_distinct_step_can_be_mapped_over_seeds():
     x, y, z = reference.views(64)
     model, optimizer = DPCCA(3, hidden=(8,), distinct=True), jaxcca.default_optimizer()

@@ -308,6 +308,7 @@ def test_optimisers_that_need_more_than_a_gradient(model, optimizer, batch_size,
         assert optax.tree.get(records[-1].state.opt_state, "scale") < 0.5
 
 
+@pytest.mark.thorough
 def test_float64_from_the_rows_to_the_scores(tmp_path):
     with jax.enable_x64(True):
         fitted = fit(DCCA(2, hidden=(), ridge=1e-12), (X, Y), epochs=150, optimizer=optax.lbfgs())

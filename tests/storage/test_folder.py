@@ -69,6 +69,7 @@ def check_two_writers(tmp_path, rounds):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.thorough
 def test_two_writers_leave_a_model_that_loads(tmp_path):
     check_two_writers(tmp_path, rounds=1)
 

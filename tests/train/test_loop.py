@@ -50,6 +50,7 @@ def test_early_stopping_keeps_the_best_epoch(capsys):
     assert not output.out
 
 
+@pytest.mark.thorough
 def test_a_second_fit_compiles_nothing(caplog):
     fit(SMALL.replace(rho=0.2), (X, Y), epochs=1).transform(X)
     with jax.log_compiles():
@@ -109,6 +110,7 @@ def test_a_network_that_cannot_beat_ridge_cca_computes_it():
     assert jaxcca.stats.correlation(scores, fitted.transform(held[1], 1)).mean() > wanted - 1e-4
 
 
+@pytest.mark.thorough
 def test_watching_each_epoch_changes_neither_the_stop_nor_the_result(tmp_path, monkeypatch):
     stretches = []
     train = loop._train
